@@ -1,8 +1,20 @@
-"""What torch.optim calls a rule's state and switches."""
+"""What PyTorch calls a rule's state and switches, and what its wrappers call a model's tensors."""
+
+import collections
+import re
+from collections.abc import Callable, Iterable
 
 from optgraph.manifest.spec import Rule
 
 ADAM_KEYS = {"m": "exp_avg", "v": "exp_avg_sq", "vmax": "max_exp_avg_sq"}
+
+# Of torch.compile, activation checkpointing and FSDP1, which may wrap any part of a model.
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+# Of DDP. A model may have a part of this name too.
+_PARALLEL = "module."
+# PEFT's live names hold the adapter's name, which its files leave out.
+_ADAPTER = re.compile(r"(\.lora_\w+|\.modules_to_save)\.(?!weight$|bias$)[^.]+")
+_INCIDENTAL = {"module", "default", "base_layer", "modules_to_save"}
 
 
 def switches_of(rule: Rule) -> dict[str, bool]:
@@ -11,3 +23,57 @@ def switches_of(rule: Rule) -> dict[str, bool]:
         "sgd": {"nesterov": rule.nesterov},
     }
     return own.get(rule.kind, {}) | {"maximize": rule.maximize}
+
+
+def uncompiled(name: str) -> str:
+    """Without the parts that can only be a wrapper's."""
+    return _WRAPPERS.sub("", name)
+
+
+def unwrapped(names: Iterable[str]) -> list[str]:
+    """All of a model's names as the plain model has them, if it has more parts than `module`."""
+    plain = list(map(uncompiled, names))
+    while plain and all(name.startswith(_PARALLEL) for name in plain):
+        plain = [name.removeprefix(_PARALLEL) for name in plain]
+    return plain
+
+
+def match_names(names: Iterable[str], wanted: Iterable[str]) -> dict[str, str]:
+    """Which of `wanted` each name is, wrappers aside. A name with none, or two, is left out."""
+    names, wanted = list(names), list(wanted)
+    pairs: dict[str, str] = {}
+    if set(names) == set(wanted):
+        return dict(zip(names, names, strict=True))
+    spellings: list[Callable[[list[str]], list[str]]] = [unwrapped, list, _bare]
+    for spell in spellings:
+        if len(pairs) in (len(names), len(wanted)):
+            return pairs
+        ours = _by_spelling(names, spell(names), set(pairs))
+        theirs = _by_spelling(wanted, spell(wanted), set(pairs.values()))
+        pairs |= {name: theirs[spelling] for spelling, name in ours.items() if spelling in theirs}
+    # One side may be the other inside a larger model, as under a head or a LightningModule.
+    ours = _by_spelling(names, _bare(names), set(pairs))
+    theirs = _by_spelling(wanted, _bare(wanted), set(pairs.values()))
+    inverse = {name: other for other, name in _under_one_prefix(theirs, ours).items()}
+    return pairs | max(_under_one_prefix(ours, theirs), inverse, key=len)
+
+
+def _bare(names: list[str]) -> list[str]:
+    parts = (_ADAPTER.sub(r"\1", uncompiled(name)).split(".") for name in names)
+    return [".".join(part for part in name if part not in _INCIDENTAL) for name in parts]
+
+
+def _by_spelling(names: list[str], spellings: list[str], taken: set[str]) -> dict[str, str]:
+    free = [(x, name) for x, name in zip(spellings, names, strict=True) if name not in taken]
+    counts = collections.Counter(spelling for spelling, _ in free)
+    return {spelling: name for spelling, name in free if counts[spelling] == 1}
+
+
+def _under_one_prefix(short: dict[str, str], long: dict[str, str]) -> dict[str, str]:
+    by_prefix = collections.defaultdict[str, dict[str, str]](dict)
+    for spelling, name in long.items():
+        for dot in re.finditer(r"\.", spelling):
+            if inner := short.get(spelling[dot.end() :]):
+                by_prefix[spelling[: dot.end()]][inner] = name
+    best, second, *_ = *sorted(by_prefix.values(), key=len, reverse=True), {}, {}
+    return best if len(best) > len(second) else {}
