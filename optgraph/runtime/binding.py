@@ -161,7 +161,10 @@ def _view(name: str, value: Any, tensor: Tensor, device: Device, written: bool) 
     what = f"the parameter {name!r}"
     view = checked_array(value, what, tensor.shape, tensor.dtype, device if written else None)
     if written and not is_writable(view):
-        raise OptgraphError(f"{what} is read-only, and a step updates it in place; give a copy")
+        raise OptgraphError(
+            f"{what} is read-only, as every JAX array is, and a step updates it in place; "
+            "bind the writable copy that numpy.array(x) makes, and read the new weights from that"
+        )
     if written and not is_dense(view, axis_order(view)):
         raise OptgraphError(
             f"{what} is not dense in memory (strides {view.strides}); give a contiguous copy"
