@@ -6,8 +6,8 @@ Usage: python tools/benchmark.py [--seconds S] [WORKLOAD ...]
 import argparse
 from pathlib import Path
 
+import yaml
 from figure_rows import print_row
-from ruamel.yaml import YAML
 
 import optgraph
 from optgraph.bench.measure import FLOOR, OURS, benchmark
@@ -32,7 +32,8 @@ def main():
 
     for step, changes in STEPS.items():
         for name in arguments.workloads:
-            program = optgraph.compile(YAML(typ="safe").load(WORKLOADS / f"{name}.yaml") | changes)
+            manifest = yaml.safe_load((WORKLOADS / f"{name}.yaml").read_bytes())
+            program = optgraph.compile(manifest | changes)
             timings = benchmark(program, ["torch-fused"], available_cores(), arguments.seconds)
             ours, floor, peer = (timings[key].median_ms for key in (OURS, FLOOR, "torch-fused"))
             also = f"Floor {ours / floor - 1:+.0%}"

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import yaml
 from figure_rows import print_row
-from ruamel.yaml import YAML
 
 import optgraph
 from optgraph.bench.measure import FLOOR, OURS, benchmark, interleave
@@ -58,10 +58,11 @@ def time_lstm(shapes, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=15)
-    seconds, load = parser.parse_args().seconds, YAML(typ="safe").load
+    seconds = parser.parse_args().seconds
     torch.set_num_threads(available_cores())
-    minilm = load(ROOT / "tools/workloads/minilm.yaml")
-    lion = load(RULES / "lion.yaml")["optimizer"] | {"graph": RULES / "lion.onnxtxt"}
+    minilm = yaml.safe_load((ROOT / "tools/workloads/minilm.yaml").read_bytes())
+    lion = yaml.safe_load((RULES / "lion.yaml").read_bytes())["optimizer"]
+    lion["graph"] = RULES / "lion.onnxtxt"
 
     program = optgraph.compile(minilm | {"optimizer": lion})
     timings = benchmark(program, [], available_cores(), seconds)

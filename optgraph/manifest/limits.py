@@ -12,4 +12,4 @@ MAX_VALUES = 40 * MAX_TENSORS
 
 TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 TOO_MANY_TENSORS = f"more tensors than the limit of {MAX_TENSORS:,}"
-TOO_MANY_VALUES = f"aliases expand to more than the limit of {MAX_VALUES:,} values"
+TOO_MANY_VALUES = f"more values than the limit of {MAX_VALUES:,}, with all that aliases expand to"

@@ -22,20 +22,24 @@ ONE = "parameters: {w: [2]}\n"
 
 @pytest.fixture
 def read(tmp_path):
-    def read(text, encoding="utf-8"):
-        path = tmp_path / "m.yaml"
-        path.write_bytes(
-            text if isinstance(text, bytes) else textwrap.dedent(text).encode(encoding)
-        )
+    def read(text, name="m.yaml"):
+        path = tmp_path / name
+        path.write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).encode())
         return read_manifest(path)
 
     return read
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends(read, encoding, newline):
-    assert read(PLAIN.replace("\n", newline).encode(encoding)) == read(PLAIN)
+    assert read(("\ufeff" + PLAIN).replace("\n", newline).encode(encoding)) == read(PLAIN)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
+def test_yaml_in_another_encoding_is_refused(read, encoding):
+    with pytest.raises(OptgraphError, match="m.yaml:1: not UTF-8.*save it as UTF-8"):
+        read(PLAIN.encode(encoding))
 
 
 @pytest.mark.parametrize(
@@ -50,6 +54,7 @@ def test_encodings_and_line_ends(read, encoding, newline):
         ("10000", "10_000"),
         ("10000", "010000"),
         ("10000", "1e4"),
+        (" 0.001", "\t0.001\t# after tabs"),
         ("parameters", "%YAML 1.2\n---\nparameters"),
         ("0.001\n", "0.001\n...\n---\n"),
     ],
@@ -58,13 +63,79 @@ def test_other_spellings(read, plain, other):
     assert read(PLAIN.replace(plain, other)) == read(PLAIN)
 
 
+CONTENT = {
+    "parameters": {"gewicht.größe": (10000, 4), "权重😀": {"shape": [], "dtype": "bfloat16"}},
+    "optimizer": {"kind": "adamw", "lr": 1e-3},
+}
+
+
 @pytest.mark.parametrize("indent", [None, 2, "\t"])
-def test_json_and_dicts(read, indent):
-    content = {
-        "parameters": {"gewicht.größe": (10000, 4), "权重😀": {"shape": [], "dtype": "bfloat16"}},
-        "optimizer": {"kind": "adamw", "lr": 1e-3},
-    }
-    assert read(json.dumps(content, indent=indent)) == read_manifest(content) == read(PLAIN)
+@pytest.mark.parametrize(("name", "escapes"), [("m.json", True), ("M.JSON", True), ("m", False)])
+def test_json_and_dicts(read, indent, name, escapes):
+    text = json.dumps(CONTENT, indent=indent, ensure_ascii=escapes)
+    assert read(text, name) == read_manifest(CONTENT) == read(PLAIN)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_encodings_and_line_ends_of_json(read, encoding, newline):
+    text = json.dumps(CONTENT, indent=1, ensure_ascii=False).replace("\n", newline)
+    assert read(text.encode(encoding), "m.json") == read(PLAIN)
+
+
+@pytest.mark.parametrize("odd", "\x7f\x80\x85\x9f\u2028\u2029\ufeff\uffff")
+def test_a_name_is_what_json_says(read, odd):
+    name = f"a {odd} b"
+    content = {"parameters": {name: []}, "ema": {}, "groups": [{"name": name, "match": name}]}
+    spec = read(json.dumps(content, ensure_ascii=False).encode(), "m.json")
+    assert spec.parameters[0].name == spec.groups[0].name == name
+
+
+def test_scalars_of_json_are_read_as_their_keys_need(read):
+    text = """{"parameters": {"1.50": [2.0], "true": [], "x": {"tied_to": 1.50}},
+        "optimizer": {"kind": "adam", "amsgrad": true}, "groups": [{"match": true}]}"""
+    assert read(text, "m.json") == read(text)
+    assert read(text, "m.json").ties == {"x": "1.50"}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"ema": {},\n"parameters": {\n"w": [],\n"w":\n[]}}', ":4: 'w' is given twice.*line 3"),
+        ('{"parameters": {"w": [\n1]},\n"ema": {\n\n"decy": 1}}', ":5: ema.decy: unknown key"),
+        ('{"ema": {}, "parameters": {"w": []},\n"groups": [\n{"match": "v"}]}', r":3: groups\[0"),
+        ('{"parameters": {"w": []},\n"ema": {"decay": NaN}}', ":2: ema.decay: .*finite"),
+        ('{"parameters": {"\\ud83d": []}, "ema": {}}', "half of a surrogate"),
+        ('{"ema": {}\n"parameters": {}}', ":2: not valid JSON: Expecting ',' .* column 1"),
+        ('{\n# a comment\n"ema": {}}', r":2: not valid JSON.*\.yaml"),
+        ('{"ema": {}}\n{}', ":2: not valid JSON: Extra data"),
+        ("", ":1: not valid JSON"),
+        (b'{\n"\xe9": 1}', ":2: not UTF-8"),
+        pytest.param("\n" + "[" * 100_000, ":2: .*32 levels", id="depth"),
+        pytest.param(json.dumps(dict.fromkeys(range(100_001))), "100,000", id="entries"),
+    ],
+)
+def test_mistakes_in_json(read, text, message):
+    with pytest.raises(OptgraphError, match=message):
+        read(text, "m.json")
+
+
+def test_the_values_of_json_are_counted(read, monkeypatch):
+    monkeypatch.setattr("optgraph.manifest.limits.MAX_VALUES", 9)
+    with pytest.raises(OptgraphError, match="more values than the limit"):
+        read(json.dumps([[0] * 4] * 2), "m.json")
+
+
+def test_colons_and_question_marks_need_no_quotes(read):
+    spec = read(
+        """
+        parameters: {dense/kernel:0: [1], onnx::MatMul_1: [2]}
+        optimizer: adam
+        groups: [{name: second, match: [onnx::MatMul_?]}]
+        """
+    )
+    placed = {p.name: spec.groups[p.group].name for p in spec.parameters}
+    assert placed == {"dense/kernel:0": "default", "onnx::MatMul_1": "second"}
 
 
 def test_names_stay_text(read):
@@ -215,6 +286,8 @@ def test_the_skip_is_on_where_it_is_free(read, more, skips):
         (ADAM + "parameters: &a {w: *a}", "no finished anchor"),
         (ONE + "---\n" + ADAM, "second YAML document"),
         (ONE.encode() + b"# \xe9\n", ":2: not UTF-8"),
+        (ONE + ADAM + "# \x7f", ":3: .*control characters"),
+        (ADAM + 'parameters: {"\\ud83d\\ude00": []}', r":2: .*write the character.*\.json"),
     ],
 )
 def test_mistakes(read, text, message):

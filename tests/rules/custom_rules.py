@@ -1,14 +1,14 @@
 """The example rules, each beside a version in plain NumPy that shares nothing with it."""
 
 import numpy as np
-from ruamel.yaml import YAML
+import yaml
 
 from examples.rules import lamb, lstm
 from tests.support import ROOT
 
 
 def _from_file(name):
-    optimizer = YAML(typ="safe").load(ROOT / f"examples/rules/{name}.yaml")["optimizer"]
+    optimizer = yaml.safe_load((ROOT / f"examples/rules/{name}.yaml").read_bytes())["optimizer"]
     return optimizer | {"graph": str(ROOT / "examples/rules" / optimizer["graph"])}
 
 
