@@ -4,6 +4,7 @@ from pathlib import Path
 import click
 
 from optgraph.cli import output
+from optgraph.cli.options import NumberRange
 from optgraph.cli.output import print_json, print_table, say
 from optgraph.cli.sources import open_program
 from optgraph.guest import available_cores
@@ -19,7 +20,7 @@ from optgraph.guest import available_cores
     help="May be repeated. [default: all that are installed]",
 )
 @click.option("--threads", type=click.IntRange(1, 4096), help="[default: all cores]")
-@click.option("--seconds", type=click.FloatRange(0, 3600), default=5, show_default=True)
+@click.option("--seconds", type=NumberRange(0, 3600), default=5, show_default=True)
 @output.as_json
 def bench(
     source: Path, peers: tuple[str, ...], threads: int | None, seconds: float, as_json: bool

@@ -3,6 +3,7 @@ from pathlib import Path
 import click
 
 from optgraph.cli import output
+from optgraph.cli.options import NumberRange
 from optgraph.cli.output import print_json, print_table, say
 from optgraph.cli.sources import open_program
 
@@ -11,7 +12,7 @@ from optgraph.cli.sources import open_program
 @click.argument("source", type=click.Path(path_type=Path))
 @click.option("--device", default="cpu", show_default=True, help="Or cuda, cuda:1.")
 @click.option(
-    "--seconds", type=click.FloatRange(0, 3600), default=30, show_default=True, help="Of timing."
+    "--seconds", type=NumberRange(0, 3600), default=30, show_default=True, help="Of timing."
 )
 @click.option("--reset", is_flag=True, help="Forget the schedule that was kept.")
 @output.as_json

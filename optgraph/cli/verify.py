@@ -6,6 +6,7 @@ import click
 from optgraph import OptgraphError
 from optgraph.cli import output
 from optgraph.cli.junit import Outcome, is_our_report, write_report
+from optgraph.cli.options import NumberRange
 from optgraph.cli.output import check_output, plain, print_json, print_table, say
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ _PATH = click.Path(path_type=Path)
 @click.option("--full", is_flag=True, help="With one step: run every tensor at its real size.")
 @click.option("--require-proof", is_flag=True, help="With two steps: fail if they only agree.")
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0, help="Other test inputs.")
-@click.option("--proof-seconds", type=click.FloatRange(0, 86400), default=15, show_default=True)
+@click.option("--proof-seconds", type=NumberRange(0, 86400), default=15, show_default=True)
 @click.option("--junit", type=_PATH, metavar="FILE", help="Also write a JUnit XML report.")
 @click.option("--force", is_flag=True, help="Overwrite a FILE that is not such a report.")
 @output.as_json

@@ -2,10 +2,12 @@ import json
 import os
 from pathlib import Path
 
+import click
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from optgraph.cli import main
 from tests.support import ROOT, run_python
 from tests.support import run_command as run
 
@@ -71,6 +73,20 @@ def test_bench_times_every_contender(manifest):
     assert list(results) == ["optgraph", "floor", "torch-fused", "torch-default", "onnxruntime"]
     assert all(0 < r["low_ms"] <= r["median_ms"] <= r["high_ms"] for r in results.values())
     assert "torch" not in run("bench", "m.yaml", "--seconds", 0, "--peer", "none")
+
+
+NUMERIC_OPTIONS = [
+    (name, option.opts[0])
+    for name, command in main.commands.items()
+    for option in command.params
+    if isinstance(option.type, click.types.FloatParamType | click.types.IntParamType)
+]
+
+
+@pytest.mark.parametrize("value", ["nan", "-NaN", "inf", "-inf", "1e999", "-1"])
+@pytest.mark.parametrize(("command", "option"), NUMERIC_OPTIONS)
+def test_a_number_must_be_finite_and_in_range(command, option, value):
+    assert f"Invalid value for '{option}'" in run(command, LORA, f"{option}={value}", status=2)
 
 
 def test_help_imports_nothing_heavy():
