@@ -1,14 +1,13 @@
 """Use TVM, threads and signals without leaving a mark on the process that hosts us."""
 
-import contextlib
 import ctypes
 import importlib
 import itertools
-import math
 import os
 import sys
-from pathlib import Path
 from typing import Any
+
+from optgraph.cgroups import cpu_quota
 
 # The C half of `signal`, whose enum conversions would add 0.1 ms to every step.
 _signal = importlib.import_module("_signal")
@@ -32,10 +31,7 @@ def available_cores() -> int:
     """The cores that this process may use, by its affinity and its container's quota."""
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, math.ceil(int(quota) / int(period)))
-    return cores
+    return min(cores, cpu_quota() or cores)
 
 
 class uninterrupted:
