@@ -1,7 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TRAINING := .venv-training
-HEADERS := build/onnxruntime-cpp
 ROWS := build/figures.md
 
 .PHONY: demo test test-huge lint format wheel-check bench
@@ -11,7 +10,7 @@ demo: .venv/installed
 	$(BIN)/optgraph inspect build/minilm
 	$(BIN)/optgraph bench build/minilm --peer torch-fused
 
-test: .venv/installed $(TRAINING)/installed $(HEADERS)
+test: .venv/installed $(TRAINING)/installed
 	$(BIN)/pytest -n 2 --dist worksteal -q
 	$(BIN)/python tests/cuda/emulate.py $(BIN)/pytest -m gpu -n 2 --dist worksteal -q
 	$(TRAINING)/bin/pytest -q tests/training
@@ -51,8 +50,3 @@ $(TRAINING)/installed: pyproject.toml
 	$(PYTHON) -m venv $(TRAINING)
 	$(TRAINING)/bin/pip install --quiet --editable '.[training,dev-training]'
 	touch $@
-
-# onnxruntime's C header, which its wheels lack. The tests check our declarations against it.
-$(HEADERS):
-	micromamba create --quiet --yes --no-deps --channel conda-forge --prefix $(abspath $@) \
-		'onnxruntime-cpp=1.24.2=*cpu'

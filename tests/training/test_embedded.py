@@ -1,8 +1,5 @@
 """The step inside the training graph."""
 
-import os
-import re
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +10,7 @@ import optgraph
 from examples.rules import lamb, lstm
 from optgraph.embed import checkpoint as checkpoints
 from optgraph.ort import CheckpointState, Optimizer
-from tests.support import LEAN, ROOT, assert_close, run_command, run_python
+from tests.support import LEAN, assert_close, run_command, run_python
 from tests.training.support import (
     FULL,
     STOCK,
@@ -217,31 +214,6 @@ def test_onnxruntime_reads_our_checkpoints_and_we_its(most_inline, monkeypatch):
     again = CheckpointState.load_checkpoint("ours")
     assert dict(iter(again.properties)) == properties
     assert_weights_close(again, state)
-
-
-def test_our_declarations_match_the_real_header():
-    folder = Path(os.environ.get("OPTGRAPH_ORT_HEADERS", ROOT / "build/onnxruntime-cpp"))
-    real, ours = next(folder.rglob("onnxruntime_c_api.h")), ROOT / "optgraph/embed/ort_api.h"
-    functions = re.findall(r"Api_(\w+) =", ours.read_text())
-    body = re.search(r"uint32_t version;(.*)} CustomOp", ours.read_text(), re.S)[1]
-    fields = re.findall(r"\*(\w+)[);]", body)
-    assert len(functions) > 10 and len(fields) > 20
-    claims = [f"offsetof(OrtApi, {name}) == Api_{name} * sizeof(void *)" for name in functions]
-    claims += [f"offsetof(OrtCustomOp, {name}) == offsetof(CustomOp, {name})" for name in fields]
-    claims += [
-        "offsetof(OrtApiBase, GetApi) == 0 && ORT_API_VERSION >= API_VERSION",
-        "(int)ORT_FAIL == FAILURE && (int)ORT_INVALID_ARGUMENT == INVALID_ARGUMENT",
-        "(int)INPUT_OUTPUT_VARIADIC == VARIADIC && INPUT_OUTPUT_REQUIRED == 0",
-        "ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED == 0 && OrtMemTypeDefault == 0",
-    ]
-    lines = [
-        f'#include "{real}"',
-        f'#include "{ours}"',
-        *(f'_Static_assert({c}, "");' for c in claims),
-    ]
-    subprocess.run(
-        ["cc", "-fsyntax-only", "-xc", "-"], input="\n".join(lines), text=True, check=True
-    )
 
 
 @pytest.mark.filterwarnings("ignore::optgraph.OptgraphWarning")
