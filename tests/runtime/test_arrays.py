@@ -168,6 +168,21 @@ def test_a_parameter_must_be_dense_and_writable(kind):
         compiled(MANIFEST).bind({"a": np.ones(SHAPE, "f"), "b": make(np.ones(SHAPE, "f"))})
 
 
+def test_the_remedy_for_an_immutable_array_works():
+    class Immutable(OnlyDLPack):
+        """Like JAX's arrays."""
+
+        def __array__(self, dtype=None, copy=None):
+            return np.array(np.from_dlpack(self), dtype, copy=copy)
+
+    program = compiled({"parameters": {"w": [2]}, "optimizer": {"kind": "sgd", "lr": 0.5}})
+    ones = Immutable(read_only(np.ones(2, "f")))
+    with pytest.raises(OptgraphError, match=r"'w' is read-only.*JAX.*numpy\.array\(x\)"):
+        program.bind({"w": ones})
+    program.bind({"w": (copy := np.array(ones))}).step({"w": ones})
+    assert copy.tolist() == [0.5, 0.5]
+
+
 def test_names():
     program, state = bound(MANIFEST)
     with pytest.raises(OptgraphError, match="no tensor 'bb'; did you mean 'b'.*\nparams lacks 'b'"):
