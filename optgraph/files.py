@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import glob
 import os
 import secrets
 import stat
@@ -24,6 +25,11 @@ def as_path(value: Any) -> Path:
 def scratch_beside(path: Path) -> Path:
     """An unused name on the same file system, from which a rename is atomic."""
     return path.with_name(f".{path.name[:40]}.{secrets.token_hex(6)}.tmp")
+
+
+def scratch_left_beside(path: Path) -> list[Path]:
+    """What exists under the names that `scratch_beside` gives."""
+    return list(path.parent.glob(f".{glob.escape(path.name[:40])}.{'[0-9a-f]' * 12}.tmp"))
 
 
 @contextlib.contextmanager

@@ -1,4 +1,10 @@
-"""A compiled folder: `step.onnx`, the kernels and `program.json`."""
+"""A compiled folder: `step.onnx`, the kernels and `program.json`.
+
+A folder is replaced where it stands, since it may hold the user's files or be a working directory.
+The new files are first put whole into a hidden folder inside it, and then move out: `step.onnx`
+first and `program.json` last. Once the graph has moved, a reader takes the rest from there, so a
+writer that is killed at any point leaves the old program or the new. The next writer tidies up.
+"""
 
 import contextlib
 import json
@@ -20,7 +26,7 @@ from optgraph.api.artifact import (
     tvm_version,
 )
 from optgraph.errors import OptgraphError, listing
-from optgraph.files import locked, scratch_beside
+from optgraph.files import locked, scratch_beside, scratch_left_beside
 from optgraph.guest import uninterrupted
 from optgraph.manifest.spec import Spec
 from optgraph.plan import Cpu, Plan
@@ -29,6 +35,7 @@ FORMAT = 1
 GRAPH = "step.onnx"
 INDEX = "program.json"
 _CUDA_SOURCE = "kernels.cu"
+_INCOMING = ".optgraph-incoming"
 
 _SPEC, _PLAN, _CPU = TypeAdapter(Spec), TypeAdapter(Plan), TypeAdapter(Cpu)
 _FILE_NAME = re.compile(r"\w+\.\w+")
@@ -45,11 +52,11 @@ def read_folder(folder: Path, edited: bool = False) -> Artifact:
 
 
 def _read_artifact(folder: Path, edited: bool) -> Artifact:
-    index = _read_index(folder)
+    index = _read_index(folder, _place_of(folder, INDEX))
 
     def read(name: str) -> bytes:
         try:
-            data = (folder / name).read_bytes()
+            data = _place_of(folder, name).read_bytes()
         except OSError as error:
             raise _damaged(folder, f"cannot read {name}: {error.strerror}") from None
         if digest(data) != index["files"][name] and not (edited and name == GRAPH):
@@ -72,9 +79,19 @@ def _read_artifact(folder: Path, edited: bool) -> Artifact:
         raise _damaged(folder, f"{INDEX} lacks what it should hold") from None
 
 
-def _read_index(folder: Path) -> dict[str, Any]:
+def _is_half_moved(folder: Path) -> bool:
+    incoming = folder / _INCOMING
+    return os.path.lexists(incoming / INDEX) and not os.path.lexists(incoming / GRAPH)
+
+
+def _place_of(folder: Path, name: str) -> Path:
+    waiting = folder / _INCOMING / name
+    return waiting if _is_half_moved(folder) and waiting.exists() else folder / name
+
+
+def _read_index(folder: Path, path: Path) -> dict[str, Any]:
     try:
-        index = json.loads((folder / INDEX).read_bytes())
+        index = json.loads(path.read_bytes())
         version, checksum = index["format"], index.pop("checksum", None)
         if version > FORMAT:
             raise OptgraphError(
@@ -115,56 +132,74 @@ def write_folder(folder: Path, artifact: Artifact, force: bool = False) -> None:
 
 
 def _write_files(folder: Path, files: dict[str, bytes], force: bool) -> None:
-    present = {path.name for path in folder.iterdir()} if folder.exists() else set()
-    ours = _own_files(folder) & present
-    if not force and (foreign := sorted((present - ours) & files.keys())):
-        raise OptgraphError(
-            f"{folder}: would overwrite {listing(foreign)}, which optgraph did not make or "
-            "which changed since; choose another folder, or force it (--force)"
-        )
-    # A folder that holds other things, or that we stand in, has to stay where it is.
-    stays = bool(present - ours) or (folder.exists() and folder.samefile("."))
-    scratch = scratch_beside(folder / INDEX if stays else folder)
+    _settle(folder)
+    exists = folder.exists()
+    if exists:
+        _refuse_overwriting(folder, set(files), force)
+    scratch = scratch_beside(folder / INDEX if exists else folder)
     try:
         scratch.mkdir()
         for name, data in files.items():
             (scratch / name).write_bytes(data)
-        with uninterrupted():
-            if stays:
-                for name in files:
-                    (scratch / name).replace(folder / name)
-                for name in ours - files.keys():
-                    (folder / name).unlink(missing_ok=True)
-            else:
-                _swap_in(scratch, folder)
+        if exists:
+            incoming = scratch.rename(folder / _INCOMING)
+            (incoming / GRAPH).replace(folder / GRAPH)
+        else:
+            scratch.rename(folder)
     finally:
+        with uninterrupted():
+            _settle(folder)
+
+
+def _refuse_overwriting(folder: Path, names: set[str], force: bool) -> None:
+    taken = sorted(names & {path.name for path in folder.iterdir()})
+    if folders := [name for name in taken if (folder / name).is_dir()]:
+        raise OptgraphError(
+            f"{folder}: has a folder named {listing(folders)}; move it, or choose another folder"
+        )
+    ours = _own_files(folder)
+    if not force and (foreign := [name for name in taken if name not in ours]):
+        raise OptgraphError(
+            f"{folder}: would overwrite {listing(foreign)}, which optgraph did not make or "
+            "which changed since; choose another folder, or force it (--force)"
+        )
+
+
+def _settle(folder: Path) -> None:
+    """Finish a write whose graph has moved, undo any other, and leave no scratch files."""
+    if _is_half_moved(folder):
+        _move_the_rest(folder)
+    # By a rename first: were its graph removed before its index, it would count as half moved.
+    with contextlib.suppress(FileNotFoundError):
+        (folder / _INCOMING).rename(scratch_beside(folder / INDEX))
+    for scratch in (*scratch_left_beside(folder / INDEX), *scratch_left_beside(folder)):
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _swap_in(scratch: Path, folder: Path) -> None:
-    old = scratch_beside(folder)
-    with contextlib.suppress(FileNotFoundError):
-        shutil.copymode(folder, scratch)
-        folder.rename(old)
+def _move_the_rest(folder: Path) -> None:
+    """The old index goes last, since it says which old files are ours to remove."""
+    incoming = folder / _INCOMING
+    names = _listed_files(incoming).keys()
+    for name in _listed_files(folder).keys() - names:
+        (folder / name).unlink(missing_ok=True)
+    for name in (*names, INDEX):
+        with contextlib.suppress(FileNotFoundError):
+            (incoming / name).replace(folder / name)
+
+
+def _listed_files(folder: Path) -> dict[str, str]:
     try:
-        scratch.rename(folder)
-    except OSError:
-        # Unless another process has just put its own whole folder there.
-        if not (folder / INDEX).exists():
-            if old.exists():
-                old.rename(folder)
-            raise
-    shutil.rmtree(old, ignore_errors=True)
+        return dict(_read_index(folder, folder / INDEX)["files"])
+    except (OptgraphError, KeyError):
+        return {}
 
 
 def _own_files(folder: Path) -> set[str]:
     """The files that an earlier compile made. A graph that was edited since is the user's."""
-    try:
-        listed = _read_index(folder)["files"]
-        graph = folder / GRAPH
-        edited = graph.exists() and digest(graph.read_bytes()) != listed[GRAPH]
-    except (OptgraphError, KeyError):
+    listed, graph = _listed_files(folder), folder / GRAPH
+    if GRAPH not in listed:
         return set()
+    edited = graph.exists() and digest(graph.read_bytes()) != listed[GRAPH]
     return {INDEX, *listed} - ({GRAPH} if edited else set())
 
 
