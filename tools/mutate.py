@@ -61,16 +61,20 @@ OPERATORS = {
 # Mutants that are equivalent for a reason beyond the prover.
 FINITE = "only whether the value is finite counts, and that stays the same"
 START = "it changes the divisor only until the warm-up has ended, and the progress is 0 there"
+SCALED = "it takes the mean of the scaled replicas, which is their mean"
 EXPLAINED = {
-    "adamw scalars.val_20: Less operand 0 to val_18": START,
+    "adamw scalars.val_23: Less operand 0 to val_21": START,
     "sgd scalars.val_22: Less operand 0 to val_20": START,
-    "adamw scalars.val_55: Less operand 0 to val_53": "a k below 0 copies, just as 0 does",
-    "adamw scalars.val_25: Sub to Add": "sin(pi (1/2 - x)) = sin(pi (1/2 + x))",
-    "adamw scalars.val_52: Equal to GreaterOrEqual": "a count rounded down is never above it",
-    "adamw scalars.val_9: Abs operand 0 to val_8": FINITE,
+    "adamw scalars.val_58: Less operand 0 to val_56": "a k below 0 copies, just as 0 does",
+    "adamw scalars.val_28: Sub to Add": "sin(pi (1/2 - x)) = sin(pi (1/2 + x))",
+    "adamw scalars.val_55: Equal to GreaterOrEqual": "a count rounded down is never above it",
+    "adamw scalars.val_12: Abs operand 0 to val_11": FINITE,
     "sgd scalars.val_8: Abs operand 0 to val_7": FINITE,
     "sgd scalars.val_10: ReduceSum to ReduceMean": FINITE,
-    "sgd replica_squares.val_1: ReduceSum to ReduceL1": FINITE,
+    "sgd replica_squares.val_2: ReduceSum to ReduceL1": FINITE,
+    "sgd sweep_2.val_26: Sub operand 0 to val_22": SCALED,
+    "sgd sweep_2.val_30: Where operand 1 to val_22": SCALED,
+    "sgd sweep_2.val_17: Less to Greater": SCALED,
     "sgd replica_squares.val_3: Mul to Add": FINITE,
     "sgd replica_squares.val_4: ReduceSum operand 0 to val_2": FINITE,
     "sgd replica_squares.val_4: ReduceSum to ReduceMean": FINITE,

@@ -17,7 +17,13 @@ from optgraph.rules.clip import norm_factor, scale_gradient, sum_of_squares
 from optgraph.rules.ema import ema, ema_schedule
 from optgraph.rules.running import replica_squares, running_average
 from optgraph.rules.schedule import schedule_factor
-from optgraph.rules.storage import read_parameter, write_moment, write_parameter
+from optgraph.rules.storage import (
+    read_parameter,
+    write_mean,
+    write_moment,
+    write_parameter,
+    write_square,
+)
 from optgraph.symbolic import (
     Symbol,
     concat,
@@ -193,9 +199,22 @@ class _Step:
 
         new = call(write_parameter, active=active, p=p, new=result["p"], **stored)
         for key, moment in before.items():
-            new[key] = call(write_moment, active=active, new=result[key], old=moment)["moment"]
+            new[key] = self._moment(
+                parameter, key, update, active=active, new=result[key], old=moment
+            )
         written = {slot: self._write(index, slot, new) for slot in (*stored, *rule.slots)}
         return written["param"] if "param" in parameter.rounded else new["value"]
+
+    def _moment(self, parameter: Parameter, key: str, update: _Update, **given: Symbol) -> Symbol:
+        call, rule = self.builder.call, self.spec.groups[parameter.group].rule
+        assert rule
+        hyper = update.groups[parameter.group]
+        eps = hyper.get("eps", hyper.get("epsilon"))
+        if rule.kind != "adam":
+            return call(write_moment, eps=eps, **given)["moment"]
+        if key == "m":
+            return call(write_mean, eps=eps, **given)["moment"]
+        return call(write_square, parameter.slots[key], eps=eps, **given)["moment"]
 
     def _read(self, parameter: Parameter, *slots: str) -> dict[str, Symbol]:
         """A memory buffer comes row by row, and what is rounded stochastically as float32."""

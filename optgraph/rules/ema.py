@@ -6,7 +6,7 @@ and always on the first update, d is 0 and s is a copy of p.
 
 from collections.abc import Mapping
 
-from optgraph.symbolic import Symbol, clamp, equal, quotient, where
+from optgraph.symbolic import Symbol, clamp, equal, is_finite, quotient, where
 
 
 def ema_schedule(kind: str, done: Symbol, hyper: Mapping[str, Symbol]) -> tuple[Symbol, Symbol]:
@@ -34,8 +34,13 @@ def ema_schedule(kind: str, done: Symbol, hyper: Mapping[str, Symbol]) -> tuple[
     return due, where(k > 0, clamp(d, hyper["ema_min_decay"], decay), 0)
 
 
+def blend(s: Symbol, p: Symbol, a: Symbol) -> Symbol:
+    """s + a (p - s). An infinite s would meet itself there as inf - inf, so it takes p alone."""
+    return s + where(is_finite(s), a * (p - s), p)
+
+
 def ema(*, s: Symbol, p: Symbol, d: Symbol, due: Symbol) -> dict[str, Symbol]:
     p = p.astype(s.dtype)
     # A copy must be exact, and must not keep a NaN that the average holds.
-    blended = where(equal(d, 0), p, s + (1 - d) * (p - s))
+    blended = where(equal(d, 0), p, blend(s, p, 1 - d))
     return {"s": where(due, blended, s)}

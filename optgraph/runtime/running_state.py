@@ -20,12 +20,25 @@ from optgraph.runtime.devices import copies_on, device_of, find_device
 from optgraph.runtime.locks import new_lock
 
 _VALUE, _OWN, _OTHERS = "running/value", "stat/own", "stat/others"
+# More than there can be threads, and a power of two, by which scaling is exact.
+_HEADROOM = 2.0**32
 _local = threading.local()
 
 
 def _this_thread() -> object:
     """Not the thread's identifier, which a later thread may be given again."""
     return vars(_local).setdefault("token", object())
+
+
+def _mean(arrays: list[Array]) -> Array:
+    total = np.zeros(arrays[0].shape)
+    for array in arrays:
+        total += array
+    if np.isfinite(total).all():
+        return total / len(arrays)
+    # Two masks of the lowest float64 have a mean, though their sum overflows.
+    scaled = sum(array.astype(np.float64) / _HEADROOM for array in arrays)
+    return np.where(np.isfinite(total), total / len(arrays), scaled / len(arrays) * _HEADROOM)
 
 
 class RunningState:
@@ -142,10 +155,8 @@ class RunningState:
     def _commit(self) -> None:
         if not self._pending:
             return
-        total = np.zeros(self._value.shape)
+        # By content, so that the sum does not depend on which thread came first.
+        pending = sorted(self._pending.values(), key=np.ndarray.tobytes)
         with np.errstate(all="ignore"):
-            # By content, so that the sum does not depend on which thread came first.
-            for pending in sorted(self._pending.values(), key=np.ndarray.tobytes):
-                total += pending
-            mean = np.array(total / len(self._pending), self._value.dtype)
+            mean = np.array(_mean(pending), self._value.dtype)
         self._value, self._pending = copies_on(self._device, {"": mean})[""], {}

@@ -11,11 +11,13 @@ from optgraph.dtypes import Array
 from optgraph.verify.expressions import Expr, Leaf
 from optgraph.verify.interface import Interface
 from optgraph.verify.intervals import MOST_REPLICAS
-from optgraph.verify.tolerances import LIMITS
+from optgraph.verify.tolerances import EPS_THAT_BOUNDS, EPS_THAT_HIDES, LIMITS
 
 COUNT = 2048
 # The first cases are ordinary, and up to the second bound each graph has its own defaults.
 _ORDINARY, WITH_DEFAULTS = COUNT // 16, COUNT // 4
+# Ordinary but for their averages and statistics, which are those of masks: infinite or very large.
+MASKED = np.isin(np.arange(COUNT), range(_ORDINARY - 32, _ORDINARY))[:, None, None]
 
 # Around the clip and around eps. Squares of the largest overflow float32 however they are
 # bracketed, and squares of the next never do.
@@ -46,6 +48,8 @@ HYPERPARAMETERS: dict[str, list[float]] = {
     "running_momentum": [0.1, 0.7, 1, 0],
     "seed": [1, 12345, 2**32 - 1, 0],
 }
+# Where the way in which a subnormal moment is stored changes.
+_EDGES_OF_EPS = [EPS_THAT_BOUNDS, *(x**n for x in EPS_THAT_HIDES.values() for n in (1, 2))]
 _MILESTONES = ("hyper/warmup_steps", "hyper/total_steps", "hyper/ema_update_after_step")
 
 
@@ -93,7 +97,11 @@ class Cases:
             return self._pick(rng, self._counts)
         default = 0.5 if leaf.default is None else leaf.default
         unknown = [default, default * 0.7, default * 0.3] if default else [0, 0.3, 0.7]
-        others = self._pick(rng, HYPERPARAMETERS.get(split_name(leaf.input)[1], unknown))
+        key = split_name(leaf.input)[1]
+        others = self._pick(rng, HYPERPARAMETERS.get(key, unknown))
+        if key in ("eps", "epsilon"):
+            edges = self._pick(self._generator("edges"), [default, 0, *_EDGES_OF_EPS])
+            others = np.where(self._subnormal, edges, others)
         return _stored(np.where(self._position < WITH_DEFAULTS, default, others), expr.dtype)
 
     def _tensor(self, name: str, dtype: str, row: str | None = None) -> Array:
@@ -110,6 +118,9 @@ class Cases:
         if slot in ("grad", "stat"):
             values *= np.where(is_other, self._others / np.sqrt(max(size, 1)), 1) * self._scale
             values = _stored(values * self._pick(rng, [1, 1, 1, 0.01, 0], ordinary=[1]), dtype)
+            if slot == "stat":  # replicas that have a mean, though their sum overflows
+                huge = _stored(np.array(0.6 * float(LIMITS[dtype].min)), dtype)
+                values = np.where(MASKED & (self._position % 2 > 0), huge, values)
             is_hit = self._poisoned & (rng.random(shape) < 0.5 / self._owners)
             values = np.where(self._subnormal, 0, values)
             return np.where(is_hit, rng.choice([np.nan, np.inf, -np.inf], shape), values)
@@ -124,9 +135,12 @@ class Cases:
                 is_edited = self._pick(rng, [0, 0, 0, 1], ordinary=[0]) > 0
                 near = _stored(rounded * (1 + rng.uniform(-1e-4, 1e-4, shape)), dtype)
                 values = np.where(is_edited, values, near)
+            if slot not in ("ema", "running"):
+                return values
             # An average that is replaced outright must not keep a NaN.
-            is_lost = self._poisoned & (rng.random(shape) < 0.3) & (slot in ("ema", "running"))
-            return np.where(is_lost, np.nan, values)
+            values = np.where(self._poisoned & (rng.random(shape) < 0.3), np.nan, values)
+            large = _stored(np.array([-1e30, 1e30]), dtype)
+            return np.where(MASKED, rng.choice([-np.inf, np.inf, *large], shape), values)
 
         # Moments from earlier gradients that were smaller, alike, or larger as amsgrad needs.
         values *= np.minimum(self._scale, 1e3) * self._pick(rng, [0, 0.01, 1, 1, 100], [0.1, 1])

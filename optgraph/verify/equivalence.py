@@ -10,7 +10,7 @@ from optgraph import contract, dtypes
 from optgraph.contract import NEXT, split_name
 from optgraph.dtypes import Array
 from optgraph.verify import causes
-from optgraph.verify.cases import COUNT, WITH_DEFAULTS, Cases
+from optgraph.verify.cases import COUNT, MASKED, WITH_DEFAULTS, Cases
 from optgraph.verify.comparison import Comparison, Counterexample, shortest
 from optgraph.verify.execution import compare_by_running
 from optgraph.verify.expressions import Expr, Expressions, Leaf, cone
@@ -63,7 +63,7 @@ class _Search:
             pairs, cases = list(map(self._pair, outputs)), COUNT
             evaluate = evaluations[precision]
             results = evaluate([expr for pair in pairs for expr in pair])
-            firsts = [_first(apart(x, y)) for x, y in zip(results[::2], results[1::2], strict=True)]
+            firsts = list(map(_first, map(_apart, results[::2], results[1::2])))
             # The output that differs in the most ordinary case.
             if found := [(case, place) for place, case in enumerate(firsts) if case is not None]:
                 return self._explain(outputs[min(found)[1]], precision, locate)
@@ -108,6 +108,8 @@ class _Search:
                 output, {"hyper/clip_norm": 1e300, "hyper/clip_value": 1e38}
             ):
                 reasons.append("the clip differs")
+            if self._is_apart(output) and not self._is_apart(output, {"hyper/eps": 1e-8}):
+                reasons.append("the difference depends on eps, and there is none at 1e-8")
             if slot == "ema":
                 reasons.append("the EMA's update or schedule differs")
             reasons += filter(None, [causes.parting(self._a, self._b, *self._pair(output))])
@@ -120,7 +122,7 @@ class _Search:
             value = fixed.get(expr.payload.input)
             return self._cases.draw(expr) if value is None else np.full((1, 1, 1), value)
 
-        return bool(apart(*Evaluation(draw, "float32")(self._pair(output))).any())
+        return bool(_apart(*Evaluation(draw, "float32")(self._pair(output))).any())
 
     def _example(self, output: _Output, precision: str, alone: str | None) -> Counterexample | None:
         """With `alone`, one in which just one element of that tensor has a gradient."""
@@ -163,6 +165,14 @@ class _Search:
         return Counterexample(str(Leaf(*output)), inputs, a, b, rest)
 
 
+def _apart(a: Interval, b: Interval) -> Array:
+    """Only where an average starts infinite is a NaN told from an infinity."""
+    infinite = [np.isinf(x.low) & (x.low == x.high) for x in (a, b)]
+    is_spoiled = (np.isnan(a.low) & infinite[1]) | (np.isnan(b.low) & infinite[0])
+    result: Array = apart(a, b) | (MASKED & is_spoiled)
+    return result
+
+
 def _listed(
     leaves: list[Expr], draw: Callable[[Expr], Array], at: Callable[..., float], only_b: set[Expr]
 ) -> dict[str, float | list[float]]:
@@ -187,7 +197,7 @@ def _clearest(results: list[Interval], element: int) -> int | None:
     """An early case in which the difference is easy to see."""
     a, b = results
     is_apart, x, y = (
-        np.broadcast_to(z[:, 0, element], COUNT) for z in (apart(a, b), a.middle, b.middle)
+        np.broadcast_to(z[:, 0, element], COUNT) for z in (_apart(a, b), a.middle, b.middle)
     )
     with np.errstate(all="ignore"):
         gaps = np.nan_to_num(np.abs(x - y) / (np.abs(x) + np.abs(y)), nan=1) * is_apart

@@ -5,6 +5,7 @@ proved equal to it and merged. Each question is then about the few operators tha
 """
 
 import heapq
+import math
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -23,6 +24,7 @@ _EFFORT = 400_000
 _DEPTHS = (0, 2, 5, 12)
 _MOST_CANDIDATES = 3
 _SAMPLE = slice(None, None, COUNT // 256)
+_PARTIAL = ("Div", "Pow", "Sqrt", "Log")
 _SUMS = ("Sum", "Total", "Rows")
 _POSITIVE, _NOT_NEGATIVE = "(and {0} (> {1} 0.0))", "(=> {0} (>= {1} 0.0))"
 
@@ -72,6 +74,8 @@ class Prover:
         constant = args[-1].payload if args and args[-1].op == "Constant" else None
         if op == "Constant":
             return self._table.constant(float(expr.payload) + 0.0, dtype)
+        if op == "Less" and constant == math.inf and _is_real(args[0]):
+            return self._table.constant(1.0, "bool")
         if op == "Cast" and args[0].dtype == "bool":
             return make("Indicator", args, dtype)
         if op == "Cast":
@@ -131,6 +135,19 @@ class Prover:
             solver.from_string(text)
             self._answers[text] = solver.check() == z3.unsat
         return self._answers[text]
+
+
+def _is_real(expr: Expr) -> bool:
+    """Whether a tensor is sure to be finite over the reals.
+
+    A test of a gradient or of a scalar stays an unknown, so that no proof passes over a skip.
+    """
+    return expr.is_tensor and not any(
+        x.op in _PARTIAL
+        or (x.op == "Leaf" and x.payload.input.startswith("grad/"))
+        or (x.op == "Constant" and not math.isfinite(x.payload))
+        for x in cone([expr])
+    )
 
 
 class _Outside:

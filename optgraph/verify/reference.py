@@ -15,6 +15,7 @@ from optgraph.rounding import number_of
 from optgraph.runtime.backend import Batch
 from optgraph.verify.custom_reference import run_custom
 from optgraph.verify.stochastic import fractions, rounded
+from optgraph.verify.tolerances import EPS_THAT_BOUNDS, EPS_THAT_HIDES, LIMITS
 
 
 class ReferenceBackend:
@@ -68,6 +69,7 @@ def reference_step(spec: Spec, state: Mapping[str, Array], given: Mapping[str, A
             s, p = state[f"ema/{parameter.name}"], _value("param", parameter.name, state)
             old = s.astype(np.float64)
             new = p if decay == 0 else old + (1 - decay) * (p - old)
+            new = np.where(np.isinf(old) & (decay != 0), old + p, new)
             s[...] = _rounded(parameter, "ema", new, state)
     if spec.ema:
         state["count/ema"][...] += 1
@@ -82,8 +84,15 @@ def reference_step(spec: Spec, state: Mapping[str, Array], given: Mapping[str, A
                 if cumulative
                 else hyper["running_momentum"][index]
             )
-            r, mean = _value("running", running.name, state), replicas.astype(np.float64).mean(0)
-            _store("running", running.name, state, mean if a == 1 else (1 - a) * r + a * mean)
+            r, mean = _value("running", running.name, state), _mean(replicas.astype(np.float64))
+            new = np.where(np.isinf(r), r + mean, (1 - a) * r + a * mean)
+            _store("running", running.name, state, mean if a == 1 else new)
+
+
+def _mean(rows: Array) -> Array:
+    """Also of finite rows whose sum is not."""
+    mean, scaled = rows.mean(0), (rows / 2.0**32).mean(0)
+    return np.where(np.isfinite(mean), mean, scaled * 2.0**32)
 
 
 def _value(kind: str, name: str, state: Mapping[str, Array]) -> Array:
@@ -118,10 +127,20 @@ def _update(
     slots = {slot: state[f"{slot}/{name}"].astype(np.float64) for slot in rule.slots}
     p = apply_rule(rule, p, g, slots, h)
     for slot, value in slots.items():
-        wide = np.array(value, dtypes.arithmetic_type(parameter.slots[slot]))
-        wide[np.abs(wide) < np.finfo(wide.dtype).smallest_normal] = 0
+        wide = _flushed(rule, slot, parameter.slots[slot], value, h)
         state[f"{slot}/{name}"][...] = _rounded(parameter, slot, wide, state)
     _store("param", name, state, _rounded(parameter, "param", p, state))
+
+
+def _flushed(rule: Rule, slot: str, dtype: str, value: Array, h: dict[str, float]) -> Array:
+    """A subnormal moment is 0 if eps hides it. If eps is tiny, a 16-bit v is never 0."""
+    wide = np.array(value, dtypes.arithmetic_type(dtype))
+    eps, is_adam = h.get("eps", h.get("epsilon", math.inf)), rule.kind == "adam"
+    if eps >= EPS_THAT_HIDES[wide.dtype.name] ** (2 if is_adam and slot == "m" else 1):
+        wide[np.abs(wide) < np.finfo(wide.dtype).smallest_normal] = 0
+    if is_adam and slot != "m" and dtypes.is_narrow(dtype) and eps < EPS_THAT_BOUNDS:
+        np.maximum(wide, float(LIMITS[dtype].smallest_subnormal), out=wide)
+    return wide
 
 
 def apply_rule(

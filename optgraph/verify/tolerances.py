@@ -13,6 +13,11 @@ MOST_ROUNDED_APART = 1 / 16
 
 LIMITS = {name: ml_dtypes.finfo(dtype) for name, dtype in dtypes.FLOATS.items()}
 
+# From this eps on a subnormal moment is stored as 0, and from its square on Adam's m.
+EPS_THAT_HIDES = {"float32": 2.0**-40, "float64": 2.0**-459}
+# Under this eps, Adam's v is never rounded to 0 in 16 bits.
+EPS_THAT_BOUNDS = 2.0**-60
+
 
 def rounding_error(dtype: str) -> tuple[float, float]:
     """Of one operation, relative and absolute. Twice IEEE's bound, for pow and its kin."""

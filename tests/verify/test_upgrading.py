@@ -1,0 +1,44 @@
+"""What docs/upgrading.md says of the graphs of the first release."""
+
+import re
+import shutil
+
+import onnx
+import onnx_ir as ir
+import pytest
+
+import optgraph
+from optgraph.api.verification import compare_steps
+from optgraph.graph import step as step_graph
+from optgraph.rules import storage
+from optgraph.testing import assert_equivalent
+from tests.support import ROOT, compiled, run_command, spec_of
+
+GOLDEN = ROOT / "tests/fixtures/golden-first-release.onnx"
+MANIFEST = ROOT / "examples/linear.yaml"
+
+
+def test_a_golden_graph_differs_until_it_is_compiled_again(tmp_path):
+    pinned = shutil.copy(GOLDEN, tmp_path / "step.onnx")
+    output = run_command("verify", pinned, MANIFEST, status=1)
+    assert output.startswith("differs: first in 'ema' of 'weight'")
+    assert re.search("'next_ema/weight' is nan in A, and -?inf in B", output)
+    with pytest.raises(AssertionError, match="differs: first in 'ema'"):
+        assert_equivalent(pinned, MANIFEST)
+    run_command("compile", MANIFEST, "-o", tmp_path, "--target", "onnx", "--force")
+    assert run_command("verify", pinned, MANIFEST).startswith("proved")
+
+
+def test_flushing_whatever_eps_is_differs_and_the_cause_is_named(monkeypatch):
+    program = compiled({"parameters": {"w": [4]}, "optimizer": "adam"})
+    monkeypatch.setattr(storage, "_hides_a_root", lambda dtype: 0)
+    always = ir.to_proto(step_graph.build_step(spec_of(program)))
+    result = compare_steps(always, program)
+    assert result.verdict == "differs" and result.slot in ("m", "v")
+    assert "the difference depends on eps, and there is none at 1e-8" in result.reasons
+
+
+def test_a_folder_keeps_its_graph():
+    folder = ROOT / "tests/fixtures/folder-format-1"
+    assert optgraph.load(folder).model == onnx.load(folder / "step.onnx")
+    assert "Found a difference" in run_command("verify", folder, status=1)
