@@ -26,15 +26,19 @@ def read(data: bytes) -> Any:
         cause = ", ".join(part for part in (error.context, error.problem) if part)
         if "nesting depth" in cause:  # the parser looks ahead, and may meet its own limit first
             raise TextError(index + 1, limits.TOO_DEEP) from None
-        source = b"".join(data.split(b"\n")[index : index + 1])
-        raise TextError(index + 1, f"not valid YAML: {cause}{_remedy(cause, source)}") from None
+        lines = dict(enumerate(data.split(b"\n")))
+        before, source = lines.get(index - 1, b""), lines.get(index, b"")
+        remedy = _remedy(cause, before, source)
+        raise TextError(index + 1, f"not valid YAML: {cause}{remedy}") from None
 
 
-def _remedy(cause: str, source: bytes) -> str:
+def _remedy(cause: str, before: bytes, source: bytes) -> str:
     if "Unicode" in cause:
         return "; write the character itself, or end the file's name in .json if it is JSON"
     if b"\t" in source:
         return "; indent with spaces, not tabs"
+    if "\N{NO-BREAK SPACE}".encode() in before + source:
+        return "; this line or the one before has a no-break space, where YAML needs a plain one"
     if b"*" in source or b"{" in source:
         return "; put patterns and names that hold * or { in quotes"
     return ""

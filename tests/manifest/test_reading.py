@@ -286,6 +286,7 @@ def test_the_skip_is_on_where_it_is_free(read, more, skips):
         (ADAM + "parameters: &a {w: *a}", "no finished anchor"),
         (ONE + "---\n" + ADAM, "second YAML document"),
         (ONE.encode() + b"# \xe9\n", ":2: not UTF-8"),
+        (ONE + "ema:\n  decay:\xa00.9\n  gamma: 1", ":4: .*no-break space"),
         (ONE + ADAM + "# \x7f", ":3: .*control characters"),
         (ADAM + 'parameters: {"\\ud83d\\ude00": []}', r":2: .*write the character.*\.json"),
     ],
