@@ -9,6 +9,7 @@ import optgraph
 from tests.support import ROOT
 
 BASE = {"errors", "dtypes", "files", "guest", "contract", "plan", "rounding", "manifest"}
+BASE |= {"cgroups", "unpickling"}
 MAY_IMPORT = {
     "rules": {"symbolic"},
     "graph": {"symbolic", "rules"},

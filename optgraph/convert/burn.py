@@ -21,6 +21,8 @@ from optgraph.manifest.spec import DEFAULT_GROUP, Group
 
 BURNPACK_MAGIC = b"NRUB"
 _SLOTS = {"moment_1": "m", "moment_2": "v", "max_moment_2": "vmax"}
+# A record's metadata names the Rust type of its floats.
+_FLOATS = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, struct.error, RecursionError)
 
 
@@ -49,34 +51,45 @@ def read_burnpack(path: Path) -> AdamState:
 
 
 def read_named_mpk(path: Path, model: Path | None) -> AdamState:
+    item, metadata = _unpacked(path)
     try:
         by_identifier = {}
-        for identifier, versions in _item(path).items():
+        for identifier, versions in item.items():
             (record,) = versions["V1"].values()
             fields = record["momentum"]
             entries = {slot: fields.get(field) for field, slot in _SLOTS.items()}
-            arrays = {slot: _array(x, bytes(x["bytes"])) for slot, x in entries.items() if x}
+            arrays = {slot: _mpk_array(x, metadata) for slot, x in entries.items() if x}
             by_identifier[identifier] = _moments(fields["time"], arrays)
     except _MALFORMED:
-        raise OptgraphError(f"{path}: not burn's NamedMpk record of Adam or AdamW") from None
+        raise OptgraphError(
+            f"{path}: {_maker(metadata)}, but not one of Adam or AdamW in a layout that is known"
+        ) from None
     if model is None:
         raise OptgraphError(
             f"{path}: names its parameters by id; give the model's file with --model"
         )
+    item, metadata = _unpacked(model)
     try:
-        names = dict(_identifiers(_item(model), ()))
+        names = dict(_identifiers(item, ()))
         if unnamed := [identifier for identifier in by_identifier if identifier not in names]:
             raise OptgraphError(f"{model}: has no parameter with the id {listing(unnamed)}")
         return _state(path, {names[identifier]: x for identifier, x in by_identifier.items()})
     except _MALFORMED:
-        raise OptgraphError(f"{model}: not burn's NamedMpk record of a model") from None
+        raise OptgraphError(f"{model}: {_maker(metadata)}, but not one of a model") from None
 
 
-def _item(path: Path) -> Any:
+def _maker(metadata: dict[str, Any]) -> str:
+    version = metadata.get("version")
+    return f"is a record of burn {version}" if version else "is a record of burn"
+
+
+def _unpacked(path: Path) -> tuple[Any, dict[str, Any]]:
+    """A record's item and its metadata."""
     data = path.read_bytes()
     try:
         data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-        return msgpack.unpackb(data, strict_map_key=False)["item"]
+        record = msgpack.unpackb(data, strict_map_key=False)
+        return record["item"], dict(record.get("metadata", {}))
     except (*_MALFORMED, msgpack.UnpackException, gzip.BadGzipFile, EOFError, zlib.error):
         raise OptgraphError(f"{path}: not a whole NamedMpk file of burn") from None
 
@@ -87,6 +100,19 @@ def _identifiers(module: Any, path: tuple[str, ...]) -> Iterator[tuple[Any, str]
     elif isinstance(module, dict | list):
         for key, child in module.items() if isinstance(module, dict) else enumerate(module):
             yield from _identifiers(child, (*path, str(key)))
+
+
+def _mpk_array(entry: Any, metadata: dict[str, Any]) -> Array:
+    """Before burn 0.14 a tensor is a list of numbers, or of the bits of 16-bit ones."""
+    if "value" not in entry:
+        return _array(entry, bytes(entry["bytes"]))
+    dtype = dtypes.FLOATS[_FLOATS[metadata["float"].rpartition("::")[2]]]
+    numbers = np.array(entry["value"])
+    if dtype.itemsize == 2 and numbers.dtype.kind == "i":
+        numbers = numbers.astype(np.uint16).view(dtype)
+    elif numbers.dtype.kind != "f":
+        raise ValueError("not numbers")
+    return numbers.astype(dtype).reshape(values.shape(entry["shape"]))
 
 
 def _array(entry: Any, data: Any) -> Array:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from optgraph import contract
-from optgraph.convert import burn, onnxruntime, torch_state
+from optgraph.convert import burn, onnxruntime, torch_export, torch_state
 from optgraph.convert.adam_state import AdamState, fit_to_manifest, widened, write_as_record
 from optgraph.embed import checkpoint as checkpoints
 from optgraph.embed.state import embedded_info
@@ -24,6 +24,11 @@ from optgraph.runtime import matching
 def to_record(
     source: Path, output: Path, spec: Spec | None, model: Path | None, transpose: Sequence[str]
 ) -> None:
+    if source.is_dir():
+        raise OptgraphError(
+            f"{source}: is a folder; give the optimizer's file in it, such as Trainer's "
+            "optimizer.pt"
+        )
     if spec and looks_like_record(source) and not (model or transpose):
         _to_precision(source, output, spec)
         return
@@ -69,7 +74,7 @@ def _to_precision(source: Path, output: Path, spec: Spec) -> None:
 
 def to_torch(source: Path, output: Path, spec: Spec | None) -> None:
     with _record(source) as record:
-        _torch_files().save(torch_state.to_state_dict(record, spec), output)
+        _torch_files().save(torch_export.to_state_dict(record, spec), output)
 
 
 def to_onnxruntime(source: Path, output: Path, template: Path | None) -> None:
@@ -95,12 +100,15 @@ def _read(source: Path, spec: Spec | None, model: Path | None) -> AdamState:
     if start == burn.BURNPACK_MAGIC:
         return burn.read_burnpack(source)
     # A zip archive, or the pickle that torch wrote before 1.6.
-    if start.startswith((b"PK", b"\x80\x02")):
+    if start.startswith((b"PK", b"\x80")):
         return torch_state.from_state_dict(_torch_files().load(source), spec, source)
     # gzip, or a small MessagePack map.
     if start.startswith((b"\x1f\x8b", b"\x82", b"\x83")):
         return burn.read_named_mpk(source, model)
-    raise OptgraphError(f"{source}: not a file of torch.save, of burn or of onnxruntime-training")
+    raise OptgraphError(
+        f"{source}: not a file of torch.save or of onnxruntime-training, nor burn's NamedMpk or "
+        "burnpack, which alone of burn's formats are read"
+    )
 
 
 def _transposed(state: AdamState, wanted: Sequence[str]) -> AdamState:
@@ -111,7 +119,8 @@ def _transposed(state: AdamState, wanted: Sequence[str]) -> AdamState:
             raise OptgraphError(f"--transpose: {pattern!r} matches no matrix of the file")
         for name in names:
             slots = {slot: array.T for slot, array in matrices[name].slots.items()}
-            turned[name] = replace(matrices[name], slots=slots)
+            copies = {slot: array.T for slot, array in matrices[name].copies.items()}
+            turned[name] = replace(matrices[name], slots=slots, copies=copies)
     return replace(state, tensors=state.tensors | turned)
 
 

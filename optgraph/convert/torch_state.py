@@ -1,7 +1,6 @@
-"""A PyTorch Adam or AdamW `state_dict`, with NumPy arrays for its tensors."""
+"""Read a PyTorch Adam or AdamW `state_dict`, with NumPy arrays for its tensors."""
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -9,242 +8,213 @@ from typing import Any
 
 import numpy as np
 
-from optgraph import contract, dtypes
-from optgraph.convert.adam_state import AdamState, Moments
-from optgraph.errors import OptgraphError, OptgraphWarning, listing
+from optgraph import dtypes
+from optgraph.contract import split_name
+from optgraph.convert import torch_naming
+from optgraph.convert.adam_state import AdamState, Moments, warn
+from optgraph.dtypes import Array
+from optgraph.errors import OptgraphError, brief, listing
 from optgraph.manifest import values
-from optgraph.manifest.spec import DEFAULT_GROUP, Group, Parameter, Rule, Spec
-from optgraph.manifest.torch_names import ADAM_KEYS, switches_of
-from optgraph.records.record import Record, read_arrays, require_kind
+from optgraph.manifest.spec import Group, Rule, Spec
+from optgraph.manifest.torch_names import ADAM_KEYS
+from optgraph.unpickling import Unread
 from optgraph.verify.reference import schedule_factor
 
-_HOW_TO_NAME = "make the optimizer from model.named_parameters(), so that its file has the names"
+# What optgraph's own optimizers add: to a parameter's state, to the first group, and in that.
+COPIES = ("master", "ema")
+SHARED = "optgraph"
+COUNTERS = ("count/applied", "count/skipped", "count/ema")
+AVERAGED = "averaged"
 
 
 def from_state_dict(content: Any, spec: Spec | None, source: Path) -> AdamState:
     """`content` may be a checkpoint that holds the optimizer's `state_dict` under some key."""
-    found = list(_optimizers(content))
-    if len(found) != 1:
-        raise OptgraphError(f"{source}: holds {len(found)} optimizer state_dicts, expected one")
+    optimizer = _only_optimizer(content, source)
     try:
-        entries, state = found[0]["param_groups"], found[0]["state"]
+        entries = optimizer["param_groups"]
         groups = tuple(_group(index, entry) for index, entry in enumerate(entries))
-        members = [
-            [_moments(state.get(key), index) for key in entry["params"]]
-            for index, entry in enumerate(entries)
-        ]
-        given = [entry.get("param_names") or entry["params"] for entry in entries]
-        is_named = all(isinstance(name, str) for names in given for name in names)
-        stateless = sum(not moments.slots for group in members for moments in group)
-        if not is_named and spec and 0 < stateless == len(spec.frozen):
-            members = [[moments for moments in group if moments.slots] for group in members]
-        names = given if is_named else _names_by_position(members, spec, source)
-        pairs = [
-            pair for both in zip(names, members, strict=True) for pair in zip(*both, strict=True)
-        ]
-        tensors = {values.name(name): moments for name, moments in pairs}
-        _warn_of_scheduler(entries, max((x.steps for _, x in pairs), default=0), spec, source)
+        tensors = _tensors(entries, optimizer["state"], spec, source)
+        _warn_of_scheduler(entries, _most_steps(tensors), spec, source)
+        is_adamw = any(entry.get("decoupled_weight_decay") for entry in entries)
+        state = AdamState(tensors, groups, "adamw" if is_adamw else "adam", lists_unstarted=True)
+        return _with_shared(state, entries[0].get(SHARED) or {}, spec, source)
+    except _UnusableError as error:
+        raise OptgraphError(f"{source}: {error}") from None
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise OptgraphError(f"{source}: not the state of Adam or AdamW ({error})") from None
-    if len(tensors) < len(pairs):
-        raise OptgraphError(f"{source}: gives two parameters the same name")
-    is_adamw = any(entry.get("decoupled_weight_decay") for entry in entries)
-    return AdamState(tensors, groups, "adamw" if is_adamw else "adam", lists_unstarted=True)
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise OptgraphError(f"{source}: not the state of Adam or AdamW: {cause}") from None
 
 
-def _warn_of_scheduler(entries: Any, steps: int, spec: Spec | None, source: Path) -> None:
-    hyper = {key: np.array(value) for key, value in spec.hyper.items()} if spec else {}
-    factor = schedule_factor(spec.schedule if spec else None, steps, hyper)
-    for entry in entries:
-        now, first = float(entry["lr"]), float(entry.get("initial_lr", entry["lr"]))
-        if "initial_lr" in entry and not math.isclose(now, first * factor, rel_tol=1e-6):
-            _warn(
-                f"{source}: a scheduler had taken the rate from {first:g} to {now:g}, which a "
-                "record does not keep; the manifest's `schedule` or step(lr=) must give that"
-            )
-            return
+class _UnusableError(Exception):
+    """The file is Adam's, but a value in it cannot be taken."""
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, OptgraphWarning, stacklevel=1)
+def _only_optimizer(content: Any, source: Path) -> Any:
+    parts = dict(_parts(content, ""))
+    found = [place for place, part in parts.items() if _is_optimizer(part)]
+    if len(found) == 1:
+        return parts[found[0]]
+    problem = f"{source}: holds {len(found)} optimizer state_dicts, expected one"
+    if found:
+        problem += f"; save one of {listing(found)} on its own"
+    elif unread := sorted({part.name for part in parts.values() if isinstance(part, Unread)}):
+        problem += (
+            f", and only running its code could load its objects of {listing(unread)}; "
+            "save optimizer.state_dict() on its own"
+        )
+    raise OptgraphError(problem)
 
 
-def _optimizers(content: Any, depth: int = 3) -> Iterator[Any]:
-    if isinstance(content, Mapping) and {"state", "param_groups"} <= content.keys():
-        yield content
-    elif depth and isinstance(content, Mapping | list | tuple):
-        for child in content.values() if isinstance(content, Mapping) else content:
-            yield from _optimizers(child, depth - 1)
+def _is_optimizer(content: Any) -> bool:
+    return isinstance(content, Mapping) and {"state", "param_groups"} <= content.keys()
+
+
+def _parts(content: Any, place: str, depth: int = 4) -> Iterator[tuple[str, Any]]:
+    yield place, content
+    if depth and isinstance(content, Mapping | list | tuple) and not _is_optimizer(content):
+        for key, child in content.items() if isinstance(content, Mapping) else enumerate(content):
+            yield from _parts(child, f"{place}[{key!r}]", depth - 1)
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, np.ndarray) and value.size != 1:
+        return f"an array of the shape {list(value.shape)}"
+    return repr(value) if isinstance(value, Unread) else brief(value)
+
+
+def _number(holder: Any, key: Any, what: str = "", check: Any = values.number) -> float:
+    """Of any kind: Python's, NumPy's, or a tensor of one element."""
+    value = holder[key]
+    try:
+        is_single = isinstance(value, np.ndarray) and value.size == 1
+        return float(check(value.item() if is_single else value))
+    except ValueError:
+        wanted = check if isinstance(check, values.Range) else "a finite number"
+        raise _UnusableError(
+            f"its {what or key} is {_described(value)}; expected {wanted}"
+        ) from None
+
+
+def _first_rate(entry: Mapping[str, Any]) -> float:
+    """Under a scheduler, `lr` is one step's rate and `initial_lr` the one that a manifest gives."""
+    return _number(entry, "initial_lr" if "initial_lr" in entry else "lr")
 
 
 def _group(index: int, entry: Mapping[str, Any]) -> Group:
-    beta1, beta2 = map(float, entry["betas"])
-    # Under a scheduler, `lr` is one step's rate and `initial_lr` the one that a manifest gives.
-    hyper = {"lr": float(entry.get("initial_lr", entry["lr"])), "beta1": beta1, "beta2": beta2}
-    hyper |= {key: float(entry[key]) for key in ("eps", "weight_decay")}
-    amsgrad, rule = entry["amsgrad"], None
+    if isinstance(betas := entry["betas"], Unread):
+        raise _UnusableError(f"its betas are {betas!r}; make them a tuple and save it again")
+    hyper = {"lr": _first_rate(entry)}
+    hyper |= {key: _number(betas, n, key) for n, key in enumerate(("beta1", "beta2"))}
+    hyper |= {key: _number(entry, key) for key in ("eps", "weight_decay")}
+    # RAdam and others have the same moments, but neither of these keys. The second is that of
+    # the AdamW that transformers once had.
+    amsgrad, rule = False if "correct_bias" in entry else entry["amsgrad"], None
     # Before torch 2.7 a file does not say whether it is Adam's or AdamW's.
     if "decoupled_weight_decay" in entry:
         rule = Rule(
             "adam",
             ("m", "v", "vmax") if amsgrad else ("m", "v"),
             "before" if entry["decoupled_weight_decay"] else "l2",
-            maximize=bool(entry["maximize"]),
+            maximize=bool(entry.get("maximize")),
             amsgrad="raw" if amsgrad else "off",
         )
     return Group(f"group{index}", rule, hyper)
 
 
+def _tensors(entries: Any, state: Any, spec: Spec | None, source: Path) -> dict[str, Moments]:
+    members = [
+        [_moments(state.get(key), index) for key in entry["params"]]
+        for index, entry in enumerate(entries)
+    ]
+    given = [entry.get("param_names") or entry["params"] for entry in entries]
+    names = [name for group in given for name in group]
+    if all(isinstance(name, str) for name in names):
+        names = torch_naming.parameter_names(names, spec)
+    else:
+        stateless = sum(not moments.slots for group in members for moments in group)
+        if spec and 0 < stateless == len(spec.frozen):
+            members = [[moments for moments in group if moments.slots] for group in members]
+        given = torch_naming.names_by_position(members, spec, source)
+        names = [name for group in given for name in group]
+    if len(set(names)) < len(names):
+        raise _UnusableError("gives two parameters the same name")
+    keys = {key for own in state.values() for key, x in own.items() if x is not None}
+    _warn_of_others(keys - {"step", *ADAM_KEYS.values(), *COPIES}, source)
+    in_order = (moments for group in members for moments in group)
+    return dict(zip(map(values.name, names), in_order, strict=True))
+
+
+def _array(holder: Mapping[str, Any], key: str) -> Array:
+    value = holder[key]
+    if isinstance(value, Unread):
+        raise _UnusableError(f"its {key} is {value!r}; save whole, dense tensors")
+    if not isinstance(value, np.ndarray) or value.dtype.name not in dtypes.FLOATS:
+        raise _UnusableError(f"its {key} is not a tensor of real numbers")
+    return value
+
+
 def _moments(state: Mapping[str, Any] | None, group: int) -> Moments:
     if not state:
         return Moments(group=group)
-    slots = {slot: state[key] for slot, key in ADAM_KEYS.items() if key in state}
-    like = (slots["m"], slots["v"], *slots.values())
-    if any(x.shape != like[0].shape or x.dtype.name not in dtypes.FLOATS for x in like):
-        raise ValueError("its moments are not real tensors of one shape")
-    return Moments(int(values.COUNT(state["step"])), slots, group)
+    keys = {slot: key for slot, key in ADAM_KEYS.items() if slot != "vmax" or key in state}
+    slots = {slot: _array(state, key) for slot, key in keys.items()}
+    copies = {slot: _array(state, slot) for slot in COPIES if state.get(slot) is not None}
+    if len({array.shape for array in (slots | copies).values()}) > 1:
+        raise ValueError("the tensors of one parameter differ in shape")
+    return Moments(int(_number(state, "step", check=values.COUNT)), slots, group, copies)
 
 
-def _names_by_position(
-    members: list[list[Moments]], spec: Spec | None, source: Path
-) -> list[list[str]]:
-    """Each of torch's groups is one of the manifest's, or its only group is all of them."""
-    if spec is None:
-        raise OptgraphError(f"{source}: has no parameter names; give --manifest, or {_HOW_TO_NAME}")
-    grouped = [[p for p in spec.parameters if p.group == n] for n in range(len(spec.groups))]
-    candidates = [list(spec.parameters)] if sum(map(bool, members)) == 1 else grouped
-    by_shape: dict[object, Parameter] = {p.shape: p for p in spec.parameters}
-    is_ambiguous = len(by_shape) < len(spec.parameters)
-    if is_ambiguous and not spec.in_model_order:
-        raise OptgraphError(
-            f"{source}: has no parameter names, and a safetensors file does not keep the model's "
-            f"order; list the manifest's `parameters` in that order, or {_HOW_TO_NAME}"
+def _most_steps(tensors: Mapping[str, Moments]) -> int:
+    return max((moments.steps for moments in tensors.values()), default=0)
+
+
+def _with_shared(
+    state: AdamState, shared: Mapping[str, Any], spec: Spec | None, source: Path
+) -> AdamState:
+    """Add what one of optgraph's optimizers keeps for no parameter."""
+    counters = {n: int(_number(shared, n, check=values.COUNT)) for n in COUNTERS if n in shared}
+    saved = [split_name(key)[1] for key in shared if key.startswith("ema/")]
+    names = torch_naming.buffer_names(saved, list(state.tensors), spec)
+    averages = {
+        values.name(name): _array(shared, f"ema/{old}")
+        for old, name in zip(saved, names, strict=True)
+    }
+    state = replace(state, buffer_averages=averages)
+    if not state.copies("ema"):
+        counters.pop("count/ema", None)
+    elif "count/ema" not in counters:
+        raise _UnusableError(
+            f"has averages but not their counter, which is saved under {SHARED!r} in its first "
+            "group"
         )
+    elif counters.get("count/applied", math.inf) < _most_steps(state.tensors):
+        warn(
+            f"{source}: its averages are those of step {counters['count/applied']}; "
+            "an optimizer that keeps none took the later steps"
+        )
+    # So that a state that counts no skips loads the record too.
+    if not counters.get("count/skipped"):
+        counters.pop("count/skipped", None)
+    # An averaged buffer has moments too, which stay zero.
+    taken = {f"{slot}/{name}" for name in saved for slot in (*ADAM_KEYS, "ema")}
+    _warn_of_others(shared.keys() - taken - {*COUNTERS, "ema_decay", AVERAGED}, source)
+    decay = _number(shared, "ema_decay") if "ema_decay" in shared else None
+    return replace(state, counters=counters, ema_decay=decay)
 
-    names = []
-    for index, group in enumerate(members):
-        fitting = [parameters for parameters in candidates if _fits(group, parameters)]
-        if not is_ambiguous and all(moments.shape in by_shape for moments in group):
-            fitting = [[by_shape[moments.shape] for moments in group]]
-        if group and len(fitting) != 1:
-            raise OptgraphError(
-                f"{source}: has no parameter names, and the shapes of its group {index} are those "
-                f"of {len(fitting)} groups of the manifest, in order; {_HOW_TO_NAME}"
+
+def _warn_of_others(keys: set[Any], source: Path) -> None:
+    if keys:
+        warn(f"{source}: the record leaves out its {listing(sorted(keys, key=str))}")
+
+
+def _warn_of_scheduler(entries: Any, steps: int, spec: Spec | None, source: Path) -> None:
+    hyper = {key: np.array(value) for key, value in spec.hyper.items()} if spec else {}
+    factor = schedule_factor(spec.schedule if spec else None, steps, hyper)
+    for entry in entries:
+        now, first = _number(entry, "lr"), _first_rate(entry)
+        if "initial_lr" in entry and not math.isclose(now, first * factor, rel_tol=1e-6):
+            warn(
+                f"{source}: a scheduler had taken the rate from {first:g} to {now:g}, which a "
+                "record does not keep; the manifest's `schedule` or step(lr=) must give that"
             )
-        names.append([parameter.name for parameter in fitting[0]] if group else [])
-    if is_ambiguous:
-        _warn(
-            f"{source}: has no parameter names, so they were matched in the manifest's order, "
-            "which must be that of model.parameters()"
-        )
-    return names
-
-
-def _fits(group: list[Moments], parameters: list[Parameter]) -> bool:
-    return len(group) == len(parameters) and all(
-        moments.shape in (None, parameter.shape)
-        for moments, parameter in zip(group, parameters, strict=True)
-    )
-
-
-def to_state_dict(record: Record, spec: Spec | None) -> dict[str, Any]:
-    require_kind(record, "state")
-    info = record.info
-    if info.optimizer not in ("adam", "adamw"):
-        raise OptgraphError(f"{record.label}: its optimizer is {info.optimizer}, not Adam or AdamW")
-    if info.micro_batches:
-        raise OptgraphError(f"{record.label}: holds micro-batches, which torch's file cannot")
-    order = _model_order(record, spec)
-    record.verify()
-    slots = {name: contract.split_name(name)[0] for name in record.tensors}
-    wanted = [name for name, slot in slots.items() if slot in (*ADAM_KEYS, "count")]
-    arrays = {
-        name: x.astype(np.float32) if dtypes.is_narrow(x.dtype.name) else x
-        for name, x in read_arrays(record, wanted).items()
-    }
-    if left := sorted(set(slots.values()) & {"param", "master", "ema", "running"}):
-        _warn(f"torch's optimizer file has no place for: {', '.join(left)}")
-
-    changes = {(change.group, change.key): change.value for change in info.changes}
-    shared = {key: np.array(changes.get((None, key), x)) for key, x in info.hyper.items()}
-    done = int(arrays["count/applied"])
-    factor = schedule_factor(info.schedule, done, shared)
-    steps = dict(zip(info.tensors, arrays["count/steps"].tolist(), strict=True))
-    state: dict[int, dict[str, Any]] = {}
-    groups: list[dict[str, Any]] = []
-    numbers = iter(range(len(steps)))
-    for index, group in enumerate(info.groups):
-        names = {next(numbers): name for name in order if info.tensors[name] == index}
-        hyper = {key: changes.get((group.name, key), x) for key, x in group.hyper.items()}
-        if group.name == DEFAULT_GROUP and info.lr is not None and done:
-            planned = hyper["lr"] * schedule_factor(info.schedule, done - 1, shared)
-            if not math.isclose(info.lr, planned, rel_tol=1e-6):
-                _warn(
-                    f"the last step had the rate {info.lr:g}, but the file has the settings' rates"
-                )
-        if not names:
-            continue
-        entry = _torch_group(record, replace(group, hyper=hyper))
-        if info.schedule:
-            entry |= {"initial_lr": entry["lr"], "lr": entry["lr"] * factor}
-        groups.append(entry | {"params": list(names), "param_names": list(names.values())})
-        for number, name in names.items():
-            if steps[name]:
-                keys = {key: contract.tensor_name(slot, name) for slot, key in ADAM_KEYS.items()}
-                state[number] = {"step": np.array(steps[name], np.float32)}
-                state[number] |= {key: arrays[x] for key, x in keys.items() if x in arrays}
-    return {"state": state, "param_groups": groups}
-
-
-def _model_order(record: Record, spec: Spec | None) -> list[str]:
-    """torch loads by position, so the order decides which parameter gets which moments."""
-    if not (spec or record.info).in_model_order:
-        _warn(
-            "the parameters are in alphabetical order, which is probably not the model's; give a "
-            "--manifest that lists them in its order, or order them as the file's param_names"
-        )
-    if spec is None:
-        return list(record.info.tensors)
-    shapes = {parameter.name: parameter.shape for parameter in spec.parameters}
-    stored = {n: x.shape for n in shapes if (x := record.tensors.get(contract.tensor_name("m", n)))}
-    unlike = (shapes.keys() ^ record.info.tensors.keys()) | {
-        n for n in stored if stored[n] != shapes[n]
-    }
-    if unlike:
-        raise OptgraphError(
-            f"{record.label}: differs from the manifest in {listing(sorted(unlike))}"
-        )
-    return list(shapes)
-
-
-def _torch_group(record: Record, group: Group) -> dict[str, Any]:
-    rule, hyper = group.rule, group.hyper
-    if rule is None:
-        raise OptgraphError(
-            f"{record.label}: does not know its hyperparameters; load it into a state and save that"
-        )
-    decays = bool(hyper.get("weight_decay"))
-    beyond_torch = {
-        "eps_mode: raw": rule.eps_mode == "raw",
-        "amsgrad: corrected": rule.amsgrad == "corrected",
-        "bias_correction: false": not rule.bias_correction,
-        "cautious": decays and rule.cautious,
-        "decay: after": decays and rule.decay == "after",
-        "decay_scaled_by_lr: false": decays and rule.decay != "l2" and not rule.decay_scaled_by_lr,
-    }
-    if used := [setting for setting, is_used in beyond_torch.items() if is_used]:
-        raise OptgraphError(
-            f"{record.label}: torch cannot continue the group {group.name!r}, "
-            f"which has {', '.join(used)}"
-        )
-    return {
-        "lr": hyper["lr"],
-        "betas": (hyper["beta1"], hyper["beta2"]),
-        "eps": hyper["eps"],
-        "weight_decay": hyper.get("weight_decay", 0.0),
-        **switches_of(rule),
-        "foreach": None,
-        "fused": None,
-        "capturable": False,
-        "differentiable": False,
-    }
+            return

@@ -36,6 +36,8 @@ class Info:
     # In the order of count/steps, each with its index in `groups`.
     tensors: dict[str, int] = field(default_factory=dict)
     in_model_order: bool = True
+    # Those of `tensors` that are only averaged, as a PyTorch model's buffers may be.
+    buffers: tuple[str, ...] = ()
     # In the order of count/running, each with its momentum.
     running: dict[str, float | None] = field(default_factory=dict)
     # As the manifest had them.

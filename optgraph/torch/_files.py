@@ -1,6 +1,7 @@
 """`torch.save` files, with NumPy arrays in the place of tensors."""
 
-import pickle
+import tarfile
+import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,23 +11,69 @@ import torch
 
 from optgraph.errors import OptgraphError
 from optgraph.files import writing
+from optgraph.unpickling import DataUnpickler, Unread
+
+
+def _data(tensor: Any, *_: Any) -> Any:
+    return tensor
+
+
+def _subclass(rebuild: Any, kind: Any, arguments: Any, _: Any) -> Any:
+    """The plain tensor, if there is one. A DTensor, for instance, has none."""
+    tensor = rebuild(*arguments)
+    return tensor if torch.is_tensor(tensor) else kind()
+
+
+_TENSORS: dict[str, Callable[..., Any]] = {
+    "torch._utils._rebuild_tensor": torch._utils._rebuild_tensor,
+    "torch._utils._rebuild_tensor_v2": torch._utils._rebuild_tensor_v2,
+    "torch._utils._rebuild_parameter": _data,
+    "torch._utils._rebuild_parameter_with_state": _data,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _data,
+    "torch._tensor._rebuild_from_type_v2": _subclass,
+    "torch._tensor._rebuild_from_type": _subclass,
+}
+
+
+class _Unpickler(DataUnpickler):
+    known = DataUnpickler.known | _TENSORS
+
+    def find_class(self, module: str, name: str) -> Any:
+        # torch.load knows the other storages itself, and asks of one only its dtype.
+        if (module, name) == ("torch.storage", "UntypedStorage"):
+            return types.SimpleNamespace(dtype=torch.uint8)
+        return super().find_class(module, name)
 
 
 def load(path: Path) -> Any:
+    """Tensors, numbers and containers. Any other object comes as an `Unread`."""
+    # In the place of weights_only=True, which refuses a whole checkpoint for one such object.
+    pickle_module: Any = types.ModuleType(__name__)
+    pickle_module.Unpickler = _Unpickler
+    pickle_module.load = lambda file, **options: _Unpickler(file, **options).load()
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        raise OptgraphError(
-            f"{path}: is damaged, or holds objects that only running its code could load; "
-            "save optimizer.state_dict() on its own"
-        ) from None
+        _refuse_other_archives(path)
+        with path.open("rb") as file:
+            content = torch.load(file, "cpu", pickle_module, weights_only=False, mmap=False)
+    except OptgraphError:
+        raise
     except Exception as error:  # a damaged archive fails in many ways
         cause = str(error).partition("\n")[0][:200]
-        raise OptgraphError(f"{path}: not a whole file of torch.save: {cause}") from None
+        raise OptgraphError(f"{path}: cannot be read as a file of torch.save: {cause}") from None
     try:
         return _mapped(content, _as_array)
     except RecursionError:
         raise OptgraphError(f"{path}: not an optimizer's state_dict") from None
+
+
+def _refuse_other_archives(path: Path) -> None:
+    """torch.load opens these by other means than our unpickler."""
+    with path.open("rb") as file:
+        is_zip = file.read(4) == b"PK\3\4"
+    if is_zip and "constants.pkl" in torch._C.PyTorchFileReader(str(path)).get_all_records():
+        raise OptgraphError(f"{path}: is a TorchScript model, which holds no optimizer's state")
+    if not is_zip and tarfile.is_tarfile(path):
+        raise OptgraphError(f"{path}: is a tar archive; give the optimizer's own file")
 
 
 def save(content: Any, path: Path) -> None:
@@ -39,16 +86,18 @@ def save(content: Any, path: Path) -> None:
 
 
 def _as_array(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
     if not torch.is_tensor(value):
         return value
     try:
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     except (TypeError, RuntimeError):
-        return None  # sparse or quantised, and so no moment of Adam's
+        return None  # quantised, and so no moment of Adam's
 
 
 def _mapped(content: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(content, dict):
+    if isinstance(content, dict) and (content or not isinstance(content, Unread)):
         return {key: _mapped(value, change) for key, value in content.items()}
     if type(content) in (list, tuple):
         return type(content)(_mapped(value, change) for value in content)

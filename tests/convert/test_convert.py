@@ -151,12 +151,17 @@ MOMENTS = {
 }
 
 
-def write_named_mpk(compress=False):
+def write_named_mpk(compress=False, version="0.16.0", rust_type="f32", dtype="float32"):
     def tensor(array):
-        return {"bytes": array.tobytes(), "shape": list(array.shape), "dtype": "F32"}
+        if version >= "0.14":
+            return {"bytes": array.tobytes(), "shape": list(array.shape), "dtype": "F32"}
+        flat = array.astype(dtype).ravel()
+        numbers = flat.view(np.uint16) if flat.itemsize == 2 else flat
+        return {"value": numbers.tolist(), "shape": list(array.shape)}
 
     def pack(item):
-        return msgpack.packb({"metadata": {"float": "f32"}, "item": item, "_b": None})
+        record = {"metadata": {"float": rust_type, "version": version}, "item": item, "_b": None}
+        return msgpack.packb(record, use_single_float=rust_type == "f32")
 
     optimizer, layers = {}, [{}, {}]
     for number, (name, (m, v)) in enumerate(MOMENTS.items()):
@@ -202,3 +207,30 @@ def test_burns_files(write):
     for length in range(0, len(data), 37):
         Path("optim").write_bytes(data[:length])
         run_command(*command, "--transpose", "*.weight", "--force", status=2)
+
+
+@pytest.mark.parametrize(
+    ("rust_type", "dtype"),
+    [
+        ("f32", "float32"),
+        ("f64", "float64"),
+        ("half::binary16::f16", "float16"),
+        ("half::bfloat::bf16", "bfloat16"),
+    ],
+)
+def test_burns_records_before_0_14(rust_type, dtype):
+    write_named_mpk(True, "0.13.2", rust_type, dtype)
+    program = manifest(convention="burn")
+    command = ["optim", "--model", "model", "--transpose", "*.weight", "--manifest", "m.json"]
+    output = run_command("convert", *command, "--to", "optgraph", "-o", "r")
+    assert ("float16" in output) == (dtype == "float16")
+    (state := program.bind(dict(network().named_parameters()))).load("r")
+    assert state.step_count == 7
+    for name, moments in MOMENTS.items():
+        for slot, expected in zip("mv", moments.astype(dtype).astype("f"), strict=True):
+            np.testing.assert_array_equal(state.slots[name][slot], expected.T)
+
+
+def test_an_unknown_layout_of_burn_names_its_version():
+    Path("optim").write_bytes(msgpack.packb({"metadata": {"version": "0.6.0"}, "item": {"a": 1}}))
+    assert "burn 0.6.0" in run_command("convert", "optim", "--to", "optgraph", "-o", "r", status=2)

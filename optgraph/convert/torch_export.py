@@ -1,0 +1,151 @@
+"""A record as a PyTorch Adam or AdamW `state_dict`, with NumPy arrays for its tensors."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from optgraph import contract, dtypes
+from optgraph.convert.adam_state import warn
+from optgraph.convert.torch_state import AVERAGED, COPIES, COUNTERS, SHARED
+from optgraph.dtypes import Array
+from optgraph.errors import OptgraphError, listing
+from optgraph.manifest.spec import DEFAULT_GROUP, Group, Spec
+from optgraph.manifest.torch_names import ADAM_KEYS, match_names, switches_of
+from optgraph.records.info import Info
+from optgraph.records.record import Record, read_arrays, require_kind
+from optgraph.verify.reference import schedule_factor
+
+_KEYS = ADAM_KEYS | {slot: slot for slot in COPIES}
+
+
+def to_state_dict(record: Record, spec: Spec | None) -> dict[str, Any]:
+    require_kind(record, "state")
+    info = record.info
+    if info.optimizer not in ("adam", "adamw"):
+        raise OptgraphError(f"{record.label}: its optimizer is {info.optimizer}, not Adam or AdamW")
+    if info.micro_batches:
+        raise OptgraphError(f"{record.label}: holds micro-batches, which torch's file cannot")
+    order = _model_order(record, spec)
+    record.verify()
+    slots = {name: contract.split_name(name)[0] for name in record.tensors}
+    wanted = [name for name, slot in slots.items() if slot in (*_KEYS, "count")]
+    arrays = {
+        name: x.astype(np.float32) if dtypes.is_narrow(x.dtype.name) else x
+        for name, x in read_arrays(record, wanted).items()
+    }
+    if left := sorted(set(slots.values()) & {"param", "running"}):
+        warn(f"torch's optimizer file has no place for: {', '.join(left)}")
+
+    changes = {(change.group, change.key): change.value for change in info.changes}
+    shared = {key: np.array(changes.get((None, key), x)) for key, x in info.hyper.items()}
+    done = int(arrays["count/applied"])
+    factor = schedule_factor(info.schedule, done, shared)
+    steps = dict(zip(info.tensors, arrays["count/steps"].tolist(), strict=True))
+    state: dict[int, dict[str, Any]] = {}
+    groups: list[dict[str, Any]] = []
+    numbers = iter(range(len(steps)))
+    for index, group in enumerate(info.groups):
+        names = {next(numbers): name for name in order if info.tensors[name] == index}
+        hyper = {key: changes.get((group.name, key), x) for key, x in group.hyper.items()}
+        if group.name == DEFAULT_GROUP and info.lr is not None and done:
+            planned = hyper["lr"] * schedule_factor(info.schedule, done - 1, shared)
+            if not math.isclose(info.lr, planned, rel_tol=1e-6):
+                warn(
+                    f"the last step had the rate {info.lr:g}, but the file has the settings' rates"
+                )
+        if not names:
+            continue
+        entry = _torch_group(record, replace(group, hyper=hyper))
+        if info.schedule:
+            entry |= {"initial_lr": entry["lr"], "lr": entry["lr"] * factor}
+        param_names = [order[name] for name in names.values()]
+        groups.append(entry | {"params": list(names), "param_names": param_names})
+        for number, name in names.items():
+            keys = {key: contract.tensor_name(slot, name) for slot, key in _KEYS.items()}
+            own = {key: arrays[x] for key, x in keys.items() if x in arrays}
+            if steps[name] or (own.keys() & COPIES and ADAM_KEYS["m"] in own):
+                state[number] = {"step": np.array(steps[name], np.float32)} | own
+    if (
+        "count/ema" in arrays
+        or arrays.get("count/skipped")
+        or done != max(steps.values(), default=0)
+    ):
+        groups[0][SHARED] = _shared_state(info, arrays, shared, state)
+    return {"state": state, "param_groups": groups}
+
+
+def _shared_state(
+    info: Info, arrays: dict[str, Array], hyper: dict[str, Array], state: dict[int, dict[str, Any]]
+) -> dict[str, Any]:
+    """What optgraph's own optimizers keep for no parameter. torch's pass it through."""
+    in_state = {id(own["ema"]) for own in state.values() if "ema" in own}
+    shared: dict[str, Any] = {name: arrays[name] for name in COUNTERS if name in arrays}
+    shared |= {n: x for n, x in arrays.items() if n.startswith("ema/") and id(x) not in in_state}
+    if "ema_decay" in hyper:
+        shared["ema_decay"] = float(hyper["ema_decay"])
+    if info.ema not in (None, "constant"):
+        warn(
+            f"the EMA has the schedule {info.ema}, which torch's file does not hold; "
+            "optgraph.torch.Optimizer continues it from the manifest"
+        )
+    return shared | {AVERAGED: len(in_state)}
+
+
+def _model_order(record: Record, spec: Spec | None) -> dict[str, str]:
+    """The record's parameters in the order in which torch loads them, with their new names."""
+    if not (spec or record.info).in_model_order:
+        warn(
+            "the parameters are in alphabetical order, which is probably not the model's; give a "
+            "--manifest that lists them in its order, or order them as the file's param_names"
+        )
+    buffers = set(record.info.buffers)
+    names = [name for name in record.info.tensors if name not in buffers]
+    if spec is None:
+        return dict(zip(names, names, strict=True))
+    shapes = {parameter.name: parameter.shape for parameter in spec.parameters}
+    order = match_names(shapes, names)
+    unlike = (shapes.keys() - order.keys()) | (set(names) - set(order.values()))
+    for name, own in order.items():
+        stored = record.tensors.get(contract.tensor_name("m", own))
+        if stored and stored.shape != shapes[name]:
+            unlike.add(name)
+    if unlike:
+        raise OptgraphError(
+            f"{record.label}: differs from the manifest in {listing(sorted(unlike))}"
+        )
+    return {order[name]: name for name in shapes}
+
+
+def _torch_group(record: Record, group: Group) -> dict[str, Any]:
+    rule, hyper = group.rule, group.hyper
+    if rule is None:
+        raise OptgraphError(
+            f"{record.label}: does not know its hyperparameters; load it into a state and save that"
+        )
+    decays = bool(hyper.get("weight_decay"))
+    beyond_torch = {
+        "eps_mode: raw": rule.eps_mode == "raw",
+        "amsgrad: corrected": rule.amsgrad == "corrected",
+        "bias_correction: false": not rule.bias_correction,
+        "cautious": decays and rule.cautious,
+        "decay: after": decays and rule.decay == "after",
+        "decay_scaled_by_lr: false": decays and rule.decay != "l2" and not rule.decay_scaled_by_lr,
+    }
+    if used := [setting for setting, is_used in beyond_torch.items() if is_used]:
+        raise OptgraphError(
+            f"{record.label}: torch cannot continue the group {group.name!r}, "
+            f"which has {', '.join(used)}"
+        )
+    return {
+        "lr": hyper["lr"],
+        "betas": (hyper["beta1"], hyper["beta2"]),
+        "eps": hyper["eps"],
+        "weight_decay": hyper.get("weight_decay", 0.0),
+        **switches_of(rule),
+        "foreach": None,
+        "fused": None,
+        "capturable": False,
+        "differentiable": False,
+    }
