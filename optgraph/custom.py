@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from optgraph import symbolic
+from optgraph import rule_errors, symbolic
 from optgraph.errors import OptgraphError
 from optgraph.graph.builder import Builder
 from optgraph.symbolic import (
@@ -67,7 +67,8 @@ def trace(
         given = builder.input(name, "float64", shapes.get(name, []))
         symbol = Symbol(given.graph, given.value, given.dtype, name in shapes)
         arguments[name] = symbolic.unstack(symbol, rows[name]) if name in rows else symbol
-    results = rule(**{name: arguments[name] for name in taken})
+    with rule_errors.explained():
+        results = rule(**{name: arguments[name] for name in taken})
     if not isinstance(results, Mapping) or results.keys() != shapes.keys() - {"grad"}:
         wanted = ", ".join(name for name in shapes if name != "grad")
         raise OptgraphError(
@@ -77,7 +78,10 @@ def trace(
     for name, result in results.items():
         if name in rows and not (isinstance(result, list | tuple) and len(result) == rows[name]):
             raise OptgraphError(f"the rule must return a list of {rows[name]} rows for {name!r}")
-        parts = [_spread(x, arguments["param"]) for x in (result if name in rows else [result])]
+        try:
+            parts = [_spread(x, arguments["param"]) for x in (result if name in rows else [result])]
+        except (TypeError, ValueError) as error:
+            raise OptgraphError(f"the rule's result {name!r}: {error}") from None
         builder.output(
             f"next_{name}", symbolic.stack(parts) if name in rows else parts[0], shapes[name]
         )
@@ -87,7 +91,10 @@ def trace(
 
 def _spread(x: Symbol | float, like: Symbol) -> Symbol:
     """A tensor, from a scalar or a number too."""
-    x = x.astype("float64") if isinstance(x, Symbol) else like.constant(x, "float64")
+    if not isinstance(x, Symbol):
+        symbolic.require_number(x)
+        x = like.constant(x, "float64")
+    x = x.astype("float64")
     if x.is_tensor:
         return x
     return symbolic.apply("Expand", x, symbolic.apply("Shape", like, dtype="int64"))

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Decimal
+from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -109,6 +111,11 @@ class Symbol:
     def __bool__(self) -> bool:
         raise TypeError("a symbol has no value while the graph is built; use where()")
 
+    def __array_function__(self, function: Any, *_: Any) -> Any:
+        """Or `numpy.sum(x)` would take a symbol for one number, and return it."""
+        name = function.__name__
+        raise AttributeError(f"numpy.{name} cannot take a symbol", name=name, obj=self)
+
     def astype(self, dtype: str) -> Symbol:
         if dtype == self.dtype:
             return self
@@ -146,8 +153,21 @@ def apply(
     return Symbol(inputs[0].graph, node.outputs[0], dtype or inputs[0].dtype, is_tensor)
 
 
+def require_number(value: Any) -> None:
+    array = np.asarray(value)
+    is_real = isinstance(value, Real | Decimal) or np.can_cast(array.dtype, "f8", "same_kind")
+    if array.size != 1 or not is_real:
+        kind = type(value).__name__
+        raise TypeError(f"expected a symbol or one number, got a value of the type {kind}")
+
+
 def _promote(*operands: Operand) -> list[Symbol]:
+    for operand in operands:
+        if not isinstance(operand, Symbol):
+            require_number(operand)
     symbols = [operand for operand in operands if isinstance(operand, Symbol)]
+    if not symbols:
+        raise TypeError("expected a symbol; for numbers alone, use Python's own functions")
     deciding = [symbol for symbol in symbols if symbol.is_tensor] or symbols
     types = {symbol.dtype for symbol in deciding}
     kinds = {x.dtype if isinstance(x, Symbol) else np.array(x).dtype.name for x in operands}
