@@ -10,8 +10,11 @@ from optgraph.cli.output import check_output, say
 @click.option(
     "-o", "--output", type=click.Path(path_type=Path), default="manifest.yaml", show_default=True
 )
+@click.option(
+    "--shapes", is_flag=True, help="List the tensors in the manifest, which then needs no MODEL."
+)
 @click.option("--force", is_flag=True, help="Overwrite an existing file.")
-def init(model: Path, output: Path, force: bool) -> None:
+def init(model: Path, output: Path, shapes: bool, force: bool) -> None:
     """Write a commented manifest for a model file.
 
     MODEL is a .safetensors file, its index.json, or an .onnx file. No weights are read.
@@ -19,7 +22,7 @@ def init(model: Path, output: Path, force: bool) -> None:
     from optgraph.files import writing
     from optgraph.manifest.template import write_template
 
-    text = write_template(model, output.parent)
+    text = write_template(model, output.parent, shapes)
     check_output(output, model, force)
     with writing(output) as file:
         file.write(text.encode())

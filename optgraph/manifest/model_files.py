@@ -29,9 +29,19 @@ class StoredTensor:
         return self.dtype.lower().startswith(("i", "u", "bool", "string"))
 
 
+class _AbsentError(OptgraphError):
+    """The weights are not there, or something else is, such as a pointer of Git LFS."""
+
+
 def read_tensors(path: Path) -> dict[str, StoredTensor]:
     """The floating-point tensors of a model file. Their dtypes may be ones we cannot train."""
-    return {name: tensor for name, tensor in read_all(path).items() if not tensor.is_integer}
+    try:
+        return {name: tensor for name, tensor in read_all(path).items() if not tensor.is_integer}
+    except _AbsentError as error:
+        raise OptgraphError(
+            f"{error}. To do without the weights, run `optgraph init MODEL --shapes` where they "
+            "are, and put the tensors that it lists in the place of `model`"
+        ) from None
 
 
 def read_all(path: Path) -> dict[str, StoredTensor]:
@@ -47,7 +57,7 @@ def read_all(path: Path) -> dict[str, StoredTensor]:
             raise OptgraphError(f"{path}: the model file is empty")
         return readers[path.suffix.lower()](path)
     except OSError as error:
-        raise OptgraphError(f"{path}: cannot read the model: {error.strerror or error}") from None
+        raise _AbsentError(f"{path}: cannot read the model: {error.strerror or error}") from None
 
 
 def _safetensors(path: Path) -> dict[str, StoredTensor]:
@@ -66,7 +76,7 @@ def _safetensors(path: Path) -> dict[str, StoredTensor]:
                     name.endswith(VARIANCE_NAMES),
                 )
     except SafetensorError as error:
-        raise OptgraphError(f"{path}: not a whole safetensors file ({error})") from None
+        raise _AbsentError(f"{path}: not a whole safetensors file ({error})") from None
     return tensors
 
 
@@ -126,7 +136,7 @@ def _onnx(path: Path) -> dict[str, StoredTensor]:
                     }
             types = [tensor.DataType.Name(stored.data_type) for stored in initializers]
         except (ValueError, IndexError, DecodeError):
-            raise OptgraphError(f"{path}: not a whole ONNX model") from None
+            raise _AbsentError(f"{path}: not a whole ONNX model") from None
     names = {"FLOAT": "float32", "DOUBLE": "float64"}
     return {
         stored.name: StoredTensor(

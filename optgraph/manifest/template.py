@@ -8,15 +8,15 @@ from pathlib import Path
 
 from optgraph import dtypes
 from optgraph.errors import OptgraphError, OptgraphWarning
-from optgraph.manifest.model_files import read_all
+from optgraph.manifest.model_files import VARIANCE_NAMES, StoredTensor, read_all
 
 # Constants that transformers saves among the weights: causal masks and rotary frequencies.
 _BUFFERS = ("attn.bias", "attn.masked_bias", "attention.masked_bias", "rotary_emb.inv_freq")
 _QUANTISED = ("i8", "u8", "int8", "uint8", "int4", "uint4")
 
 
-def write_template(model: Path, folder: Path) -> str:
-    """The text of a manifest that will be saved in `folder`."""
+def write_template(model: Path, folder: Path, shapes: bool = False) -> str:
+    """The text of a manifest that will be saved in `folder`. With `shapes` it needs no model."""
     everything = read_all(model)
     stored = {name: tensor for name, tensor in everything.items() if not tensor.is_integer}
     if any(t.dtype.lower() in _QUANTISED and len(t.shape) == 2 for t in everything.values()):
@@ -33,30 +33,20 @@ def write_template(model: Path, folder: Path) -> str:
         if name.endswith(f".{suffix}") and (suffix != "attn.bias" or len(tensor.shape) == 4)
     }
     untrainable = [name for name, tensor in stored.items() if tensor.dtype not in dtypes.FLOATS]
-    kept = [t for name, t in stored.items() if name not in buffers and name not in untrainable]
-    ranks = [len(tensor.shape) for tensor in kept if tensor.momentum is None]
+    kept = {n: t for n, t in stored.items() if n not in buffers and n not in untrainable}
+    ranks = [len(tensor.shape) for tensor in kept.values() if tensor.momentum is None]
     if not ranks:
         raise OptgraphError(f"{model}: holds no floating-point parameters")
     exclude = [*dict.fromkeys(buffers.values()), *untrainable]
 
     statistics = len(kept) - len(ranks)
     found = f"{len(ranks)} parameters" + f" and {statistics} running statistics" * bool(statistics)
-    excluded = (
-        f"exclude: [{', '.join(map(_quoted, exclude))}]  # not trainable"
-        if exclude
-        else '# exclude: ["pooler.*"]     # tensors of the file that are not parameters'
-    )
+    tensors = _listed(kept, found) if shapes else _from_file(folder, model, exclude, found)
     no_decay = "- {name: no_decay, ndim: [0, 1], weight_decay: 0}  # biases and norms"
     return f"""\
 # An optgraph manifest. `optgraph inspect` shows what it resolves to.
 
-model:                        # {found}
-  path: {_quoted(_path_from(folder, model))}
-  {excluded}
-  # prefix: "transformer."    # put before every name of the file
-
-# parameters:                 # more tensors, or changes to the file's
-#   lm_head.weight: {{tied_to: embed.weight}}
+{tensors}
 
 optimizer:
   kind: adamw                 # adam | adamw | sgd
@@ -77,6 +67,43 @@ clip: {{norm: 1.0}}             # also skips a step whose gradients are not fini
 """
 
 
+def _from_file(folder: Path, model: Path, exclude: list[str], found: str) -> str:
+    if re.search("[\ud800-\udfff]", path := _path_from(folder, model)):
+        raise OptgraphError(f"{path!r} is not UTF-8, as a manifest is; rename it, or use --shapes")
+    excluded = (
+        f"exclude: [{', '.join(map(_quoted, exclude))}]  # not trainable"
+        if exclude
+        else '# exclude: ["pooler.*"]     # tensors of the file that are not parameters'
+    )
+    return f"""\
+model:                        # {found}
+  path: {_quoted(path)}
+  {excluded}
+  # prefix: "transformer."    # put before every name of the file
+
+# parameters:                 # more tensors, or changes to the file's
+#   lm_head.weight: {{tied_to: embed.weight}}"""
+
+
+def _listed(tensors: dict[str, StoredTensor], found: str) -> str:
+    lines = [f"parameters:                   # {found}, not always in the model's order"]
+    lines += [_entry(name, x) for name, x in tensors.items() if x.momentum is None]
+    if statistics := [_entry(name, x) for name, x in tensors.items() if x.momentum is not None]:
+        lines += ["", "running_state:", *statistics]
+    return "\n".join(lines)
+
+
+def _entry(name: str, tensor: StoredTensor) -> str:
+    more = f", dtype: {tensor.dtype}" * (tensor.dtype != "float32")
+    if tensor.momentum is not None:
+        more += f", momentum: {tensor.momentum}"
+        more += ", initial: 1" * (tensor.is_variance and not name.endswith(VARIANCE_NAMES))
+    # Braces would expand.
+    literal = re.sub(r"[\\{}]", r"\\\g<0>", name) if "{" in name else name
+    shape = list(tensor.shape)
+    return f"  {_quoted(literal)}: " + (f"{{shape: {shape}{more}}}" if more else f"{shape}")
+
+
 def _path_from(folder: Path, model: Path) -> str:
     """Relative where the two would move together. The file's own link is kept, for its suffix."""
     absolute = model.parent.resolve() / model.name
@@ -87,7 +114,7 @@ def _path_from(folder: Path, model: Path) -> str:
 
 def _quoted(text: str) -> str:
     escaped = json.dumps(text, ensure_ascii=False)
-    return re.sub("[\x7f-\x9f\u2028\u2029\ud800-\udfff\ufeff\ufffe\uffff]", _escape, escaped)
+    return re.sub("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]", _escape, escaped)
 
 
 def _escape(match: re.Match[str]) -> str:
