@@ -70,7 +70,8 @@ class _Array(np.ndarray[Any, Any]):
         *_, shape, dtype, is_fortran, data = state
         array = _from_buffer(data, dtype, shape, "F" if is_fortran else "C")
         if isinstance(array, np.ndarray):
-            super().__setstate__((1, array.shape, array.dtype, np.False_, array.tobytes()))
+            checked: Any = (1, array.shape, array.dtype, False, array.tobytes())
+            super().__setstate__(checked)
 
 
 def _fraction(top: Any, bottom: Any = 1) -> float:
