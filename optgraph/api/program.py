@@ -19,6 +19,7 @@ from optgraph.files import as_path
 from optgraph.graph.merge import merge_step
 from optgraph.guest import available_cores
 from optgraph.manifest import values
+from optgraph.manifest.spec import Spec
 from optgraph.plan import Plan, Schedule
 from optgraph.runtime.backend import BackendFactory
 from optgraph.runtime.binding import device_for
@@ -72,7 +73,9 @@ class Program:
             backend = values.choice(backend, BACKENDS)
         except ValueError as error:
             raise OptgraphError(f"backend: {error}") from None
-        return self._bind(params, backend, threads, {})
+        backends = functools.partial(self._factory, backend, tuned_threads=threads is None)
+        spec, count = self._artifact.spec, thread_count(threads)
+        return TrainState(Core(spec, params, device_for(spec, params), backends, count))
 
     def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
         """Write the folder that `optgraph.load` opens. `force` overwrites files of others."""
@@ -97,12 +100,11 @@ class Program:
         spec = self._artifact.spec
         return f"<optgraph.Program: {len(spec.parameters)} tensors, optimizer {spec.optimizer}>"
 
-    def _bind(
-        self, params: Mapping[str, Any], backend: str, threads: int | None, state: Mapping[str, Any]
-    ) -> TrainState:
-        backends = functools.partial(self._factory, backend, tuned_threads=threads is None)
-        spec, count = self._artifact.spec, thread_count(threads)
-        return TrainState(Core(spec, params, device_for(spec, params), backends, count, state))
+    def _factory_for(self, spec: Spec, plan: Plan, device: Device) -> BackendFactory:
+        """The same kernels, for other tensors of the same kinds."""
+        kernels = self._kernels() if device is CPU else None
+        artifact = replace(self._artifact, spec=spec, plan=plan, kernels=kernels)
+        return Program(artifact)._factory("tvm", device)
 
     def _factory(
         self,

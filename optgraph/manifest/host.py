@@ -19,6 +19,8 @@ class Held:
     optional: dict[str, Tensor] = field(default_factory=dict)
     # Parameters that have no gradient for now, which a manifest that lists its tensors may omit.
     idle: dict[str, Tensor] = field(default_factory=dict)
+    # Whether they are a PyTorch model's, which loading and wrapping may have renamed.
+    is_loaded: bool = False
 
     def check(self, spec: Spec) -> None:
         held, problems = self.trainable | self.frozen | self.optional | self.idle, []

@@ -11,6 +11,7 @@ from optgraph.errors import OptgraphError, brief
 from optgraph.manifest import document as documents
 from optgraph.manifest import schema, values
 from optgraph.manifest.document import Document
+from optgraph.manifest.fitting import fit_to_model
 from optgraph.manifest.groups import resolve_groups
 from optgraph.manifest.host import Held
 from optgraph.manifest.precision import precision_of, warn_of_lost_updates, with_state
@@ -37,6 +38,8 @@ def resolve(document: Document, held: Held | None) -> Spec:
     manifest = schema.validate(document)
     _check_sections(document, manifest)
     tensors = collect(document, manifest, held)
+    if held and held.is_loaded:
+        tensors = fit_to_model(tensors, held)
     if not tensors.parameters and not tensors.running:
         document.fail([], "there are no tensors; give a `model` or `parameters`")
     groups, placed = resolve_groups(document, manifest, tensors)

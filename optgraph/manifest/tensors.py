@@ -11,6 +11,7 @@ from optgraph.manifest.document import Document, Location
 from optgraph.manifest.host import Held
 from optgraph.manifest.model_files import StoredTensor
 from optgraph.manifest.spec import Running, Tensor
+from optgraph.manifest.torch_names import match_names
 
 Entry = TypeVar("Entry", schema.Parameter, schema.Running)
 
@@ -23,6 +24,8 @@ class Tensors:
     excluded: tuple[str, ...] = ()
     # By the host, whatever the groups say.
     frozen: tuple[str, ...] = ()
+    # Those that only a model file gives.
+    from_file: frozenset[str] = frozenset()
 
 
 def collect(document: Document, manifest: schema.Manifest, held: Held | None) -> Tensors:
@@ -35,6 +38,10 @@ def collect(document: Document, manifest: schema.Manifest, held: Held | None) ->
     written: dict[str, Location] = {}
     own_parameters = list(_expand(document, "parameters", manifest.parameters or {}, written))
     own_running = list(_expand(document, "running_state", manifest.running_state or {}, written))
+    if held and held.is_loaded:
+        # A wrapper's name for a buffer gives way to the one that the manifest has for it.
+        own = {live: name for name, live in match_names(written, stored).items()}
+        stored = {own.get(name, name): tensor for name, tensor in stored.items()}
     if len(stored.keys() | written.keys()) > limits.MAX_TENSORS:
         document.fail([], limits.TOO_MANY_TENSORS)
 
@@ -88,7 +95,8 @@ def collect(document: Document, manifest: schema.Manifest, held: Held | None) ->
     statistics = {name: statistic(name, entry) for name, entry in running.items()}
     if held:
         return Tensors(owners, dict(held.ties), statistics, frozen=tuple(held.frozen))
-    return Tensors(owners, ties, statistics, tuple(sorted(excluded - written.keys())))
+    left_out, from_file = sorted(excluded - written.keys()), stored.keys() - written.keys()
+    return Tensors(owners, ties, statistics, tuple(left_out), from_file=frozenset(from_file))
 
 
 def _from_model(

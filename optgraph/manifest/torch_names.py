@@ -75,5 +75,5 @@ def _under_one_prefix(short: dict[str, str], long: dict[str, str]) -> dict[str, 
         for dot in re.finditer(r"\.", spelling):
             if inner := short.get(spelling[dot.end() :]):
                 by_prefix[spelling[: dot.end()]][inner] = name
-    best, second, *_ = *sorted(by_prefix.values(), key=len, reverse=True), {}, {}
+    best, second, *_ = sorted([*by_prefix.values(), {}, {}], key=len, reverse=True)
     return best if len(best) > len(second) else {}

@@ -17,7 +17,13 @@ from optgraph.manifest.spec import Tensor
 # Small enough to stay in a core's cache between being copied and being hashed.
 PIECE_BYTES = 1 << 18
 _MAX_HEADER_BYTES = 100_000_000
-_CODES = {name: code for code, name in dtypes.SAFETENSORS.items()}
+# With those that only an exported model's buffers have.
+CODES = {name: code for code, name in dtypes.SAFETENSORS.items()} | {
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    "bool": "BOOL",
+    "complex64": "C64",
+}
 
 
 @dataclass(frozen=True)
@@ -32,15 +38,15 @@ class Stored(Tensor):
 
 def in_file_order(tensors: list[Tensor]) -> list[Tensor]:
     """Widest first, which keeps each of them aligned."""
-    return sorted(tensors, key=lambda tensor: -dtypes.itemsize(tensor.dtype))
+    return sorted(tensors, key=lambda tensor: -np.dtype(tensor.dtype).itemsize)
 
 
 def encode_header(tensors: list[Tensor], metadata: Mapping[str, str]) -> bytes:
     header: dict[str, Any] = {"__metadata__": dict(metadata)}
     end = 0
     for tensor in tensors:
-        start, end = end, end + tensor.size * dtypes.itemsize(tensor.dtype)
-        entry = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
+        start, end = end, end + tensor.size * np.dtype(tensor.dtype).itemsize
+        entry = {"dtype": CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
         header[tensor.name] = entry
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)

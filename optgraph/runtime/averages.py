@@ -95,8 +95,10 @@ def export_weights(path: Any, weights: Mapping[str, Array], dtype: Any) -> None:
         raise OptgraphError(f"dtype: {error}") from None
     if "__metadata__" in weights:
         raise OptgraphError("safetensors does not allow a tensor named '__metadata__'")
+    if odd := [name for name, x in weights.items() if x.dtype.name not in tensor_file.CODES]:
+        raise OptgraphError(f"safetensors has no dtype for {listing(odd)}")
     tensors = [
-        Tensor(name, x.shape, x.dtype.name if is_integer(x) else wanted or x.dtype.name)
+        Tensor(name, x.shape, (x.dtype.name in dtypes.FLOATS and wanted) or x.dtype.name)
         for name, x in weights.items()
     ]
     tensors = tensor_file.in_file_order(tensors)
@@ -104,7 +106,7 @@ def export_weights(path: Any, weights: Mapping[str, Array], dtype: Any) -> None:
         file.write(tensor_file.encode_header(tensors, {"format": "pt"}))
         for tensor in tensors:
             for piece in tensor_file.pieces(np.asarray(weights[tensor.name])):
-                rounded = piece.astype(dtypes.NUMPY[tensor.dtype], copy=False)
+                rounded = piece.astype(tensor.dtype, copy=False)
                 if rounded is not piece and (np.isinf(rounded) & np.isfinite(piece)).any():
                     raise OptgraphError(f"{tensor.name!r} has values too large for {tensor.dtype}")
                 file.write(tensor_file.raw(rounded).data)

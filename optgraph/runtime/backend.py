@@ -70,5 +70,15 @@ class Backend(Protocol):
         """
 
 
+class Compiled(Backend, Protocol):
+    """A back end that runs kernels from tables of addresses."""
+
+    def relocate(self, addresses: Mapping[str, int]) -> None:
+        """These inputs of the graph now lie elsewhere, laid out as before."""
+
+    def combine_sums(self, combiner: Combiner) -> None:
+        """For tensors that are shards."""
+
+
 # From the arrays of a state, by their names in the graph, and a number of threads.
 BackendFactory: TypeAlias = Callable[[Mapping[str, Array], int], Backend]

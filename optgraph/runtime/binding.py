@@ -20,8 +20,8 @@ from optgraph.runtime.arrays import (
     torch_tensor_type,
 )
 from optgraph.runtime.devices import CPU, Device, copies_on, device_of
-from optgraph.runtime.layout import axis_order, is_dense, same_view, with_rows
-from optgraph.runtime.locator import Locator
+from optgraph.runtime.layout import axis_order, is_dense, overlaps, same_view, span, with_rows
+from optgraph.runtime.locator import Locator, storage_sizes
 from optgraph.runtime.names import require_mapping
 
 _MOST_PROBLEMS_SHOWN = 8
@@ -46,6 +46,7 @@ class Anchor:
             if isinstance(value, torch_tensor_type()) and spec.ties.get(name, name) in updated
         }
         self._places = self._current_places()
+        self._sizes = storage_sizes(self._tensors.values())
         expected = [
             (name, as_array(value, name), updated[spec.ties.get(name, name)].dtype)
             for name, value in self._tensors.items()
@@ -53,18 +54,23 @@ class Anchor:
         self._locator = Locator(target, expected, np.zeros((0, 2), np.int64))
         self._addresses = np.array([place[0] for place in self._places], np.int64).tobytes()
 
-    def moved(self) -> list[str]:
-        if self._locator.lie_at(self._tensors, self._addresses):
-            return []
-        changes = zip(self._tensors, self._current_places(), self._places, strict=True)
-        return [name for name, now, then in changes if now != then]
-
     def check(self) -> None:
-        if self._tensors and (moved := self.moved()):
+        tensors = self._tensors
+        if not tensors or (
+            self._locator.lie_at(tensors, self._addresses)
+            and storage_sizes(tensors.values()) == self._sizes
+        ):
+            return
+        changes = zip(tensors, self._current_places(), self._places, strict=True)
+        if moved := [name for name, now, then in changes if now != then]:
             raise OptgraphError(
                 f"the memory of {listing(moved)} has been replaced since bind "
                 "(by .to(), .data = or the like); bind the parameters again"
             )
+        # A storage that was freed can return smaller at the same address.
+        for name, tensor in tensors.items():
+            as_array(tensor, f"the parameter {name!r}")
+        self._sizes = storage_sizes(tensors.values())
 
     def mark_written(self) -> None:
         if self._tensors:
@@ -91,10 +97,7 @@ def device_for(spec: Spec, params: Mapping[str, Any]) -> Device:
     return CPU if name is None else device_of(as_array(given[name], f"the parameter {name!r}"))
 
 
-def bind_arrays(
-    spec: Spec, params: Mapping[str, Any], device: Device, provided: Mapping[str, Any]
-) -> Binding:
-    """`provided` has state that a host keeps, by the graph's names, laid out as ours would be."""
+def bind_arrays(spec: Spec, params: Mapping[str, Any], device: Device) -> Binding:
     given = dict(require_mapping(params, "params"))
     views = _views(spec, given, device)
     _check_disjoint(views, {tensor.name for tensor in spec.frozen})
@@ -104,7 +107,6 @@ def bind_arrays(
     arrays |= {
         tensor_name("running", r.name): views[r.name] for r in spec.running if r.name in views
     }
-    arrays |= {name: as_array(value, repr(name), device) for name, value in provided.items()}
     own = [tensor for tensor in contract.state_tensors(spec) if tensor.name not in arrays]
     # Slot by slot, so that a sweep walks each of them from one end to the other.
     own.sort(key=lambda tensor: contract.split_name(tensor.name)[0])
@@ -173,17 +175,10 @@ def _view(name: str, value: Any, tensor: Tensor, device: Device, written: bool) 
 
 
 def _check_disjoint(views: Mapping[str, Array], frozen: set[str]) -> None:
-    spans = sorted(
-        (view.ctypes.data, view.ctypes.data + view.nbytes, name)
-        for name, view in views.items()
-        if view.size and is_dense(view, axis_order(view))
-    )
-    reached, earlier = 0, ""
-    for start, end, name in spans:
-        if start < reached and not {earlier, name} <= frozen:
+    spans = {name: span(x) for name, x in views.items() if is_dense(x, axis_order(x))}
+    for earlier, name in overlaps(spans):
+        if not {earlier, name} <= frozen:
             raise OptgraphError(
                 f"{earlier!r} and {name!r} overlap in memory; if they are one tensor, "
                 f"say `{{tied_to: ...}}` for one of them in the manifest"
             )
-        if end > reached:
-            reached, earlier = end, name

@@ -12,16 +12,14 @@ from optgraph.runtime.arrays import as_array
 from optgraph.runtime.backend import BackendFactory
 from optgraph.runtime.binding import Anchor, bind_arrays
 from optgraph.runtime.devices import Device
-from optgraph.runtime.gradients import Gradients
 from optgraph.runtime.hyper import Hyperparameters
 from optgraph.runtime.locks import new_lock
 from optgraph.runtime.names import Named
-from optgraph.runtime.report import History
-from optgraph.runtime.statistics import Statistics
+from optgraph.runtime.stepper import Stepper
 from optgraph.runtime.swap import Swap
 
 
-class Core:
+class Core(Stepper):
     """All that lives on one device. Its owner holds the lock around every use."""
 
     def __init__(
@@ -31,18 +29,14 @@ class Core:
         device: Device,
         backends: Callable[[Device], BackendFactory],
         threads: int,
-        provided: Mapping[str, Any] | None = None,
     ) -> None:
-        self.spec, self.device, self.backends, self.threads = spec, device, backends, threads
-        binding = bind_arrays(spec, params, device, provided or {})
-        self.arrays, self.given = binding.arrays, binding.given
-        self.backend = backends(device)(self.arrays, threads)
+        self.backends, self.threads = backends, threads
+        binding = bind_arrays(spec, params, device)
+        super().__init__(spec, binding.arrays, device, backends(device)(binding.arrays, threads))
+        self.given = binding.given
         self.anchor = Anchor(spec, self.given, self.backend.target)
-        self.gradients = Gradients(spec, self.arrays, device, self.backend.target)
-        self.statistics = Statistics(spec.running, self.arrays, device)
         self.hyper = Hyperparameters(spec, self.arrays)
         self.swap = Swap()
-        self.history = History(spec.default_group)
         self.metadata: dict[str, str] = {}
         # Set while a load is writing, and left set if the disk fails under it.
         self.half_loaded = False

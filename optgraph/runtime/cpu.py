@@ -61,12 +61,14 @@ class CpuBackend:
                 combine()
             self._pool.run(address, count)
 
+    def relocate(self, addresses: Mapping[str, int]) -> None:
+        self._tables.link(self._block, addresses)
+
     def borrow(self, team: Team | None) -> None:
         """Run on these threads instead of our own."""
         self._pool.team = team if self._useful_threads > 1 else None
 
     def combine_sums(self, combiner: Combiner) -> None:
-        """For tensors that are shards."""
         tasks = self._tables.tasks_in(self._block)
         pauses = self._tables.parameter_sums(self._block.view(np.float64))
         self._stretches = []

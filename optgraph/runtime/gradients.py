@@ -1,6 +1,5 @@
 """Find each step's gradients in memory, and sum those that a kernel cannot read where they are."""
 
-import bisect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -47,10 +46,11 @@ class Gradients:
 
         # A gradient that is part of the state would change while the step reads it.
         written = (arrays[tensor.name] for tensor in contract.state_tensors(spec))
-        self._spans = sorted((a.ctypes.data, a.ctypes.data + a.nbytes) for a in written if a.size)
+        spans = sorted((a.ctypes.data, a.ctypes.data + a.nbytes) for a in written if a.size)
+        self._spans = np.array(spans, np.int64).reshape(-1, 2)
         names = (parameter.name for parameter in self._parameters)
         expected = list(zip(names, self._views, self._dtypes, strict=True))
-        self._locator = Locator(target, expected, np.array(self._spans, np.int64))
+        self._locator = Locator(target, expected, self._spans)
 
         # Made when first needed, and kept, so that later steps allocate nothing.
         self._buffers: dict[int, Array] = {}
@@ -71,6 +71,10 @@ class Gradients:
             in_place = np.flatnonzero(found.addresses).tolist() if accumulating else []
             self.reserve([*in_place, *found.scattered])
         return found
+
+    def keep_out_of(self, spans: Array) -> None:
+        """The sorted (start, end) of the state's tensors that are not empty, once they move."""
+        self._spans[...] = spans
 
     def reserve(self, indices: list[int]) -> list[Array]:
         if missing := [index for index in indices if index not in self._buffers]:
@@ -151,8 +155,8 @@ class Gradients:
 
     def _is_readable_in_place(self, index: int, view: Array) -> bool:
         start = view.ctypes.data
-        before = bisect.bisect_left(self._spans, (start + view.nbytes,))
-        in_state = before > 0 and self._spans[before - 1][1] > start
+        before = np.searchsorted(self._spans[:, 0], start + view.nbytes)
+        in_state = before > 0 and self._spans[before - 1, 1] > start
         return is_dense(view, self._orders[index]) and not in_state
 
     def _in_place(self, index: int, found: Found) -> Array:

@@ -1,6 +1,6 @@
 """How arrays lie in memory. Nothing here reads an element."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,16 @@ def span(array: Array) -> tuple[int, int]:
     reach = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
     low, high = sum(x for x in reach if x < 0), sum(x for x in reach if x > 0)
     return array.ctypes.data + low, array.ctypes.data + high + array.itemsize
+
+
+def overlaps(spans: Mapping[str, tuple[int, int]]) -> Iterator[tuple[str, str]]:
+    """Each pair of names whose spans share a byte."""
+    reaching: list[str] = []
+    for name, (start, end) in sorted(spans.items(), key=lambda item: item[1]):
+        if start < end:
+            reaching = [earlier for earlier in reaching if spans[earlier][1] > start]
+            yield from ((earlier, name) for earlier in reaching)
+            reaching.append(name)
 
 
 def axis_order(array: Array) -> list[int]:

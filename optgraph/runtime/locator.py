@@ -9,7 +9,7 @@ as expected: all others, and every error message, are left to the general path i
 import ctypes
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,23 @@ from optgraph.runtime.dlpack import capsule_pointer
 from optgraph.runtime.native import load_helper
 
 _LOCATE = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+
+
+def storage_sizes(tensors: Iterable[Any]) -> list[int]:
+    """The bytes behind each of these torch tensors, which DLPack does not tell."""
+    if (torch := sys.modules.get("torch")) is None:
+        return []
+    return list(map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, tensors)))
+
+
+def torch_exporter() -> int | None:
+    """The address of torch's C function that describes a tensor. Older versions have none."""
+    tensor = getattr(sys.modules["torch"], "Tensor", None)
+    capsule = getattr(tensor, "__dlpack_c_exchange_api__", None)
+    api = capsule_pointer(capsule, b"dlpack_exchange_api")
+    # DLPackExchangeAPI: the major version comes first, dltensor_from_py_object_no_sync sixth.
+    is_known = api and ctypes.c_uint32.from_address(api).value == 1
+    return ctypes.c_void_p.from_address(api + 40).value if is_known else None
 
 
 class Locator:
@@ -41,6 +58,7 @@ class Locator:
             for _, like, _ in expected
         ]
         self._bytes = [like.size * dtypes.itemsize(dtype) for _, like, dtype in expected]
+        self._bytes_by_key = dict(zip(self._keys, self._bytes, strict=True))
         kind, number = expected[0][1].__dlpack_device__() if expected else (dlpack.CPU, 0)
         self._table = np.zeros((len(expected), 7), np.int64)
         for row, (key, like, dtype) in enumerate(expected):
@@ -111,18 +129,14 @@ class Locator:
 
     def _learn_torch(self) -> None:
         torch = self._torch = sys.modules["torch"]
-        capsule = getattr(getattr(torch, "Tensor", None), "__dlpack_c_exchange_api__", None)
-        api = capsule_pointer(capsule, b"dlpack_exchange_api")
-        # DLPackExchangeAPI: the major version comes first, dltensor_from_py_object_no_sync sixth.
-        is_known = api and ctypes.c_uint32.from_address(api).value == 1
-        if is_known and (export := ctypes.c_void_p.from_address(api + 40).value):
+        if export := torch_exporter():
             self._setup[3:6] = id(torch.Tensor), id(torch.nn.Parameter), export
 
     def _is_plain_memory(self, arrays: dict[Any, Any], exported: int) -> bool:
         """DLPack does not tell if a torch tensor is lazily negated, or its storage was shrunk."""
-        tensor, storage = self._torch.Tensor, self._torch.UntypedStorage
-        if exported == len(self._keys):
-            tensors, needed = list(map(arrays.get, self._keys)), self._bytes
+        tensor = self._torch.Tensor
+        if exported == len(arrays):
+            tensors, needed = list(arrays.values()), [self._bytes_by_key[key] for key in arrays]
         else:
             found = np.flatnonzero(self.addresses).tolist()
             found = [index for index in found if isinstance(arrays[self._keys[index]], tensor)]
@@ -131,7 +145,7 @@ class Locator:
         if any(map(tensor.is_neg, tensors)):
             return False
         try:
-            held = list(map(storage.nbytes, map(tensor.untyped_storage, tensors)))
+            held = storage_sizes(tensors)
         except RuntimeError:
             return False
         if held == needed and not any(map(tensor.storage_offset, tensors)):

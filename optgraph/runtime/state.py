@@ -7,14 +7,13 @@ from typing import Any, Self
 
 from optgraph import contract
 from optgraph.dtypes import Array
-from optgraph.errors import OptgraphError, brief
+from optgraph.errors import OptgraphError
 from optgraph.guest import uninterrupted
 from optgraph.manifest import values
 from optgraph.records.record import open_record, write_record
 from optgraph.runtime import checkpoint, copying
-from optgraph.runtime.backend import Batch
 from optgraph.runtime.core import Core, Seat
-from optgraph.runtime.devices import find_device
+from optgraph.runtime.devices import CPU, find_device
 from optgraph.runtime.handles import GroupSettings, Metadata, RunningSlot, SharedSettings
 from optgraph.runtime.matching import LoadReport
 from optgraph.runtime.memory_record import MemoryRecord, as_dict
@@ -23,7 +22,7 @@ from optgraph.runtime.report import StepReport
 from optgraph.runtime.state_ema import StateEma
 
 # The reciprocal must be a normal float32.
-_GRAD_SCALE = values.Range(1e-30, 1e30)
+GRAD_SCALE = values.Range(1e-30, 1e30)
 
 
 class TrainState:
@@ -211,37 +210,19 @@ class TrainState:
         stats: Mapping[str, Any] | None,
         loss: float | None,
         summed: int = 1,
-        anchored: bool = False,
     ) -> StepReport:
-        """For hosts: how many batches each gradient sums, and if the anchor was just checked."""
+        """For hosts: how many batches each gradient sums."""
         with self._lock:
-            core = self._seat.core
-            arrays, gradients = core.arrays, core.gradients
+            core, gradients = self._seat.core, self._seat.core.gradients
             lr_factor, scale = self._lr_factor(lr), self._grad_scale(grad_scale)
-            loss = None if loss is None else _any_number(loss, "loss")
-            if self._spec.reads_loss and loss is None:
-                raise OptgraphError("the optimizer's rule reads the loss, so give step() loss=")
+            loss = core.checked_loss(loss)
             given_stats = {} if stats is None else core.statistics.check(stats)
-            (core.swap.refuse if anchored else core.check_writable)("step")
+            core.check_writable("step")
             found = None if grads is None else gradients.find(grads, gradients.micro_batches > 0)
-
             with uninterrupted():
-                try:
-                    addresses, widened, micro_batches = gradients.take(found)
-                    if self._spec.optimizer:
-                        arrays["has_grad"][:] = addresses
-                        arrays["hyper/lr_factor"][()] = lr_factor
-                        arrays["hyper/grad_scale"][()] = scale * micro_batches * summed
-                    if "hyper/loss" in arrays:
-                        arrays["hyper/loss"][()] = float(loss or 0)
-                    stacked = core.statistics.take(given_stats) if self._spec.running else {}
-                    later = core.backend.step(Batch(addresses, widened, stacked))
-                finally:
-                    gradients.clear()
-                report = (
-                    core.history.add_later(later, loss) if later else core.history.add(arrays, loss)
-                )
-                if later or report.applied:
+                report = core.run(found, scale * summed, given_stats, loss, lr_factor)
+                # To read a GPU's report would be to wait for it.
+                if core.device is not CPU or report.applied:
                     core.anchor.mark_written()
                 return report
 
@@ -263,7 +244,7 @@ class TrainState:
         if type(grad_scale) is float and grad_scale == 1:
             return grad_scale
         try:
-            scale = _GRAD_SCALE(grad_scale)
+            scale = GRAD_SCALE(grad_scale)
         except ValueError as error:
             raise OptgraphError(f"grad_scale: {error}") from None
         if scale != 1 and not (self._spec.skip_nonfinite or self._spec.skip_declined):
@@ -272,12 +253,3 @@ class TrainState:
                 "parameters; set `skip_nonfinite: true` in the manifest, or `false` to accept that"
             )
         return scale
-
-
-def _any_number(value: Any, what: str) -> Any:
-    if getattr(value, "is_cuda", False) and value.numel() == 1:
-        return value.detach().clone()  # to read it now would be to wait for the GPU
-    try:
-        return float(value.detach() if hasattr(value, "detach") else value)
-    except (TypeError, ValueError, OverflowError, RuntimeError):
-        raise OptgraphError(f"{what}: expected a number, got {brief(value)}") from None

@@ -22,6 +22,10 @@ def assign(targets: Mapping[str, Array], sources: Mapping[str, Array]) -> None:
             target[...] = sources[name]
 
 
+def refusal(action: str) -> OptgraphError:
+    return OptgraphError(f"cannot {action} inside ema.applied(): the parameters hold the average")
+
+
 class Swap:
     """Blocks may nest or overlap; the weights return when the last one ends."""
 
@@ -39,9 +43,7 @@ class Swap:
 
     def refuse(self, action: str) -> None:
         if self._blocks:
-            raise OptgraphError(
-                f"cannot {action} inside ema.applied(): the parameters hold the average"
-            )
+            raise refusal(action)
 
     @contextlib.contextmanager
     def applied(

@@ -7,9 +7,20 @@ from typing import Any
 
 import torch
 
-from optgraph.errors import OptgraphError
+from optgraph.contract import tensor_name
+from optgraph.dtypes import Array
+from optgraph.errors import OptgraphError, listing
+from optgraph.guest import uninterrupted
+from optgraph.manifest import values
+from optgraph.manifest.torch_names import match_names
+from optgraph.runtime import averages
+from optgraph.runtime.arrays import as_array, is_integer, mark_written
+from optgraph.runtime.averages import COUNT
+from optgraph.runtime.swap import assign
+from optgraph.torch import _export, _numbers
+from optgraph.torch._describing import Description
 from optgraph.torch._fsdp import reshard
-from optgraph.torch._tensors import is_sharded, local
+from optgraph.torch._tensors import is_sharded, local, require_memory
 
 
 class Average:
@@ -25,61 +36,173 @@ class Average:
 
     @property
     def decay(self) -> float:
-        return float(self._ema().decay)
+        optimizer = self._optimizer
+        return float(optimizer._shared.get("ema_decay", optimizer._spec.hyper["ema_decay"]))
 
     @decay.setter
     def decay(self, value: float) -> None:
-        self._ema().decay = value
-        self._optimizer._shared["ema_decay"] = self.decay
+        spec, decay = self._optimizer._spec, _numbers.checked("ema_decay", value, values.FRACTION)
+        if problem := values.conflict(spec.hyper | {"ema_decay": decay}, spec.ema):
+            raise OptgraphError(problem)
+        self._optimizer._shared["ema_decay"] = decay
 
     def include_buffers(self, model: torch.nn.Module) -> None:
-        """Average the floating-point buffers of its `state_dict` too. Call it before loading."""
-        persistent = model.state_dict(keep_vars=True)
+        """Average the floating-point buffers of its `state_dict` too."""
+        _export.require_module(model)
+        optimizer, persistent = self._optimizer, model.state_dict(keep_vars=True)
+        optimizer._swap.refuse("include buffers")
+        kept, known = set(map(id, persistent.values())), optimizer._buffers
         for name, buffer in model.named_buffers():
-            if buffer.is_floating_point() and name in persistent:
-                path, _, key = name.rpartition(".")
-                self._optimizer._buffers[name] = (model.get_submodule(path), key)
-        self._optimizer._bound()
+            path, _, key = name.rpartition(".")
+            home = model.get_submodule(path), key
+            if buffer.is_floating_point() and id(buffer) in kept and home not in known.values():
+                # Two models' buffers may have one name.
+                known[f"{name} ({len(known)})" if name in known else name] = home
+        if set(map(id, optimizer._parameters())) <= set(map(id, model.parameters())):
+            optimizer._settings.setdefault("model", model)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Inside the block the model holds the average. Afterwards it is exactly as it was."""
-        parameters = self._optimizer._parameters()
+        optimizer, names = self._optimizer, dict[int, str]()
+
+        def averaged() -> dict[str, Any]:
+            description = self._described()
+            names.update({id(tensor): name for name, tensor in description.tensors.items()})
+            return self._averages(description)
+
+        def model() -> dict[str, Any]:
+            # A parameter keeps its identity, and a buffer its place.
+            whole = optimizer._settings.get("model") or torch.nn.Module()
+            buffers = optimizer._averaged_buffers()
+            included = set(map(id, buffers.values()))
+            found = {
+                f"{n} of the model": x for n, x in whole.named_buffers() if id(x) not in included
+            }
+            for parameter in (*optimizer._parameters(), *whole.parameters()):
+                found[names.get(id(parameter)) or f"at {id(parameter)}"] = parameter
+            return {name: x for name, x in buffers.items() if x is not None} | found
+
+        parameters = optimizer._parameters()
         reshard(parameters)
-        try:
-            with self._ema().applied():
+        with optimizer._swap.applied(optimizer._lock, averaged, model):
+            try:
                 yield
-        finally:
-            reshard(parameters)
+            finally:
+                reshard(parameters)
 
     def get_params(self) -> dict[str, Any]:
         """Copies of the averages, sharded as their parameters are."""
-        binding = self._optimizer._bound()
-        averages = binding.held if binding.held["count/ema"] else {}
-        tensors = binding.description.tensors
-        return {
-            p.name: averages.get(f"ema/{p.name}", tensors[p.name]).detach().clone()
-            for p in binding.spec.parameters
-        }
+        with self._optimizer._lock:
+            found = self._averages(self._described())
+            return {name: average.detach().clone() for name, average in found.items()}
 
     def copy_to(self, params: Mapping[str, Any]) -> None:
         """Write the average into these tensors, such as another model's `named_parameters`."""
         params = dict(params)
-        self._ema().copy_to(_parts(params))
+        with self._optimizer._lock:
+            self._optimizer._swap.refuse("copy the average")
+            targets, sources = self._paired(self._described(), params, writable=True)
+            assign(targets, sources)
+            mark_written(params.values())
         reshard(params.values())
 
     def copy_from(self, params: Mapping[str, Any]) -> None:
-        self._ema().copy_from(_parts(params))
+        """Set the average. This counts as its first update if there has been none."""
+        with self._optimizer._lock:
+            self._optimizer._swap.refuse("set the average")
+            description, shared = self._described(), self._optimizer._shared
+            sources = self._paired(description, dict(params), writable=False)[0]
+            slots = {n: as_array(local(x), repr(n)) for n, x in self._slots(description).items()}
+            with uninterrupted():
+                assign(slots, sources)
+                shared[COUNT].clamp_(min=1)
 
-    def export(self, path: str | os.PathLike[str], dtype: Any = None) -> None:
-        """Write the tensors that the optimizer knows, averaged, as a `.safetensors` file."""
-        if any(map(is_sharded, self._optimizer._parameters())):
-            raise OptgraphError("the model is sharded; save its state inside ema.applied() instead")
-        self._ema().export(path, dtype)
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        dtype: Any = None,
+        *,
+        model: torch.nn.Module | None = None,
+    ) -> None:
+        """Write the averaged model as a `.safetensors` file, under the plain model's names.
 
-    def _ema(self) -> Any:
-        return self._optimizer._bound().state.ema
+        With `model`, the file is that model's whole `state_dict`, or a PEFT model's adapter.
+        Without, it has the parameters that the optimizer knows by name, and their model's buffers.
+        """
+        optimizer = self._optimizer
+        with optimizer._lock:
+            if any(map(is_sharded, parameters := optimizer._parameters())):
+                raise OptgraphError(
+                    "the model is sharded; save its state inside ema.applied() instead"
+                )
+            description = self._described()
+            tensors = description.tensors
+            by_id = {id(tensors[name]): x for name, x in self._averages(description).items()}
+            if model is None:
+                has_names = all(x.get("param_names") for x in optimizer.param_groups if x["params"])
+                named = dict(zip(optimizer._names(), parameters, strict=True)) if has_names else {}
+                known = tensors | self._running(description)
+                weights = _export.of_optimizer(
+                    known, named, by_id, optimizer._settings.get("model")
+                )
+            else:
+                weights = _export.of_model(model, by_id)
+            averages.export_weights(path, _export.as_arrays(weights), dtype)
 
+    def _described(self) -> Description:
+        description: Description | None = self._optimizer._completed()
+        if description is None:
+            raise OptgraphError("the optimizer has no parameter with values yet")
+        return description
 
-def _parts(params: Any) -> dict[str, Any]:
-    return {name: local(tensor) for name, tensor in dict(params).items()}
+    def _slots(self, description: Description) -> dict[str, Any]:
+        states, shared, tensors = (
+            self._optimizer._states,
+            self._optimizer._shared,
+            description.tensors,
+        )
+        slots = {p.name: states.get(tensors[p.name], {}).get("ema") for p in description.trained}
+        slots |= {name: shared.get(tensor_name("ema", name)) for name in description.buffers}
+        # One that joined inside `applied()` has none yet.
+        return {
+            name: tensors[name] if slots[name] is None else slots[name]
+            for name in (p.name for p in description.spec.parameters)
+        }
+
+    def _averages(self, description: Description) -> dict[str, Any]:
+        if not self._optimizer._shared.get(COUNT):
+            return {p.name: description.tensors[p.name] for p in description.spec.parameters}
+        slots = self._slots(description)
+        for name, average in slots.items():
+            require_memory(average, f"the average of {name!r}")
+        return slots
+
+    def _running(self, description: Description) -> dict[str, Any]:
+        """The running states that only the optimizer keeps."""
+        names = (r.name for r in description.spec.running if r.name not in description.tensors)
+        return {name: self._optimizer._shared[tensor_name("running", name)] for name in names}
+
+    def _paired(
+        self, description: Description, params: dict[str, Any], writable: bool
+    ) -> tuple[dict[str, Array], dict[str, Array]]:
+        """Checked views of a user's tensors and of ours, both by our names."""
+        spec = description.spec
+        ours = description.tensors | self._running(description) | self._averages(description)
+        ours |= {name: ours[owner] for name, owner in spec.ties.items() if owner in ours}
+        given = {
+            n: local(x) for n, x in params.items() if not is_integer(x) and n not in spec.excluded
+        }
+        names = match_names(map(str, given), ours)
+        if unknown := [name for name in given if name not in names]:
+            hint = "; make the optimizer from model.named_parameters()" * ("0" in ours)
+            raise OptgraphError(f"the average has no tensor {listing(unknown)}{hint}")
+        like = {name: as_array(local(ours[name]), repr(name)) for name in names.values()}
+        covered = {spec.ties.get(name, name) for name in like}
+        required = [p.name for p in spec.parameters if p.name not in covered]
+        views = averages.float_views(
+            {names[n]: x for n, x in given.items()}, like, required, writable
+        )
+        if not writable:
+            views = {spec.ties.get(name, name): view for name, view in views.items()}
+        return views, like

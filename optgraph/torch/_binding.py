@@ -1,195 +1,251 @@
-"""A `TrainState` over an optimizer's own tensors.
+"""The tables that run a step on an optimizer's own tensors.
 
-All state is in torch tensors that the optimizer holds, so a binding can be thrown away and made
-again whenever the parameters or the groups change.
+A binding holds none of them. It finds them again at each step, follows those that have only
+moved, and is made anew when more than that has changed.
 """
 
 import functools
 import operator
-from collections.abc import Mapping, MutableMapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, cast
 
+import numpy as np
 import torch
 
 from optgraph import contract
-from optgraph.api.compiler import compile_spec
+from optgraph.api.hosting import backends_for, with_room
+from optgraph.api.program import thread_count
 from optgraph.contract import split_name, tensor_name
+from optgraph.dtypes import Array
 from optgraph.errors import OptgraphError
-from optgraph.manifest.spec import Parameter, Spec, Tensor
-from optgraph.manifest.torch_names import ADAM_KEYS
+from optgraph.guest import uninterrupted
+from optgraph.manifest.spec import Spec, Tensor
+from optgraph.runtime import layout
+from optgraph.runtime.arrays import as_array, view_like
+from optgraph.runtime.backend import BackendFactory, Compiled
 from optgraph.runtime.cpu import CpuBackend
-from optgraph.runtime.state import TrainState
-from optgraph.torch import _ranks
-from optgraph.torch._tensors import Whereabouts, fits, is_sharded, local, zeros
+from optgraph.runtime.devices import Device, find_device
+from optgraph.runtime.report import StepReport
+from optgraph.runtime.stepper import Stepper
+from optgraph.torch import _numbers, _ranks, _state, _tensors
+from optgraph.torch._counters import Counters
+from optgraph.torch._describing import Description
+from optgraph.torch._memory import Memory, may_write
+from optgraph.torch._state import States
+from optgraph.torch._tensors import is_sharded, local, plain
 from optgraph.torch._threads import torch_team
 
-_STEPS = "count/steps"
-_KEYS = {"adam": ADAM_KEYS, "adamw": ADAM_KEYS, "sgd": {"m": "momentum_buffer"}}
 _gradient = operator.attrgetter("grad")
 
 
-def key_of(spec: Spec, slot: str) -> str:
-    """A slot's name in `optimizer.state`, which is torch's own where torch has one."""
-    return _KEYS.get(spec.optimizer or "", {}).get(slot, slot)
-
-
-@dataclass(frozen=True)
-class Description:
-    """What an optimizer's groups and settings come to."""
-
-    # With whole shapes, and without the parameters that have never needed a gradient.
-    spec: Spec
-    # The model's tensors, by their names in `spec`.
-    tensors: dict[str, Any]
-    # Those of its parameters that are buffers, and only averaged.
-    buffers: frozenset[str]
-    # For each of its groups, the index in `param_groups`.
-    groups: list[int | None]
+def compile_for(description: Description) -> tuple[Spec, BackendFactory]:
+    """The step for this rank's parts of the tensors."""
+    spec, tensors = description.spec, description.tensors
+    parts = tuple(replace(p, shape=tuple(local(tensors[p.name]).shape)) for p in spec.parameters)
+    spec = with_room(replace(spec, parameters=parts), description.reported_group)
+    return spec, backends_for(spec, find_device(description.device))
 
 
 class Binding:
     def __init__(
-        self,
-        description: Description,
-        state: MutableMapping[Any, dict[str, Any]],
-        shared: dict[str, Any],
-        previous: "Binding | None",
+        self, description: Description, members: list[Any], states: States, shared: dict[str, Any]
     ) -> None:
-        """Fills `state`, which is by parameter, and `shared`, which has all the rest."""
-        self.description, tensors = description, description.tensors
-        self.spec = spec = replace(
-            description.spec,
-            parameters=tuple(
-                replace(p, shape=tuple(local(tensors[p.name]).shape))
-                for p in description.spec.parameters
-            ),
-            frozen=tuple(
-                replace(t, shape=tuple(local(tensors[t.name]).shape))
-                for t in description.spec.frozen
-            ),
-        )
-        self.device = local(tensors[spec.parameters[0].name]).device
-        self._is_averaging = bool(shared.get("count/ema", 0))
-        # Where each input of the graph is kept: a dict, and its key there.
-        homes: dict[str, tuple[dict[str, Any], str]] = {}
-        wanted = [x for x in contract.state_tensors(spec) if split_name(x.name)[0] != "param"]
-        wanted = [
-            x
-            for x in wanted
-            if not (x.name.startswith("running/") and split_name(x.name)[1] in tensors)
-        ]
-        trained = [p.name for p in spec.parameters if p.name not in description.buffers]
-        by_name = {name: state[tensors[name]] for name in trained}
-        for x in wanted:
-            slot, owner = split_name(x.name)
-            homes[x.name] = (
-                (by_name[owner], key_of(spec, slot)) if owner in by_name else (shared, x.name)
-            )
+        """`members` are the model's tensors, in the order in which each step will list them."""
+        self.device, device = description.device, find_device(description.device)
+        self.spec, backends = compile_for(description)
+        model = _model_inputs(description)
+        layouts = {name: _layout(x, _label(name), device) for name, x in model.items()}
+        _check_model(description, model, layouts)
 
-        self.held = self._conformed(
-            wanted, {n: d.get(key) for n, (d, key) in homes.items()}, previous
-        )
-        for name, like in contract.counters(spec).items():
-            homes[name] = (shared, name)
-            old = (
-                shared.get(name)
-                if name != _STEPS
-                else [_steps(spec, p, by_name.get(p.name, {})) for p in spec.parameters]
-            )
-            self.held[name] = torch.as_tensor(like if old is None else old).to(
-                self.device, torch.int64, copy=True
-            )
-        del homes[_STEPS]
+        _state.complete(description, states, shared)
+        slots = _state.slots_of(description, states, shared)
+        _state.drop_strays(description, slots, shared)
+        _state.fit(description, slots)
+        layouts |= {slot.wanted.name: _layout(slot.tensor, slot.label, device) for slot in slots}
+        homes = [states[description.tensors[p.name]] for p in description.trained]
+        self._counters = Counters(self.spec, homes, shared, self.device)
 
-        program = compile_spec(spec)
-        given = {name: local(tensor) for name, tensor in tensors.items()}
-        self.state: TrainState = program._bind(
-            given, "tvm", None, {n: local(x) for n, x in self.held.items()}
-        )
-        self.core = self.state._seat.core
-        if isinstance(self.core.backend, CpuBackend):
-            self.core.backend.borrow(torch_team())
-        self._sharded = [tensor for tensor in tensors.values() if is_sharded(tensor)]
-        self._parts = list(map(local, self._sharded))
-        if self._sharded and _ranks.is_distributed():
-            backend: Any = self.core.backend
-            backend.combine_sums(functools.partial(_ranks.sum_over_ranks, tensors))
+        # How to find them all again: the model's tensors among the members, and the rest in the
+        # states of the trained ones, which come first, or in `shared`, which counts as the last.
+        places = {id(tensor): place for place, tensor in enumerate(members)}
+        self._places = [places[id(tensor)] for tensor in model.values()]
+        used = set(self._places)
+        others = [(n, places[id(x)]) for n, x in enumerate(members) if n not in used]
+        self._repeats = [(place, twin) for place, twin in others if twin in used]
+        self._idle = [n for n, twin in others if twin not in used and members[n] is not None]
+        self._names = [p.name for p in description.trained]
+        numbers = {id(home): number for number, home in enumerate([*homes, shared])}
+        counted = [n for n in range(len(homes)) if n not in self._counters.of_others]
+        self._homes = [numbers[id(slot.home)] for slot in slots] + counted
+        self._keys = [slot.key for slot in slots] + ["step"] * len(counted)
 
-        # Nothing has failed, so the optimizer may now change.
-        for name, (home, key) in homes.items():
-            home[key] = self.held[name]
-        for index, parameter in enumerate(spec.parameters):
-            own = by_name.get(parameter.name, {})
-            if spec.optimizer == "sgd" and "m" not in parameter.slots and not own.get("step", 1):
-                own.pop("momentum_buffer", None)  # never filled, though steps will now be counted
-            own["step"] = self.held[_STEPS][index]
-        steps = [own["step"] for own in by_name.values()]
-        self._whereabouts = Whereabouts([*self.held.values(), *steps], self.core.backend.target)
-        self._names, self._trained = trained, [tensors[name] for name in trained]
-
-    def has_moved(self) -> bool:
-        parts_stayed = all(map(operator.is_, map(local, self._sharded), self._parts))
-        return not parts_stayed or bool(self.core.anchor.moved()) or self._whereabouts.changed()
-
-    def gradients(self) -> dict[str, Any]:
-        grads = map(_gradient, self._trained)
-        if self._sharded:
-            torch.autograd.graph.increment_version(self._sharded)
-            return dict(
-                zip(self._names, map(_local_gradient, self._names, self._trained), strict=True)
-            )
-        return dict(zip(self._names, grads, strict=True))
-
-    def _conformed(
-        self, wanted: list[Tensor], old: Mapping[str, Any], previous: "Binding | None"
-    ) -> dict[str, Any]:
-        """A tensor that is not ours, or no longer lies like its parameter, is copied."""
-        tensors, ours = (
-            self.description.tensors,
-            set(map(id, previous.held.values() if previous else ())),
-        )
-        likes = {x.name: tensors.get(split_name(x.name)[1]) for x in wanted}
-        likes |= {
-            x.name: torch.empty(x.shape, device=self.device)
-            for x in wanted
-            if likes[x.name] is None
+        # A kernel needs dense memory, so it works on copies of the tensors that are not.
+        self._copies = {
+            number: _tensors.empty(Tensor(name, view.shape, view.dtype.name), local(model[name]))
+            for number, (name, view) in enumerate(list(layouts.items())[: len(model)])
+            if not _tensors.is_dense(local(model[name]), local(model[name]))
         }
-        held = {
-            x.name: old[x.name]
-            for x in wanted
-            if id(old[x.name]) in ours and fits(old[x.name], x, likes[x.name])
-        }
-        new = sorted((x for x in wanted if x.name not in held), key=lambda x: split_name(x.name)[0])
-        held |= zip((x.name for x in new), zeros(new, [likes[x.name] for x in new]), strict=True)
-        initial = {
-            tensor_name(s, r.name): r.initial
-            for r in self.spec.running
-            for s in ("running", "master")
-        }
-        for x in new:
-            slot, owner = split_name(x.name)
-            source = old[x.name]
-            if source is None and (slot == "master" or (slot == "ema" and self._is_averaging)):
-                source = tensors.get(owner)
-            if source is None and x.name in initial:
-                held[x.name].fill_(initial[x.name])
-            elif source is not None:
-                if source.shape != held[x.name].shape:
-                    raise OptgraphError(
-                        f"the {key_of(self.spec, slot)} of {owner!r} has the shape "
-                        f"{list(source.shape)}, expected {list(held[x.name].shape)}"
-                    )
-                held[x.name].copy_(source.detach())
-        return held
+        inputs = list(model)
+        self._copied_back = [n for n in self._copies if _is_written(description, inputs[n])]
+        copies = {inputs[n]: _layout(copy, "", device) for n, copy in self._copies.items()}
+        self.stepper = self._make_stepper(layouts | copies, device, backends)
+        backend = cast(Compiled, self.stepper.backend)
+        self._memory = Memory(layouts, self._find(members, states, shared)[1], backend.target)
+        self._is_sharded = any(map(is_sharded, model.values()))
+        if self._is_sharded and _ranks.is_distributed():
+            backend.combine_sums(functools.partial(_ranks.sum_over_ranks, description.tensors))
+        self._groups = _groups(description, len(self.spec.groups) - 1)
+        self._sent: dict[int, list[float]] = {}
+
+    def model(self, members: list[Any]) -> list[Any]:
+        """Those that the step reads, the trained ones first."""
+        return list(map(members.__getitem__, self._places))
+
+    def follow(self, members: list[Any], states: States, shared: dict[str, Any]) -> Any:
+        """The model's tensors, for `step`. None if the binding no longer fits."""
+        try:
+            if any(map(_tensors.needs_state, map(members.__getitem__, self._idle))) or any(
+                members[place] is not members[twin] for place, twin in self._repeats
+            ):
+                return None
+            model, everything = self._find(members, states, shared)
+            moved = self._memory.changes(everything)
+        except (LookupError, TypeError, AttributeError, RuntimeError):
+            return None  # something is no longer there, or no longer a plain tensor
+        others = self._counters.of_others.items()
+        if moved is None or any(states[model[n]].get("step") is not x for n, x in others):
+            return None
+        if moved:
+            if self._copies:
+                return None
+            self.stepper.relocate(moved, self._memory.spans)
+        return model
+
+    def send(self, groups: Sequence[Mapping[str, Any]], shared: Mapping[str, Any]) -> None:
+        """What schedulers write to `param_groups` are inputs of the step: nothing recompiles."""
+        arrays = self.stepper.arrays
+        for place, keys, rows in self._groups:
+            numbers = _numbers.read(groups[place], keys)
+            if numbers != self._sent.get(place):
+                named = dict(zip(keys, numbers, strict=True))
+                _numbers.check(named, self.spec.optimizer == "custom")
+                self._sent.pop(place, None)
+                for key, value in named.items():
+                    arrays[f"hyper/{key}"][rows] = value
+                self._sent[place] = numbers
+        if self.spec.ema:
+            arrays["hyper/ema_decay"][()] = shared["ema_decay"]
+
+    def gradients(self, model: list[Any]) -> dict[str, Any]:
+        if self._is_sharded:
+            return dict(zip(self._names, map(_local_gradient, self._names, model), strict=False))
+        return dict(zip(self._names, map(_gradient, model), strict=False))
+
+    def step(
+        self, model: list[Any], grads: dict[str, Any], scale: float, stats: Any, loss: Any
+    ) -> StepReport:
+        stepper, counters = self.stepper, self._counters
+        loss = stepper.checked_loss(loss)
+        given_stats = {} if stats is None else stepper.statistics.check(stats)
+        found = stepper.gradients.find(grads, accumulating=False)
+        with uninterrupted():
+            counts = counters.fetch() if counters.of_others else None
+            for number, copy in self._copies.items():
+                copy.copy_(local(model[number]).detach())
+            report = stepper.run(found, scale, given_stats, loss)
+            for number in self._copied_back:
+                local(model[number]).data.copy_(self._copies[number])
+            if counts:
+                counters.publish(counts)
+            # To read a GPU's report would be to wait for it.
+            if self.device.type != "cpu" or report.applied:
+                pairs = zip(model, grads.values(), strict=False)
+                written = [tensor for tensor, grad in pairs if grad is not None]
+                if given_stats:
+                    written += model[len(grads) :]
+                torch.autograd.graph.increment_version(written)
+        return report
+
+    def _find(
+        self, members: list[Any], states: States, shared: dict[str, Any]
+    ) -> tuple[list[Any], list[Any]]:
+        model = self.model(members)
+        homes: list[Any] = [*map(states.get, model[: len(self._names)]), shared]
+        held = map(operator.getitem, map(homes.__getitem__, self._homes), self._keys)
+        return model, [*model, *held]
+
+    def _make_stepper(
+        self, layouts: dict[str, Array], device: Device, backends: BackendFactory
+    ) -> Stepper:
+        spec = self.spec
+        spare = (x for x in contract.state_tensors(spec) if x.name not in layouts)
+        arrays = layouts | {x.name: device.wrap(np.empty(x.shape, x.dtype)) for x in spare}
+        arrays |= {name: as_array(x, name, device) for name, x in self._counters.tensors.items()}
+        arrays |= contract.options(spec) | contract.reports(spec)
+        backend = backends(arrays, thread_count(None))
+        if isinstance(backend, CpuBackend):
+            backend.borrow(torch_team())
+        return Stepper(spec, arrays, device, backend)
 
 
-def _steps(spec: Spec, parameter: Parameter, state: Mapping[str, Any]) -> int:
-    """torch's SGD counts no steps. Its first is the one that makes the buffer, however late."""
-    has_buffer = state.get("momentum_buffer") is not None
-    if spec.optimizer == "sgd" and "m" in parameter.slots and not has_buffer:
-        return 0
-    return int(state.get("step", has_buffer))
+def _model_inputs(description: Description) -> dict[str, Any]:
+    """The model's own tensors that the step reads, by the graph's names."""
+    spec, tensors = description.spec, description.tensors
+    running = (r.name for r in spec.running if r.name in tensors)
+    return {tensor_name("param", p.name): tensors[p.name] for p in spec.parameters} | {
+        tensor_name("running", name): tensors[name] for name in running
+    }
+
+
+def _label(name: str) -> str:
+    return f"the parameter {split_name(name)[1]!r}"
+
+
+def _is_written(description: Description, name: str) -> bool:
+    return split_name(name)[1] not in description.buffers
+
+
+def _layout(tensor: Any, label: str, device: Device) -> Array:
+    """A view that keeps no memory alive."""
+    part = plain(tensor)
+    view = as_array(part._neg_view() if part.is_neg() else part, label, device)
+    return view_like(view, view.ctypes.data, view.dtype.name)
+
+
+def _check_model(
+    description: Description, model: Mapping[str, Any], layouts: Mapping[str, Array]
+) -> None:
+    for name, view in layouts.items():
+        axes = zip(view.shape, view.strides, strict=True)
+        if not _is_written(description, name) or not view.size:
+            continue
+        if any(length > 1 and not stride for length, stride in axes):
+            raise OptgraphError(f"{_label(name)} is expanded, so its elements share memory")
+        if not may_write(plain(model[name])):
+            raise OptgraphError(f"{_label(name)} is read-only, and a step updates it in place")
+    for first, second in layout.overlaps({name: layout.span(x) for name, x in layouts.items()}):
+        # Columns of one matrix lie between each other's rows.
+        pair = layouts[first], layouts[second]
+        a, b = (layout.view(x.ctypes.data, x.shape, x.strides, x.dtype) for x in pair)
+        if np.shares_memory(a, b):
+            raise OptgraphError(
+                f"{split_name(first)[1]!r} and {split_name(second)[1]!r} are two tensors over the "
+                "same memory, which one step cannot update twice; to tie them, use one Parameter "
+                "in both places (b.weight = a.weight), and to part them, clone one"
+            )
+
+
+def _groups(description: Description, reported: int) -> list[tuple[int, list[str], Array]]:
+    """For each of torch's groups: its index, its numbers' keys, and its rows in the inputs."""
+    spec, rows = description.spec, dict[int, list[int]]()
+    for row, parameter in enumerate(spec.parameters):
+        rows.setdefault(parameter.group, []).append(row)
+    rows[description.reported_group].append(reported)
+    return [
+        (cast(int, description.groups[group]), list(spec.groups[group].hyper), np.array(members))
+        for group, members in rows.items()
+    ]
 
 
 def _local_gradient(name: str, parameter: Any) -> Any:

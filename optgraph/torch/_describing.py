@@ -1,20 +1,40 @@
-"""From a manifest and a model's tensors to what a binding needs."""
+"""What an optimizer's groups and settings come to, as they are now."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from torch.nn.parameter import is_lazy
-
 from optgraph import dtypes
-from optgraph.errors import OptgraphError
-from optgraph.manifest.spec import Spec, Tensor
-from optgraph.torch._binding import Description
+from optgraph.manifest.spec import Parameter, Spec, Tensor
+from optgraph.torch._tensors import has_values, local
 
 
-def refuse_lazy(name: str, tensor: Any) -> None:
-    if is_lazy(tensor):
-        raise OptgraphError(f"{name!r} is of a lazy module, and has no shape until a forward")
+@dataclass(frozen=True)
+class Description:
+    """Never kept, since it would keep alive tensors that the model has let go."""
+
+    # With whole shapes. The parameters that have never needed a gradient count as frozen.
+    spec: Spec
+    # The model's tensors, by their names in `spec`.
+    tensors: dict[str, Any]
+    # Those of its parameters that are buffers, and only averaged.
+    buffers: frozenset[str]
+    # For each of its groups, the index in `param_groups`.
+    groups: list[int | None]
+
+    @property
+    def trained(self) -> list[Parameter]:
+        return [p for p in self.spec.parameters if p.name not in self.buffers]
+
+    @property
+    def device(self) -> Any:
+        return local(self.tensors[self.spec.parameters[0].name]).device
+
+    @property
+    def reported_group(self) -> int:
+        """The group `default` if it has parameters, and else the first that has."""
+        used = {p.group for p in self.trained}
+        return self.spec.default_group if self.spec.default_group in used else min(used)
 
 
 def describe(
@@ -23,16 +43,26 @@ def describe(
     buffers: Mapping[str, Any],
     is_dormant: Callable[[Any], bool],
     groups: list[int | None],
-) -> Description:
-    """`buffers` are to be averaged, which the step does for any parameter with no gradient."""
-    dormant = {p.name for p in spec.parameters if is_dormant(tensors[p.name])}
-    if len(dormant) == len(spec.parameters):
-        dormant.clear()  # a step needs some parameter
-    parameters = [p for p in spec.parameters if p.name not in dormant]
-    frozen = [Tensor(p.name, p.shape, p.dtype) for p in spec.parameters if p.name in dormant]
+) -> Description | None:
+    """None while no parameter has values.
+
+    `buffers` are to be averaged, which the step does for any parameter with no gradient.
+    """
+    ready = [p for p in spec.parameters if has_values(tensors[p.name])]
+    parameters = [p for p in ready if not is_dormant(tensors[p.name])] or ready
+    if not parameters:
+        return None
+    stepped = {p.name for p in parameters}
+    frozen = [Tensor(p.name, p.shape, p.dtype) for p in ready if p.name not in stepped]
     frozen += [tensor for tensor in spec.frozen if tensor.name in tensors]
-    taken = {tensor.name for tensor in (*spec.parameters, *spec.running)}
-    averaged = {name: buffer for name, buffer in buffers.items() if name not in taken}
+    taken = {id(tensors.get(tensor.name)) for tensor in (*spec.parameters, *spec.running)}
+    averaged = {
+        name: buffer
+        for name, buffer in buffers.items()
+        if dtypes.name_of(buffer) in dtypes.FLOATS
+        and has_values(buffer)
+        and id(buffer) not in taken
+    }
     for name, buffer in averaged.items():
         dtype, like = dtypes.name_of(buffer), parameters[0]
         wide = dtypes.arithmetic_type(dtype)

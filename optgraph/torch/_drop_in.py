@@ -1,20 +1,36 @@
 """`Adam`, `AdamW` and `SGD`, with torch's arguments."""
 
-import glob
+import functools
 import math
+import sys
+from dataclasses import replace
 from typing import Any
 
 from optgraph import dtypes
 from optgraph.errors import OptgraphError
-from optgraph.manifest.host import held_tensors
+from optgraph.manifest import values
 from optgraph.manifest.resolve import read_manifest
+from optgraph.manifest.spec import Parameter, Spec
+from optgraph.torch import _numbers
 from optgraph.torch._base import Base
-from optgraph.torch._binding import Description
-from optgraph.torch._describing import describe, refuse_lazy
+from optgraph.torch._describing import Description, describe
+from optgraph.torch._tensors import has_values, needs_state
 
 _NOT_FOR_GROUPS = ("max_grad_norm", "ema_decay", "skip_nonfinite")
-# Stands for an infinite limit, with which the norm is only reported.
-_HUGE_NORM = 3e38
+
+
+def _resolved(manifest: dict[str, Any], dtype: str = "float32") -> Spec:
+    """For any one tensor, with errors in the words of the optimizer's arguments."""
+    try:
+        return read_manifest(manifest | {"parameters": {"any": {"shape": [], "dtype": dtype}}})
+    except OptgraphError as error:
+        message = str(error).replace("manifest: ", "").replace("clip.norm", "max_grad_norm")
+        raise OptgraphError(message.replace("ema.decay", "ema_decay")) from None
+
+
+@functools.cache
+def _one_of_a_kind(rule: tuple[tuple[str, Any], ...], has_ema: bool, dtype: str) -> Spec:
+    return _resolved({"optimizer": dict(rule)} | ({"ema": {}} if has_ema else {}), dtype)
 
 
 class _DropIn(Base):
@@ -30,54 +46,72 @@ class _DropIn(Base):
     ) -> None:
         settings: dict[str, Any] = {"optimizer": self._KIND}
         if max_grad_norm is not None:
-            settings["clip"] = {"norm": _HUGE_NORM if max_grad_norm == math.inf else max_grad_norm}
+            # No finite norm exceeds this, so it is only reported.
+            limit = sys.float_info.max if max_grad_norm == math.inf else max_grad_norm
+            settings["clip"] = {"norm": _numbers.checked("max_grad_norm", limit, values.number)}
         if ema_decay is not None:
-            settings["ema"] = {"decay": ema_decay}
+            settings["ema"] = {"decay": _numbers.checked("ema_decay", ema_decay, values.number)}
         if skip_nonfinite is not None:
-            settings["skip_nonfinite"] = skip_nonfinite
+            settings["skip_nonfinite"] = bool(
+                _numbers.checked("skip_nonfinite", skip_nonfinite, values.flag)
+            )
+        _numbers.make_plain(defaults)
         super().__init__(params, defaults, settings)
+
+    @functools.cached_property
+    def _spec(self) -> Spec:
+        return _resolved({key: x for key, x in self._settings.items() if key != "model"})
 
     def _rule(self, group: dict[str, Any]) -> dict[str, Any]:
         """A group's switches, as a manifest says them."""
         raise NotImplementedError
 
-    def _has_ema(self) -> bool:
-        return "ema" in self._settings
+    def _check_group(self, group: dict[str, Any]) -> None:
+        super()._check_group(group)
+        _refuse_misplaced(group)
+        _numbers.make_plain(group)
+        for parameter in group["params"]:
+            _is_float("a parameter", parameter)
 
-    def _describe(self) -> Description:
+    def _describe(self) -> Description | None:
         tensors: dict[str, Any] = {}
-        entries, places, seen = [], [], set()
+        parameters: list[Parameter] = []
+        groups, seen, names, has_ema = [], set(), iter(self._names()), bool(self._spec.ema)
         for place, group in enumerate(self.param_groups):
-            if misplaced := [key for key in _NOT_FOR_GROUPS if group.get(key) is not None]:
-                raise OptgraphError(
-                    f"{misplaced[0]} is for all of a model's parameters together, so neither a "
-                    "group nor ZeroRedundancyOptimizer can take it; give it to the optimizer itself"
-                )
-            first = len(tensors)
-            names = group.get("param_names") or map(str, range(first, first + len(group["params"])))
-            for name, parameter in zip(names, group["params"], strict=True):
-                refuse_lazy(name, parameter)
-                is_float = dtypes.name_of(parameter) in dtypes.FLOATS
-                if not is_float and not self._is_dormant(parameter):
-                    raise OptgraphError(
-                        f"the parameter {name!r} is {parameter.dtype}, which is not supported"
-                    )
-                if is_float and id(parameter) not in seen:
+            _refuse_misplaced(group)
+            rule = tuple(({"kind": self._KIND} | self._rule(group)).items())
+            kind = functools.partial(_one_of_a_kind, rule, has_ema)
+            groups.append(replace(kind("float32").groups[0], name=f"group{place}"))
+            for parameter, name in zip(group["params"], names, strict=False):
+                is_new = id(parameter) not in seen and has_values(parameter)
+                if is_new and _is_float(f"the parameter {name!r}", parameter):
                     seen.add(id(parameter))
                     # Two models' parameters may have one name.
-                    tensors[f"{name} ({len(tensors)})" if name in tensors else name] = parameter
-            if members := list(tensors)[first:]:
-                entries.append({"match": list(map(glob.escape, members)), **self._rule(group)})
-                places.append(place)
-        if not tensors:
-            raise OptgraphError("the optimizer was given no floating-point parameters")
-        try:
-            spec = read_manifest(self._settings | {"groups": entries}, held_tensors(tensors, {}))
-        except OptgraphError as error:
-            message = str(error).replace("manifest: ", "").replace("clip.norm", "max_grad_norm")
-            raise OptgraphError(message.replace("ema.decay", "ema_decay")) from None
-        buffers = self._averaged_buffers()
-        return describe(spec, tensors, buffers, self._is_dormant, [*places, None])
+                    name = f"{name} ({len(tensors)})" if name in tensors else name
+                    tensors[name], like = parameter, kind(dtypes.name_of(parameter)).parameters[0]
+                    shape = tuple(parameter.shape)
+                    parameters.append(replace(like, name=name, shape=shape, group=place))
+        spec = replace(
+            self._spec, parameters=tuple(parameters), groups=(*groups, *self._spec.groups)
+        )
+        places = [*range(len(groups)), None]
+        return describe(spec, tensors, self._averaged_buffers(), self._is_dormant, places)
+
+
+def _refuse_misplaced(group: dict[str, Any]) -> None:
+    if misplaced := [key for key in _NOT_FOR_GROUPS if group.get(key) is not None]:
+        raise OptgraphError(
+            f"{misplaced[0]} is for all of a model's parameters together, so neither a "
+            "group nor ZeroRedundancyOptimizer can take it; give it to the optimizer itself"
+        )
+
+
+def _is_float(what: str, parameter: Any) -> bool:
+    """Refuses one that is not, if it is to be trained."""
+    is_float = dtypes.name_of(parameter) in dtypes.FLOATS
+    if not is_float and needs_state(parameter):
+        raise OptgraphError(f"{what} is {parameter.dtype}, which is not supported")
+    return is_float
 
 
 class Adam(_DropIn):
@@ -118,8 +152,8 @@ class Adam(_DropIn):
         super().__init__(params, defaults, max_grad_norm, ema_decay, skip_nonfinite)
 
     def _rule(self, group: dict[str, Any]) -> dict[str, Any]:
-        switches = {key: bool(group[key]) for key in ("amsgrad", "maximize")}
-        return switches | {"decay": "before" if group["decoupled_weight_decay"] else "l2"}
+        switches = {key: bool(group.get(key)) for key in ("amsgrad", "maximize")}
+        return switches | {"decay": "before" if group.get("decoupled_weight_decay") else "l2"}
 
 
 class AdamW(Adam):
@@ -133,10 +167,32 @@ class AdamW(Adam):
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
         amsgrad: bool = False,
-        **options: Any,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        ema_decay: float | None = None,
+        skip_nonfinite: bool | None = None,
     ) -> None:
         super().__init__(
-            params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            maximize=maximize,
+            foreach=foreach,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=True,
+            max_grad_norm=max_grad_norm,
+            ema_decay=ema_decay,
+            skip_nonfinite=skip_nonfinite,
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -178,9 +234,9 @@ class SGD(_DropIn):
 
     def _rule(self, group: dict[str, Any]) -> dict[str, Any]:
         # Any momentum but 0 gives the same program; the true one is sent with each step.
-        moves = bool(group["momentum"])
+        moves = bool(group.get("momentum"))
         switches = {
-            "nesterov": moves and bool(group["nesterov"]),
-            "maximize": bool(group["maximize"]),
+            "nesterov": moves and bool(group.get("nesterov")),
+            "maximize": bool(group.get("maximize")),
         }
         return switches | {"momentum": 0.9 * moves}

@@ -5,14 +5,20 @@ from typing import Any
 
 import torch
 
-from optgraph.errors import OptgraphError, brief
+from optgraph import dtypes
+from optgraph.errors import OptgraphError
 from optgraph.manifest.host import held_tensors
 from optgraph.manifest.resolve import ManifestSource, read_manifest
 from optgraph.manifest.spec import Spec
-from optgraph.manifest.torch_names import switches_of
+from optgraph.manifest.torch_names import match_names, switches_of
+from optgraph.runtime.report import StepReport
+from optgraph.torch import _numbers
 from optgraph.torch._base import Base
-from optgraph.torch._binding import Description
-from optgraph.torch._describing import describe, refuse_lazy
+from optgraph.torch._describing import Description, describe
+from optgraph.torch._export import require_module
+from optgraph.torch._tensors import refuse_lazy
+
+_BETAS = ("beta1", "beta2")
 
 
 class Optimizer(Base):
@@ -25,17 +31,17 @@ class Optimizer(Base):
     _OWN = ("name", "param_names")
 
     def __init__(self, model: torch.nn.Module, manifest: ManifestSource) -> None:
-        if not isinstance(model, torch.nn.Module):
-            raise OptgraphError(f"expected a torch.nn.Module, got {brief(model)}")
-        spec, tensors = _resolve(model, manifest)
+        require_module(model)
+        spec, tensors = _resolve(model, manifest), _tensors(model)
         if not spec.optimizer:
             raise OptgraphError("the manifest has no `optimizer`")
         groups = []
         for index, group in enumerate(spec.groups):
             members = [(p.name, tensors[p.name]) for p in spec.parameters if p.group == index]
             numbers: dict[str, Any] = dict(group.hyper)
-            if spec.optimizer in ("adam", "adamw"):
-                numbers["betas"] = numbers.pop("beta1"), numbers.pop("beta2")
+            if numbers.keys() >= set(_BETAS):
+                take = numbers.get if spec.optimizer == "custom" else numbers.pop
+                numbers["betas"] = tuple(map(take, _BETAS))
             groups += [{"params": members, "name": group.name, **numbers}] * bool(members)
         defaults = {
             key: value for key, value in groups[-1].items() if key not in ("params", "name")
@@ -44,45 +50,93 @@ class Optimizer(Base):
         super().__init__(groups, defaults, settings)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if self._binding:
+        # torch's constructor adds the manifest's own groups through here.
+        names = {self._spec.groups[p.group].name for p in self._spec.parameters}
+        if len(self.param_groups) >= len(names):
             raise OptgraphError(
                 "the manifest decides the groups, so add_param_group is not supported"
             )
         super().add_param_group(param_group)
 
+    @property
+    def _spec(self) -> Spec:
+        spec: Spec = self._settings["spec"]
+        return spec
+
     def _fixed_switches(self) -> list[dict[str, bool]]:
-        rules = {group.name: group.rule for group in self._settings["spec"].groups}
+        rules = {group.name: group.rule for group in self._spec.groups if group.rule}
         return [switches_of(rules[group["name"]]) for group in self.param_groups]
 
-    def _has_ema(self) -> bool:
-        return bool(self._settings["spec"].ema)
-
     def _members(self) -> list[Any]:
-        spec, model = self._settings["spec"], self._settings["model"]
-        buffers = dict(model.named_buffers()) if spec.running else {}
-        return super()._members() + [buffers.get(running.name) for running in spec.running]
+        homes = self._settings.get("statistics", {}).values()
+        return super()._members() + [getattr(module, key, None) for module, key in homes]
 
-    def _describe(self) -> Description:
-        model, spec = self._settings["model"], self._settings["spec"]
+    def _step(self, stats: Any, loss: Any, closure_result: Any) -> StepReport:
+        self._join_betas()
+        return super()._step(stats, loss, closure_result)
+
+    def _join_betas(self) -> None:
+        """A custom rule's `beta1` and `beta2` are also `betas`, which schedulers cycle."""
+        for group in self.param_groups if self._spec.optimizer == "custom" else ():
+            if "betas" in group:
+                joined = self._settings.setdefault("betas", {})
+                betas, own = _numbers.read(group, _BETAS), [group[key] for key in _BETAS]
+                newer = (
+                    own if betas == joined.get(group["name"], self._first_betas(group)) else betas
+                )
+                group |= {"betas": tuple(newer), **dict(zip(_BETAS, newer, strict=True))}
+                joined[group["name"]] = _numbers.read(group, _BETAS)
+
+    def _first_betas(self, group: dict[str, Any]) -> list[float]:
+        hyper = next(x.hyper for x in self._spec.groups if x.name == group["name"])
+        return [hyper[key] for key in _BETAS]
+
+    def _describe(self) -> Description | None:
+        model, spec = self._settings["model"], self._spec
+        self._refuse_other_members()
         tensors = _tensors(model)
-        # The parameters themselves are those of the groups, even while a model has swapped them.
+        # The parameters are those of the groups, even while a model has swapped them. Only one
+        # that was on the meta device is taken from the model again.
         for group in self.param_groups:
+            pairs = zip(group["param_names"], group["params"], strict=True)
+            group["params"][:] = [tensors.get(name, x) if x.is_meta else x for name, x in pairs]
             tensors |= zip(group["param_names"], group["params"], strict=True)
-        listed = (t for t in (*spec.parameters, *spec.frozen) if t.name in tensors)
-        if any(str(tensors[t.name].dtype) != f"torch.{t.dtype}" for t in listed):
-            spec = self._settings["spec"] = _resolve(model, self._settings["manifest"])[0]
-        places = {group["name"]: place for place, group in enumerate(self.param_groups)}
-        buffers = self._averaged_buffers()
-        return describe(
-            spec, tensors, buffers, self._is_dormant, [places.get(g.name) for g in spec.groups]
+        listed = (
+            (t, tensors[t.name]) for t in (*spec.parameters, *spec.frozen) if t.name in tensors
         )
+        if any((dtypes.name_of(x), x.shape) != (t.dtype, t.shape) for t, x in listed):
+            spec = self._settings["spec"] = _resolve(model, self._settings["manifest"])
+        self._join_betas()
+        homes = self._settings["statistics"] = _statistics(model, spec)
+        tensors |= {name: getattr(module, key) for name, (module, key) in homes.items()}
+        places = {group["name"]: place for place, group in enumerate(self.param_groups)}
+        groups = [places.get(group.name) for group in spec.groups]
+        return describe(spec, tensors, self._averaged_buffers(), self._is_dormant, groups)
+
+    def _refuse_other_members(self) -> None:
+        wanted = {(self._spec.groups[p.group].name, p.name) for p in self._spec.parameters}
+        live = {
+            (x.get("name"), name) for x in self.param_groups for name in x.get("param_names", ())
+        }
+        if live != wanted or len(self._parameters()) != len(wanted):
+            raise OptgraphError(
+                "the manifest decides the groups, but their members have changed; freeze "
+                "parameters with requires_grad_, or make a new optimizer"
+            )
 
 
 def _tensors(model: Any) -> dict[str, Any]:
     return dict(model.named_buffers()) | dict(model.named_parameters(remove_duplicate=False))
 
 
-def _resolve(model: Any, manifest: ManifestSource) -> tuple[Spec, dict[str, Any]]:
+def _statistics(model: Any, spec: Spec) -> dict[str, tuple[Any, str]]:
+    """The module and key of each running state that is a buffer of the model."""
+    names = match_names((running.name for running in spec.running), dict(model.named_buffers()))
+    paths = {name: path.rpartition(".") for name, path in names.items()}
+    return {name: (model.get_submodule(path), key) for name, (path, _, key) in paths.items()}
+
+
+def _resolve(model: Any, manifest: ManifestSource) -> Spec:
     tensors, owners = _tensors(model), dict(model.named_parameters())
     for name, tensor in tensors.items():
         refuse_lazy(name, tensor)
@@ -90,8 +144,8 @@ def _resolve(model: Any, manifest: ManifestSource) -> tuple[Spec, dict[str, Any]
         raise OptgraphError("the model has no parameter that requires a gradient")
     names = {id(parameter): name for name, parameter in owners.items()}
     ties = {n: names[id(x)] for n, x in tensors.items() if id(x) in names and n not in owners}
-    persistent = model.state_dict(keep_vars=True).keys()
-    buffers = {name: buffer for name, buffer in model.named_buffers() if name in persistent}
+    persistent = set(map(id, model.state_dict(keep_vars=True).values()))
+    buffers = {name: buffer for name, buffer in model.named_buffers() if id(buffer) in persistent}
     held = held_tensors({n: p for n, p in owners.items() if p.requires_grad}, buffers, ties)
     idle = held_tensors({}, {name: p for name, p in owners.items() if not p.requires_grad})
-    return read_manifest(manifest, replace(held, idle=idle.frozen)), tensors
+    return read_manifest(manifest, replace(held, idle=idle.frozen, is_loaded=True))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from optgraph.errors import OptgraphError
-from optgraph.torch._binding import Description
+from optgraph.torch._describing import Description
 from optgraph.torch._tensors import is_sharded
 
 

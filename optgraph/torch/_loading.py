@@ -1,12 +1,13 @@
-"""Whether a loaded state is whole and of the right optimizer, and what it leaves to be inferred."""
+"""Whose a loaded state is, whether it is whole, and what it leaves to be inferred."""
 
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from optgraph.errors import OptgraphError, OptgraphWarning, listing
-from optgraph.manifest.spec import CUSTOM_SLOT
-from optgraph.torch._binding import Description, key_of
+from optgraph import dtypes
+from optgraph.errors import OptgraphError, listing
+from optgraph.manifest import values
+from optgraph.manifest.torch_names import match_names
+from optgraph.torch._state import Slot, States, warn
 from optgraph.torch._tensors import is_sharded
 
 # In the first group of a state_dict: what belongs to no parameter. torch passes it through.
@@ -14,18 +15,73 @@ SHARED = "optgraph"
 # In that: how many parameters had an average when it was saved.
 AVERAGED = "averaged"
 
-States = Mapping[Any, dict[str, Any]]
+Groups = Sequence[dict[str, Any]]
 
 
-def present(state: Mapping[str, Any]) -> dict[str, Any]:
+def aligned(saved: Groups, live: Groups) -> Groups:
+    """The saved groups and their keys in the order of the live ones, which torch goes by."""
+    keys = [key for group in saved for key in group["params"]]
+    # torch.distributed.checkpoint has names for keys, and has put only those in order.
+    has_own_names = all(isinstance(key, str) for key in keys)
+    theirs, ours = keys if has_own_names else _names(saved), _names(live)
+    if not theirs or not ours or theirs == ours or len(theirs) != len(ours):
+        return saved
+    pairs = match_names(ours, theirs)
+    if len(pairs) < len(ours):
+        unlike = ((a, b) for a, b in zip(theirs, ours, strict=True) if pairs.get(b) != a != b)
+        if not has_own_names and (first := next(unlike, None)):
+            warn(
+                "the state's parameter names are not this optimizer's, so it is matched by "
+                f"position: the state of {first[0]!r} goes to {first[1]!r}, and so on"
+            )
+        return saved
+    key_of = dict(zip(theirs, keys, strict=True))
+    members = [[key_of[pairs[name]] for name in group.get("param_names", ())] for group in live]
+    unused, groups = list(saved), []
+    for own in members:
+        twin = next((n for n, x in enumerate(unused) if set(x["params"]) == set(own)), None)
+        if twin is not None:
+            groups.append(unused.pop(twin))
+    if len(saved) != len(live):
+        return saved
+    if unused:
+        warn(
+            "the parameters were saved in other groups; each gets its own state, and each group "
+            "the settings of the saved one in its position"
+        )
+    ordered = zip(saved if unused else groups, members, strict=True)
+    return [group | {"params": own} for group, own in ordered]
+
+
+def _names(groups: Groups) -> list[str]:
+    names = [str(name) for group in groups for name in group.get("param_names") or ()]
+    return names if len(names) == sum(len(group["params"]) for group in groups) else []
+
+
+def by_parameter(content: Mapping[str, Any], parameters: Iterable[Any]) -> dict[Any, Any]:
+    keys = [key for group in content["param_groups"] for key in group["params"]]
+    states, known = content["state"], set(keys)
+    if strays := [key for key, state in states.items() if key not in known and state]:
+        warn(f"the state under {listing(strays)} belongs to no parameter, and is left out")
+    pairs = zip(keys, parameters, strict=False)
+    return {parameter: _present(states[key]) for key, parameter in pairs if key in states}
+
+
+def _present(state: Mapping[str, Any]) -> dict[str, Any]:
     """For what it lacks, torch's SGD may have None, and a flattened checkpoint an empty dict."""
-    return {k: x for k, x in state.items() if x is not None and not (isinstance(x, dict) and not x)}
+    own = {k: x for k, x in state.items() if x is not None and not (isinstance(x, dict) and not x)}
+    return own | ({"step": int(own["step"])} if "step" in own else {})
 
 
 def merged_group(
     live: dict[str, Any], loaded: dict[str, Any], own: Sequence[str]
 ) -> dict[str, Any]:
     """The loaded numbers win, as in torch. The keys in `own` say what the live group is."""
+    if {"betas", "beta1"} <= live.keys():  # a custom rule has both forms, and a file either
+        if "betas" in loaded:
+            loaded = loaded | dict(zip(("beta1", "beta2"), loaded["betas"], strict=True))
+        elif {"beta1", "beta2"} <= loaded.keys():
+            loaded = loaded | {"betas": (loaded["beta1"], loaded["beta2"])}
     lacking = [key for key in ("betas", "momentum", "dampening") if key in live.keys() - loaded]
     if lacking or "betas" in loaded.keys() - live:
         cause = f"lack {listing(lacking)}" if lacking else "have 'betas'"
@@ -34,7 +90,7 @@ def merged_group(
     return numbers | {key: live[key] for key in own if key in live}
 
 
-def count_first_steps(groups: Sequence[dict[str, Any]], states: States) -> None:
+def count_first_steps(groups: Groups, states: States) -> None:
     """torch's SGD fills a buffer without counting, and only the first step is undamped."""
     for group in groups:
         for parameter in group["params"] if group.get("dampening") else ():
@@ -44,65 +100,51 @@ def count_first_steps(groups: Sequence[dict[str, Any]], states: States) -> None:
                 state["step"] = int(is_filled.full_tensor() if is_sharded(is_filled) else is_filled)
 
 
-def shared_state(loaded: Any, live: Mapping[str, Any], states: States) -> dict[str, Any]:
-    shared = {key: live[key] for key in live.keys() & {"ema_decay"}} | dict(loaded or {})
-    if "count/ema" not in shared and any("ema" in state for state in states.values()):
+def shared_state(groups: Groups, live: Mapping[str, Any], states: States) -> dict[str, Any]:
+    """Takes it out of the groups."""
+    shared = {key: live[key] for key in live.keys() & {"ema_decay"}}
+    for group in groups:
+        shared |= group.pop(SHARED, None) or {}
+    if "count/ema" not in shared and count_averages(states):
         raise OptgraphError(
             f"the state has averages but not their counter, which is saved under {SHARED!r} "
             "in its first group"
         )
+    try:
+        shared |= {key: values.FRACTION(shared[key]) for key in shared.keys() & {"ema_decay"}}
+    except ValueError as error:
+        raise OptgraphError(f"the state's ema_decay: {error}") from None
     # torch's optimizers advance only the parameters' own counters.
-    steps = [int(state.get("step", 0)) for state in states.values()]
+    steps = [state.get("step", 0) for state in states.values()]
     shared["count/applied"] = max([int(shared.get("count/applied", 0)), *steps])
     return shared
 
 
-def check_slots(description: Description, states: States) -> None:
-    """A moment that restarted from zero at a late step would give huge updates."""
-    spec = description.spec
-    optional = ("master", "ema", "vmax", *["m"] * (spec.optimizer == "sgd"))
-    for parameter in spec.parameters:
-        state = states.get(description.tensors[parameter.name])
-        slots = (slot for slot in parameter.slots if slot not in optional)
-        keys = [key_of(spec, slot.removeprefix(CUSTOM_SLOT)) for slot in slots]
-        if state and (lacking := [key for key in keys if key not in state]):
-            raise OptgraphError(
-                f"the state of {parameter.name!r} lacks {listing(lacking)}; "
-                "is it another kind of optimizer's?"
-            )
-
-
-def fit_precision(description: Description, loaded: States, live: States) -> None:
+def warn_of_rounding(slots: Sequence[Slot], states: States) -> None:
     """As in torch, a load casts. Unlike there, it says so when digits are lost."""
-    rounded = []
-    for parameter in description.spec.parameters:
-        tensor = description.tensors[parameter.name]
-        had, has = loaded.get(tensor, {}), live.get(tensor, {})
-        if "master" in has and "master" not in parameter.slots:
-            del has["master"]
-        for key, old in had.items():
-            new = has.get(key, tensor)
-            if key != "step" and getattr(old, "itemsize", 0) > getattr(new, "itemsize", 0) == 2:
-                rounded.append(key)
+    narrow = (slot for slot in slots if dtypes.is_narrow(slot.wanted.dtype))
+    rounded = [slot.key for slot in narrow if getattr(slot.tensor, "itemsize", 0) > 2]
+    kept = {id(slot.home) for slot in slots if slot.key == "master"}
+    rounded += [
+        "master"
+        for parameter, state in states.items()
+        if "master" in state and id(state) not in kept and parameter.itemsize == 2
+    ]
     if rounded:
-        warnings.warn(
+        warn(
             f"{listing(list(dict.fromkeys(rounded)))} had more digits than the manifest's "
-            "`precision` keeps, and were rounded to 16 bits",
-            OptgraphWarning,
-            stacklevel=3,
+            "`precision` keeps, and were rounded to 16 bits"
         )
 
 
 def count_averages(states: States) -> int:
-    return sum("ema" in state for state in states.values())
+    return sum("ema" in state for state in states.values() if isinstance(state, dict))
 
 
 def warn_of_lost_averages(lost: int) -> None:
     if lost > 0:
-        warnings.warn(
+        warn(
             f"the averages of {lost} parameters were saved but not loaded, and restart from the "
             "weights; torch.distributed.checkpoint leaves out frozen parameters, so freeze those "
-            "that once trained only after loading",
-            OptgraphWarning,
-            stacklevel=3,
+            "that once trained only after loading"
         )

@@ -40,7 +40,8 @@ def sum_over_ranks(tensors: Mapping[str, Any], phase: Sequence[Sums]) -> Callabl
     on_device = functools.partial(torch.tensor, device=chunks[0].device)
     members = [on_device(np.repeat(np.arange(len(x.names)), np.diff(x.bounds))) for x in phase]
     firsts = [on_device(sums.bounds[:-1]) for sums in phase]
-    weights = on_device([float(_counts_here(n, tensors[n])) for sums in phase for n in sums.names])
+    names = [name for sums in phase for name in sums.names]
+    weights = on_device([float(n in tensors and _counts_here(n, tensors[n])) for n in names])
     empties = [first[on_device(sums.is_empty)] for first, sums in zip(firsts, phase, strict=True)]
 
     def combine() -> None:

@@ -1,17 +1,23 @@
 """torch tensors for a state, sharded and laid out like their parameters."""
 
+import ctypes
+import mmap
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
-from optgraph import dtypes
+from optgraph.errors import OptgraphError
 from optgraph.manifest.spec import Tensor
 from optgraph.runtime import layout
-from optgraph.runtime.arrays import as_array
-from optgraph.runtime.locator import Locator
+
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+# Smaller blocks lie among others in the heap.
+_OWN_PAGES = 1 << 17
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -24,61 +30,71 @@ def local(tensor: Any) -> Any:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-class Whereabouts:
-    """Notices if `.data =` or `share_memory_()` has taken a tensor from the kernels' memory."""
-
-    def __init__(self, tensors: Sequence[Any], target: str | None) -> None:
-        self._parts = dict(enumerate(part for part in map(local, tensors) if part.numel()))
-        self._addresses = self._current()
-        self._packed = np.array(self._addresses, np.int64).tobytes()
-        expected = [
-            (key, as_array(part, "the state"), dtypes.name_of(part))
-            for key, part in self._parts.items()
-        ]
-        self._locator = Locator(target, expected, np.zeros((0, 2), np.int64)) if target else None
-
-    def changed(self) -> bool:
-        # One native call settles the usual case.
-        if self._locator and self._locator.lie_at(self._parts, self._packed):
-            return False
-        return self._current() != self._addresses
-
-    def _current(self) -> list[int]:
-        return list(map(torch.Tensor.data_ptr, self._parts.values()))
+def plain(tensor: Any) -> Any:
+    """This rank's part, as torch's own class."""
+    part = local(tensor)
+    return part if type(part) in PLAIN else torch.Tensor.as_subclass(part, torch.Tensor)
 
 
-def _order(wanted: Tensor, like: Any) -> list[int]:
+def has_values(tensor: Any) -> bool:
+    return not (is_lazy(tensor) or tensor.is_meta)
+
+
+def needs_state(tensor: Any) -> bool:
+    return bool(tensor.requires_grad or tensor.grad is not None) and has_values(tensor)
+
+
+def refuse_lazy(name: str, tensor: Any) -> None:
+    if is_lazy(tensor):
+        raise OptgraphError(f"{name!r} is of a lazy module, and has no shape until a forward")
+
+
+def span(tensor: Any) -> tuple[int, int]:
+    """The first address that a tensor's part touches, and the one after its last."""
+    part = local(tensor)
+    reach = sum((n - 1) * stride for n, stride in zip(part.shape, part.stride(), strict=True))
+    start = part.data_ptr()
+    return start, start + (reach + 1) * part.itemsize * bool(part.numel())
+
+
+def require_memory(tensor: Any, what: str) -> None:
+    """Offloading frees a storage, and torch would then read past its end."""
+    part, (start, end) = local(tensor), span(tensor)
+    room = part.untyped_storage().nbytes() - part.storage_offset() * part.itemsize
+    if part.is_meta or end - start > max(room, 0):
+        raise OptgraphError(f"{what} has no memory of its own behind it")
+
+
+def order_like(like: Any, rank: int) -> list[int]:
     """The parameter's order of axes, after any that only the slot has."""
-    own = (
-        range(like.ndim)
-        if like.is_contiguous()
-        else sorted(range(like.ndim), key=lambda a: -like.stride(a))
-    )
-    return layout.with_rows(own, len(wanted.shape))
+    axes = range(like.ndim)
+    own = axes if like.is_contiguous() else sorted(axes, key=lambda axis: -like.stride(axis))
+    return layout.with_rows(own, rank)
 
 
-def fits(tensor: Any, wanted: Tensor, like: Any) -> bool:
-    part, like = local(tensor), local(like)
-    kind = (tuple(part.shape), part.dtype, part.device)
-    is_same = kind == (wanted.shape, getattr(torch, wanted.dtype), like.device)
-    return is_same and bool(part.permute(_order(wanted, like)).is_contiguous())
+def is_dense(part: Any, like: Any) -> bool:
+    """Whether a kernel can walk it in step with `like`."""
+    return not part.is_neg() and bool(part.permute(order_like(like, part.ndim)).is_contiguous())
+
+
+def empty(wanted: Tensor, like: Any) -> Any:
+    """`wanted` has the shape of this rank's part. Each has a storage that can be freed alone."""
+    order, dtype = order_like(like, len(wanted.shape)), getattr(torch, wanted.dtype)
+    part = torch.empty_permuted(wanted.shape, order, dtype=dtype, device=like.device)
+    if part.is_cpu and part.nbytes >= _OWN_PAGES and hasattr(mmap, "MADV_HUGEPAGE"):
+        offset = part.data_ptr() % mmap.PAGESIZE
+        _madvise(part.data_ptr() - offset, offset + part.nbytes, mmap.MADV_HUGEPAGE)
+    return part
 
 
 def zeros(wanted: Sequence[Tensor], likes: Sequence[Any]) -> list[Any]:
-    """`wanted` has the shapes of this rank's parts."""
-    orders = [_order(x, local(like)) for x, like in zip(wanted, likes, strict=True)]
-    if all(local(like).is_cpu for like in likes):
-        # One block gets huge pages, and torch still saves each tensor on its own.
-        arrays = layout.allocate(wanted, orders)
-        words = [torch.from_numpy(x.view(f"i{x.itemsize}")) for x in arrays]
-        parts = [x.view(getattr(torch, w.dtype)) for x, w in zip(words, wanted, strict=True)]
-    else:
-        parts = [
-            torch.empty_permuted(
-                x.shape, order, dtype=getattr(torch, x.dtype), device=local(like).device
-            ).zero_()
-            for x, order, like in zip(wanted, orders, likes, strict=True)
-        ]
+    # All are made before any is touched, so that neighbours can share a huge page.
+    parts = [empty(x, local(like)) for x, like in zip(wanted, likes, strict=True)]
+    for part in parts:
+        if part.is_cpu:  # not on OpenMP's threads, which hang in a forked child
+            ctypes.memset(part.data_ptr(), 0, part.nbytes)
+        else:
+            part.zero_()
     return [sharded_like(part, like) for part, like in zip(parts, likes, strict=True)]
 
 

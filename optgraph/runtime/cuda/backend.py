@@ -144,8 +144,11 @@ class CudaBackend:
         views = {name: self._in(slot.words, name, like) for name, like in self._reports.items()}
         return Reader(slot, views, is_captured)
 
+    def relocate(self, addresses: Mapping[str, int]) -> None:
+        """The next step uploads them."""
+        self._tables.link(self._host[-len(self._tables.image) :], addresses)
+
     def combine_sums(self, combiner: Combiner) -> None:
-        """For tensors that are shards."""
         length = len(self._tables.image)
         floats = view_like(
             self._memory[0][-length:], self._address + 8 * (len(self._host) - length), "float64"

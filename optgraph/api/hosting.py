@@ -1,0 +1,90 @@
+"""Compiled steps for a framework's optimizer, whose tensors come, go and change at any time.
+
+Kernels hold no shapes, and a graph's names and groups only say where its inputs are. So the step
+is compiled for anonymous places, a group for each and some to spare, and then serves any tensors
+of the same kinds in the same order. A spare place is empty and never has a gradient.
+"""
+
+import itertools
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+
+from optgraph.api.compiler import compile_spec
+from optgraph.api.folder import spec_as_json
+from optgraph.api.program import Program
+from optgraph.manifest.spec import DEFAULT_GROUP, Group, Spec
+from optgraph.plan import Call, Plan
+from optgraph.runtime.backend import BackendFactory
+from optgraph.runtime.devices import Device
+
+_FEWEST_PLACES = 32
+_MOST_PROGRAMS_KEPT = 32
+_programs: dict[str, Program] = {}
+
+
+def with_room(spec: Spec, reported: int) -> Spec:
+    """A group for each parameter, then the spare places. Reports give the rate of `reported`."""
+    count, taken = len(spec.parameters), {t.name for t in (*spec.parameters, *spec.running)}
+    # Doubling while a graph is cheap to build, and then by at most a quarter.
+    unit = 1 << max((count - 1).bit_length() - 3 * (count > 128), 0)
+    spare = max(-(-count // unit) * unit, _FEWEST_PLACES) - count
+    names = (name for n in itertools.count() if (name := f"spare {n}") not in taken)
+    empty = replace(spec.parameters[-1], shape=(0,))
+    places = [*spec.parameters, *(replace(empty, name=next(names)) for _ in range(spare))]
+    groups = [replace(spec.groups[p.group], name=p.name + " alone") for p in places]
+    return replace(
+        spec,
+        parameters=tuple(replace(p, group=index) for index, p in enumerate(places)),
+        groups=(*groups, replace(spec.groups[reported], name=DEFAULT_GROUP)),
+    )
+
+
+def backends_for(spec: Spec, device: Device) -> BackendFactory:
+    """`spec` is from `with_room`."""
+    anonymous = _anonymous(spec)
+    key = json.dumps(spec_as_json(anonymous))
+    known = _programs.pop(key, None)
+    program = _programs[key] = known or compile_spec(anonymous)
+    for oldest in list(_programs)[:-_MOST_PROGRAMS_KEPT]:
+        _programs.pop(oldest, None)
+    names = {a.name: p.name for a, p in zip(anonymous.parameters, spec.parameters, strict=True)}
+    return program._factory_for(spec, _renamed(program._plan(), names), device)
+
+
+def _anonymous(spec: Spec) -> Spec:
+    """Without all that a plan does not depend on."""
+    # A name seeds its tensor's stochastic rounding, and must not meet a running state's.
+    keeps_names = spec.running or any(p.rounded for p in spec.parameters)
+    return replace(
+        spec,
+        parameters=tuple(
+            replace(p, name=p.name if keeps_names else str(p.group), shape=(1,))
+            for p in spec.parameters
+        ),
+        groups=tuple(
+            Group(str(index), group.rule, dict.fromkeys(group.hyper, 0.0))
+            for index, group in enumerate(spec.groups)
+        ),
+        frozen=(),
+        ties={},
+        running=tuple(replace(running, shape=(1,)) for running in spec.running),
+        hyper=dict.fromkeys(spec.hyper, 0.0),
+        excluded=(),
+    )
+
+
+def _renamed(plan: Plan, names: Mapping[str, str]) -> Plan:
+    def tensor(name: str) -> str:
+        slot, _, place = name.rpartition("/")
+        return f"{slot}/{names[place]}"
+
+    def calls(old: tuple[Call, ...]) -> tuple[Call, ...]:
+        return tuple(Call(c.kernel, tuple(map(tensor, c.tensors)), c.scalars) for c in old)
+
+    if all(old == new for old, new in names.items()):
+        return plan
+    rounds = {name: calls(members) for name, members in plan.rounds.items()}
+    return replace(
+        plan, reductions=calls(plan.reductions), sweeps=calls(plan.sweeps), rounds=rounds
+    )

@@ -1,0 +1,57 @@
+"""Fit a manifest's tensors to a model that a framework has loaded and perhaps wrapped.
+
+A model file only suggests the tensors: loading it drops some, renames others and may cast all.
+What the manifest lists by hand must fit as it is, wrappers' names aside.
+"""
+
+from dataclasses import replace
+
+from optgraph import dtypes
+from optgraph.manifest.host import Held
+from optgraph.manifest.spec import Running, Tensor
+from optgraph.manifest.tensors import Tensors
+from optgraph.manifest.torch_names import match_names, unwrapped
+
+
+def fit_to_model(tensors: Tensors, held: Held) -> Tensors:
+    """Parameters take the model's names. The manifest's own remain as further names."""
+    live = held.trainable | held.idle | held.frozen
+    names = [*tensors.parameters, *tensors.ties, *tensors.running, *tensors.excluded]
+    pairs = match_names(names, [*live, *held.ties])
+    # Of several adapters, a file is the one that is being trained.
+    free = held.trainable.keys() - set(pairs.values())
+    pairs |= match_names([name for name in names if name not in pairs], free)
+    is_covered = held.trainable.keys() <= {held.ties.get(name, name) for name in pairs.values()}
+
+    parameters: dict[str, Tensor] = {}
+    owners: dict[str, str] = {}
+    first_names: dict[str, str] = {}
+    frozen = list(tensors.frozen)
+    for name, tensor in tensors.parameters.items():
+        new = pairs.get(name, name)
+        identity = held.ties.get(new, new)
+        owners[name] = first_names.setdefault(identity, new)
+        if name in tensors.from_file:
+            tensor = live.get(identity, tensor)
+            if identity in held.frozen or (is_covered and identity not in live):
+                frozen.append(new)
+        parameters.setdefault(owners[name], replace(tensor, name=owners[name]))
+
+    owners |= {name: owners[owner] for name, owner in tensors.ties.items()}
+    owners |= {pairs[name]: owner for name, owner in owners.items() if name in pairs}
+    plain = dict(zip(owners, unwrapped(owners), strict=True))
+    ties = {plain[name]: owner for name, owner in owners.items()} | owners
+
+    def statistic(running: Running) -> Running:
+        found = live.get(pairs.get(running.name, ""))
+        if found is None or running.name not in tensors.from_file:
+            return running
+        return replace(running, dtype=found.dtype, has_master=dtypes.is_narrow(found.dtype))
+
+    return Tensors(
+        parameters,
+        {name: owner for name, owner in ties.items() if name not in parameters},
+        {name: statistic(running) for name, running in tensors.running.items()},
+        tuple(pairs.get(name, name) for name in tensors.excluded),
+        tuple(frozen),
+    )

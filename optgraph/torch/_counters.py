@@ -1,0 +1,48 @@
+"""A step's counters, in one block of memory of which the optimizer's state holds views."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from optgraph import contract
+from optgraph.manifest.spec import Spec
+
+_STEPS = "count/steps"
+
+
+class Counters:
+    def __init__(
+        self, spec: Spec, states: Sequence[dict[str, Any]], shared: dict[str, Any], device: Any
+    ) -> None:
+        """`states` are those of the first parameters of `spec`."""
+        counters = contract.counters(spec)
+        steps = [int(state["step"]) for state in states]
+        counters[_STEPS][: len(steps)] = steps
+        self.tensors = {
+            name: torch.as_tensor(shared.get(name, value)).to(device, torch.int64, copy=True)
+            for name, value in counters.items()
+        }
+        shared |= {name: tensor for name, tensor in self.tensors.items() if name != _STEPS}
+        #: Those that other processes count in too, by their parameters' numbers. They stay.
+        self.of_others = {n: state["step"] for n, state in enumerate(states) if _is_shared(state)}
+        for number, (state, view) in enumerate(zip(states, self.tensors[_STEPS], strict=False)):
+            if number not in self.of_others:
+                state["step"] = view
+
+    def fetch(self) -> list[int]:
+        counts = list(map(int, self.of_others.values()))
+        self.tensors[_STEPS][list(self.of_others)] = self.tensors[_STEPS].new_tensor(counts)
+        return counts
+
+    def publish(self, fetched: list[int]) -> None:
+        """By adding, since the others may have stepped meanwhile."""
+        counts = self.tensors[_STEPS][list(self.of_others)].tolist()
+        for counter, new, old in zip(self.of_others.values(), counts, fetched, strict=True):
+            counter.add_(new - old)
+
+
+def _is_shared(state: dict[str, Any]) -> bool:
+    """To share one view is to share the whole block, so the moments decide too."""
+    tensors = (x for key, x in state.items() if torch.is_tensor(x) and key not in ("ema", "master"))
+    return all(tensor.is_cpu and tensor.is_shared() for tensor in tensors)

@@ -1,0 +1,61 @@
+"""Answers that depend on who asks, where frameworks read a signal otherwise than torch does."""
+
+import math
+import sys
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from optgraph.runtime.report import StepReport
+from optgraph.runtime.state import GRAD_SCALE
+
+REJECTED = StepReport(False, None, None)
+
+
+class TakesScale:
+    """`_step_supports_amp_scaling`: true for GradScaler, which then leaves the unscaling to us.
+
+    To Lightning it would mean that gradients cannot be unscaled first, and so not clipped.
+    accelerate learns of an overflow only by `step` not being called, and else goes on with its
+    scheduler. Both get the answer of torch's default optimizers.
+    """
+
+    def __get__(self, optimizer: Any, owner: Any = None) -> bool:
+        asker = sys._getframe(1)
+        if optimizer is None or _module_of(asker) != "torch.amp.grad_scaler":
+            return False
+        # GradScaler refuses to unscale float16 gradients itself.
+        if _module_of(asker.f_back) != "accelerate.optimizer" or any(
+            parameter.dtype == torch.float16 for parameter in optimizer._parameters()
+        ):
+            return True
+        optimizer._report = REJECTED  # unless `step` is called
+        return False
+
+
+def is_placing_state(asker: FrameType) -> bool:
+    """accelerate saves and loads the state to move it, before it shards the model."""
+    return _module_of(asker) == "accelerate.optimizer" and asker.f_code.co_name == "__init__"
+
+
+def loss_scale(optimizer: Any, grads: Iterable[Any]) -> float:
+    """What GradScaler has left for the step to divide by. NaN if it has rejected the step."""
+    scale, found_inf = vars(optimizer).get("grad_scale"), vars(optimizer).get("found_inf")
+    if found_inf is not None and found_inf:
+        return math.nan
+    scale = 1.0 if scale is None else float(scale)
+    if GRAD_SCALE.low <= scale <= GRAD_SCALE.high:
+        return scale
+    if not 0 < scale < math.inf:
+        return math.nan
+    # The step's one float32 factor would lose digits, so unscale as GradScaler does for torch.
+    for grad in grads:
+        if grad is not None:
+            grad.detach().div_(scale)
+    return 1.0
+
+
+def _module_of(frame: FrameType | None) -> str | None:
+    return frame.f_globals.get("__name__") if frame else None

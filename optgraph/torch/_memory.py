@@ -1,0 +1,80 @@
+"""Where an optimizer's tensors lie, looked up afresh at each step and without holding any."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from optgraph.dtypes import Array
+from optgraph.runtime.arrays import as_array, is_writable
+from optgraph.runtime.locator import Locator, storage_sizes, torch_exporter
+from optgraph.torch._tensors import PLAIN, plain
+
+
+def native_target(target: str | None) -> str | None:
+    """What a `Locator` needs to find torch's tensors: None, for Python, with an older torch."""
+    return target if torch_exporter() else None
+
+
+class Memory:
+    """Takes lists of tensors in a fixed order: those in `layouts`, then the step counters."""
+
+    def __init__(
+        self, layouts: Mapping[str, Array], tensors: Sequence[Any], target: str | None
+    ) -> None:
+        self._names, self._count = list(layouts), len(layouts)
+        self._are_plain = all(type(tensor) in PLAIN for tensor in tensors)
+        parts = list(map(plain, tensors))
+        counter = [as_array(part, "a step counter") for part in parts[self._count :][:1]]
+        likes = [*layouts.values(), *counter * (len(parts) - self._count)]
+        self._keys = list(range(len(likes)))
+        expected = [(key, x, x.dtype.name) for key, x in zip(self._keys, likes, strict=True)]
+        self._locator = Locator(native_target(target), expected, np.zeros((0, 2), np.int64))
+        self._bytes = np.array([like.nbytes for like in layouts.values()], np.int64)
+        # These have no address, and so are known by their shapes.
+        self._empty = {n: parts[n].shape for n, like in enumerate(likes) if not like.size}
+        self._addresses = np.array([x.data_ptr() if x.numel() else 0 for x in parts], np.int64)
+        self._packed, self._sizes = self._addresses.tobytes(), storage_sizes(parts[: self._count])
+
+    def changes(self, tensors: list[Any]) -> dict[str, int] | None:
+        """The new addresses of those that have moved, or None if more than that has changed."""
+        parts = tensors if self._are_plain else list(map(plain, tensors))
+        given = dict(zip(self._keys, parts, strict=True))
+        for key, shape in self._empty.items():
+            if given.pop(key).shape != shape:
+                return None
+        is_there = self._locator.lie_at(given, self._packed)
+        sizes = storage_sizes(parts[: self._count])
+        if is_there and sizes == self._sizes:
+            return {}
+
+        if self._locator.locate(given) != len(given):
+            return None
+        addresses = self._locator.addresses.copy()
+        moved = np.flatnonzero(addresses != self._addresses).tolist()
+        starts, ends = self._spans(addresses).T
+        if (
+            np.count_nonzero(addresses) < len(given)
+            or max(moved, default=0) >= self._count
+            or (starts[1:] < ends[:-1]).any()
+            or not all(may_write(parts[index]) for index in moved)
+        ):
+            return None
+        self._addresses, self._packed, self._sizes = addresses, addresses.tobytes(), sizes
+        return {self._names[index]: int(addresses[index]) for index in moved}
+
+    @property
+    def spans(self) -> Array:
+        return self._spans(self._addresses)
+
+    def _spans(self, addresses: Array) -> Array:
+        starts = addresses[: self._count]
+        spans = np.stack([starts, starts + self._bytes], 1)[self._bytes > 0]
+        return spans[np.argsort(spans[:, 0])]
+
+
+def may_write(part: Any) -> bool:
+    """torch's own memory always is. A mapped file's may not be."""
+    storage = torch.Tensor.untyped_storage(part)
+    return bool(storage.resizable()) or is_writable(as_array(part.detach().resolve_neg(), ""))

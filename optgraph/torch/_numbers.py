@@ -1,0 +1,70 @@
+"""The numbers of a parameter group, which may be of any type and change at any time."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from optgraph.errors import OptgraphError, brief
+from optgraph.manifest import values
+
+_BETAS = {"beta1": 0, "beta2": 1}
+# torch allows more of these than a manifest does.
+_RANGES: dict[str, Any] = values.RANGES | {
+    "momentum": values.NOT_NEGATIVE,
+    "dampening": values.number,
+}
+_KEYS = ("lr", "eps", "weight_decay", "momentum", "dampening")
+
+
+def make_plain(group: dict[str, Any]) -> None:
+    """So that a `state_dict` holds no objects of a configuration library, and loads safely.
+
+    Tensors and arrays stay, since their owners change them in place.
+    """
+
+    def plain(key: str, value: Any) -> Any:
+        number = checked(key, value, _RANGES[key])
+        return value if isinstance(value, torch.Tensor | np.ndarray) else number
+
+    group |= {key: plain(key, group[key]) for key in _KEYS if key in group}
+    if "betas" in group:
+        group["betas"] = tuple(map(plain, _BETAS, pair_of(group["betas"])))
+    group |= {key: bool(value) for key, value in group.items() if isinstance(value, np.bool_)}
+
+
+def pair_of(betas: Any) -> tuple[Any, Any]:
+    try:
+        first, second = betas
+    except (TypeError, ValueError):
+        raise OptgraphError(f"betas: expected two numbers, got {brief(betas)}") from None
+    return first, second
+
+
+def read(group: Mapping[str, Any], keys: Sequence[str]) -> list[float]:
+    try:
+        given = [group[key] if key not in _BETAS else _beta(group, key) for key in keys]
+    except KeyError as error:
+        raise OptgraphError(f"a parameter group lacks {error}") from None
+    return [
+        value if type(value) is float else checked(key, value, values.number)
+        for key, value in zip(keys, given, strict=True)
+    ]
+
+
+def check(numbers: Mapping[str, float], is_custom: bool) -> None:
+    for key, value in numbers.items():
+        checked(key, value, values.number if is_custom and key != "lr" else _RANGES[key])
+
+
+def _beta(group: Mapping[str, Any], key: str) -> Any:
+    return pair_of(group["betas"])[_BETAS[key]] if "betas" in group else group[key]
+
+
+def checked(key: str, value: Any, allowed: Any) -> float:
+    try:
+        is_single = isinstance(value, np.ndarray) and value.size == 1
+        return float(allowed(value.item() if is_single else value))
+    except ValueError as error:
+        raise OptgraphError(f"{key}: {error}") from None

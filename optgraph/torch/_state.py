@@ -1,0 +1,235 @@
+"""Bring `optimizer.state` into line with the parameters as they are now.
+
+A parameter's state is in `state[parameter]`, as in torch. The rest is in one more dict, `shared`,
+under the graph's names.
+"""
+
+import warnings
+from collections.abc import Collection, Iterable, Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+
+from optgraph import contract, dtypes
+from optgraph.contract import split_name, tensor_name
+from optgraph.errors import OptgraphError, OptgraphWarning, brief, listing
+from optgraph.manifest.spec import CUSTOM_SLOT, Parameter, Spec, Tensor
+from optgraph.manifest.torch_names import ADAM_KEYS, match_names
+from optgraph.runtime.layout import overlaps
+from optgraph.torch import _tensors
+from optgraph.torch._describing import Description
+from optgraph.torch._tensors import is_sharded, local
+
+States: TypeAlias = MutableMapping[Any, dict[str, Any]]
+
+_KEYS = {"adam": ADAM_KEYS, "adamw": ADAM_KEYS, "sgd": {"m": "momentum_buffer"}}
+# These follow the weights, and so can start again from them.
+_COPIES = ("master", "ema")
+
+
+class MissingAttributeError(OptgraphError, AttributeError):
+    pass
+
+
+def key_of(spec: Spec, slot: str) -> str:
+    """A slot's name in `optimizer.state`, which is torch's own where torch has one."""
+    return _KEYS.get(spec.optimizer or "", {}).get(slot, slot.removeprefix(CUSTOM_SLOT))
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One tensor of state, and the dict that holds it."""
+
+    # With the graph's name, and the whole shape.
+    wanted: Tensor
+    home: dict[str, Any]
+    key: str
+    # The model's tensor that it belongs to, or a stand-in for one that only the optimizer keeps.
+    like: Any
+
+    @property
+    def kind(self) -> str:
+        return "" if self.wanted.name.startswith(CUSTOM_SLOT) else split_name(self.wanted.name)[0]
+
+    @property
+    def owner(self) -> str:
+        return split_name(self.wanted.name)[1]
+
+    @property
+    def tensor(self) -> Any:
+        return self.home.get(self.key)
+
+    @property
+    def label(self) -> str:
+        return f"the {self.key.partition('/')[0]} of {self.owner!r}"
+
+    @property
+    def part(self) -> Tensor:
+        """What this rank holds of it."""
+        rows = self.wanted.shape[: len(self.wanted.shape) - self.like.ndim]
+        return Tensor(self.wanted.name, (*rows, *local(self.like).shape), self.wanted.dtype)
+
+
+def slots_of(description: Description, states: States, shared: dict[str, Any]) -> list[Slot]:
+    """Kind by kind, the order in which a sweep walks through memory."""
+    spec, tensors, slots = description.spec, description.tensors, []
+    homes = {p.name: states.setdefault(tensors[p.name], {}) for p in description.trained}
+    for wanted in contract.state_tensors(spec):
+        kind, owner = split_name(wanted.name)
+        if wanted.name.startswith(("param/", "running/")) and owner in tensors:
+            continue
+        like = tensors.get(owner)
+        if like is None:
+            like = torch.empty(wanted.shape, device=description.device)
+        home, key = (homes[owner], key_of(spec, kind)) if owner in homes else (shared, wanted.name)
+        slots.append(Slot(wanted, home, key, like))
+    return sorted(slots, key=lambda slot: split_name(slot.wanted.name)[0])
+
+
+def check(
+    description: Description, states: States, shared: dict[str, Any]
+) -> tuple[list[Slot], list[Slot]]:
+    """Refuse a state that cannot go on. Returns the slots that stay, and those to be made."""
+    spec, tensors = description.spec, description.tensors
+    steps = {p.name: _steps(spec, p, states.get(tensors[p.name], {})) for p in description.trained}
+    for name, like in contract.counters(spec).items():
+        if name in shared and torch.as_tensor(shared[name]).shape != like.shape:
+            raise OptgraphError(f"the state's {name} is not for this manifest's running states")
+    slots = slots_of(description, states, shared)
+    _rename_strays(slots, shared)
+    kept, fresh = [], []
+    for slot in slots:
+        tensor, has_stepped = slot.tensor, steps.get(slot.owner, 0) > 0
+        if tensor is None:
+            fresh.append(slot)
+        elif not isinstance(tensor, torch.Tensor):
+            raise MissingAttributeError(f"{slot.label} is {brief(tensor)}, not a tensor")
+        elif problem := _misfit(slot):
+            if slot.kind == "running" or (has_stepped and slot.kind not in _COPIES):
+                raise OptgraphError(
+                    f"{slot.label} {problem}; if the parameter was resized, resize its state "
+                    "too, or delete optimizer.state[parameter] to start it afresh"
+                )
+            fresh.append(slot)
+        else:
+            kept.append(slot)
+    return kept, fresh
+
+
+def complete(description: Description, states: States, shared: dict[str, Any]) -> None:
+    """Make what is missing. Tensors that are there stay as they are, offloaded ones too."""
+    spec, tensors = description.spec, description.tensors
+    fresh = check(description, states, shared)[1]
+    resized = [x.owner for x in fresh if x.kind == "ema" and x.tensor is not None]
+    if resized and _averages(shared):
+        warn(f"{listing(resized)} changed shape, so the average restarts from the weights")
+    initial = {running.name: running.initial for running in spec.running}
+    with torch.inference_mode(False), torch.no_grad():
+        made = _tensors.zeros([slot.part for slot in fresh], [slot.like for slot in fresh])
+        for slot, tensor in zip(fresh, made, strict=True):
+            if slot.owner not in tensors:
+                tensor.fill_(initial[slot.owner])
+            elif slot.kind == "master" or (slot.kind == "ema" and _averages(shared)):
+                _tensors.require_memory(slot.like, f"the parameter {slot.owner!r}")
+                local(tensor).copy_(local(slot.like))
+        for parameter in description.trained:
+            _settle_counter(spec, parameter, states[tensors[parameter.name]])
+        for slot, tensor in zip(fresh, made, strict=True):
+            slot.home[slot.key] = tensor
+        for name, zeros in contract.counters(spec).items():
+            if name != "count/steps":
+                shared.setdefault(name, torch.from_numpy(zeros))
+
+
+def fit(description: Description, slots: Iterable[Slot], foreign: Collection[int] = ()) -> None:
+    """Replace, one at a time, each tensor that a kernel cannot use or whose `id` is `foreign`."""
+    slots = list(slots)
+    spans = {slot.wanted.name: _tensors.span(slot.tensor) for slot in slots}
+    spans |= {
+        tensor_name("param", p.name): _tensors.span(description.tensors[p.name])
+        for p in description.spec.parameters
+    }
+    for slot in slots:
+        _tensors.require_memory(slot.tensor, slot.label)
+    entangled = {name for pair in overlaps(spans) for name in pair}
+    with torch.inference_mode(False), torch.no_grad():
+        for slot in slots:
+            old, like = local(slot.tensor), local(slot.like)
+            is_alike = (dtypes.name_of(old), old.device) == (slot.wanted.dtype, like.device)
+            is_own = id(slot.tensor) not in foreign and slot.wanted.name not in entangled
+            if not (is_own and is_alike and _tensors.is_dense(old, like)):
+                part = _tensors.empty(slot.part, like).copy_(old)
+                slot.home[slot.key] = _tensors.sharded_like(part, slot.like)
+
+
+def drop_strays(description: Description, slots: Iterable[Slot], shared: dict[str, Any]) -> None:
+    """Loaded averages wait for `include_buffers` until the next step."""
+    strays = _strays(slots, shared) if description.spec.ema else []
+    if lost := [split_name(key)[1] for key in strays if key.startswith(("ema/", "running/"))]:
+        warn(
+            f"the state has averages of {listing(lost)}, which are dropped; to keep a model's "
+            "buffers averaged, call ema.include_buffers(model) before the first step"
+        )
+    for key in strays:
+        del shared[key]
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, OptgraphWarning, stacklevel=2)
+
+
+def _averages(shared: Mapping[str, Any]) -> bool:
+    return bool(shared.get("count/ema", 0))
+
+
+def _misfit(slot: Slot) -> str | None:
+    if tuple(slot.tensor.shape) != slot.wanted.shape:
+        return f"has the shape {list(slot.tensor.shape)}, expected {list(slot.wanted.shape)}"
+    if tuple(local(slot.tensor).shape) != slot.part.shape or (
+        is_sharded(slot.tensor) != is_sharded(slot.like)
+    ):
+        return "is not sharded as its parameter is"
+    return None
+
+
+def _steps(spec: Spec, parameter: Parameter, state: Mapping[str, Any]) -> int:
+    """Refuses a moment that would restart from zero at a late step, and give huge updates."""
+    if spec.optimizer == "sgd":
+        # torch's SGD counts no steps. Its first is the one that makes the buffer, however late.
+        has_buffer = state.get("momentum_buffer") is not None
+        return int(state.get("step", has_buffer)) * (has_buffer or "m" not in parameter.slots)
+    keys = [key_of(spec, slot) for slot in parameter.slots if slot not in (*_COPIES, "vmax")]
+    steps = int(state.get("step", 0))
+    lacking = [key for key in (*keys, "step") if state.get(key) is None]
+    if lacking and (steps or set(keys) - set(lacking)):
+        raise OptgraphError(
+            f"the state of {parameter.name!r} lacks {listing(lacking)}; "
+            "is it another kind of optimizer's?"
+        )
+    return steps
+
+
+def _settle_counter(spec: Spec, parameter: Parameter, state: dict[str, Any]) -> None:
+    steps = _steps(spec, parameter, state)
+    if not torch.is_tensor(state.get("step")) or int(state["step"]) != steps:
+        state["step"] = torch.tensor(steps, device="cpu")
+    if spec.optimizer == "sgd" and "m" not in parameter.slots and not steps:
+        state.pop("momentum_buffer", None)  # never filled, though steps will now be counted
+    if "master" not in parameter.slots and CUSTOM_SLOT + "master" not in parameter.slots:
+        state.pop("master", None)
+
+
+def _strays(slots: Iterable[Slot], shared: Mapping[str, Any]) -> list[str]:
+    wanted = {slot.key for slot in slots if slot.home is shared}
+    return [key for key in shared if contract.is_tensor(key) and key not in wanted]
+
+
+def _rename_strays(slots: list[Slot], shared: dict[str, Any]) -> None:
+    """They were saved under another wrapper's names."""
+    strays = _strays(slots, shared)
+    lacking = {slot.owner for slot in slots if slot.home is shared and slot.tensor is None}
+    owners = match_names({split_name(key)[1] for key in strays}, lacking)
+    for key in strays:
+        if new := owners.get(old := split_name(key)[1]):
+            shared[key.removesuffix(old) + new] = shared.pop(key)

@@ -1,0 +1,114 @@
+"""Put the average in the place of a model's tensors for a while."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from optgraph.errors import OptgraphError, listing
+from optgraph.guest import uninterrupted
+from optgraph.runtime import swap
+from optgraph.torch._tensors import has_values, local, require_memory
+
+_CASTS = (torch.float16, torch.bfloat16, torch.float32)
+
+
+class Swap:
+    """Blocks may nest or overlap; the weights return when the last one ends."""
+
+    def __init__(self) -> None:
+        self._blocks: set[object] = set()
+        self._originals: dict[str, Any] = {}
+        self._bystanders: dict[str, Any] = {}
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self._blocks)
+
+    def refuse(self, action: str) -> None:
+        if self._blocks:
+            raise swap.refusal(action)
+
+    @contextlib.contextmanager
+    def applied(
+        self,
+        lock: AbstractContextManager[Any],
+        averages: Callable[[], Mapping[str, Any]],
+        tensors: Callable[[], Mapping[str, Any]],
+    ) -> Iterator[None]:
+        """`tensors` gives all of the model's as they are now, since a cast replaces buffers."""
+        block = object()
+        try:
+            with lock:
+                if self._blocks:
+                    self._blocks.add(block)
+                else:
+                    self._enter(block, averages(), tensors())
+            yield
+        finally:
+            with uninterrupted(), lock:
+                was_last = self._blocks == {block}
+                self._blocks.discard(block)
+                if was_last:
+                    self._restore(tensors())
+
+    def _enter(self, block: object, averages: Mapping[str, Any], model: Mapping[str, Any]) -> None:
+        for name, average in averages.items():
+            require_memory(average, f"the average of {name!r}")
+            require_memory(model[name], f"the parameter {name!r}")
+        originals = {name: local(model[name]).detach().clone() for name in averages}
+        others = (name for name, x in model.items() if name not in averages and has_values(x))
+        with uninterrupted():
+            self._blocks.add(block)
+            self._originals = originals
+            self._bystanders = {name: local(model[name]).detach() for name in others}
+            for name, average in averages.items():
+                _write(model[name], local(average))
+
+    def _restore(self, model: Mapping[str, Any]) -> None:
+        originals, bystanders, lost = self._originals, self._bystanders, {}
+        self._originals, self._bystanders = {}, {}
+        for name, original in originals.items():
+            if _has_room(model.get(name), original):
+                _write(model[name], original)
+            else:
+                lost[name] = original
+        for name, old in bystanders.items():
+            if _has_room(model.get(name), old) and _was_rounded(local(model[name]), old):
+                _write(model[name], old)
+        if lost:
+            error = OptgraphError(
+                f"{listing(list(lost))} changed shape or lost their memory inside ema.applied(), "
+                "and so may still hold the average; this error's `weights` has their own values"
+            )
+            vars(error)["weights"] = lost
+            raise error
+
+
+def _has_room(tensor: Any, values: Any) -> bool:
+    try:
+        if tensor is None or local(tensor).shape != values.shape:
+            return False
+        require_memory(tensor, "")
+    except (OptgraphError, RuntimeError):
+        return False
+    return True
+
+
+def _was_rounded(now: Any, old: Any) -> bool:
+    """By a cast there and back, as for an evaluation in 16 bits. Any other change stays."""
+    if now.data_ptr() == old.data_ptr() or now.dtype != old.dtype or not _has_room(old, old):
+        return False
+    casts = (old.to(dtype).to(now.device, now.dtype) for dtype in _CASTS)
+    return old.is_floating_point() and any(torch.equal(now, cast) for cast in casts)
+
+
+def _write(tensor: Any, values: Any) -> None:
+    part = local(tensor)
+    # An expanded buffer is written once.
+    once = tuple(slice(None if stride else 1) for stride in part.stride())
+    with torch.inference_mode():
+        part.detach()[once].copy_(values[once])
+    torch.autograd.graph.increment_version(tensor)
