@@ -92,7 +92,8 @@ def reference_step(spec: Spec, state: Mapping[str, Array], given: Mapping[str, A
 def _mean(rows: Array) -> Array:
     """Also of finite rows whose sum is not."""
     mean, scaled = rows.mean(0), (rows / 2.0**32).mean(0)
-    return np.where(np.isfinite(mean), mean, scaled * 2.0**32)
+    result: Array = np.where(np.isfinite(mean), mean, scaled * 2.0**32)
+    return result
 
 
 def _value(kind: str, name: str, state: Mapping[str, Array]) -> Array:

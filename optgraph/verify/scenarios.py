@@ -28,6 +28,7 @@ class Scenario:
     # The size of the weights at a restart: small, so that a step's change is not lost in them.
     weights: float = 0.01
     moved: str | None = None
+    huge_statistics: bool = False
 
 
 def scenarios(interface: Interface) -> Iterator[Scenario]:
@@ -59,6 +60,8 @@ def more_scenarios(interface: Interface) -> Iterator[Scenario]:
         yield Scenario(
             "other hyperparameters", 0.1 ** (count % 3), count, other_hyperparameters=True
         )
+    if interface.running:
+        yield Scenario("statistics whose sum overflows", restart=True, huge_statistics=True)
 
 
 class Run:
@@ -85,6 +88,9 @@ class Run:
             values = self._normal((*replicas, *tensor.shape), tensor.dtype, scenario.scale)
             if slot == "grad" and owner in self._leaning:
                 values[...] = np.copysign(values, self._leaning[owner] * feeds[f"param/{owner}"])
+            if slot == "stat" and scenario.huge_statistics:
+                huge = 0.6 * float(LIMITS[tensor.dtype].min)
+                values = np.full((2, *tensor.shape), huge, values.dtype)
             feeds[tensor.name] = values
         victims = [feeds[tensor.name] for tensor in given if tensor.size]
         if scenario.poison is not None and victims:

@@ -173,9 +173,9 @@ def test_a_mask_beyond_the_averages_range_is_infinite_as_in_torchs_cast(backend)
 @pytest.mark.parametrize("stored", ["float32", "bfloat16"])
 def test_an_infinity_stays_in_the_average(backend, stored):
     p, state = one_tensor(BEFORE, backend, ema={"decay": 0.9}, precision={"ema": stored})
-    state.ema.update()
+    state.step()
     p[...] = GIVEN
-    state.ema.update()
+    state.step()
     assert_same(state.ema.get_params()["p"], AFTER)
 
 
