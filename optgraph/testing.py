@@ -10,8 +10,9 @@ def assert_equivalent(
 ) -> None:
     """Fail, with the cause and a counterexample, unless two steps mean the same.
 
-    Each is a manifest (a path or a dict), a compiled folder, an `.onnx` file, a `Program` or an
-    `onnx.ModelProto`. A step that cannot be checked raises `OptgraphError`.
+    Each is a manifest (a path or a dict), a compiled folder, an `.onnx` file, a `Program`, an
+    `onnx.ModelProto` or an optimizer of `optgraph.torch`. A step that cannot be checked raises
+    `OptgraphError`.
 
     Args:
         require_proof: Also fail if the steps merely agree on every case that was tried.

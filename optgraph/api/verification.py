@@ -39,6 +39,7 @@ def compare_steps(a: Step, b: Step, seed: int = 0, seconds: float = PROOF_SECOND
 def _interface(step: Step, label: str) -> Interface:
     if isinstance(step, onnx.ModelProto):
         return Interface(step, label)
+    step = getattr(step, "program", step)  # of a PyTorch optimizer
     if isinstance(step, Program):
         return Interface(step.model, label)
     if isinstance(step, Mapping):

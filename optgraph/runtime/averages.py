@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from optgraph import dtypes
@@ -107,6 +108,12 @@ def export_weights(path: Any, weights: Mapping[str, Array], dtype: Any) -> None:
         for tensor in tensors:
             for piece in tensor_file.pieces(np.asarray(weights[tensor.name])):
                 rounded = piece.astype(tensor.dtype, copy=False)
-                if rounded is not piece and (np.isinf(rounded) & np.isfinite(piece)).any():
+                if rounded is not piece and _overflows(piece, rounded):
                     raise OptgraphError(f"{tensor.name!r} has values too large for {tensor.dtype}")
                 file.write(tensor_file.raw(rounded).data)
+
+
+def _overflows(values: Array, rounded: Array) -> bool:
+    """A mask of the lowest number may become one of -inf, as it does in torch."""
+    lost = values[np.isinf(rounded) & np.isfinite(values)]
+    return bool((lost != ml_dtypes.finfo(values.dtype).min).any())

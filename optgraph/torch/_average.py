@@ -59,7 +59,7 @@ class Average:
                 # Two models' buffers may have one name.
                 known[f"{name} ({len(known)})" if name in known else name] = home
         if set(map(id, optimizer._parameters())) <= set(map(id, model.parameters())):
-            optimizer._settings.setdefault("model", model)
+            optimizer._settings.setdefault("model", _export.unwrap(model))
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -73,7 +73,7 @@ class Average:
 
         def model() -> dict[str, Any]:
             # A parameter keeps its identity, and a buffer its place.
-            whole = optimizer._settings.get("model") or torch.nn.Module()
+            whole = optimizer._settings.get("model", torch.nn.Module())
             buffers = optimizer._averaged_buffers()
             included = set(map(id, buffers.values()))
             found = {
@@ -149,6 +149,15 @@ class Average:
             else:
                 weights = _export.of_model(model, by_id)
             averages.export_weights(path, _export.as_arrays(weights), dtype)
+
+    def _beside_weights(self) -> dict[int, tuple[Any, Any]]:
+        """By each tensor's `id`: its own values, even inside `applied()`, and its average."""
+        description, originals = self._described(), self._optimizer._swap.originals
+        tensors = description.tensors
+        return {
+            id(tensors[name]): (originals.get(name, tensors[name]).detach(), average.detach())
+            for name, average in self._averages(description).items()
+        }
 
     def _described(self) -> Description:
         description: Description | None = self._optimizer._completed()

@@ -15,11 +15,10 @@ import torch
 
 from optgraph import contract
 from optgraph.api.hosting import backends_for, with_room
-from optgraph.api.program import thread_count
 from optgraph.contract import split_name, tensor_name
 from optgraph.dtypes import Array
 from optgraph.errors import OptgraphError
-from optgraph.guest import uninterrupted
+from optgraph.guest import available_cores, uninterrupted
 from optgraph.manifest.spec import Spec, Tensor
 from optgraph.runtime import layout
 from optgraph.runtime.arrays import as_array, view_like
@@ -183,7 +182,7 @@ class Binding:
         arrays = layouts | {x.name: device.wrap(np.empty(x.shape, x.dtype)) for x in spare}
         arrays |= {name: as_array(x, name, device) for name, x in self._counters.tensors.items()}
         arrays |= contract.options(spec) | contract.reports(spec)
-        backend = backends(arrays, thread_count(None))
+        backend = backends(arrays, available_cores())
         if isinstance(backend, CpuBackend):
             backend.borrow(torch_team())
         return Stepper(spec, arrays, device, backend)

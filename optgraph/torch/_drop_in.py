@@ -17,6 +17,8 @@ from optgraph.torch._describing import Description, describe
 from optgraph.torch._tensors import has_values, needs_state
 
 _NOT_FOR_GROUPS = ("max_grad_norm", "ema_decay", "skip_nonfinite")
+# No finite norm exceeds this, so with it the norm is only reported.
+NO_LIMIT = sys.float_info.max
 
 
 def _resolved(manifest: dict[str, Any], dtype: str = "float32") -> Spec:
@@ -46,8 +48,7 @@ class _DropIn(Base):
     ) -> None:
         settings: dict[str, Any] = {"optimizer": self._KIND}
         if max_grad_norm is not None:
-            # No finite norm exceeds this, so it is only reported.
-            limit = sys.float_info.max if max_grad_norm == math.inf else max_grad_norm
+            limit = NO_LIMIT if max_grad_norm == math.inf else max_grad_norm
             settings["clip"] = {"norm": _numbers.checked("max_grad_norm", limit, values.number)}
         if ema_decay is not None:
             settings["ema"] = {"decay": _numbers.checked("ema_decay", ema_decay, values.number)}

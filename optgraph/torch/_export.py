@@ -51,7 +51,8 @@ def of_optimizer(
 ) -> dict[str, Any]:
     """The optimizer's `tensors` and their model's buffers. The parameters that it was given
     names for are `named`."""
-    model = _named_by(named) or model if named else model
+    if named and (source := _named_by(named)) is not None:
+        model = source
     if model is None and not named:
         raise OptgraphError(
             "the optimizer was given no names, so no model could load the file; say "

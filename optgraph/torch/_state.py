@@ -138,8 +138,8 @@ def complete(description: Description, states: States, shared: dict[str, Any]) -
         for slot, tensor in zip(fresh, made, strict=True):
             slot.home[slot.key] = tensor
         for name, zeros in contract.counters(spec).items():
-            if name != "count/steps":
-                shared.setdefault(name, torch.from_numpy(zeros))
+            if name != "count/steps" and not torch.is_tensor(shared.get(name)):
+                shared[name] = torch.tensor(shared.get(name, zeros), device="cpu")
 
 
 def fit(description: Description, slots: Iterable[Slot], foreign: Collection[int] = ()) -> None:

@@ -20,7 +20,8 @@ class Swap:
 
     def __init__(self) -> None:
         self._blocks: set[object] = set()
-        self._originals: dict[str, Any] = {}
+        #: The tensors' own values while the average stands in.
+        self.originals: dict[str, Any] = {}
         self._bystanders: dict[str, Any] = {}
 
     @property
@@ -62,14 +63,14 @@ class Swap:
         others = (name for name, x in model.items() if name not in averages and has_values(x))
         with uninterrupted():
             self._blocks.add(block)
-            self._originals = originals
+            self.originals = originals
             self._bystanders = {name: local(model[name]).detach() for name in others}
             for name, average in averages.items():
                 _write(model[name], local(average))
 
     def _restore(self, model: Mapping[str, Any]) -> None:
-        originals, bystanders, lost = self._originals, self._bystanders, {}
-        self._originals, self._bystanders = {}, {}
+        originals, bystanders, lost = self.originals, self._bystanders, {}
+        self.originals, self._bystanders = {}, {}
         for name, original in originals.items():
             if _has_room(model.get(name), original):
                 _write(model[name], original)

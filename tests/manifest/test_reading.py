@@ -4,9 +4,12 @@ import json
 import textwrap
 
 import pytest
+from ruamel.yaml import YAML
 
 from optgraph import OptgraphError, OptgraphWarning
+from optgraph.manifest.document import from_file
 from optgraph.manifest.resolve import read_manifest
+from tests.support import ROOT
 
 PLAIN = """\
 parameters:
@@ -329,3 +332,8 @@ def test_a_dict_that_holds_itself():
 def test_what_is_not_a_manifest(source):
     with pytest.raises(OptgraphError):
         read_manifest(source)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("[et]*/**/*.yaml")), ids=lambda path: path.name)
+def test_the_samples_read_as_another_parser_of_yaml_1_2_reads_them(path):
+    assert from_file(path).content == YAML(typ="base", pure=True).load(path)

@@ -3,6 +3,13 @@ from torch import nn
 
 from tests.support import assert_close
 
+WRAPPERS = {
+    "plain": lambda model: model,
+    "compiled": torch.compile,
+    "parallel": nn.DataParallel,
+    "both": lambda model: torch.compile(nn.DataParallel(model)),
+}
+
 
 def network(dtype=torch.float32):
     torch.manual_seed(0)
@@ -41,3 +48,27 @@ def assert_models_close(a, b):
 
 def assert_models_equal(a, b):
     assert all(map(torch.equal, a.state_dict().values(), b.state_dict().values()))
+
+
+def tiny_gpt():
+    import transformers  # slow, and most tests have no need of it
+
+    torch.manual_seed(0)
+    sizes = {"n_layer": 1, "n_embd": 16, "n_head": 2, "vocab_size": 32, "n_positions": 8}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    return transformers.GPT2LMHeadModel(config)
+
+
+class Average:
+    """An EMA of a model's parameters in plain torch."""
+
+    def __init__(self, model, decay):
+        self.model, self.decay, self.values = model, decay, {}
+
+    def update(self):
+        for name, p in self.model.named_parameters(remove_duplicate=False):
+            new = p.detach().clone()
+            self.values[name] = self.values.get(name, new).lerp(new, 1 - self.decay)
+
+    def state_dict(self):
+        return dict(self.model.state_dict()) | self.values

@@ -13,11 +13,11 @@ from tests.support import ROOT, assert_close
 from tests.torch_optimizer import ranks
 
 
-def torchrun(count, folder, *jobs):
+def torchrun(count, folder, *jobs, script=ranks.__file__):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={port}", ranks.__file__, folder, *jobs]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}", script, folder, *jobs]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     return subprocess.run(
         command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=400
@@ -63,3 +63,8 @@ def test_all_ranks_follow_one_process_and_skip_together(results, rule, jobs, sum
             # that sums.
             each = 1 + (rule == "lstm") + (0 if kind.startswith("ddp") else sums)
             assert all_reduces == len(own_reports) * each
+
+
+def test_accelerates_fsdp2_matches_torch_resumes_exactly_and_yields_its_average(tmp_path):
+    result = torchrun(2, tmp_path, script=ROOT / "tests/torch_optimizer/accelerated.py")
+    assert result.returncode == 0 and result.stdout.count("agreed") == 4, result.stderr

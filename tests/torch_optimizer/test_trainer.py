@@ -1,45 +1,170 @@
-import numpy as np
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+"""Real runs of transformers' Trainer, beside the same runs with torch's optimizer."""
 
-import optgraph.torch
+import numpy as np
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
+
+from optgraph import OptgraphError, OptgraphWarning
+from optgraph.torch import AdamW, Optimizer
+from optgraph.torch.transformers import OptgraphCallback
+from tests.torch_optimizer.models import Average, assert_models_equal, tiny_gpt
 
 MODEL = "distilbert/distilgpt2"
+ROWS = torch.randint(32, (12, 8), generator=torch.Generator().manual_seed(0))
+# A larger eps keeps rounding from deciding the steps of weights whose true gradient is 0.
+SETTINGS = {"lr": 0.01, "eps": 1e-4}
+OURS = SETTINGS | {"max_grad_norm": 0.5, "ema_decay": 0.5}
 
 
-def losses(library, folder, resume=None):
-    dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0)
-    model = AutoModelForCausalLM.from_pretrained(MODEL, n_layer=2, **dropout)
+def made(model, folder, optimizer, rows=ROWS, **options):
+    usual = {"max_steps": 6, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
+    usual |= {"weight_decay": 0.1, "logging_steps": 1, "save_steps": 3, "eval_steps": 3}
+    quiet = {"report_to": [], "use_cpu": True, "disable_tqdm": True}
+    data = [{"input_ids": row, "labels": row} for row in rows]
+    is_class = isinstance(optimizer, tuple)
+    return Trainer(
+        model,
+        TrainingArguments(folder, **usual | quiet | options),
+        train_dataset=data,
+        eval_dataset={"first": data[:2], "second": data[2:4]},
+        **{"optimizer_cls_and_kwargs": optimizer}
+        if is_class
+        else {"optimizers": (optimizer, None)},
+    )
+
+
+def with_callback(*arguments, **options):
+    trainer = made(*arguments, **options)
+    trainer.add_callback(OptgraphCallback(trainer))
+    return trainer
+
+
+def logged(trainer, key):
+    return [entry[key] for entry in trainer.state.log_history if key in entry]
+
+
+class Averaging(TrainerCallback):
+    def __init__(self, model):
+        self.average = Average(model, 0.5)
+
+    def on_optimizer_step(self, *_, **__):
+        self.average.update()
+
+
+def test_a_pretrained_model_follows_the_stock_run_and_resumes_without_the_callback(tmp_path):
     texts = [f"The {n} keepers of the light counted {n} ships" for n in ("two", "six", "ten")]
     rows = [torch.tensor(ids) for ids in AutoTokenizer.from_pretrained(MODEL)(texts)["input_ids"]]
-    arguments = TrainingArguments(
-        folder,
-        max_steps=6,
-        per_device_train_batch_size=1,
-        gradient_accumulation_steps=2,
-        weight_decay=0.1,
-        logging_steps=1,
-        save_steps=3 if library is optgraph.torch and not resume else 100,
-        save_strategy="steps" if library is optgraph.torch and not resume else "no",
-        report_to=[],
-        use_cpu=True,
-        disable_tqdm=True,
-    )
-    trainer = Trainer(
-        model,
-        arguments,
-        train_dataset=[{"input_ids": row, "labels": row} for row in rows * 4],
-        optimizer_cls_and_kwargs=(library.AdamW, {"lr": 2e-4}),
-    )
-    trainer.train(resume_from_checkpoint=resume)
-    assert type(trainer.optimizer.optimizer) is library.AdamW
-    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
+    def losses(kind, saving="no", resume=None):
+        dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0)
+        model = AutoModelForCausalLM.from_pretrained(MODEL, n_layer=2, **dropout)
+        trainer = made(model, tmp_path, (kind, {"lr": 2e-4}), rows * 4, save_strategy=saving)
+        trainer.train(resume_from_checkpoint=resume)
+        assert type(trainer.optimizer.optimizer) is kind
+        return logged(trainer, "loss")
 
-def test_a_trainer_run_with_a_resume_follows_the_stock_run(tmp_path):
-    expected = losses(torch.optim, tmp_path)
-    whole = losses(optgraph.torch, tmp_path)
-    resumed = losses(optgraph.torch, tmp_path, resume=str(tmp_path / "checkpoint-3"))
+    expected, whole = losses(torch.optim.AdamW), losses(AdamW, "steps")
+    resumed = losses(AdamW, resume=str(tmp_path / "checkpoint-3"))
     assert len(expected) == 6 and expected[-1] < expected[0] / 2
     np.testing.assert_allclose(resumed, expected, rtol=1e-4)
     assert resumed == whole
+
+
+def lora():
+    config = peft.LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True, task_type="CAUSAL_LM")
+    return peft.get_peft_model(tiny_gpt(), config)
+
+
+def opened(folder):
+    if (folder / "adapter_config.json").exists():
+        assert all("lora_" in name for name in load_file(folder / "adapter_model.safetensors"))
+        return peft.PeftModel.from_pretrained(tiny_gpt(), folder)
+    return AutoModelForCausalLM.from_pretrained(folder)
+
+
+def loss_of(model, folder):
+    return made(model, folder, None).evaluate()["eval_second_loss"]
+
+
+@pytest.mark.parametrize("make", [tiny_gpt, lora])
+def test_a_run_matches_torch_resumes_exactly_and_yields_its_average(tmp_path, make):
+    theirs = (torch.optim.AdamW, SETTINGS)
+    stock = made(make(), tmp_path / "stock", theirs, max_grad_norm=0.5, eval_strategy="steps")
+    stock.add_callback(averaging := Averaging(stock.model))
+    stock.train()
+    assert min(logged(stock, "grad_norm")) > 0.5 or make is lora
+
+    def ours(folder, resume=None):
+        trainer = with_callback(make(), tmp_path / folder, (AdamW, OURS), eval_strategy="steps")
+        trainer.train(resume_from_checkpoint=resume)
+        trainer.save_model(tmp_path / folder / "final")
+        assert trainer.args.max_grad_norm == 1
+        return trainer, opened(tmp_path / folder / "final")
+
+    whole, average = ours("whole")
+    torch.testing.assert_close(whole.model.state_dict(), stock.model.state_dict())
+    torch.testing.assert_close(average.state_dict(), averaging.average.state_dict())
+    assert_models_equal(opened(tmp_path / "whole/checkpoint-6/ema/model"), average)
+    assert_models_equal(opened(tmp_path / "whole/checkpoint-6"), whole.model)
+    expected = pytest.approx(loss_of(average, tmp_path), rel=1e-6)
+    assert logged(whole, "eval_second_loss")[-1] == expected != loss_of(whole.model, tmp_path)
+    assert whole.evaluate()["eval_second_loss"] == expected
+
+    resumed, its_average = ours("resumed", str(tmp_path / "whole/checkpoint-3"))
+    assert_models_equal(resumed.model, whole.model)
+    assert_models_equal(its_average, average)
+
+    whole.model.load_state_dict(make().state_dict())
+    assert whole.evaluate()["eval_second_loss"] == pytest.approx(loss_of(make(), tmp_path))
+
+
+def test_the_trainers_clip_is_not_applied_as_well(tmp_path):
+    def trained(trainer):
+        trainer.train()
+        return trainer.model.state_dict()
+
+    loose = (AdamW, SETTINGS | {"max_grad_norm": 100.0})
+    unclipped = trained(made(tiny_gpt(), tmp_path, loose, max_grad_norm=0))
+    with pytest.warns(OptgraphWarning, match="max_grad_norm=0.01 is ignored"):
+        found = trained(with_callback(tiny_gpt(), tmp_path, loose, max_grad_norm=0.01))
+    torch.testing.assert_close(found, unclipped, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("make", [tiny_gpt, lora])
+def test_the_best_model_is_the_average_that_scored_best(tmp_path, make):
+    best = {"metric_for_best_model": "first_loss", "greater_is_better": True}
+    trainer = with_callback(
+        make(), tmp_path, (AdamW, OURS), eval_strategy="steps", load_best_model_at_end=True, **best
+    )
+    trainer.train()
+    assert trainer.state.best_global_step == 3
+    assert_models_equal(trainer.model, opened(tmp_path / "checkpoint-3/ema/model"))
+    assert trainer.evaluate()["eval_first_loss"] == trainer.state.best_metric
+
+
+def test_a_manifests_schedule_is_the_only_one_and_is_logged(tmp_path):
+    schedule = {"kind": "linear", "warmup_steps": 2, "total_steps": 6}
+    manifest = {"optimizer": {"kind": "adamw", "weight_decay": 0, **SETTINGS}, "schedule": schedule}
+    theirs = (torch.optim.AdamW, SETTINGS)
+    (stock := made(tiny_gpt(), tmp_path / "stock", theirs, warmup_steps=2, weight_decay=0)).train()
+    for resume in (None, str(tmp_path / "checkpoint-3")):
+        trainer = with_callback(model := tiny_gpt(), tmp_path, Optimizer(model, manifest))
+        trainer.train(resume_from_checkpoint=resume)
+        assert logged(trainer, "learning_rate") == pytest.approx(logged(stock, "learning_rate"))
+        torch.testing.assert_close(model.state_dict(), stock.model.state_dict())
+    with pytest.warns(OptgraphWarning, match="multiplies it again"):
+        made(model, tmp_path, Optimizer(model, manifest)).train()
+
+
+def test_another_optimizer_is_refused(tmp_path):
+    with pytest.raises(OptgraphError, match="optgraph.torch, not SGD"):
+        with_callback(tiny_gpt(), tmp_path, (torch.optim.SGD, {})).train()

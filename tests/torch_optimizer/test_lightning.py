@@ -1,0 +1,164 @@
+"""Real runs of Lightning, beside the same runs with torch's optimizer."""
+
+import lightning
+import pytest
+import pytorch_lightning
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins import MixedPrecision
+
+from optgraph import OptgraphWarning
+from optgraph.torch import AdamW, Optimizer
+from optgraph.torch.lightning import OptgraphCallback
+from tests.torch_optimizer.models import Average, assert_models_equal, loss_of, network
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"
+)
+
+SETTINGS = {"lr": 0.01, "eps": 1e-3}
+BATCHES, LIMIT, OVERFLOWING = [0, 1, 2], 0.1, 1
+
+
+class Steps:
+    def __init__(self, make=None):
+        super().__init__()
+        self.net, self.make = network(), make
+        self.average = Average(self, 0.5)
+
+    def configure_optimizers(self):
+        optimizer = self.make(self)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
+        return {"optimizer": optimizer, "lr_scheduler": scheduler}
+
+    def training_step(self, batch, _):
+        self.overflows = self.global_step == OVERFLOWING and self.trainer.scaler is not None
+        return loss_of(self.net, self.global_step) * (torch.inf if self.overflows else 1)
+
+    def on_train_batch_end(self, *_):
+        if not self.overflows:
+            self.average.update()
+
+    def validation_step(self, batch, _):
+        self.log("sum", self.net[0].weight.sum(), batch_size=1)
+
+
+class Module(Steps, lightning.LightningModule):
+    pass
+
+
+class OldModule(Steps, pytorch_lightning.LightningModule):
+    pass
+
+
+def fit(make, folder, precision="32", resume=None, kind=Module, **options):
+    package = lightning if issubclass(kind, lightning.LightningModule) else pytorch_lightning
+    if precision == "16-mixed":  # which Lightning would turn into bfloat16 on a CPU
+        options["plugins"] = MixedPrecision(precision, "cpu", torch.amp.GradScaler("cpu", 64.0))
+    else:
+        options["precision"] = precision
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
+    trainer = package.Trainer(default_root_dir=folder, max_epochs=3, **quiet | options)
+    trainer.fit(module := kind(make), BATCHES, [0], ckpt_path=resume)
+    return trainer, module
+
+
+def stock(module):
+    return torch.optim.AdamW(module.parameters(), **SETTINGS)
+
+
+def ours(**options):
+    return lambda module: AdamW(module.parameters(), **SETTINGS, ema_decay=0.5, **options)
+
+
+def assert_near(found, expected):
+    """An autocast forward turns a last bit of a weight into a last bit of 16."""
+    torch.testing.assert_close(found, expected, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize("own_clip", [None, LIMIT])
+def test_a_run_matches_torch_resumes_exactly_and_yields_its_average(tmp_path, precision, own_clip):
+    _, expected = fit(stock, tmp_path, precision, gradient_clip_val=LIMIT)
+
+    def run(folder, resume=None):
+        saving = ModelCheckpoint(tmp_path / folder, "{epoch}", save_top_k=-1)
+        options = {"gradient_clip_val": LIMIT, "callbacks": [OptgraphCallback(), saving]}
+        return fit(ours(max_grad_norm=own_clip), tmp_path, precision, resume, **options)
+
+    trainer, module = run("whole")
+    assert_near(module.state_dict(), expected.state_dict())
+    average = Module.load_from_checkpoint(tmp_path / "whole/epoch=2.ckpt", weights_only=True)
+    assert_near(average.state_dict(), expected.average.state_dict())
+    total = average.net[0].weight.sum().item()
+    assert trainer.callback_metrics["sum"] == total != module.net[0].weight.sum().item()
+    assert trainer.validate(module, [0], verbose=False) == [{"sum": total}]
+
+    _, resumed = run("resumed", tmp_path / "whole/epoch=0.ckpt")
+    assert_models_equal(resumed, module)
+    assert_models_equal(Module.load_from_checkpoint(tmp_path / "resumed/epoch=2.ckpt"), average)
+
+    earlier = Module.load_from_checkpoint(tmp_path / "whole/epoch=0.ckpt").net[0].weight.sum()
+    found = trainer.validate(module, [0], tmp_path / "whole/epoch=0.ckpt", verbose=False)
+    assert found == [{"sum": earlier.item()}]
+
+
+@pytest.mark.parametrize("kind", [Module, OldModule])
+def test_every_way_of_saving_keeps_the_average_and_the_weights_apart(tmp_path, kind):
+    class Saving(kind):
+        def validation_step(self, *_):
+            self.trainer.save_checkpoint(tmp_path / "inside.ckpt")
+
+    trainer, module = fit(ours(), tmp_path, kind=Saving, callbacks=[OptgraphCallback()])
+    trainer.save_checkpoint(tmp_path / "after.ckpt")
+    trainer.save_checkpoint(tmp_path / "weights.ckpt", weights_only=True)
+    for name in ("inside", "after", "weights"):
+        content = torch.load(tmp_path / f"{name}.ckpt")
+        torch.testing.assert_close(dict(content["state_dict"]), module.average.state_dict())
+        if name != "weights":
+            assert torch.equal(content["optgraph_weights"]["net.0.weight"], module.net[0].weight)
+
+
+def test_the_weights_return_after_an_error_in_validation(tmp_path):
+    class Failing(Module):
+        def validation_step(self, *_):
+            raise KeyError(self)
+
+        def on_train_batch_end(self, *_):
+            self.last = self.net[0].weight.detach().clone()
+
+    with pytest.raises(KeyError) as caught:
+        fit(ours(), tmp_path, kind=Failing, callbacks=[OptgraphCallback()], num_sanity_val_steps=0)
+    (module,) = caught.value.args
+    assert torch.equal(module.net[0].weight, module.last)
+
+
+def test_a_manifests_clip_and_schedule_are_the_only_ones(tmp_path):
+    schedule = {"kind": "linear", "total_steps": 10}
+    manifest = {"optimizer": {"kind": "sgd", "lr": 0.1}, "clip": {"norm": 9}, "schedule": schedule}
+    options = {"gradient_clip_val": 1e-3, "logger": CSVLogger(tmp_path), "log_every_n_steps": 1}
+    with pytest.warns(OptgraphWarning) as caught:
+        trainer, module = fit(
+            lambda m: Optimizer(m, manifest), tmp_path, callbacks=[OptgraphCallback()], **options
+        )
+    said = " ".join(str(warning.message) for warning in caught)
+    assert "gradient_clip_val=0.001 is ignored" in said and "scheduler is ignored" in said
+    optimizer = Optimizer(expected := network(), manifest)
+    for step in range(9):
+        optimizer.zero_grad()
+        loss_of(expected, step).backward()
+        optimizer.step()
+    assert_models_equal(module.net, expected)
+    assert trainer.callback_metrics["lr"] == pytest.approx(0.02)
+
+
+def test_a_module_reaches_the_average_through_lightnings_wrapper(tmp_path):
+    class Manual(Module):
+        def on_train_end(self):
+            with self.optimizers().ema.applied():
+                self.found = self.net[0].weight.detach().clone()
+            assert len(self.optimizers().state) == len(self.optimizers().state_dict()["state"])
+
+    _, module = fit(ours(), tmp_path, kind=Manual)
+    torch.testing.assert_close(module.found, module.average.values["net.0.weight"])
