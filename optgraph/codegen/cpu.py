@@ -102,7 +102,7 @@ class _Chunk:
     schedule: Schedule
 
     def sweep(self, body: Body, kernel: Kernel) -> None:
-        for case in guarded_cases(self.emitter, body, kernel, self.operands):
+        for case in guarded_cases(self.emitter, body, kernel, self.operands, spare_splits=1):
             self._sweep(case)
 
     def reduce(self, body: Body, kernel: Kernel) -> None:

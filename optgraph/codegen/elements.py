@@ -125,12 +125,14 @@ class Case:
 
 
 def guarded_cases(
-    emitter: Emitter, body: Body, kernel: Kernel, operands: Operands
+    emitter: Emitter, body: Body, kernel: Kernel, operands: Operands, spare_splits: int = 0
 ) -> Iterator[Case]:
     """A sweep, split on each scalar condition that can leave a tensor as it is.
 
     What is emitted for a case runs only when its conditions hold.
     So a skipped step, an absent gradient and an average that is not due cost no traffic.
+    The case that writes everything is split on the last `spare_splits` other conditions too,
+    each of which saves a select for every element.
     """
     conditions = [
         name
@@ -144,8 +146,12 @@ def guarded_cases(
         if any(len(Case(body, kernel, {name: x}).stores()) < always for x in (True, False))
     ]
     for choices in itertools.product((True, False), repeat=len(guards)):
-        case = Case(body, kernel, dict(zip(guards, choices, strict=True)))
-        if case.stores():
+        decided = dict(zip(guards, choices, strict=True))
+        stores = len(Case(body, kernel, decided).stores())
+        others = [name for name in conditions if name not in guards][::-1]
+        further = others[:spare_splits] if stores == always else []
+        for more in itertools.product((True, False), repeat=len(further)) if stores else ():
+            case = Case(body, kernel, decided | dict(zip(further, more, strict=True)))
             condition = tirx.const(True, "bool")
             for name, assumed in case.assumed.items():
                 flag = operands.scalars[name].expr

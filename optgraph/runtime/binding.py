@@ -21,7 +21,7 @@ from optgraph.runtime.arrays import (
 )
 from optgraph.runtime.devices import CPU, Device, copies_on, device_of
 from optgraph.runtime.layout import axis_order, is_dense, overlaps, same_view, span, with_rows
-from optgraph.runtime.locator import Locator, storage_sizes
+from optgraph.runtime.locator import Locator
 from optgraph.runtime.names import require_mapping
 
 _MOST_PROBLEMS_SHOWN = 8
@@ -46,7 +46,6 @@ class Anchor:
             if isinstance(value, torch_tensor_type()) and spec.ties.get(name, name) in updated
         }
         self._places = self._current_places()
-        self._sizes = storage_sizes(self._tensors.values())
         expected = [
             (name, as_array(value, name), updated[spec.ties.get(name, name)].dtype)
             for name, value in self._tensors.items()
@@ -56,10 +55,7 @@ class Anchor:
 
     def check(self) -> None:
         tensors = self._tensors
-        if not tensors or (
-            self._locator.lie_at(tensors, self._addresses)
-            and storage_sizes(tensors.values()) == self._sizes
-        ):
+        if not tensors or self._locator.lie_at(tensors, self._addresses):
             return
         changes = zip(tensors, self._current_places(), self._places, strict=True)
         if moved := [name for name, now, then in changes if now != then]:
@@ -68,9 +64,9 @@ class Anchor:
                 "(by .to(), .data = or the like); bind the parameters again"
             )
         # A storage that was freed can return smaller at the same address.
-        for name, tensor in tensors.items():
-            as_array(tensor, f"the parameter {name!r}")
-        self._sizes = storage_sizes(tensors.values())
+        for name, address in zip(tensors, self._locator.addresses, strict=True):
+            if not address:
+                as_array(tensors[name], f"the parameter {name!r}")
 
     def mark_written(self) -> None:
         if self._tensors:

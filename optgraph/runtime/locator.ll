@@ -1,18 +1,21 @@
-; Finds the addresses of a dict's arrays, where they are just as expected. See locator.py.
+; Finds the addresses of the arrays of a dict or a list, where they are just as expected. See locator.py.
 ; Runs with the GIL held, and changes nothing but its output.
 
-; name, NumPy descriptor, DLPack dtype, item size, bytes, rank, (size, stride) for each axis
+; key or null in a list, NumPy descriptor, DLPack dtype, item size, bytes spanned, rank, (size, stride) for each axis
 %Expected = type { ptr, ptr, i64, i64, i64, i64, ptr }
 ; the size of an object's header, None, numpy.ndarray, two DLPack types and their exporter,
-; the expectations and their count, the sorted (start, end) spans to keep out of and their count
-%Setup = type { i64, ptr, ptr, ptr, ptr, ptr, ptr, i64, ptr, i64 }
+; the expectations and their count, the sorted (start, end) spans to keep out of and their count,
+; torch's functions for a storage's size and a tensor's offset in it
+%Setup = type { i64, ptr, ptr, ptr, ptr, ptr, ptr, i64, ptr, i64, ptr, ptr }
 ; PyArrayObject after its header: data, rank, shape, strides, base, descriptor
 %NumPy = type { i64, i32, ptr, ptr, ptr, ptr }
 ; DLTensor: data, device type, device number, rank, dtype, shape, strides, byte offset
 %DLTensor = type { i64, i32, i32, i32, i32, ptr, ptr, i64 }
 
 declare ptr @PyDict_GetItem(ptr, ptr)
+declare ptr @PyList_GetItem(ptr, i64)
 declare void @PyErr_Clear()
+declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 
 ; `strides` count in bytes when `unit` is the item size, and in items when it is 1.
 define internal i1 @has_layout(%Expected %wanted, i32 %rank32, ptr %shape, ptr %strides, i64 %unit) {
@@ -104,6 +107,59 @@ compare:
   ret i64 %address
 }
 
+; A storage that was freed can return smaller at the same address, which DLPack does not tell.
+define internal i1 @has_room(%Expected %wanted, ptr %handle, ptr %get_size, ptr %get_offset) {
+  %size_at = alloca i64
+  %offset_at = alloca i64
+  store i64 -1, ptr %size_at
+  store i64 0, ptr %offset_at
+  call i32 %get_size(ptr %handle, ptr %size_at)
+  call i32 %get_offset(ptr %handle, ptr %offset_at)
+  %size = load i64, ptr %size_at
+  %offset = load i64, ptr %offset_at
+  %item_size = extractvalue %Expected %wanted, 3
+  %bytes = extractvalue %Expected %wanted, 4
+  %start = mul i64 %offset, %item_size
+  %end = add i64 %start, %bytes
+  %fits = icmp sle i64 %end, %size
+  ret i1 %fits
+}
+
+; After a backward pass each tensor costs several cache misses in a row, so start them early:
+; those of its TensorImpl, and of the StorageImpl in the third word of that. Only a hint.
+define internal void @prefetch(%Setup %setup, ptr %list, i64 %index) {
+entry:
+  %count = extractvalue %Setup %setup, 7
+  %is_inside = icmp slt i64 %index, %count
+  br i1 %is_inside, label %classify, label %done
+classify:
+  %object = call ptr @PyList_GetItem(ptr %list, i64 %index)
+  %header = extractvalue %Setup %setup, 0
+  %fields = getelementptr i8, ptr %object, i64 %header
+  %type_at = getelementptr ptr, ptr %fields, i64 -1
+  %type = load ptr, ptr %type_at
+  %first_type = extractvalue %Setup %setup, 3
+  %second_type = extractvalue %Setup %setup, 4
+  %is_first = icmp eq ptr %type, %first_type
+  %is_second = icmp eq ptr %type, %second_type
+  %is_tensor = or i1 %is_first, %is_second
+  br i1 %is_tensor, label %fetch, label %done
+fetch:
+  %impl = load ptr, ptr %fields
+  %second_line = getelementptr i8, ptr %impl, i64 64
+  %third_line = getelementptr i8, ptr %impl, i64 128
+  %storage_at = getelementptr ptr, ptr %impl, i64 2
+  %storage = load ptr, ptr %storage_at
+  %storage_end = getelementptr i8, ptr %storage, i64 64
+  call void @llvm.prefetch.p0(ptr %second_line, i32 0, i32 3, i32 1)
+  call void @llvm.prefetch.p0(ptr %third_line, i32 0, i32 3, i32 1)
+  call void @llvm.prefetch.p0(ptr %storage, i32 0, i32 3, i32 1)
+  call void @llvm.prefetch.p0(ptr %storage_end, i32 0, i32 3, i32 1)
+  br label %done
+done:
+  ret void
+}
+
 ; A binary search for a span that shares a byte with [start, end).
 define internal i1 @overlaps(ptr %spans, i64 %count, i64 %start, i64 %end) {
 entry:
@@ -135,9 +191,9 @@ no:
   ret i1 false
 }
 
-; Writes an address or 0 for each expectation. Returns how many entries of the dict that settles
+; Writes an address or 0 for each expectation. Returns how many of the entries that settles
 ; (those found, and those that are None), plus 2^32 for each that was exported through DLPack.
-define internal i64 @locate(ptr %setup_at, ptr %dict, ptr %addresses) {
+define internal i64 @locate(ptr %setup_at, ptr %given, ptr %addresses) {
 entry:
   %setup = load %Setup, ptr %setup_at
   %header = extractvalue %Setup %setup, 0
@@ -150,6 +206,8 @@ entry:
   %count = extractvalue %Setup %setup, 7
   %spans = extractvalue %Setup %setup, 8
   %span_count = extractvalue %Setup %setup, 9
+  %get_size = extractvalue %Setup %setup, 10
+  %get_offset = extractvalue %Setup %setup, 11
   br label %next
 next:
   %index = phi i64 [ 0, %entry ], [ %following, %record ]
@@ -160,7 +218,18 @@ look_up:
   %wanted_at = getelementptr %Expected, ptr %expectations, i64 %index
   %wanted = load %Expected, ptr %wanted_at
   %name = extractvalue %Expected %wanted, 0
-  %object = call ptr @PyDict_GetItem(ptr %dict, ptr %name)
+  %is_listed = icmp eq ptr %name, null
+  br i1 %is_listed, label %by_position, label %by_key
+by_position:
+  %ahead = add i64 %index, 4
+  call void @prefetch(%Setup %setup, ptr %given, i64 %ahead)
+  %item = call ptr @PyList_GetItem(ptr %given, i64 %index)
+  br label %looked_up
+by_key:
+  %value = call ptr @PyDict_GetItem(ptr %given, ptr %name)
+  br label %looked_up
+looked_up:
+  %object = phi ptr [ %item, %by_position ], [ %value, %by_key ]
   %absent = icmp eq ptr %object, null
   br i1 %absent, label %record, label %classify
 classify:
@@ -180,11 +249,16 @@ other:
   %is_dlpack = or i1 %is_first, %is_second
   br i1 %is_dlpack, label %dlpack, label %record
 dlpack:
-  %dlpack_address = call i64 @from_dlpack(%Expected %wanted, ptr %object, ptr %export)
+  %exported = call i64 @from_dlpack(%Expected %wanted, ptr %object, ptr %export)
+  %is_unlike = icmp eq i64 %exported, 0
+  br i1 %is_unlike, label %check, label %storage
+storage:
+  %is_backed = call i1 @has_room(%Expected %wanted, ptr %fields, ptr %get_size, ptr %get_offset)
+  %backed = select i1 %is_backed, i64 %exported, i64 0
   br label %check
 check:
-  %candidate = phi i64 [ %numpy_address, %numpy ], [ %dlpack_address, %dlpack ]
-  %weight = phi i64 [ 1, %numpy ], [ 4294967297, %dlpack ]
+  %candidate = phi i64 [ %numpy_address, %numpy ], [ 0, %dlpack ], [ %backed, %storage ]
+  %weight = phi i64 [ 1, %numpy ], [ 0, %dlpack ], [ 4294967297, %storage ]
   %bytes = extractvalue %Expected %wanted, 4
   %end = add i64 %candidate, %bytes
   %forbidden = call i1 @overlaps(ptr %spans, i64 %span_count, i64 %candidate, i64 %end)
@@ -193,8 +267,8 @@ check:
   %found_settles = select i1 %is_found, i64 %weight, i64 0
   br label %record
 record:
-  %address = phi i64 [ 0, %look_up ], [ 0, %other ], [ %accepted, %check ]
-  %settles = phi i64 [ 0, %look_up ], [ %none_settles, %other ], [ %found_settles, %check ]
+  %address = phi i64 [ 0, %looked_up ], [ 0, %other ], [ %accepted, %check ]
+  %settles = phi i64 [ 0, %looked_up ], [ %none_settles, %other ], [ %found_settles, %check ]
   %address_at = getelementptr i64, ptr %addresses, i64 %index
   store i64 %address, ptr %address_at
   %now_settled = add i64 %settled, %settles

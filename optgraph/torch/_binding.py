@@ -6,7 +6,7 @@ moved, and is made anew when more than that has changed.
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -31,6 +31,7 @@ from optgraph.torch import _numbers, _ranks, _state, _tensors
 from optgraph.torch._counters import Counters
 from optgraph.torch._describing import Description
 from optgraph.torch._memory import Memory, may_write
+from optgraph.torch._pages import prefer_huge_pages
 from optgraph.torch._state import States
 from optgraph.torch._tensors import is_sharded, local, plain
 from optgraph.torch._threads import torch_team
@@ -61,6 +62,7 @@ class Binding:
         slots = _state.slots_of(description, states, shared)
         _state.drop_strays(description, slots, shared)
         _state.fit(description, slots)
+        prefer_huge_pages(local(slot.tensor) for slot in slots)
         layouts |= {slot.wanted.name: _layout(slot.tensor, slot.label, device) for slot in slots}
         homes = [states[description.tensors[p.name]] for p in description.trained]
         self._counters = Counters(self.spec, homes, shared, self.device)
@@ -68,15 +70,16 @@ class Binding:
         # How to find them all again: the model's tensors among the members, and the rest in the
         # states of the trained ones, which come first, or in `shared`, which counts as the last.
         places = {id(tensor): place for place, tensor in enumerate(members)}
-        self._places = [places[id(tensor)] for tensor in model.values()]
-        used = set(self._places)
+        used = {places[id(tensor)] for tensor in model.values()}
+        #: From the members, those that the step reads, the trained ones first.
+        self.model = _picker([places[id(tensor)] for tensor in model.values()])
         others = [(n, places[id(x)]) for n, x in enumerate(members) if n not in used]
         self._repeats = [(place, twin) for place, twin in others if twin in used]
         self._idle = [n for n, twin in others if twin not in used and members[n] is not None]
         self._names = [p.name for p in description.trained]
         numbers = {id(home): number for number, home in enumerate([*homes, shared])}
         counted = [n for n in range(len(homes)) if n not in self._counters.of_others]
-        self._homes = [numbers[id(slot.home)] for slot in slots] + counted
+        self._homes = _picker([numbers[id(slot.home)] for slot in slots] + counted)
         self._keys = [slot.key for slot in slots] + ["step"] * len(counted)
 
         # A kernel needs dense memory, so it works on copies of the tensors that are not.
@@ -96,10 +99,6 @@ class Binding:
             backend.combine_sums(functools.partial(_ranks.sum_over_ranks, description.tensors))
         self._groups = _groups(description, len(self.spec.groups) - 1)
         self._sent: dict[int, list[float]] = {}
-
-    def model(self, members: list[Any]) -> list[Any]:
-        """Those that the step reads, the trained ones first."""
-        return list(map(members.__getitem__, self._places))
 
     def follow(self, members: list[Any], states: States, shared: dict[str, Any]) -> Any:
         """The model's tensors, for `step`. None if the binding no longer fits."""
@@ -171,8 +170,7 @@ class Binding:
     ) -> tuple[list[Any], list[Any]]:
         model = self.model(members)
         homes: list[Any] = [*map(states.get, model[: len(self._names)]), shared]
-        held = map(operator.getitem, map(homes.__getitem__, self._homes), self._keys)
-        return model, [*model, *held]
+        return model, [*model, *map(operator.getitem, self._homes(homes), self._keys)]
 
     def _make_stepper(
         self, layouts: dict[str, Array], device: Device, backends: BackendFactory
@@ -186,6 +184,12 @@ class Binding:
         if isinstance(backend, CpuBackend):
             backend.borrow(torch_team())
         return Stepper(spec, arrays, device, backend)
+
+
+def _picker(places: list[int]) -> Callable[[list[Any]], Any]:
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return lambda items: [items[place] for place in places]
 
 
 def _model_inputs(description: Description) -> dict[str, Any]:

@@ -8,13 +8,8 @@ import torch
 
 from optgraph.dtypes import Array
 from optgraph.runtime.arrays import as_array, is_writable
-from optgraph.runtime.locator import Locator, storage_sizes, torch_exporter
+from optgraph.runtime.locator import Locator
 from optgraph.torch._tensors import PLAIN, plain
-
-
-def native_target(target: str | None) -> str | None:
-    """What a `Locator` needs to find torch's tensors: None, for Python, with an older torch."""
-    return target if torch_exporter() else None
 
 
 class Memory:
@@ -28,40 +23,35 @@ class Memory:
         parts = list(map(plain, tensors))
         counter = [as_array(part, "a step counter") for part in parts[self._count :][:1]]
         likes = [*layouts.values(), *counter * (len(parts) - self._count)]
-        self._keys = list(range(len(likes)))
-        expected = [(key, x, x.dtype.name) for key, x in zip(self._keys, likes, strict=True)]
-        self._locator = Locator(native_target(target), expected, np.zeros((0, 2), np.int64))
+        expected = [(None, like, like.dtype.name) for like in likes]
+        self._locator = Locator(target, expected, np.zeros((0, 2), np.int64))
         self._bytes = np.array([like.nbytes for like in layouts.values()], np.int64)
         # These have no address, and so are known by their shapes.
         self._empty = {n: parts[n].shape for n, like in enumerate(likes) if not like.size}
         self._addresses = np.array([x.data_ptr() if x.numel() else 0 for x in parts], np.int64)
-        self._packed, self._sizes = self._addresses.tobytes(), storage_sizes(parts[: self._count])
+        self._packed = self._addresses.tobytes()
 
     def changes(self, tensors: list[Any]) -> dict[str, int] | None:
         """The new addresses of those that have moved, or None if more than that has changed."""
         parts = tensors if self._are_plain else list(map(plain, tensors))
-        given = dict(zip(self._keys, parts, strict=True))
-        for key, shape in self._empty.items():
-            if given.pop(key).shape != shape:
+        for place, shape in self._empty.items():
+            if parts[place].shape != shape:
                 return None
-        is_there = self._locator.lie_at(given, self._packed)
-        sizes = storage_sizes(parts[: self._count])
-        if is_there and sizes == self._sizes:
+            parts[place] = None
+        if self._locator.lie_at(parts, self._packed):
             return {}
 
-        if self._locator.locate(given) != len(given):
-            return None
         addresses = self._locator.addresses.copy()
         moved = np.flatnonzero(addresses != self._addresses).tolist()
         starts, ends = self._spans(addresses).T
         if (
-            np.count_nonzero(addresses) < len(given)
+            np.count_nonzero(addresses) < len(parts) - len(self._empty)
             or max(moved, default=0) >= self._count
             or (starts[1:] < ends[:-1]).any()
-            or not all(may_write(parts[index]) for index in moved)
+            or not all(may_write(parts[n]) and not parts[n].is_neg() for n in moved)
         ):
             return None
-        self._addresses, self._packed, self._sizes = addresses, addresses.tobytes(), sizes
+        self._addresses, self._packed = addresses, addresses.tobytes()
         return {self._names[index]: int(addresses[index]) for index in moved}
 
     @property

@@ -1,7 +1,6 @@
 """torch tensors for a state, sharded and laid out like their parameters."""
 
 import ctypes
-import mmap
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -12,12 +11,9 @@ from torch.nn.parameter import is_lazy
 from optgraph.errors import OptgraphError
 from optgraph.manifest.spec import Tensor
 from optgraph.runtime import layout
+from optgraph.torch._pages import prefer_huge_pages
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-# Smaller blocks lie among others in the heap.
-_OWN_PAGES = 1 << 17
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -80,16 +76,12 @@ def is_dense(part: Any, like: Any) -> bool:
 def empty(wanted: Tensor, like: Any) -> Any:
     """`wanted` has the shape of this rank's part. Each has a storage that can be freed alone."""
     order, dtype = order_like(like, len(wanted.shape)), getattr(torch, wanted.dtype)
-    part = torch.empty_permuted(wanted.shape, order, dtype=dtype, device=like.device)
-    if part.is_cpu and part.nbytes >= _OWN_PAGES and hasattr(mmap, "MADV_HUGEPAGE"):
-        offset = part.data_ptr() % mmap.PAGESIZE
-        _madvise(part.data_ptr() - offset, offset + part.nbytes, mmap.MADV_HUGEPAGE)
-    return part
+    return torch.empty_permuted(wanted.shape, order, dtype=dtype, device=like.device)
 
 
 def zeros(wanted: Sequence[Tensor], likes: Sequence[Any]) -> list[Any]:
-    # All are made before any is touched, so that neighbours can share a huge page.
     parts = [empty(x, local(like)) for x, like in zip(wanted, likes, strict=True)]
+    prefer_huge_pages(parts)
     for part in parts:
         if part.is_cpu:  # not on OpenMP's threads, which hang in a forked child
             ctypes.memset(part.data_ptr(), 0, part.nbytes)
