@@ -6,7 +6,7 @@ import importlib
 import pytest
 
 import optgraph
-from tests.support import ROOT
+from tests.support import ROOT, run_python
 
 BASE = {"errors", "dtypes", "files", "guest", "contract", "plan", "rounding", "manifest"}
 BASE |= {"cgroups", "unpickling"}
@@ -81,9 +81,16 @@ EXPORTS = {
     "ort": "CheckpointState Module Optimizer make_artifacts",
     "testing": "assert_equivalent",
     "torch": "Adam AdamW Optimizer SGD",
+    "torch.lightning": "OptgraphCallback",
+    "torch.transformers": "OptgraphCallback",
 }
 
 
 @pytest.mark.parametrize("module", EXPORTS)
 def test_the_public_names_of_the_modules(module):
     assert set(importlib.import_module(f"optgraph.{module}").__all__) == {*EXPORTS[module].split()}
+
+
+def test_the_optimizers_need_none_of_the_trainers():
+    hosts = {"transformers", "peft", "accelerate", "lightning", "pytorch_lightning"}
+    run_python(f"import sys, optgraph.torch; assert not {hosts} & sys.modules.keys()")

@@ -41,7 +41,8 @@ def test_the_graph_trains_in_plain_onnxruntime(tmp_path):
 def test_the_code_on_each_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shapes = {"fc.weight": (4, 3), "fc.bias": (4,)}
-    save_file({name: np.zeros(shape, "f") for name, shape in shapes.items()}, "model.safetensors")
+    if page.name != "README.md":  # which runs in an empty folder
+        save_file({n: np.zeros(shape, "f") for n, shape in shapes.items()}, "model.safetensors")
     run_page(page)
 
 

@@ -18,7 +18,7 @@ from torch.optim import lr_scheduler
 import optgraph.torch
 from optgraph import OptgraphError, OptgraphWarning
 from optgraph.api import hosting
-from optgraph.runtime import cpu
+from optgraph.runtime import cpu, locator
 from optgraph.torch import SGD, AdamW, Optimizer
 from tests.support import ROOT, assert_close, compiled, run_python
 from tests.torch_optimizer.models import assert_models_close, network, run
@@ -504,3 +504,27 @@ def test_accelerate_learns_of_an_overflow_and_holds_its_scheduler_back():
         scaler.scale(p.sum() * factor).backward()
         wrapped.step()
         assert wrapped.step_was_skipped == (not optimizer.report.applied) == (factor != 1)
+
+
+def test_a_torch_without_the_c_functions_keeps_its_tables_too(work, monkeypatch):
+    monkeypatch.setattr(locator, "tensor_functions", tuple)
+
+    def scenario(library):
+        optimizer = library.AdamW([p := weight(2, 3), weight(0)])
+        for seed in range(3):
+            step(optimizer, seed)
+            p.data = p.data.clone()
+        return [p]
+
+    assert_follows_torch(scenario)
+    assert work["Tables"] == 1
+
+
+def test_a_move_of_bound_parameters_is_refused():
+    model = nn.Conv2d(2, 2, 2)
+    shapes = {name: p.shape for name, p in model.named_parameters()}
+    program = compiled({"parameters": shapes, "optimizer": "sgd"})
+    state = program.bind(model.state_dict(keep_vars=True))
+    model.to(memory_format=torch.channels_last)
+    with pytest.raises(OptgraphError, match="'weight' has been replaced"):
+        state.step({})

@@ -9,6 +9,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 
 from optgraph import OptgraphError, OptgraphWarning
 from optgraph.torch import SGD, AdamW, Optimizer
+from tests.support import ROOT
 from tests.torch_optimizer.models import assert_models_close, assert_models_equal, network, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -151,3 +152,25 @@ def test_torch_goes_on_with_a_manifests_switches(kind, switches):
     step(model, ours, 0.01)
     step(twin, theirs, 0.01)
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("is_pickled", [False, True])
+def test_what_the_first_release_saved_goes_on_as_it_did_there(is_pickled):
+    saved = torch.load(ROOT / "tests/fixtures/state-dict-first-release.pt")
+    if is_pickled:
+        path = ROOT / "tests/fixtures/optimizer-first-release.pickle"
+        model, optimizer = torch.load(path, weights_only=False)
+    else:
+        model = torch.nn.Sequential(torch.nn.Linear(3, 2).bfloat16(), torch.nn.BatchNorm1d(2))
+        model.load_state_dict(saved["model"])
+        optimizer = AdamW(model.named_parameters(), max_grad_norm=1.0, ema_decay=0.9)
+        optimizer.ema.include_buffers(model)
+        optimizer.load_state_dict(saved["optimizer"])
+    for step in range(3, 6):
+        for number, p in enumerate(model.parameters()):
+            p.grad = (torch.arange(p.numel()).reshape(p.shape) / 4 - step + number).to(p.dtype)
+        model[1].running_mean += 1
+        optimizer.step()
+    torch.testing.assert_close(model.state_dict(), saved["later"], rtol=0, atol=0)
+    with optimizer.ema.applied():
+        torch.testing.assert_close(model.state_dict(), saved["later average"], rtol=0, atol=0)
