@@ -27,7 +27,8 @@ class Held:
         listed = {t.name: t for t in (*spec.parameters, *spec.frozen)}
         covered = {self.ties.get(name, name) for name in (*listed, *spec.excluded)}
         if names := [name for name in self.trainable if name not in covered]:
-            problems.append(f"only the model has {listing(names)}")
+            remedy = "; without `model` and `parameters`, the manifest takes the model's tensors"
+            problems.append(f"only the model has {listing(names)}{remedy}")
         if names := [p.name for p in spec.parameters if self.ties.get(p.name, p.name) not in held]:
             problems.append(f"only the manifest has {listing(names)}")
         if names := [p.name for p in spec.parameters if p.name in self.frozen]:

@@ -59,7 +59,10 @@ def match_names(names: Iterable[str], wanted: Iterable[str]) -> dict[str, str]:
 
 
 def _bare(names: list[str]) -> list[str]:
-    parts = (_ADAPTER.sub(r"\1", uncompiled(name)).split(".") for name in names)
+    plain = (_ADAPTER.sub(r"\1", uncompiled(name)) for name in names)
+    parts = (
+        name.replace("magnitude_vector.weight", "magnitude_vector").split(".") for name in plain
+    )
     return [".".join(part for part in name if part not in _INCIDENTAL) for name in parts]
 
 

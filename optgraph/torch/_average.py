@@ -147,7 +147,7 @@ class Average:
                     known, named, by_id, optimizer._settings.get("model")
                 )
             else:
-                weights = _export.of_model(model, by_id)
+                weights = _export.of_model(model, by_id, self.applied)
             averages.export_weights(path, _export.as_arrays(weights), dtype)
 
     def _beside_weights(self) -> dict[int, tuple[Any, Any]]:

@@ -1,58 +1,99 @@
 """What the callbacks for trainers share."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from optgraph.errors import OptgraphError
+import torch
+import xxhash
+from torch.utils.weak import WeakIdKeyDictionary
+
+from optgraph.errors import OptgraphError, listing
+from optgraph.guest import uninterrupted
+from optgraph.manifest.torch_names import match_names
 from optgraph.torch._base import Base
 from optgraph.torch._drop_in import NO_LIMIT
+from optgraph.torch._fsdp import reshard
 from optgraph.torch._state import warn
+from optgraph.torch._swap import write
+from optgraph.torch._tensors import local
+
+# For each model that was left with its average: the trained weights, and the average's digest.
+_set_aside = WeakIdKeyDictionary()
 
 
-class Run:
-    """The optimizers of a run that are optgraph's."""
+def ours_among(optimizers: Iterable[Any]) -> list[Base]:
+    inner = list(map(unwrapped, optimizers))
+    if ours := [optimizer for optimizer in inner if isinstance(optimizer, Base)]:
+        return ours
+    kinds = ", ".join(type(optimizer).__name__ for optimizer in inner) or "none"
+    raise OptgraphError(f"OptgraphCallback needs an optimizer of optgraph.torch, not {kinds}")
 
-    def __init__(self, optimizers: Iterable[Any] = ()) -> None:
-        self.optimizers = [x for x in map(unwrapped, optimizers) if isinstance(x, Base)]
-        # Once training has ended: the parameters' versions, which any later write changes.
-        self._versions: list[int] | None = None
 
-    @classmethod
-    def start(cls, optimizers: Iterable[Any]) -> "Run":
-        run = cls(optimizers := list(optimizers))
-        if not run.optimizers:
-            kinds = ", ".join(type(unwrapped(x)).__name__ for x in optimizers) or "none"
-            raise OptgraphError(
-                f"OptgraphCallback needs an optimizer of optgraph.torch, not {kinds}"
-            )
-        return run
+def averaging(optimizers: Iterable[Any]) -> list[Base]:
+    return [x for x in map(unwrapped, optimizers) if isinstance(x, Base) and hasattr(x, "ema")]
 
-    def end(self) -> None:
-        self._versions = self._current_versions()
 
-    @property
-    def averaging(self) -> list[Base]:
-        """None once other weights have been loaded, which the averages would hide."""
-        if self._versions not in (None, self._current_versions()):
-            self.optimizers = []
-        return [optimizer for optimizer in self.optimizers if hasattr(optimizer, "ema")]
+@contextlib.contextmanager
+def averaged(optimizers: Iterable[Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for optimizer in averaging(optimizers):
+            stack.enter_context(optimizer.ema.applied())
+        yield
 
-    @contextlib.contextmanager
-    def averaged(self) -> Iterator[None]:
-        optimizers, has_ended = self.averaging, self._versions is not None
-        self._versions = None
-        try:
-            with contextlib.ExitStack() as stack:
-                for optimizer in optimizers:
-                    stack.enter_context(optimizer.ema.applied())
-                yield
-        finally:
-            if has_ended:
-                self.end()
 
-    def _current_versions(self) -> list[int]:
-        return [p._version for optimizer in self.optimizers for p in optimizer._parameters()]
+def trained_weights(model: Any, optimizers: Iterable[Any]) -> dict[str, Any]:
+    """The own values of the tensors that have averages, even while those stand in."""
+    return {name: own for name, (own, _) in _pairs(model, optimizers).items()}
+
+
+def leave_average(model: Any, optimizers: Iterable[Any]) -> None:
+    """Training has ended. From here on, whatever is done with the model is done with its EMA."""
+    reshard(p for optimizer in averaging(optimizers) for p in optimizer._parameters())
+    pairs, tensors = _pairs(model, optimizers), _tensors(model)
+    trained = {name: local(own).to("cpu", copy=True) for name, (own, _) in pairs.items()}
+    with uninterrupted():
+        for name, (_, average) in pairs.items():
+            write(tensors[name], local(average))
+        _set_aside[model] = trained, _digest(model, trained)
+
+
+def weights_set_aside(model: Any) -> dict[str, Any]:
+    """Those that `leave_average` replaced, unless the model has been given others since."""
+    trained, digest = _set_aside.get(model, ({}, None))
+    return trained if _digest(model, trained) == digest else {}
+
+
+def take_up_training(model: Any, weights: Mapping[str, Any] | None = None) -> None:
+    """Put back these weights, or else those that were set aside."""
+    weights, tensors = weights_set_aside(model) if weights is None else weights, _tensors(model)
+    names = match_names(weights, tensors)
+    fitting = {n for n, own in names.items() if local(tensors[own]).shape == weights[n].shape}
+    if unlike := [name for name in weights if name not in fitting]:
+        raise OptgraphError(f"the model has no place for the trained weights of {listing(unlike)}")
+    _set_aside.pop(model, None)
+    for name, own in names.items():
+        write(tensors[own], weights[name])
+
+
+def _tensors(model: Any) -> dict[str, Any]:
+    return dict(model.named_buffers()) | dict(model.named_parameters())
+
+
+def _pairs(model: Any, optimizers: Iterable[Any]) -> dict[str, tuple[Any, Any]]:
+    pairs: dict[int, tuple[Any, Any]] = {}
+    for optimizer in averaging(optimizers):
+        pairs |= optimizer.ema._beside_weights()
+    return {name: pairs[id(x)] for name, x in _tensors(model).items() if id(x) in pairs}
+
+
+def _digest(model: Any, names: Iterable[str]) -> int | None:
+    tensors, digest = _tensors(model), xxhash.xxh3_64()
+    for name in names:
+        if name not in tensors or tensors[name].is_meta:
+            return None
+        digest.update(local(tensors[name]).detach().cpu().reshape(-1).view(torch.uint8).numpy())
+    return digest.intdigest()
 
 
 def unwrapped(wrapper: Any, key: str = "optimizer") -> Any:

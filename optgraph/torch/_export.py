@@ -2,7 +2,8 @@
 
 import gc
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -31,7 +32,9 @@ def unwrap(model: Any) -> Any:
         model = inner
 
 
-def of_model(model: Any, averages: Mapping[int, Any]) -> dict[str, Any]:
+def of_model(
+    model: Any, averages: Mapping[int, Any], applied: Callable[[], AbstractContextManager[None]]
+) -> dict[str, Any]:
     """Its `state_dict` with the averages, which go by `id`. Of a PEFT model, the adapter's part."""
     require_module(model)
     model = unwrap(model)
@@ -42,7 +45,8 @@ def of_model(model: Any, averages: Mapping[int, Any]) -> dict[str, Any]:
     peft = sys.modules.get("peft")
     if peft and isinstance(model, peft.PeftModel):
         adapter = model.active_adapter
-        return dict(peft.get_peft_model_state_dict(model, averaged, adapter_name=adapter))
+        with applied():  # PEFT computes a learned prompt from the model itself
+            return dict(peft.get_peft_model_state_dict(model, averaged, adapter_name=adapter))
     return averaged
 
 

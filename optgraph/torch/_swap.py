@@ -66,19 +66,19 @@ class Swap:
             self.originals = originals
             self._bystanders = {name: local(model[name]).detach() for name in others}
             for name, average in averages.items():
-                _write(model[name], local(average))
+                write(model[name], local(average))
 
     def _restore(self, model: Mapping[str, Any]) -> None:
         originals, bystanders, lost = self.originals, self._bystanders, {}
         self.originals, self._bystanders = {}, {}
         for name, original in originals.items():
             if _has_room(model.get(name), original):
-                _write(model[name], original)
+                write(model[name], original)
             else:
                 lost[name] = original
         for name, old in bystanders.items():
             if _has_room(model.get(name), old) and _was_rounded(local(model[name]), old):
-                _write(model[name], old)
+                write(model[name], old)
         if lost:
             error = OptgraphError(
                 f"{listing(list(lost))} changed shape or lost their memory inside ema.applied(), "
@@ -106,7 +106,7 @@ def _was_rounded(now: Any, old: Any) -> bool:
     return old.is_floating_point() and any(torch.equal(now, cast) for cast in casts)
 
 
-def _write(tensor: Any, values: Any) -> None:
+def write(tensor: Any, values: Any) -> None:
     part = local(tensor)
     # An expanded buffer is written once.
     once = tuple(slice(None if stride else 1) for stride in part.stride())

@@ -6,7 +6,8 @@ import importlib.util
 from typing import Any
 
 from optgraph.errors import OptgraphError
-from optgraph.torch._callbacks import Run, takes_over_clip, undo_scheduler
+from optgraph.torch import _callbacks
+from optgraph.torch._callbacks import averaged, averaging
 from optgraph.torch._state import warn
 from optgraph.torch._tensors import is_sharded
 
@@ -27,14 +28,14 @@ if not _BASES:
 class OptgraphCallback(*_BASES):  # type: ignore[misc]
     """Use as `Trainer(callbacks=[OptgraphCallback()])`.
 
-    The trainer then validates, tests, predicts and saves with the optimizer's EMA, and leaves the
-    clip and the schedule to an optimizer that has them. A checkpoint's `state_dict` is the
-    averaged model, and beside it are the weights that training goes on from.
+    The trainer then validates on the optimizer's EMA, and leaves the clip and the schedule to an
+    optimizer that has them. A checkpoint's `state_dict` is the averaged model, and beside it are
+    the weights that training goes on from. When `fit` ends, the module holds the average.
     """
 
     def __init__(self) -> None:
-        self._run, self._block = Run(), contextlib.ExitStack()
-        self._own_clip: float | None = None
+        self._validation, self._fit = contextlib.ExitStack(), contextlib.ExitStack()
+        self._is_fitting = False
 
     def __reduce__(self) -> Any:
         """A process that is spawned has a run of its own."""
@@ -45,79 +46,77 @@ class OptgraphCallback(*_BASES):  # type: ignore[misc]
         return {"format": 1}
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
-        self._run = run = Run.start(trainer.optimizers)
-        is_split = any(map(is_sharded, module.parameters())) or any(
-            kind in type(trainer.strategy).__name__ for kind in ("FSDP", "DeepSpeed")
-        )
-        if run.averaging and is_split:
+        optimizers, strategy = _callbacks.ours_among(trainer.optimizers), type(trainer.strategy)
+        is_split = any(kind in strategy.__name__ for kind in ("FSDP", "DeepSpeed"))
+        if averaging(optimizers) and (is_split or any(map(is_sharded, module.parameters()))):
             raise OptgraphError(
-                f"OptgraphCallback cannot save an average under {type(trainer.strategy).__name__}; "
+                f"OptgraphCallback cannot save an average under {strategy.__name__}; "
                 "leave it out, and evaluate and save inside optimizer.ema.applied()"
             )
-        limit = trainer.gradient_clip_val
-        if limit and takes_over_clip(run.optimizers[0], "gradient_clip_val", limit, None):
-            self._own_clip, trainer.gradient_clip_val = limit, None
         for config in list(trainer.lr_scheduler_configs):
             optimizer = config.scheduler.optimizer
-            if optimizer in run.optimizers and optimizer._spec.schedule:
+            if optimizer in optimizers and optimizer._spec.schedule:
                 if not module.automatic_optimization:
                     raise OptgraphError(
                         "the manifest has a `schedule` and the module a scheduler; drop one of them"
                     )
                 warn("the module's scheduler is ignored, since the manifest has its own schedule")
                 trainer.lr_scheduler_configs.remove(config)
-                undo_scheduler(optimizer)
+                _callbacks.undo_scheduler(optimizer)
+        limit = trainer.gradient_clip_val
+        if limit and _callbacks.takes_over_clip(optimizers[0], "gradient_clip_val", limit, None):
+            self._replace(trainer, "gradient_clip_val", None)
+
+        def save_average(*arguments: Any, **options: Any) -> None:
+            with averaged(trainer.optimizers):
+                save(*arguments, **options)
+
         # Callbacks hear nothing of a checkpoint of the weights alone.
-        strategy = trainer.strategy
-        strategy.lightning_module_state_dict = _AveragedState(self, strategy)
+        save = trainer.save_checkpoint
+        self._replace(trainer, "save_checkpoint", save_average)
+        _callbacks.take_up_training(module)
+        self._is_fitting = True
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
-        scheduled = [optimizer for optimizer in self._run.optimizers if optimizer._spec.schedule]
-        for number, optimizer in enumerate(scheduled if trainer.loggers else ()):
+        ours = _callbacks.ours_among(trainer.optimizers) if trainer.loggers else ()
+        for number, optimizer in enumerate(x for x in ours if x._spec.schedule):
             if optimizer.report and optimizer.report.lr is not None:
                 module.log(f"lr-{number}" if number else "lr", optimizer.report.lr)
 
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        if self._is_fitting:
+            self._validation.enter_context(averaged(trainer.optimizers))
+
+    def on_validation_end(self, trainer: Any, module: Any) -> None:
+        self._validation.close()
+
     def on_fit_end(self, trainer: Any, module: Any) -> None:
-        self._leave()
-        if self._own_clip is not None:
-            trainer.gradient_clip_val, self._own_clip = self._own_clip, None
-        self._run.end()
+        self._validation.close()
+        self._fit.close()
+        was_fitting, self._is_fitting = self._is_fitting, False
+        if was_fitting:
+            _callbacks.leave_average(module, trainer.optimizers)
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
-        self.on_fit_end(trainer, module)
+        # The error at hand may be that the optimizer's state does not fit.
+        with contextlib.suppress(OptgraphError):
+            self.on_fit_end(trainer, module)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint[_WEIGHTS] = {name: own for name, (own, _) in self._pairs(module).items()}
+        checkpoint[_WEIGHTS] = (
+            _callbacks.trained_weights(module, trainer.optimizers)
+            if self._is_fitting
+            else _callbacks.weights_set_aside(module)
+        )
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit":
-            module.load_state_dict(checkpoint.get(_WEIGHTS, {}), strict=False)
+            _callbacks.take_up_training(module, checkpoint.get(_WEIGHTS, {}))
 
-    def _enter(self, *_: Any) -> None:
-        self._block.enter_context(self._run.averaged())
-
-    def _leave(self, *_: Any) -> None:
-        self._block.close()
-
-    on_validation_start = on_test_start = on_predict_start = _enter
-    on_validation_end = on_test_end = on_predict_end = _leave
-
-    def _pairs(self, module: Any) -> dict[str, tuple[Any, Any]]:
-        """The own values and the average of each tensor of the module that has one."""
-        pairs: dict[int, tuple[Any, Any]] = {}
-        for optimizer in self._run.averaging:
-            pairs |= optimizer.ema._beside_weights()
-        tensors = module.state_dict(keep_vars=True).items()
-        return {name: pairs[id(tensor)] for name, tensor in tensors if id(tensor) in pairs}
-
-
-class _AveragedState:
-    def __init__(self, callback: OptgraphCallback, strategy: Any) -> None:
-        self._callback, self._strategy = callback, strategy
-
-    def __call__(self) -> Any:
-        state = type(self._strategy).lightning_module_state_dict(self._strategy)
-        for name, (own, average) in self._callback._pairs(self._strategy.lightning_module).items():
-            if name in state:
-                state[name] = average.to(own.dtype)
-        return state
+    def _replace(self, trainer: Any, name: str, value: Any) -> None:
+        """Until `fit` ends."""
+        if name in vars(trainer):
+            self._fit.callback(setattr, trainer, name, getattr(trainer, name))
+        else:
+            self._fit.callback(delattr, trainer, name)
+        setattr(trainer, name, value)

@@ -9,7 +9,9 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback
 
 from optgraph.errors import OptgraphError, brief
-from optgraph.torch._callbacks import Run, takes_over_clip, undo_scheduler, unwrapped
+from optgraph.torch import _callbacks
+from optgraph.torch._base import Base
+from optgraph.torch._callbacks import averaged, averaging, unwrapped
 from optgraph.torch._state import warn
 
 __all__ = ["OptgraphCallback"]
@@ -22,52 +24,85 @@ _TRAINERS_CLIP = 1.0
 class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
     """Use as `trainer.add_callback(OptgraphCallback(trainer))`.
 
-    The trainer then evaluates, predicts and saves with the optimizer's EMA, and leaves the clip
-    and the schedule to an optimizer that has them. A checkpoint holds the weights that training
-    goes on from, and the averaged model in its folder `ema/model`.
+    The trainer then evaluates on the optimizer's EMA, and leaves the clip and the schedule to an
+    optimizer that has them. A checkpoint holds the weights that training goes on from, and the
+    averaged model in its folder `ema/model`. When training ends, the model holds the average.
     """
 
     def __init__(self, trainer: Any) -> None:
         if not hasattr(trainer, "evaluation_loop"):
             raise OptgraphError(f"expected a transformers.Trainer, got {brief(trainer)}")
-        self._trainer, self._run = trainer, Run()
+        self._trainer = trainer
+        # Only during training.
+        self._optimizers: list[Base] = []
         self._own_clip: float | None = None
-        # The trainer has no event before an evaluation, and none that names a checkpoint's folder.
-        self._evaluate, self._save = trainer.evaluation_loop, trainer.save_model
+        # The trainer has no event before an evaluation, for a checkpoint's folder, or for an error.
+        self._wrap("evaluation_loop", self._on_average)
+        self._wrap("save_model", self._save_model)
+        self._wrap("train", self._train)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        trainer, self._run = self._trainer, Run.start([given["optimizer"]])
-        (optimizer,) = self._run.optimizers
-        if self._run.averaging and trainer.is_fsdp_enabled and args.load_best_model_at_end:
+        trainer, (optimizer,) = self._trainer, _callbacks.ours_among([given["optimizer"]])
+        if averaging([optimizer]) and trainer.is_fsdp_enabled and args.load_best_model_at_end:
             raise OptgraphError(
                 "under FSDP, load_best_model_at_end cannot load an average; turn it off, and open "
                 f"the folder {_AVERAGE} of trainer.state.best_model_checkpoint afterwards"
             )
         if optimizer._spec.schedule:
             self._hold_still(unwrapped(given["lr_scheduler"], "scheduler"), args)
-        if args.max_grad_norm and takes_over_clip(
-            optimizer, "max_grad_norm", args.max_grad_norm, _TRAINERS_CLIP
-        ):
-            self._own_clip, args.max_grad_norm = args.max_grad_norm, 0.0
-        trainer.evaluation_loop = self._on_average(self._evaluate)
-        trainer.save_model = self._save_model
+            _callbacks.undo_scheduler(optimizer)
+        limit = args.max_grad_norm
+        if limit and _callbacks.takes_over_clip(optimizer, "max_grad_norm", limit, _TRAINERS_CLIP):
+            self._own_clip, args.max_grad_norm = limit, 0.0
+        _callbacks.take_up_training(trainer.model)
+        self._optimizers = [optimizer]
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        (optimizer,) = self._run.optimizers
+        (optimizer,) = self._optimizers
         scheduler, report = unwrapped(given["lr_scheduler"], "scheduler"), optimizer.report
         if optimizer._spec.schedule and report and report.lr is not None:
             # What the trainer logs.
             scheduler._last_lr = [report.lr] * len(optimizer.param_groups)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if self._own_clip is not None:
-            args.max_grad_norm, self._own_clip = self._own_clip, None
+        optimizers, self._optimizers = self._optimizers, []
         best = state.best_model_checkpoint
-        if self._run.averaging and args.load_best_model_at_end and best:
+        if averaging(optimizers) and args.load_best_model_at_end and best:
             # It was the average that scored best.
             self._trainer._load_from_checkpoint(str(best / _AVERAGE))
-            self._run = Run()
-        self._run.end()
+        else:
+            _callbacks.leave_average(self._trainer.model, optimizers)
+
+    def _wrap(self, name: str, around: Callable[..., Any]) -> None:
+        own = getattr(self._trainer, name)
+        setattr(self._trainer, name, functools.update_wrapper(functools.partial(around, own), own))
+
+    def _train(self, train: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        try:
+            return train(*arguments, **options)
+        finally:
+            self._optimizers = []
+            if self._own_clip is not None:
+                self._trainer.args.max_grad_norm, self._own_clip = self._own_clip, None
+
+    def _on_average(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        with averaged(self._optimizers):
+            return function(*arguments, **options)
+
+    def _save_model(
+        self, save: Callable[..., None], output_dir: Any = None, _internal_call: bool = False
+    ) -> None:
+        if not _internal_call or output_dir is None:  # and so no checkpoint
+            self._on_average(save, output_dir, _internal_call)
+            return
+        save(output_dir, _internal_call)
+        if averaging(self._optimizers):
+            trainer, folder = self._trainer, str(Path(output_dir, _AVERAGE))
+            with averaged(self._optimizers):
+                if trainer.is_fsdp_enabled:  # whose sharded checkpoints `save_model` leaves out
+                    trainer._save(folder, trainer.accelerator.get_state_dict(trainer.model))
+                else:
+                    save(folder, _internal_call)
 
     def _hold_still(self, scheduler: Any, args: Any) -> None:
         if not isinstance(scheduler, LambdaLR):
@@ -80,27 +115,3 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
         if args.warmup_steps or not is_default:
             warn("the trainer's schedule is ignored, since the manifest has its own")
         scheduler.lr_lambdas = [lambda step: 1.0] * len(scheduler.lr_lambdas)
-        undo_scheduler(self._run.optimizers[0])
-
-    def _on_average(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def averaged(*arguments: Any, **options: Any) -> Any:
-            with self._run.averaged():
-                return function(*arguments, **options)
-
-        return averaged
-
-    def _save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        trainer = self._trainer
-        is_checkpoint = _internal_call and trainer.is_in_train and output_dir is not None
-        if not is_checkpoint:
-            self._on_average(self._save)(output_dir, _internal_call)
-            return
-        self._save(output_dir, _internal_call)
-        if self._run.averaging:
-            folder = str(Path(str(output_dir), _AVERAGE))
-            with self._run.averaged():
-                if trainer.is_fsdp_enabled:  # whose sharded checkpoints `save_model` leaves out
-                    trainer._save(folder, trainer.accelerator.get_state_dict(trainer.model))
-                else:
-                    self._save(folder, _internal_call)

@@ -11,6 +11,7 @@ from optgraph.manifest.torch_names import match_names, unwrapped
         ("module.w w", "module.module.w module.w"),
         ("h.0.w h.1.w head.w", "transformer.h.0.w transformer.h.1.w head.w"),
         ("q.lora_A.weight q.lora_embedding_B", "q.lora_A.mine.weight q.lora_embedding_B.mine"),
+        ("q.lora_magnitude_vector", "q.lora_magnitude_vector.default.weight"),
         ("m.head.bias m.q.ia3_l", "m.head.modules_to_save.mine.bias m.q.ia3_l.default"),
         ("q.weight k.weight", "base_model.model.q.base_layer.weight base_model.model.k.weight"),
     ],

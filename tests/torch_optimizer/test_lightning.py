@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 
-from optgraph import OptgraphWarning
+from optgraph import OptgraphError, OptgraphWarning
 from optgraph.torch import AdamW, Optimizer
 from optgraph.torch.lightning import OptgraphCallback
 from tests.torch_optimizer.models import Average, assert_models_equal, loss_of, network
@@ -77,6 +77,14 @@ def assert_near(found, expected):
     torch.testing.assert_close(found, expected, rtol=0, atol=2e-4)
 
 
+def assert_same(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def trained_in(path):
+    return torch.load(path)["optgraph_weights"]
+
+
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
 @pytest.mark.parametrize("own_clip", [None, LIMIT])
 def test_a_run_matches_torch_resumes_exactly_and_yields_its_average(tmp_path, precision, own_clip):
@@ -88,16 +96,18 @@ def test_a_run_matches_torch_resumes_exactly_and_yields_its_average(tmp_path, pr
         return fit(ours(max_grad_norm=own_clip), tmp_path, precision, resume, **options)
 
     trainer, module = run("whole")
-    assert_near(module.state_dict(), expected.state_dict())
+    trained = trained_in(tmp_path / "whole/epoch=2.ckpt")
+    assert_near(trained, dict(expected.named_parameters()))
     average = Module.load_from_checkpoint(tmp_path / "whole/epoch=2.ckpt", weights_only=True)
     assert_near(average.state_dict(), expected.average.state_dict())
+    assert_models_equal(module, average)
     total = average.net[0].weight.sum().item()
-    assert trainer.callback_metrics["sum"] == total != module.net[0].weight.sum().item()
+    assert trainer.callback_metrics["sum"] == total != trained["net.0.weight"].sum().item()
     assert trainer.validate(module, [0], verbose=False) == [{"sum": total}]
 
     _, resumed = run("resumed", tmp_path / "whole/epoch=0.ckpt")
-    assert_models_equal(resumed, module)
-    assert_models_equal(Module.load_from_checkpoint(tmp_path / "resumed/epoch=2.ckpt"), average)
+    assert_same(trained_in(tmp_path / "resumed/epoch=2.ckpt"), trained)
+    assert_models_equal(resumed, average)
 
     earlier = Module.load_from_checkpoint(tmp_path / "whole/epoch=0.ckpt").net[0].weight.sum()
     found = trainer.validate(module, [0], tmp_path / "whole/epoch=0.ckpt", verbose=False)
@@ -107,31 +117,53 @@ def test_a_run_matches_torch_resumes_exactly_and_yields_its_average(tmp_path, pr
 @pytest.mark.parametrize("kind", [Module, OldModule])
 def test_every_way_of_saving_keeps_the_average_and_the_weights_apart(tmp_path, kind):
     class Saving(kind):
+        def configure_callbacks(self):
+            return [OptgraphCallback()]
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["state_dict"] = {"weight": self.net[0].weight.detach()}
+
         def validation_step(self, *_):
-            self.trainer.save_checkpoint(tmp_path / "inside.ckpt")
+            if self.trainer.state.fn == "fit":
+                self.trainer.save_checkpoint(tmp_path / "inside.ckpt")
 
-    trainer, module = fit(ours(), tmp_path, kind=Saving, callbacks=[OptgraphCallback()])
+        def on_train_end(self):
+            self.last = self.net[0].weight.detach().clone()
+            self.trainer.save_checkpoint(tmp_path / "weights.ckpt", weights_only=True)
+
+    trainer, module = fit(ours(), tmp_path, kind=Saving)
+    trainer.validate(module, [0], verbose=False)
     trainer.save_checkpoint(tmp_path / "after.ckpt")
-    trainer.save_checkpoint(tmp_path / "weights.ckpt", weights_only=True)
     for name in ("inside", "after", "weights"):
-        content = torch.load(tmp_path / f"{name}.ckpt")
-        torch.testing.assert_close(dict(content["state_dict"]), module.average.state_dict())
-        if name != "weights":
-            assert torch.equal(content["optgraph_weights"]["net.0.weight"], module.net[0].weight)
+        path = tmp_path / f"{name}.ckpt"
+        saved = torch.load(path)["state_dict"]["weight"]
+        torch.testing.assert_close(saved, module.average.values["net.0.weight"])
+        assert name == "weights" or torch.equal(trained_in(path)["net.0.weight"], module.last)
 
 
-def test_the_weights_return_after_an_error_in_validation(tmp_path):
+def test_an_error_in_validation_loses_neither_the_weights_nor_the_average(tmp_path):
     class Failing(Module):
         def validation_step(self, *_):
             raise KeyError(self)
 
         def on_train_batch_end(self, *_):
+            super().on_train_batch_end()
             self.last = self.net[0].weight.detach().clone()
 
     with pytest.raises(KeyError) as caught:
         fit(ours(), tmp_path, kind=Failing, callbacks=[OptgraphCallback()], num_sanity_val_steps=0)
     (module,) = caught.value.args
-    assert torch.equal(module.net[0].weight, module.last)
+    torch.testing.assert_close(module.net[0].weight, module.average.values["net.0.weight"])
+    module.trainer.save_checkpoint(tmp_path / "last.ckpt")
+    assert torch.equal(trained_in(tmp_path / "last.ckpt")["net.0.weight"], module.last)
+
+
+def test_trained_weights_that_have_no_place_are_refused(tmp_path):
+    trainer, _ = fit(ours(), tmp_path, callbacks=[OptgraphCallback()])
+    trainer.save_checkpoint(path := tmp_path / "last.ckpt")
+    torch.save(torch.load(path) | {"optgraph_weights": {"other": torch.ones(1)}}, path)
+    with pytest.raises(OptgraphError, match="no place for the trained weights of 'other'"):
+        fit(ours(), tmp_path, resume=path, callbacks=[OptgraphCallback()])
 
 
 def test_a_manifests_clip_and_schedule_are_the_only_ones(tmp_path):

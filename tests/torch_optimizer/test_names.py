@@ -146,6 +146,18 @@ def test_the_manifest_of_an_adapter_fits_the_loaded_model(tmp_path, adapter):
     assert load_file(tmp_path / "average").keys() == saved.keys()
 
 
+def test_a_learned_prompt_is_exported_as_its_average(tmp_path):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    prompt = (model := peft.get_peft_model(tiny_gpt(), config)).prompt_encoder.default.embedding
+    optimizer = AdamW(prompt.parameters(), 0.1, ema_decay=0.5)
+    for _ in range(2):
+        prompt.weight.grad = torch.ones_like(prompt.weight)
+        optimizer.step()
+    optimizer.ema.export(tmp_path / "average", model=model)
+    found = load_file(tmp_path / "average")["prompt_embeddings"]
+    assert torch.equal(found, optimizer.ema.get_params()["0"])
+
+
 @pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
 def test_the_manifest_of_a_file_fits_a_model_that_is_cast_and_wrapped(tmp_path, wrap):
     save_model(network(), tmp_path / "model.safetensors")

@@ -111,20 +111,38 @@ def test_a_run_matches_torch_resumes_exactly_and_yields_its_average(tmp_path, ma
         return trainer, opened(tmp_path / folder / "final")
 
     whole, average = ours("whole")
-    torch.testing.assert_close(whole.model.state_dict(), stock.model.state_dict())
+    trained = opened(tmp_path / "whole/checkpoint-6")
+    torch.testing.assert_close(trained.state_dict(), stock.model.state_dict())
     torch.testing.assert_close(average.state_dict(), averaging.average.state_dict())
     assert_models_equal(opened(tmp_path / "whole/checkpoint-6/ema/model"), average)
-    assert_models_equal(opened(tmp_path / "whole/checkpoint-6"), whole.model)
-    expected = pytest.approx(loss_of(average, tmp_path), rel=1e-6)
-    assert logged(whole, "eval_second_loss")[-1] == expected != loss_of(whole.model, tmp_path)
-    assert whole.evaluate()["eval_second_loss"] == expected
+    assert_models_equal(whole.model, average)
+    expected = loss_of(average, tmp_path)
+    assert logged(whole, "eval_second_loss")[-1] == expected != loss_of(trained, tmp_path)
 
-    resumed, its_average = ours("resumed", str(tmp_path / "whole/checkpoint-3"))
-    assert_models_equal(resumed.model, whole.model)
+    _, its_average = ours("resumed", str(tmp_path / "whole/checkpoint-3"))
+    assert_models_equal(opened(tmp_path / "resumed/checkpoint-6"), trained)
     assert_models_equal(its_average, average)
 
-    whole.model.load_state_dict(make().state_dict())
-    assert whole.evaluate()["eval_second_loss"] == pytest.approx(loss_of(make(), tmp_path))
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_second_run_goes_on_from_the_trained_weights_unless_given_others(tmp_path, is_edited):
+    class Interrupting(TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            raise KeyboardInterrupt
+
+    (trainer := with_callback(tiny_gpt(), tmp_path, (AdamW, OURS))).train()
+    expected = opened(tmp_path / "checkpoint-6")
+    if is_edited:
+        for p, new in zip(
+            trainer.model.parameters(), (expected := tiny_gpt()).parameters(), strict=True
+        ):
+            p.data.copy_(new)
+    trainer.add_callback(Interrupting)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert_models_equal(trainer.model, expected)
+    assert trainer.evaluate()["eval_second_loss"] == loss_of(expected, tmp_path)
+    assert trainer.args.max_grad_norm == 1
 
 
 def test_the_trainers_clip_is_not_applied_as_well(tmp_path):
