@@ -21,14 +21,17 @@ from optgraph.manifest.tensors import collect
 ManifestSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
 
-def read_manifest(source: ManifestSource, held: Held | None = None) -> Spec:
-    """With a host's tensors, the manifest may leave its own out, and must otherwise fit them."""
+def read_document(source: ManifestSource) -> Document:
     if isinstance(source, Mapping):
-        spec = resolve(documents.from_mapping(source), held)
-    elif isinstance(source, str | os.PathLike):
-        spec = resolve(documents.from_file(Path(source)), held)
-    else:
-        raise OptgraphError(f"a manifest is a path or a dict, got {brief(source)}")
+        return documents.from_mapping(source)
+    if isinstance(source, str | os.PathLike):
+        return documents.from_file(Path(source))
+    raise OptgraphError(f"a manifest is a path or a dict, got {brief(source)}")
+
+
+def read_manifest(source: ManifestSource | Document, held: Held | None = None) -> Spec:
+    """With a host's tensors, the manifest may leave its own out, and must otherwise fit them."""
+    spec = resolve(source if isinstance(source, Document) else read_document(source), held)
     if held:
         held.check(spec)
     return spec

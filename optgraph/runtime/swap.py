@@ -22,55 +22,81 @@ def assign(targets: Mapping[str, Array], sources: Mapping[str, Array]) -> None:
             target[...] = sources[name]
 
 
-def refusal(action: str) -> OptgraphError:
-    return OptgraphError(f"cannot {action} inside ema.applied(): the parameters hold the average")
-
-
-class Swap:
-    """Blocks may nest or overlap; the weights return when the last one ends."""
+class Blocks:
+    """The open blocks of `applied()`. They may nest or overlap, and the last to end restores."""
 
     def __init__(self) -> None:
-        # Copies, not an exchange: the average of a 16-bit weight does not fit in its place.
-        self.originals: dict[str, Array] = {}
-        self._given: Mapping[str, Any] = {}
         self._blocks: set[object] = set()
 
-    def holds_others_than(self, given: Mapping[str, Any]) -> bool:
-        return bool(self._blocks) and not all(
-            name in self._given and same_view(as_array(x, name), as_array(self._given[name], name))
-            for name, x in given.items()
-        )
+    @property
+    def is_on(self) -> bool:
+        return bool(self._blocks)
 
     def refuse(self, action: str) -> None:
         if self._blocks:
-            raise refusal(action)
+            raise OptgraphError(
+                f"cannot {action} inside ema.applied(): the parameters hold the average"
+            )
 
     @contextlib.contextmanager
-    def applied(
+    def _block(
         self,
         lock: AbstractContextManager[Any],
-        prepare: Callable[[], tuple[Mapping[str, Any], Mapping[str, Array]]],
+        prepare: Callable[[], Callable[[], None]],
+        restore: Callable[[], None],
     ) -> Iterator[None]:
-        """`prepare` gives the user's arrays, checked, and the average."""
+        """`prepare` does all that can fail, and gives the means to swap the average in."""
         block = object()
         try:
             with lock:
-                given, average = prepare()
-                targets = {name: as_array(value, name) for name, value in given.items()}
-                originals = {} if self._blocks else copies_on(device_among(targets), targets)
+                swap_in = prepare()
                 with uninterrupted():
                     self._blocks.add(block)
                     if len(self._blocks) == 1:
-                        self.originals, self._given = originals, given
-                        mark_written(given.values())
-                        assign(targets, average)
+                        swap_in()
+                del swap_in  # it holds the model's memory
             yield
         finally:
             with uninterrupted(), lock:
                 was_last = self._blocks == {block}
                 self._blocks.discard(block)
                 if was_last:
-                    self._restore()
+                    restore()
+
+
+class Swap(Blocks):
+    def __init__(self) -> None:
+        super().__init__()
+        # Copies, not an exchange: the average of a 16-bit weight does not fit in its place.
+        self.originals: dict[str, Array] = {}
+        self._given: Mapping[str, Any] = {}
+
+    def holds_others_than(self, given: Mapping[str, Any]) -> bool:
+        return self.is_on and not all(
+            name in self._given and same_view(as_array(x, name), as_array(self._given[name], name))
+            for name, x in given.items()
+        )
+
+    def applied(
+        self,
+        lock: AbstractContextManager[Any],
+        find: Callable[[], tuple[Mapping[str, Any], Mapping[str, Array]]],
+    ) -> AbstractContextManager[None]:
+        """`find` gives the user's arrays, checked, and the average."""
+
+        def prepare() -> Callable[[], None]:
+            given, average = find()
+            targets = {name: as_array(value, name) for name, value in given.items()}
+            originals = {} if self.is_on else copies_on(device_among(targets), targets)
+
+            def swap_in() -> None:
+                self.originals, self._given = originals, given
+                mark_written(given.values())
+                assign(targets, average)
+
+            return swap_in
+
+        return self._block(lock, prepare, self._restore)
 
     def _restore(self) -> None:
         """Into the memory that each tensor has now, which torch may have replaced meanwhile."""

@@ -37,11 +37,14 @@ class Average:
     @property
     def decay(self) -> float:
         optimizer = self._optimizer
-        return float(optimizer._shared.get("ema_decay", optimizer._spec.hyper["ema_decay"]))
+        return float(optimizer._shared.get("ema_decay", optimizer._overall_spec.hyper["ema_decay"]))
 
     @decay.setter
     def decay(self, value: float) -> None:
-        spec, decay = self._optimizer._spec, _numbers.checked("ema_decay", value, values.FRACTION)
+        spec, decay = (
+            self._optimizer._overall_spec,
+            _numbers.checked("ema_decay", value, values.FRACTION),
+        )
         if problem := values.conflict(spec.hyper | {"ema_decay": decay}, spec.ema):
             raise OptgraphError(problem)
         self._optimizer._shared["ema_decay"] = decay
@@ -50,7 +53,7 @@ class Average:
         """Average the floating-point buffers of its `state_dict` too."""
         _export.require_module(model)
         optimizer, persistent = self._optimizer, model.state_dict(keep_vars=True)
-        optimizer._swap.refuse("include buffers")
+        optimizer._ema_swap.refuse("include buffers")
         kept, known = set(map(id, persistent.values())), optimizer._buffers
         for name, buffer in model.named_buffers():
             path, _, key = name.rpartition(".")
@@ -85,7 +88,7 @@ class Average:
 
         parameters = optimizer._parameters()
         reshard(parameters)
-        with optimizer._swap.applied(optimizer._lock, averaged, model):
+        with optimizer._ema_swap.applied(optimizer._step_lock, averaged, model):
             try:
                 yield
             finally:
@@ -93,15 +96,15 @@ class Average:
 
     def get_params(self) -> dict[str, Any]:
         """Copies of the averages, sharded as their parameters are."""
-        with self._optimizer._lock:
+        with self._optimizer._step_lock:
             found = self._averages(self._described())
             return {name: average.detach().clone() for name, average in found.items()}
 
     def copy_to(self, params: Mapping[str, Any]) -> None:
         """Write the average into these tensors, such as another model's `named_parameters`."""
         params = dict(params)
-        with self._optimizer._lock:
-            self._optimizer._swap.refuse("copy the average")
+        with self._optimizer._step_lock:
+            self._optimizer._ema_swap.refuse("copy the average")
             targets, sources = self._paired(self._described(), params, writable=True)
             assign(targets, sources)
             mark_written(params.values())
@@ -109,8 +112,8 @@ class Average:
 
     def copy_from(self, params: Mapping[str, Any]) -> None:
         """Set the average. This counts as its first update if there has been none."""
-        with self._optimizer._lock:
-            self._optimizer._swap.refuse("set the average")
+        with self._optimizer._step_lock:
+            self._optimizer._ema_swap.refuse("set the average")
             description, shared = self._described(), self._optimizer._shared
             sources = self._paired(description, dict(params), writable=False)[0]
             slots = {n: as_array(local(x), repr(n)) for n, x in self._slots(description).items()}
@@ -131,7 +134,7 @@ class Average:
         Without, it has the parameters that the optimizer knows by name, and their model's buffers.
         """
         optimizer = self._optimizer
-        with optimizer._lock:
+        with optimizer._step_lock:
             if any(map(is_sharded, parameters := optimizer._parameters())):
                 raise OptgraphError(
                     "the model is sharded; save its state inside ema.applied() instead"
@@ -141,7 +144,11 @@ class Average:
             by_id = {id(tensors[name]): x for name, x in self._averages(description).items()}
             if model is None:
                 has_names = all(x.get("param_names") for x in optimizer.param_groups if x["params"])
-                named = dict(zip(optimizer._names(), parameters, strict=True)) if has_names else {}
+                named = (
+                    dict(zip(optimizer._parameter_names(), parameters, strict=True))
+                    if has_names
+                    else {}
+                )
                 known = tensors | self._running(description)
                 weights = _export.of_optimizer(
                     known, named, by_id, optimizer._settings.get("model")
@@ -152,7 +159,7 @@ class Average:
 
     def _beside_weights(self) -> dict[int, tuple[Any, Any]]:
         """By each tensor's `id`: its own values, even inside `applied()`, and its average."""
-        description, originals = self._described(), self._optimizer._swap.originals
+        description, originals = self._described(), self._optimizer._ema_swap.originals
         tensors = description.tensors
         return {
             id(tensors[name]): (originals.get(name, tensors[name]).detach(), average.detach())

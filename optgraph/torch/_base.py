@@ -15,15 +15,16 @@ import torch
 from optgraph.api.compiler import compile_spec
 from optgraph.api.program import Program
 from optgraph.errors import OptgraphError, OptgraphWarning
+from optgraph.guest import uninterrupted
 from optgraph.manifest.spec import Spec
 from optgraph.runtime.locks import new_lock
 from optgraph.runtime.report import StepReport
 from optgraph.torch import _fsdp, _hosts, _loading, _numbers, _ranks, _state
 from optgraph.torch._average import Average
 from optgraph.torch._binding import Binding, compile_for
-from optgraph.torch._departed import Departed
 from optgraph.torch._describing import Description
 from optgraph.torch._loading import AVERAGED, SHARED
+from optgraph.torch._membership import Membership
 from optgraph.torch._state import MissingAttributeError, States
 from optgraph.torch._swap import Swap
 from optgraph.torch._tensors import needs_state, refuse_lazy, require_memory
@@ -49,9 +50,9 @@ class Base(torch.optim.Optimizer):  # type: ignore[misc]
     param_groups: list[dict[str, Any]]
     _report: StepReport | None
     _binding: Binding | None
-    _swap: Swap
-    _departed: Departed
-    _lock: AbstractContextManager[Any]
+    _ema_swap: Swap
+    _membership: Membership
+    _step_lock: AbstractContextManager[Any]
 
     def __init__(self, params: Any, defaults: dict[str, Any], settings: dict[str, Any]) -> None:
         self._settings, self._shared = settings, dict[str, Any]()
@@ -84,7 +85,7 @@ class Base(torch.optim.Optimizer):  # type: ignore[misc]
 
     @property
     def ema(self) -> Average:
-        if not self._spec.ema:
+        if not self._overall_spec.ema:
             raise MissingAttributeError(
                 "this optimizer has no EMA; give it ema_decay, or its manifest `ema`"
             )
@@ -114,8 +115,8 @@ class Base(torch.optim.Optimizer):  # type: ignore[misc]
         if closure is not None:
             with torch.enable_grad():
                 result = closure()
-        with self._lock:
-            self._report = self._step(stats, loss, result)
+        with self._step_lock:
+            self._report = self._take_step(stats, loss, result)
         return result
 
     @staticmethod
@@ -133,14 +134,18 @@ class Base(torch.optim.Optimizer):  # type: ignore[misc]
                 or shared._global_optimizer_post_hooks
                 or torch.autograd.profiler._is_profiler_enabled
             )
-            return (wrapped if is_watched else step)(self, *arguments, **options)
+            try:
+                return (wrapped if is_watched else step)(self, *arguments, **options)
+            except BaseException:
+                _hosts.forget_scale(self)
+                raise
 
         # To torch.compile it is one opaque call.
         opaque: Callable[..., Any] = torch.compiler.disable(either)
         return opaque
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        self._swap.refuse("change the parameters")
+        self._ema_swap.refuse("change the parameters")
         super().add_param_group(param_group)
         try:
             self._check_group(self.param_groups[-1])
@@ -150,12 +155,18 @@ class Base(torch.optim.Optimizer):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         """In torch's own form, which `torch.optim` loads too."""
-        with self._lock:
+        with self._step_lock:
             if _hosts.is_placing_state(sys._getframe(1)):
                 self._described()
             elif self._completed() is None:
-                for name, parameter in zip(self._names(), self._parameters(), strict=True):
+                for name, parameter in zip(
+                    self._parameter_names(), self._parameters(), strict=True
+                ):
                     refuse_lazy(name, parameter)
+            # torch has no state yet for these, so its dict would reset them when loaded later.
+            if unstarted := _state.unstarted(self._states, self._shared):
+                self._lent |= unstarted
+                self._binding = None
             was_new, self._is_new = self._is_new, False
             try:
                 with self.register_state_dict_post_hook(Base._finish_saving, prepend=True):
@@ -165,37 +176,45 @@ class Base(torch.optim.Optimizer):  # type: ignore[misc]
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes ours or `torch.optim`'s. Nothing changes if it does not fit."""
-        self._swap.refuse("load")
+        with self._step_lock:
+            self._ema_swap.refuse("load")
+            before = dict(vars(self))
+            try:
+                self._load(dict(state_dict), before)
+            except BaseException:
+                self.__dict__.update(before)
+                raise
+
+    def _load(self, state_dict: dict[str, Any], before: dict[str, Any]) -> None:
+        """Empties `before` once the state is known to fit."""
         stored: dict[Any, Any] = {}
-        before = dict(vars(self))
+        extras: dict[str, Any] = {}
 
         def set_aside(_: Any, content: dict[str, Any]) -> None:
             # torch would round a 16-bit parameter's float32 state to 16 bits.
             content["param_groups"] = _loading.aligned(content["param_groups"], self.param_groups)
             stored.update(_loading.by_parameter(content, self._parameters()))
+            extras.update(_loading.of_no_parameter(content))
             content["state"] = {}
 
         def adopt(_: Any) -> None:
             description, slots = self._take(stored, before["param_groups"])
             ours = {id(x) for state in before["state"].values() for x in _values(state)}
-            # It fits. The old state goes before the new is copied, so that there is only one.
-            before.clear()
-            self._binding = None
-            self._departed.clear()
-            if description:
-                _state.fit(description, slots, {id(slot.tensor) for slot in slots} - ours)
-                _state.complete(description, self._states, self._shared)
+            with uninterrupted():
+                # The old state goes before the new is copied, so that there is only one.
+                before.clear()
+                self._binding = None
+                self._states.update(extras)
+                if description:
+                    _state.fit(description, slots, {id(slot.tensor) for slot in slots} - ours)
+                    _state.complete(description, self._states, self._shared)
+                    _loading.drop_masters(description, self._states)
 
-        try:
-            with (
-                self._lock,
-                self.register_load_state_dict_pre_hook(set_aside),
-                self.register_load_state_dict_post_hook(adopt, prepend=True),
-            ):
-                super().load_state_dict(dict(state_dict))
-        except BaseException:
-            self.__dict__.update(before)
-            raise
+        with (
+            self.register_load_state_dict_pre_hook(set_aside),
+            self.register_load_state_dict_post_hook(adopt, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {key: vars(self)[key] for key in ("_settings", "_shared", "_buffers")}
@@ -209,10 +228,10 @@ class Base(torch.optim.Optimizer):  # type: ignore[misc]
         super().__setstate__(state)
         if "_settings" in state:  # and not just a load
             self._start()
-            self._is_new = not state["state"]
+            self._is_new, self._membership = not state["state"], Membership(self.param_groups)
 
     @property
-    def _spec(self) -> Spec:
+    def _overall_spec(self) -> Spec:
         """Has the settings that no group owns, such as the clip and the EMA."""
         raise NotImplementedError
 
@@ -230,7 +249,9 @@ class Base(torch.optim.Optimizer):  # type: ignore[misc]
 
     def _start(self) -> None:
         self._binding = None
-        self._lock, self._swap, self._departed = new_lock(), Swap(), Departed()
+        self._step_lock, self._ema_swap, self._membership = new_lock(), Swap(), Membership()
+        # The `id`s of the tensors that an early `state_dict` holds, which a step must not change.
+        self._lent = set[int]()
         self._report, self._warned, self._is_new = None, set[str](), False
 
     @property
@@ -244,7 +265,7 @@ class Base(torch.optim.Optimizer):  # type: ignore[misc]
     def _parameters(self) -> list[Any]:
         return [p for group in self.param_groups for p in group["params"]]
 
-    def _names(self) -> list[str]:
+    def _parameter_names(self) -> list[str]:
         """A parameter that was given no name has its number."""
         names: list[str] = []
         for group in self.param_groups:
@@ -273,7 +294,7 @@ class Base(torch.optim.Optimizer):  # type: ignore[misc]
         if self.param_groups:
             # A flattened torch.distributed.checkpoint loads only the keys that the live group has.
             self.param_groups[0][SHARED] = None
-        self._departed.sort_out(self._parameters(), self._states)
+        self._membership.follow(self.param_groups, self._states)
         if description := self._describe():
             _fsdp.refuse_flattened(description)
             if description.spec.ema:
@@ -281,9 +302,9 @@ class Base(torch.optim.Optimizer):  # type: ignore[misc]
         return description
 
     def _completed(self) -> Description | None:
-        with self._lock:
+        with self._step_lock:
             description = self._described()
-            if description and not self._swap.is_on:
+            if description and not self._ema_swap.is_on:
                 _state.complete(description, self._states, self._shared)
                 self._is_new = False
             return description
@@ -295,14 +316,14 @@ class Base(torch.optim.Optimizer):  # type: ignore[misc]
         return [groups, *(x is None for x in members[sum(group[0] for group in groups) :])]
 
     def _bound(self) -> tuple[Binding, list[Any]] | None:
-        """A binding that fits the tensors as they are now, and those that it steps."""
+        """A binding that fits the tensors as they are now, and those tensors."""
         members, states, shared = self._members(), self._states, self._shared
         # None until it has been followed, so that an interruption leaves no half-moved tables.
         binding, self._binding = self._binding, None
         is_alike = binding and self._outline(members) == self._bound_outline
-        if binding and is_alike and (model := binding.follow(members, states, shared)):
+        if binding and is_alike and (tensors := binding.follow(members, states, shared)):
             self._binding = binding
-            return binding, model
+            return binding, tensors
         del binding
         description = self._described()
         if description is None:
@@ -310,20 +331,22 @@ class Base(torch.optim.Optimizer):  # type: ignore[misc]
         members = self._members()
         # With no history, and usable afterwards even if this is under inference_mode.
         with torch.inference_mode(False), torch.no_grad():
-            binding = Binding(description, members, states, shared)
+            _loading.count_first_steps(self.param_groups, states, sharded=False)
+            binding = Binding(description, members, states, shared, self._lent)
+        self._lent.clear()
         self._bound_outline: list[Any] = self._outline(members)
         self._binding, self._is_new = binding, False
-        return binding, binding.model(members)
+        return binding, binding.find(members, states, shared)
 
-    def _step(self, stats: Any, loss: Any, closure_result: Any) -> StepReport:
-        self._swap.refuse("step")
+    def _take_step(self, stats: Any, loss: Any, closure_result: Any) -> StepReport:
+        self._ema_swap.refuse("step")
         bound = self._bound()
         if bound is None:
             if self._parameters():
                 self._warn_once(_NO_GRADIENTS)
             return _hosts.REJECTED
-        binding, model = bound
-        spec, grads = binding.spec, binding.gradients(model)
+        binding, tensors = bound
+        spec, grads = binding.spec, binding.gradients(tensors)
         binding.send(self.param_groups, self._shared)
         if spec.schedule and any(
             x.get("initial_lr", x["lr"]) != x["lr"] for x in self.param_groups
@@ -342,7 +365,7 @@ class Base(torch.optim.Optimizer):  # type: ignore[misc]
                 loss = _ranks.mean_loss(loss, binding.device)
         if all(grad is None for grad in grads.values()):
             self._warn_once(_NO_GRADIENTS)
-        return binding.step(model, grads, scale, stats, loss)
+        return binding.step(tensors, grads, scale, stats, loss)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -370,15 +393,16 @@ class Base(torch.optim.Optimizer):  # type: ignore[misc]
             | _loading.merged_group(old, loaded, self._OWN)
             for old, loaded in zip(live, self.param_groups, strict=True)
         ]
-        _loading.count_first_steps(self.param_groups, stored)
+        self._membership = Membership()
+        _loading.count_first_steps(self.param_groups, stored, sharded=True)
         shared = _loading.shared_state(self.param_groups, self._shared, stored)
         lost = shared.pop(AVERAGED, 0) - _loading.count_averages(stored)
         self._shared, self.state = shared, collections.defaultdict(dict, stored)
         for group in self.param_groups:
             self._check_group(group)
         description = self._described()
-        if self._spec.ema:
-            _loading.warn_of_lost_averages(lost)
+        if self._overall_spec.ema:
+            _loading.check_averages(stored, shared, lost)
         if description is None or not any(stored.values()):
             self._is_new = not any(stored.values())
             return None, []

@@ -49,9 +49,17 @@ def compile_for(description: Description) -> tuple[Spec, BackendFactory]:
 
 class Binding:
     def __init__(
-        self, description: Description, members: list[Any], states: States, shared: dict[str, Any]
+        self,
+        description: Description,
+        members: list[Any],
+        states: States,
+        shared: dict[str, Any],
+        lent: set[int],
     ) -> None:
-        """`members` are the model's tensors, in the order in which each step will list them."""
+        """`members` are the model's tensors, in the order in which each step will list them.
+
+        State whose `id` is in `lent` is replaced by a copy.
+        """
         self.device, device = description.device, find_device(description.device)
         self.spec, backends = compile_for(description)
         model = _model_inputs(description)
@@ -61,7 +69,7 @@ class Binding:
         _state.complete(description, states, shared)
         slots = _state.slots_of(description, states, shared)
         _state.drop_strays(description, slots, shared)
-        _state.fit(description, slots)
+        _state.fit(description, slots, lent)
         prefer_huge_pages(local(slot.tensor) for slot in slots)
         layouts |= {slot.wanted.name: _layout(slot.tensor, slot.label, device) for slot in slots}
         homes = [states[description.tensors[p.name]] for p in description.trained]
@@ -71,8 +79,8 @@ class Binding:
         # states of the trained ones, which come first, or in `shared`, which counts as the last.
         places = {id(tensor): place for place, tensor in enumerate(members)}
         used = {places[id(tensor)] for tensor in model.values()}
-        #: From the members, those that the step reads, the trained ones first.
-        self.model = _picker([places[id(tensor)] for tensor in model.values()])
+        self._model = _picker([places[id(tensor)] for tensor in model.values()])
+        self._model_count = len(model)
         others = [(n, places[id(x)]) for n, x in enumerate(members) if n not in used]
         self._repeats = [(place, twin) for place, twin in others if twin in used]
         self._idle = [n for n, twin in others if twin not in used and members[n] is not None]
@@ -93,32 +101,38 @@ class Binding:
         copies = {inputs[n]: _layout(copy, "", device) for n, copy in self._copies.items()}
         self.stepper = self._make_stepper(layouts | copies, device, backends)
         backend = cast(Compiled, self.stepper.backend)
-        self._memory = Memory(layouts, self._find(members, states, shared)[1], backend.target)
+        self._memory = Memory(layouts, self.find(members, states, shared), backend.target)
         self._is_sharded = any(map(is_sharded, model.values()))
         if self._is_sharded and _ranks.is_distributed():
             backend.combine_sums(functools.partial(_ranks.sum_over_ranks, description.tensors))
         self._groups = _groups(description, len(self.spec.groups) - 1)
         self._sent: dict[int, list[float]] = {}
 
+    def find(self, members: list[Any], states: States, shared: dict[str, Any]) -> list[Any]:
+        """The trained tensors, the model's others, then the state. Hold them during a step."""
+        model = self._model(members)
+        homes: list[Any] = [*map(states.get, model[: len(self._names)]), shared]
+        return [*model, *map(operator.getitem, self._homes(homes), self._keys)]
+
     def follow(self, members: list[Any], states: States, shared: dict[str, Any]) -> Any:
-        """The model's tensors, for `step`. None if the binding no longer fits."""
+        """As `find`, with the tables up to date. None if the binding no longer fits."""
         try:
             if any(map(_tensors.needs_state, map(members.__getitem__, self._idle))) or any(
                 members[place] is not members[twin] for place, twin in self._repeats
             ):
                 return None
-            model, everything = self._find(members, states, shared)
-            moved = self._memory.changes(everything)
+            tensors = self.find(members, states, shared)
+            moved = self._memory.changes(tensors)
         except (LookupError, TypeError, AttributeError, RuntimeError):
             return None  # something is no longer there, or no longer a plain tensor
         others = self._counters.of_others.items()
-        if moved is None or any(states[model[n]].get("step") is not x for n, x in others):
+        if moved is None or any(states[tensors[n]].get("step") is not x for n, x in others):
             return None
         if moved:
             if self._copies:
                 return None
             self.stepper.relocate(moved, self._memory.spans)
-        return model
+        return tensors
 
     def send(self, groups: Sequence[Mapping[str, Any]], shared: Mapping[str, Any]) -> None:
         """What schedulers write to `param_groups` are inputs of the step: nothing recompiles."""
@@ -135,13 +149,13 @@ class Binding:
         if self.spec.ema:
             arrays["hyper/ema_decay"][()] = shared["ema_decay"]
 
-    def gradients(self, model: list[Any]) -> dict[str, Any]:
+    def gradients(self, tensors: list[Any]) -> dict[str, Any]:
         if self._is_sharded:
-            return dict(zip(self._names, map(_local_gradient, self._names, model), strict=False))
-        return dict(zip(self._names, map(_gradient, model), strict=False))
+            return dict(zip(self._names, map(_local_gradient, self._names, tensors), strict=False))
+        return dict(zip(self._names, map(_gradient, tensors), strict=False))
 
     def step(
-        self, model: list[Any], grads: dict[str, Any], scale: float, stats: Any, loss: Any
+        self, tensors: list[Any], grads: dict[str, Any], scale: float, stats: Any, loss: Any
     ) -> StepReport:
         stepper, counters = self.stepper, self._counters
         loss = stepper.checked_loss(loss)
@@ -150,27 +164,20 @@ class Binding:
         with uninterrupted():
             counts = counters.fetch() if counters.of_others else None
             for number, copy in self._copies.items():
-                copy.copy_(local(model[number]).detach())
+                copy.copy_(local(tensors[number]).detach())
             report = stepper.run(found, scale, given_stats, loss)
             for number in self._copied_back:
-                local(model[number]).data.copy_(self._copies[number])
+                local(tensors[number]).data.copy_(self._copies[number])
             if counts:
                 counters.publish(counts)
             # To read a GPU's report would be to wait for it.
             if self.device.type != "cpu" or report.applied:
-                pairs = zip(model, grads.values(), strict=False)
+                pairs = zip(tensors, grads.values(), strict=False)
                 written = [tensor for tensor, grad in pairs if grad is not None]
                 if given_stats:
-                    written += model[len(grads) :]
+                    written += tensors[len(grads) : self._model_count]
                 torch.autograd.graph.increment_version(written)
         return report
-
-    def _find(
-        self, members: list[Any], states: States, shared: dict[str, Any]
-    ) -> tuple[list[Any], list[Any]]:
-        model = self.model(members)
-        homes: list[Any] = [*map(states.get, model[: len(self._names)]), shared]
-        return model, [*model, *map(operator.getitem, self._homes(homes), self._keys)]
 
     def _make_stepper(
         self, layouts: dict[str, Array], device: Device, backends: BackendFactory

@@ -104,7 +104,7 @@ def unwrapped(wrapper: Any, key: str = "optimizer") -> Any:
 
 def takes_over_clip(optimizer: Base, setting: str, limit: float, default: float | None) -> bool:
     """Whether the optimizer clips. Warns if that overrides a limit which the user has chosen."""
-    hyper = optimizer._spec.hyper
+    hyper = optimizer._overall_spec.hyper
     own = hyper.get("clip_norm", hyper.get("clip_value", NO_LIMIT))
     if own != NO_LIMIT and limit and limit not in (own, default):
         warn(f"{setting}={limit:g} is ignored, since the optimizer clips to {own:g} itself")

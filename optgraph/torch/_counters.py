@@ -7,6 +7,7 @@ import torch
 
 from optgraph import contract
 from optgraph.manifest.spec import Spec
+from optgraph.torch._tensors import is_shared
 
 _STEPS = "count/steps"
 
@@ -20,7 +21,7 @@ class Counters:
         steps = [int(state["step"]) for state in states]
         counters[_STEPS][: len(steps)] = steps
         self.tensors = {
-            name: torch.as_tensor(shared.get(name, value)).to(device, torch.int64, copy=True)
+            name: torch.as_tensor(shared.get(name, value), dtype=torch.int64, device=device).clone()
             for name, value in counters.items()
         }
         shared |= {name: tensor for name, tensor in self.tensors.items() if name != _STEPS}
@@ -45,4 +46,4 @@ class Counters:
 def _is_shared(state: dict[str, Any]) -> bool:
     """To share one view is to share the whole block, so the moments decide too."""
     tensors = (x for key, x in state.items() if torch.is_tensor(x) and key not in ("ema", "master"))
-    return all(tensor.is_cpu and tensor.is_shared() for tensor in tensors)
+    return all(map(is_shared, tensors))

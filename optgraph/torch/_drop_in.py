@@ -60,7 +60,7 @@ class _DropIn(Base):
         super().__init__(params, defaults, settings)
 
     @functools.cached_property
-    def _spec(self) -> Spec:
+    def _overall_spec(self) -> Spec:
         return _resolved({key: x for key, x in self._settings.items() if key != "model"})
 
     def _rule(self, group: dict[str, Any]) -> dict[str, Any]:
@@ -77,7 +77,12 @@ class _DropIn(Base):
     def _describe(self) -> Description | None:
         tensors: dict[str, Any] = {}
         parameters: list[Parameter] = []
-        groups, seen, names, has_ema = [], set(), iter(self._names()), bool(self._spec.ema)
+        groups, seen, names, has_ema = (
+            [],
+            set(),
+            iter(self._parameter_names()),
+            bool(self._overall_spec.ema),
+        )
         for place, group in enumerate(self.param_groups):
             _refuse_misplaced(group)
             rule = tuple(({"kind": self._KIND} | self._rule(group)).items())
@@ -93,7 +98,9 @@ class _DropIn(Base):
                     shape = tuple(parameter.shape)
                     parameters.append(replace(like, name=name, shape=shape, group=place))
         spec = replace(
-            self._spec, parameters=tuple(parameters), groups=(*groups, *self._spec.groups)
+            self._overall_spec,
+            parameters=tuple(parameters),
+            groups=(*groups, *self._overall_spec.groups),
         )
         places = [*range(len(groups)), None]
         return describe(spec, tensors, self._averaged_buffers(), self._is_dormant, places)

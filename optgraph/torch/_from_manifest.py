@@ -7,8 +7,9 @@ import torch
 
 from optgraph import dtypes
 from optgraph.errors import OptgraphError
+from optgraph.manifest.document import Document
 from optgraph.manifest.host import held_tensors
-from optgraph.manifest.resolve import ManifestSource, read_manifest
+from optgraph.manifest.resolve import ManifestSource, read_document, read_manifest
 from optgraph.manifest.spec import Spec
 from optgraph.manifest.torch_names import match_names, switches_of
 from optgraph.runtime.report import StepReport
@@ -32,7 +33,9 @@ class Optimizer(Base):
 
     def __init__(self, model: torch.nn.Module, manifest: ManifestSource) -> None:
         require_module(model)
-        spec, tensors = _resolve(model, manifest), _tensors(model)
+        # Read once, since a cast resolves it again.
+        document = read_document(manifest)
+        spec, tensors = _resolve(model, document, {}), _tensors(model)
         if not spec.optimizer:
             raise OptgraphError("the manifest has no `optimizer`")
         groups = []
@@ -46,12 +49,12 @@ class Optimizer(Base):
         defaults = {
             key: value for key, value in groups[-1].items() if key not in ("params", "name")
         }
-        settings = {"model": model, "manifest": manifest, "spec": spec}
+        settings = {"model": model, "manifest": document, "spec": spec}
         super().__init__(groups, defaults, settings)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         # torch's constructor adds the manifest's own groups through here.
-        names = {self._spec.groups[p.group].name for p in self._spec.parameters}
+        names = {self._overall_spec.groups[p.group].name for p in self._overall_spec.parameters}
         if len(self.param_groups) >= len(names):
             raise OptgraphError(
                 "the manifest decides the groups, so add_param_group is not supported"
@@ -59,25 +62,25 @@ class Optimizer(Base):
         super().add_param_group(param_group)
 
     @property
-    def _spec(self) -> Spec:
+    def _overall_spec(self) -> Spec:
         spec: Spec = self._settings["spec"]
         return spec
 
     def _fixed_switches(self) -> list[dict[str, bool]]:
-        rules = {group.name: group.rule for group in self._spec.groups if group.rule}
+        rules = {group.name: group.rule for group in self._overall_spec.groups if group.rule}
         return [switches_of(rules[group["name"]]) for group in self.param_groups]
 
     def _members(self) -> list[Any]:
         homes = self._settings.get("statistics", {}).values()
         return super()._members() + [getattr(module, key, None) for module, key in homes]
 
-    def _step(self, stats: Any, loss: Any, closure_result: Any) -> StepReport:
+    def _take_step(self, stats: Any, loss: Any, closure_result: Any) -> StepReport:
         self._join_betas()
-        return super()._step(stats, loss, closure_result)
+        return super()._take_step(stats, loss, closure_result)
 
     def _join_betas(self) -> None:
         """A custom rule's `beta1` and `beta2` are also `betas`, which schedulers cycle."""
-        for group in self.param_groups if self._spec.optimizer == "custom" else ():
+        for group in self.param_groups if self._overall_spec.optimizer == "custom" else ():
             if "betas" in group:
                 joined = self._settings.setdefault("betas", {})
                 betas, own = _numbers.read(group, _BETAS), [group[key] for key in _BETAS]
@@ -88,11 +91,11 @@ class Optimizer(Base):
                 joined[group["name"]] = _numbers.read(group, _BETAS)
 
     def _first_betas(self, group: dict[str, Any]) -> list[float]:
-        hyper = next(x.hyper for x in self._spec.groups if x.name == group["name"])
+        hyper = next(x.hyper for x in self._overall_spec.groups if x.name == group["name"])
         return [hyper[key] for key in _BETAS]
 
     def _describe(self) -> Description | None:
-        model, spec = self._settings["model"], self._spec
+        model, spec = self._settings["model"], self._overall_spec
         self._refuse_other_members()
         tensors = _tensors(model)
         # The parameters are those of the groups, even while a model has swapped them. Only one
@@ -105,7 +108,8 @@ class Optimizer(Base):
             (t, tensors[t.name]) for t in (*spec.parameters, *spec.frozen) if t.name in tensors
         )
         if any((dtypes.name_of(x), x.shape) != (t.dtype, t.shape) for t, x in listed):
-            spec = self._settings["spec"] = _resolve(model, self._settings["manifest"])
+            names = dict(zip(map(id, self._parameters()), self._parameter_names(), strict=True))
+            spec = self._settings["spec"] = _resolve(model, self._settings["manifest"], names)
         self._join_betas()
         homes = self._settings["statistics"] = _statistics(model, spec)
         tensors |= {name: getattr(module, key) for name, (module, key) in homes.items()}
@@ -114,7 +118,9 @@ class Optimizer(Base):
         return describe(spec, tensors, self._averaged_buffers(), self._is_dormant, groups)
 
     def _refuse_other_members(self) -> None:
-        wanted = {(self._spec.groups[p.group].name, p.name) for p in self._spec.parameters}
+        wanted = {
+            (self._overall_spec.groups[p.group].name, p.name) for p in self._overall_spec.parameters
+        }
         live = {
             (x.get("name"), name) for x in self.param_groups for name in x.get("param_names", ())
         }
@@ -136,8 +142,10 @@ def _statistics(model: Any, spec: Spec) -> dict[str, tuple[Any, str]]:
     return {name: (model.get_submodule(path), key) for name, (path, _, key) in paths.items()}
 
 
-def _resolve(model: Any, manifest: ManifestSource) -> Spec:
-    tensors, owners = _tensors(model), dict(model.named_parameters())
+def _resolve(model: Any, manifest: Document, first_names: dict[int, str]) -> Spec:
+    """By `id`, parameters keep their `first_names`, which pruning for instance changes."""
+    tensors = _tensors(model)
+    owners = {first_names.get(id(p), name): p for name, p in model.named_parameters()}
     for name, tensor in tensors.items():
         refuse_lazy(name, tensor)
     if not any(parameter.requires_grad for parameter in owners.values()):

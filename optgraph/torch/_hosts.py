@@ -19,20 +19,32 @@ class TakesScale:
 
     To Lightning it would mean that gradients cannot be unscaled first, and so not clipped.
     accelerate learns of an overflow only by `step` not being called, and else goes on with its
-    scheduler. Both get the answer of torch's default optimizers.
+    scheduler. A hook or a subclass's `step` expects true gradients, and a wrapper would keep the
+    scale to itself. All of these get the answer of torch's default optimizers.
     """
 
     def __get__(self, optimizer: Any, owner: Any = None) -> bool:
         asker = sys._getframe(1)
-        if optimizer is None or _module_of(asker) != "torch.amp.grad_scaler":
+        is_scaler = _module_of(asker) == "torch.amp.grad_scaler"
+        if optimizer is None or not is_scaler or "_settings" not in vars(optimizer):
             return False
+        is_direct = (
+            _module_of(asker.f_back) != "accelerate.optimizer"
+            and owner.step.__module__.startswith(f"{__package__}.")
+            and not optimizer._optimizer_step_pre_hooks
+            and not sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
+        )
         # GradScaler refuses to unscale float16 gradients itself.
-        if _module_of(asker.f_back) != "accelerate.optimizer" or any(
-            parameter.dtype == torch.float16 for parameter in optimizer._parameters()
-        ):
+        if is_direct or any(p.dtype == torch.float16 for p in optimizer._parameters()):
             return True
         optimizer._report = REJECTED  # unless `step` is called
         return False
+
+
+def forget_scale(optimizer: Any) -> None:
+    """After an error GradScaler leaves it behind, and the next step would divide by it again."""
+    if vars(optimizer).pop("found_inf", None) is not None:
+        vars(optimizer).pop("grad_scale", None)
 
 
 def is_placing_state(asker: FrameType) -> bool:

@@ -7,7 +7,8 @@ from optgraph import dtypes
 from optgraph.errors import OptgraphError, listing
 from optgraph.manifest import values
 from optgraph.manifest.torch_names import match_names
-from optgraph.torch._state import Slot, States, warn
+from optgraph.torch._describing import Description
+from optgraph.torch._state import Slot, States, key_of, warn
 from optgraph.torch._tensors import is_sharded
 
 # In the first group of a state_dict: what belongs to no parameter. torch passes it through.
@@ -60,11 +61,18 @@ def _names(groups: Groups) -> list[str]:
 
 def by_parameter(content: Mapping[str, Any], parameters: Iterable[Any]) -> dict[Any, Any]:
     keys = [key for group in content["param_groups"] for key in group["params"]]
-    states, known = content["state"], set(keys)
+    states, known = content["state"], {*keys, *of_no_parameter(content)}
     if strays := [key for key, state in states.items() if key not in known and state]:
         warn(f"the state under {listing(strays)} belongs to no parameter, and is left out")
     pairs = zip(keys, parameters, strict=False)
     return {parameter: _present(states[key]) for key, parameter in pairs if key in states}
+
+
+def of_no_parameter(content: Mapping[str, Any]) -> dict[str, Any]:
+    """What a program keeps in the state under words of its own, where parameters have numbers."""
+    if any(isinstance(key, str) for group in content["param_groups"] for key in group["params"]):
+        return {}
+    return {k: x for k, x in content["state"].items() if isinstance(k, str) and not k.isdigit()}
 
 
 def _present(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -90,13 +98,21 @@ def merged_group(
     return numbers | {key: live[key] for key in own if key in live}
 
 
-def count_first_steps(groups: Groups, states: States) -> None:
-    """torch's SGD fills a buffer without counting, and only the first step is undamped."""
+def count_first_steps(groups: Groups, states: States, sharded: bool) -> None:
+    """torch's SGD fills a buffer without counting, and only the first step is undamped.
+
+    Shards too are looked at only where all ranks are sure to call this.
+    """
     for group in groups:
         for parameter in group["params"] if group.get("dampening") else ():
             state = states.get(parameter, {})
-            if "momentum_buffer" in state and not state.get("step", 1):
-                is_filled = state["momentum_buffer"].any()
+            buffer = state.get("momentum_buffer")
+            if (
+                buffer is not None
+                and not state.get("step", 1)
+                and (sharded or not is_sharded(buffer))
+            ):
+                is_filled = buffer.any()
                 state["step"] = int(is_filled.full_tensor() if is_sharded(is_filled) else is_filled)
 
 
@@ -105,11 +121,6 @@ def shared_state(groups: Groups, live: Mapping[str, Any], states: States) -> dic
     shared = {key: live[key] for key in live.keys() & {"ema_decay"}}
     for group in groups:
         shared |= group.pop(SHARED, None) or {}
-    if "count/ema" not in shared and count_averages(states):
-        raise OptgraphError(
-            f"the state has averages but not their counter, which is saved under {SHARED!r} "
-            "in its first group"
-        )
     try:
         shared |= {key: values.FRACTION(shared[key]) for key in shared.keys() & {"ema_decay"}}
     except ValueError as error:
@@ -137,11 +148,23 @@ def warn_of_rounding(slots: Sequence[Slot], states: States) -> None:
         )
 
 
+def drop_masters(description: Description, states: States) -> None:
+    """Those of another precision."""
+    for parameter in description.trained:
+        if "master" not in (key_of(description.spec, slot) for slot in parameter.slots):
+            states[description.tensors[parameter.name]].pop("master", None)
+
+
 def count_averages(states: States) -> int:
     return sum("ema" in state for state in states.values() if isinstance(state, dict))
 
 
-def warn_of_lost_averages(lost: int) -> None:
+def check_averages(states: States, shared: Mapping[str, Any], lost: int) -> None:
+    if "count/ema" not in shared and count_averages(states):
+        raise OptgraphError(
+            f"the state has averages but not their counter, which is saved under {SHARED!r} "
+            "in its first group"
+        )
     if lost > 0:
         warn(
             f"the averages of {lost} parameters were saved but not loaded, and restart from the "

@@ -33,7 +33,7 @@ class Memory:
 
     def changes(self, tensors: list[Any]) -> dict[str, int] | None:
         """The new addresses of those that have moved, or None if more than that has changed."""
-        parts = tensors if self._are_plain else list(map(plain, tensors))
+        parts = tensors if self._are_plain and not self._empty else list(map(plain, tensors))
         for place, shape in self._empty.items():
             if parts[place].shape != shape:
                 return None

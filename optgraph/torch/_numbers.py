@@ -30,7 +30,9 @@ def make_plain(group: dict[str, Any]) -> None:
 
     group |= {key: plain(key, group[key]) for key in _KEYS if key in group}
     if "betas" in group:
-        group["betas"] = tuple(map(plain, _BETAS, pair_of(group["betas"])))
+        # As in torch, a group's own list can still be assigned to.
+        kind = list if type(group["betas"]) is list and "params" in group else tuple
+        group["betas"] = kind(map(plain, _BETAS, pair_of(group["betas"])))
     group |= {key: bool(value) for key, value in group.items() if isinstance(value, np.bool_)}
 
 

@@ -19,7 +19,7 @@ from optgraph.manifest.torch_names import ADAM_KEYS, match_names
 from optgraph.runtime.layout import overlaps
 from optgraph.torch import _tensors
 from optgraph.torch._describing import Description
-from optgraph.torch._tensors import is_sharded, local
+from optgraph.torch._tensors import is_sharded, is_shared, local
 
 States: TypeAlias = MutableMapping[Any, dict[str, Any]]
 
@@ -140,6 +140,18 @@ def complete(description: Description, states: States, shared: dict[str, Any]) -
         for name, zeros in contract.counters(spec).items():
             if name != "count/steps" and not torch.is_tensor(shared.get(name)):
                 shared[name] = torch.tensor(shared.get(name, zeros), device="cpu")
+        # Other processes may have begun an average that they share with this one.
+        for state in (states[tensors[p.name]] for p in description.trained if spec.ema):
+            if is_shared(state["ema"]) and not _averages(shared):
+                shared["count/ema"] += int(state["step"])
+
+
+def unstarted(states: States, shared: Mapping[str, Any]) -> set[int]:
+    """The `id`s of the tensors that no step has used yet."""
+    homes = [x for x in states.values() if isinstance(x, dict) and not x.get("step", 1)]
+    values = (x for home in homes for x in home.values())
+    others = () if shared.get("count/applied") else shared.values()
+    return {id(x) for x in (*values, *others) if torch.is_tensor(x) and not is_shared(x)}
 
 
 def fit(description: Description, slots: Iterable[Slot], foreign: Collection[int] = ()) -> None:
@@ -216,8 +228,6 @@ def _settle_counter(spec: Spec, parameter: Parameter, state: dict[str, Any]) -> 
         state["step"] = torch.tensor(steps, device="cpu")
     if spec.optimizer == "sgd" and "m" not in parameter.slots and not steps:
         state.pop("momentum_buffer", None)  # never filled, though steps will now be counted
-    if "master" not in parameter.slots and CUSTOM_SLOT + "master" not in parameter.slots:
-        state.pop("master", None)
 
 
 def _strays(slots: Iterable[Slot], shared: Mapping[str, Any]) -> list[str]:

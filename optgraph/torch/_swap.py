@@ -1,72 +1,49 @@
 """Put the average in the place of a model's tensors for a while."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from optgraph.errors import OptgraphError, listing
-from optgraph.guest import uninterrupted
-from optgraph.runtime import swap
+from optgraph.runtime.swap import Blocks
 from optgraph.torch._tensors import has_values, local, require_memory
 
 _CASTS = (torch.float16, torch.bfloat16, torch.float32)
 
 
-class Swap:
-    """Blocks may nest or overlap; the weights return when the last one ends."""
-
+class Swap(Blocks):
     def __init__(self) -> None:
-        self._blocks: set[object] = set()
+        super().__init__()
         #: The tensors' own values while the average stands in.
         self.originals: dict[str, Any] = {}
         self._bystanders: dict[str, Any] = {}
 
-    @property
-    def is_on(self) -> bool:
-        return bool(self._blocks)
-
-    def refuse(self, action: str) -> None:
-        if self._blocks:
-            raise swap.refusal(action)
-
-    @contextlib.contextmanager
     def applied(
         self,
         lock: AbstractContextManager[Any],
-        averages: Callable[[], Mapping[str, Any]],
-        tensors: Callable[[], Mapping[str, Any]],
-    ) -> Iterator[None]:
-        """`tensors` gives all of the model's as they are now, since a cast replaces buffers."""
-        block = object()
-        try:
-            with lock:
-                if self._blocks:
-                    self._blocks.add(block)
-                else:
-                    self._enter(block, averages(), tensors())
-            yield
-        finally:
-            with uninterrupted(), lock:
-                was_last = self._blocks == {block}
-                self._blocks.discard(block)
-                if was_last:
-                    self._restore(tensors())
+        find_averages: Callable[[], Mapping[str, Any]],
+        find_model: Callable[[], Mapping[str, Any]],
+    ) -> AbstractContextManager[None]:
+        """`find_model` gives all of its tensors as they are now, since a cast replaces buffers."""
 
-    def _enter(self, block: object, averages: Mapping[str, Any], model: Mapping[str, Any]) -> None:
-        for name, average in averages.items():
-            require_memory(average, f"the average of {name!r}")
-            require_memory(model[name], f"the parameter {name!r}")
-        originals = {name: local(model[name]).detach().clone() for name in averages}
-        others = (name for name, x in model.items() if name not in averages and has_values(x))
-        with uninterrupted():
-            self._blocks.add(block)
-            self.originals = originals
-            self._bystanders = {name: local(model[name]).detach() for name in others}
-            for name, average in averages.items():
-                write(model[name], local(average))
+        def prepare() -> Callable[[], None]:
+            averages, model = ({}, {}) if self.is_on else (find_averages(), find_model())
+            for name in averages:
+                require_memory(model[name], f"the parameter {name!r}")
+            originals = {name: local(model[name]).detach().clone() for name in averages}
+            others = (name for name, x in model.items() if name not in averages and has_values(x))
+            bystanders = {name: local(model[name]).detach() for name in others}
+
+            def swap_in() -> None:
+                self.originals, self._bystanders = originals, bystanders
+                for name, average in averages.items():
+                    write(model[name], local(average))
+
+            return swap_in
+
+        return self._block(lock, prepare, lambda: self._restore(find_model()))
 
     def _restore(self, model: Mapping[str, Any]) -> None:
         originals, bystanders, lost = self.originals, self._bystanders, {}

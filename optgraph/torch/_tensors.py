@@ -32,6 +32,11 @@ def plain(tensor: Any) -> Any:
     return part if type(part) in PLAIN else torch.Tensor.as_subclass(part, torch.Tensor)
 
 
+def is_shared(tensor: Any) -> bool:
+    """With other processes."""
+    return bool(local(tensor).is_cpu and local(tensor).is_shared())
+
+
 def has_values(tensor: Any) -> bool:
     return not (is_lazy(tensor) or tensor.is_meta)
 

@@ -55,7 +55,7 @@ class OptgraphCallback(*_BASES):  # type: ignore[misc]
             )
         for config in list(trainer.lr_scheduler_configs):
             optimizer = config.scheduler.optimizer
-            if optimizer in optimizers and optimizer._spec.schedule:
+            if optimizer in optimizers and optimizer._overall_spec.schedule:
                 if not module.automatic_optimization:
                     raise OptgraphError(
                         "the manifest has a `schedule` and the module a scheduler; drop one of them"
@@ -79,7 +79,7 @@ class OptgraphCallback(*_BASES):  # type: ignore[misc]
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
         ours = _callbacks.ours_among(trainer.optimizers) if trainer.loggers else ()
-        for number, optimizer in enumerate(x for x in ours if x._spec.schedule):
+        for number, optimizer in enumerate(x for x in ours if x._overall_spec.schedule):
             if optimizer.report and optimizer.report.lr is not None:
                 module.log(f"lr-{number}" if number else "lr", optimizer.report.lr)
 

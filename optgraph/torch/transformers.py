@@ -48,7 +48,7 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
                 "under FSDP, load_best_model_at_end cannot load an average; turn it off, and open "
                 f"the folder {_AVERAGE} of trainer.state.best_model_checkpoint afterwards"
             )
-        if optimizer._spec.schedule:
+        if optimizer._overall_spec.schedule:
             self._hold_still(unwrapped(given["lr_scheduler"], "scheduler"), args)
             _callbacks.undo_scheduler(optimizer)
         limit = args.max_grad_norm
@@ -60,7 +60,7 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         (optimizer,) = self._optimizers
         scheduler, report = unwrapped(given["lr_scheduler"], "scheduler"), optimizer.report
-        if optimizer._spec.schedule and report and report.lr is not None:
+        if optimizer._overall_spec.schedule and report and report.lr is not None:
             # What the trainer logs.
             scheduler._last_lr = [report.lr] * len(optimizer.param_groups)
 

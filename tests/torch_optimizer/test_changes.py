@@ -12,7 +12,9 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
+from lightning import Fabric
 from torch import nn
+from torch.nn.utils import prune
 from torch.optim import lr_scheduler
 
 import optgraph.torch
@@ -195,6 +197,17 @@ def test_workers_count_in_shared_state():
 
         for case in [(0, True), (1, False), (1, True)]:
             torch.testing.assert_close(trained(optgraph.torch, *case), trained(torch.optim, *case))
+
+        (p := torch.zeros(1, requires_grad=True)).grad = torch.ones(1)
+        optimizer = optgraph.torch.SGD([p], 1.0, ema_decay=0.5)
+        for tensor in (p, *optimizer.state[p].values()):
+            tensor.share_memory_()
+        for worker in range(2):
+            if (child := os.fork()) == 0:
+                optimizer.step()
+                os._exit(0)
+            os.waitpid(child, 0)
+        assert (p.item(), optimizer.ema.get_params()["0"].item()) == (-2, -1.5)
     """
     run_python(code)
 
@@ -528,3 +541,132 @@ def test_a_move_of_bound_parameters_is_refused():
     model.to(memory_format=torch.channels_last)
     with pytest.raises(OptgraphError, match="'weight' has been replaced"):
         state.step({})
+
+
+@pytest.mark.parametrize("kind", ["SGD", "AdamW"])
+@pytest.mark.parametrize("loads_first", [False, True])
+def test_a_state_dict_from_before_training_resets_the_optimizer(kind, loads_first):
+    def scenario(library):
+        options = {"momentum": 0.9} if kind == "SGD" else {}
+        optimizer = getattr(library, kind)([p := weight(3)], 0.1, **options)
+        start = optimizer.state_dict()
+        for fold in range(3):
+            if fold or loads_first:
+                optimizer.load_state_dict(start)
+            step(optimizer, fold), step(optimizer, 9)
+        return [p]
+
+    assert_follows_torch(scenario)
+
+
+@pytest.mark.parametrize("way", ["subclass", "hook", "wrapper"])
+@pytest.mark.parametrize("factor", [1.0, np.inf])
+def test_code_around_the_step_sees_unscaled_gradients(way, factor):
+    def scenario(library):
+        class Clipping(library.SGD):
+            def step(self):
+                self._step = nn.utils.clip_grad_value_(p, 0.5)
+                super().step()
+
+        optimizer = (Clipping if way == "subclass" else library.SGD)([p := weight(2)], 0.1)
+        if way == "hook":
+            optimizer.register_step_pre_hook(lambda *_: nn.utils.clip_grad_value_(p, 0.5))
+        if way == "wrapper":
+            optimizer = Fabric(accelerator="cpu").setup_optimizers(optimizer)
+        scaler = torch.amp.GradScaler("cpu")
+        scaler.scale(p.sum() * factor).backward()
+        scaler.step(optimizer)
+        return [p]
+
+    assert_follows_torch(scenario)
+
+
+def test_an_error_under_the_scaler_leaves_no_scale_behind():
+    optimizer, scaler = SGD([p := weight(1)], 1.0), torch.amp.GradScaler("cpu")
+    scaler.scale(p.sum()).backward()
+    with pytest.raises(OptgraphError, match="loss"):
+        scaler.step(optimizer, loss="none")
+    p.grad = torch.ones(1)
+    optimizer.step()
+    assert p.item() == -2
+
+
+def test_state_that_is_replaced_during_a_step_outlives_it(monkeypatch):
+    optimizer, run_kernels, seen = AdamW([p := weight(3)]), cpu.CpuBackend.step, []
+
+    def as_another_thread(*arguments):
+        old = weakref.ref(optimizer.state[p]["exp_avg"])
+        optimizer.state[p]["exp_avg"] = torch.zeros(3)
+        seen.append(old() is not None)
+        run_kernels(*arguments)
+
+    monkeypatch.setattr(cpu.CpuBackend, "step", as_another_thread)
+    step(optimizer), step(optimizer)
+    assert seen == [True, True]
+
+
+def test_two_optimizers_may_share_a_state():
+    def scenario(library):
+        first = library.AdamW([a := weight(3), b := weight(3)], 0.1)
+        step(first)
+        (second := library.AdamW([b], 0.1)).state = first.state
+        for seed in range(4):
+            step((second, first)[seed % 2], seed)
+        return a, b
+
+    assert_follows_torch(scenario)
+
+
+@pytest.mark.parametrize("then", ["clear", "load", "refused load"])
+def test_the_state_of_a_parameter_that_left_is_reset_with_the_rest(then):
+    def scenario(library):
+        optimizer = library.AdamW([a := weight(3), b := weight(3)], 0.1)
+        start = optimizer.state_dict()
+        step(optimizer)
+        optimizer.param_groups[0]["params"].pop()
+        step(optimizer, 1)
+        optimizer.param_groups[0]["params"].append(b)
+        if then == "clear":
+            optimizer.state.clear()
+        elif then == "load":
+            optimizer.load_state_dict(start)
+        elif library is optgraph.torch:
+            start["state"][0] = {"step": 1, "exp_avg": torch.ones(1), "exp_avg_sq": torch.ones(1)}
+            with pytest.raises(OptgraphError, match="shape"):
+                optimizer.load_state_dict(start)
+        step(optimizer, 2)
+        return a, b
+
+    assert_follows_torch(scenario)
+
+
+def test_names_move_with_their_parameters():
+    step(optimizer := AdamW([("a", weight(3)), ("b", weight(3))]))
+    optimizer.param_groups[0]["params"].reverse()
+    assert optimizer.state_dict()["param_groups"][0]["param_names"] == ["b", "a"]
+
+
+def test_a_cast_neither_reads_the_manifest_again_nor_minds_new_names():
+    manifest, model = {"optimizer": {"kind": "sgd", "lr": 1.0}}, nn.Linear(2, 2)
+    optimizer, before = Optimizer(model, manifest), model.bias.detach().clone()
+    manifest["optimizer"]["maximize"] = True
+    prune.l1_unstructured(model, "weight", 1)
+    model.double()
+    step(optimizer)
+    assert torch.equal(model.bias, before - model.bias.grad)
+    assert optimizer.state_dict()["param_groups"][0]["param_names"] == ["weight", "bias"]
+
+
+def test_a_programs_own_entries_and_momentum_are_kept():
+    def scenario(library):
+        optimizer = library.SGD([p := weight(3)], 0.1, momentum=0.9, dampening=0.5)
+        optimizer.state[p] |= {"momentum_buffer": torch.full([3], 5.0), "ema": torch.ones(3)}
+        optimizer.state["epochs"] = 7
+        p.grad = torch.ones(3)
+        with torch.device("meta"):
+            optimizer.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+        assert optimizer.state["epochs"] == 7
+        return p, optimizer.state[p]["ema"]
+
+    assert_follows_torch(scenario)
