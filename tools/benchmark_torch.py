@@ -5,6 +5,7 @@ Usage: python tools/benchmark_torch.py [--seconds S] [WORKLOAD ...]
 
 import argparse
 import copy
+import functools
 import random
 import statistics
 import time
@@ -93,6 +94,24 @@ def measure(contenders, batch, seconds):
     ]
 
 
+def with_new_addresses(rounds=50):
+    """Median milliseconds, ours and torch's, when every parameter has moved since the last step."""
+    optimizers, times = [], [[], []]
+    for make in (optgraph.torch.AdamW, functools.partial(torch.optim.AdamW, fused=True)):
+        weights = [torch.randn(64, 64, requires_grad=True) for _ in range(200)]
+        for weight in weights:
+            weight.grad = torch.randn(64, 64)
+        optimizers.append(make(weights))
+    for _ in range(rounds):
+        for index in random.sample(range(2), 2):
+            for weight in optimizers[index].param_groups[0]["params"]:
+                weight.data = weight.data.clone()
+            start = time.perf_counter()
+            optimizers[index].step()
+            times[index].append(time.perf_counter() - start)
+    return [1000 * statistics.median(each) for each in times]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
@@ -107,6 +126,8 @@ def main():
             whole = (their_passes + peer) / (passes + ours)
             also = f"Passes {passes / their_passes - 1:+.0%}, iteration {whole:.2f}x"
             print_row("`optgraph.torch`", name, label, ours, "torch fused", peer, also)
+    ours, peer = with_new_addresses()
+    print_row("`optgraph.torch`", "moving", "AdamW", ours, "torch fused", peer, "")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,156 @@
+"""An optimizer's groups and state, kept in line with the model as it is now."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from optgraph.errors import OptgraphError
+from optgraph.manifest.spec import Spec
+from optgraph.runtime.locks import new_lock
+from optgraph.torch import _fsdp, _state
+from optgraph.torch._binding import Binding
+from optgraph.torch._describing import Description
+from optgraph.torch._loading import SHARED
+from optgraph.torch._membership import Membership
+from optgraph.torch._state import States
+from optgraph.torch._swap import Swap
+from optgraph.torch._tensors import needs_state
+
+_UNSUPPORTED = ("differentiable", "capturable")
+
+
+class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
+    # The keys of a group that choose the rule, as against its numbers.
+    _SWITCHES: tuple[str, ...] = ()
+    param_groups: list[dict[str, Any]]
+    _binding: Binding | None
+    _ema_swap: Swap
+    _membership: Membership
+    _step_lock: AbstractContextManager[Any]
+
+    def __init__(self, params: Any, defaults: dict[str, Any], settings: dict[str, Any]) -> None:
+        self._settings, self._shared = settings, dict[str, Any]()
+        # Each averaged buffer's module and key, since `.to()` replaces the tensor itself.
+        self._buffers: dict[str, tuple[Any, str]] = {}
+        self._start()
+        super().__init__(params, defaults)
+        self._is_new = True
+
+    @property
+    def state(self) -> States:
+        """Made when it is first looked at, so that a model may be moved or sharded until then.
+
+        torch.distributed.checkpoint would take a step if it found none.
+        """
+        if self._is_new:
+            self._completed()
+        return self._states
+
+    @state.setter
+    def state(self, states: States) -> None:
+        self.__dict__["state"], self._is_new = states, False
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._ema_swap.refuse("change the parameters")
+        super().add_param_group(param_group)
+        try:
+            self._check_group(self.param_groups[-1])
+        except OptgraphError:
+            self.param_groups.pop()
+            raise
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {key: vars(self)[key] for key in ("_settings", "_shared", "_buffers")}
+        return own | {
+            "defaults": self.defaults,
+            "state": self._states,
+            "param_groups": self.param_groups,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_settings" in state:  # and not just a load
+            self._start()
+            self._is_new, self._membership = not state["state"], Membership(self.param_groups)
+
+    @property
+    def _overall_spec(self) -> Spec:
+        """Has the settings that no group owns, such as the clip and the EMA."""
+        raise NotImplementedError
+
+    def _describe(self) -> Description | None:
+        raise NotImplementedError
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        for key in _UNSUPPORTED:
+            if group.get(key):
+                raise OptgraphError(f"{key}=True is not supported")
+
+    def _start(self) -> None:
+        self._binding = None
+        self._step_lock, self._ema_swap, self._membership = new_lock(), Swap(), Membership()
+        # The `id`s of the tensors that an early `state_dict` holds, which a step must not change.
+        self._lent = set[int]()
+        self._is_new = False
+
+    @property
+    def _states(self) -> States:
+        """`state`, as it is."""
+        if "state" not in vars(self):
+            raise AttributeError("state")  # Lightning's wrapper then asks the optimizer itself
+        states: States = vars(self)["state"]
+        return states
+
+    def _parameters(self) -> list[Any]:
+        return [p for group in self.param_groups for p in group["params"]]
+
+    def _parameter_names(self) -> list[str]:
+        """A parameter that was given no name has its number."""
+        names: list[str] = []
+        for group in self.param_groups:
+            given, numbers = group.get("param_names") or (), range(len(group["params"]))
+            is_named = len(given) == len(numbers)
+            names += [str(given[n] if is_named else len(names) + n) for n in numbers]
+        return names
+
+    def _averaged_buffers(self) -> dict[str, Any]:
+        return {name: getattr(module, key, None) for name, (module, key) in self._buffers.items()}
+
+    def _members(self) -> list[Any]:
+        """Every tensor of the model that a step may use."""
+        members = self._parameters()
+        if self._buffers:
+            members += self._averaged_buffers().values()
+        return members
+
+    def _is_dormant(self, parameter: Any) -> bool:
+        """It has never needed state, and so has none."""
+        return not (needs_state(parameter) or self._states.get(parameter))
+
+    def _described(self) -> Description | None:
+        for group in self.param_groups:
+            Grouped._check_group(self, group)
+        if self.param_groups:
+            # A flattened torch.distributed.checkpoint loads only the keys that the live group has.
+            self.param_groups[0][SHARED] = None
+        self._membership.follow(self.param_groups, self._states)
+        if description := self._describe():
+            _fsdp.refuse_flattened(description)
+            if description.spec.ema:
+                self._shared.setdefault("ema_decay", description.spec.hyper["ema_decay"])
+        return description
+
+    def _completed(self) -> Description | None:
+        with self._step_lock:
+            description = self._described()
+            if description and not self._ema_swap.is_on:
+                _state.complete(description, self._states, self._shared)
+                self._is_new = False
+            return description
+
+    def _outline(self, members: list[Any]) -> list[Any]:
+        """What a binding depends on besides the tensors."""
+        keys = (*_UNSUPPORTED, *self._SWITCHES)
+        groups = [[len(x["params"]), *map(bool, map(x.get, keys))] for x in self.param_groups]
+        return [groups, *(x is None for x in members[sum(group[0] for group in groups) :])]
