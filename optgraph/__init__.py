@@ -6,15 +6,15 @@ The public interface is the names below. The subpackages are internal.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from optgraph.errors import OptgraphError, OptgraphWarning
+from optgraph.base.errors import OptgraphError, OptgraphWarning
 
 if TYPE_CHECKING:
-    from optgraph.api.compiler import compile, load
     from optgraph.api.ema import EMA
+    from optgraph.api.loading import compile, load
     from optgraph.api.program import Program
+    from optgraph.runtime.averages.running_state import RunningState
     from optgraph.runtime.report import StepReport
-    from optgraph.runtime.running_state import RunningState
-    from optgraph.runtime.state import TrainState
+    from optgraph.runtime.state.train_state import TrainState
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,13 +31,13 @@ __all__ = [
 
 # Imported on first use: ONNX and TVM take seconds, which `optgraph --help` must not.
 _HOMES = {
-    "compile": "api.compiler",
-    "load": "api.compiler",
+    "compile": "api.loading",
+    "load": "api.loading",
     "EMA": "api.ema",
     "Program": "api.program",
-    "RunningState": "runtime.running_state",
+    "RunningState": "runtime.averages.running_state",
     "StepReport": "runtime.report",
-    "TrainState": "runtime.state",
+    "TrainState": "runtime.state.train_state",
 }
 
 if not TYPE_CHECKING:

@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from optgraph import rule_errors, symbolic
-from optgraph.errors import OptgraphError
-from optgraph.graph.builder import Builder
-from optgraph.symbolic import (
+from optgraph.base.errors import OptgraphError
+from optgraph.compiler.graph.builder import Builder
+from optgraph.compiler.ir import mistakes, symbolic
+from optgraph.compiler.ir.symbolic import (
     Symbol,
     clamp,
     equal,
@@ -67,7 +67,7 @@ def trace(
         given = builder.input(name, "float64", shapes.get(name, []))
         symbol = Symbol(given.graph, given.value, given.dtype, name in shapes)
         arguments[name] = symbolic.unstack(symbol, rows[name]) if name in rows else symbol
-    with rule_errors.explained():
+    with mistakes.explained():
         results = rule(**{name: arguments[name] for name in taken})
     if not isinstance(results, Mapping) or results.keys() != shapes.keys() - {"grad"}:
         wanted = ", ".join(name for name in shapes if name != "grad")

@@ -1,6 +1,6 @@
 """For your own tests."""
 
-from optgraph.api import verification as _verification
+from optgraph.verify import steps as _verification
 
 __all__ = ["assert_equivalent"]
 

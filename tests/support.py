@@ -12,9 +12,9 @@ import numpy as np
 from click.testing import CliRunner
 
 import optgraph
-from optgraph import dtypes
+from optgraph.base import dtypes
 from optgraph.cli import main
-from optgraph.runtime.devices import find_device
+from optgraph.runtime.arrays.devices import find_device
 from optgraph.verify.tolerances import TOLERANCES
 
 ROOT = Path(__file__).parent.parent

@@ -10,8 +10,8 @@ import yaml
 from figure_rows import print_row
 
 import optgraph
+from optgraph.base.cores import available_cores
 from optgraph.bench.measure import FLOOR, OURS, benchmark
-from optgraph.guest import available_cores
 
 WORKLOADS = Path(__file__).parent / "workloads"
 ALONE = {"clip": None, "ema": None}

@@ -14,8 +14,8 @@ import onnxruntime
 from figure_rows import print_row
 from huggingface_hub import hf_hub_download
 
-from optgraph.api.embedding import LIBRARY, embed
 from optgraph.bench.measure import interleave
+from optgraph.embed.embedding import LIBRARY, embed
 from optgraph.ort import CheckpointState, Module, Optimizer, make_artifacts
 from optgraph.ort._installation import import_training
 

@@ -14,8 +14,8 @@ import yaml
 from figure_rows import print_row
 
 import optgraph
+from optgraph.base.cores import available_cores
 from optgraph.bench.measure import FLOOR, OURS, benchmark, interleave
-from optgraph.guest import available_cores
 
 ROOT = Path(__file__).parent.parent
 RULES = ROOT / "examples/rules"

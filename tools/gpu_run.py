@@ -16,7 +16,7 @@ def check(folder):
     import torch
 
     import optgraph
-    from optgraph.runtime.devices import copies_on, find_device
+    from optgraph.runtime.arrays.devices import copies_on, find_device
     from optgraph.verify.execution import errors
     from optgraph.verify.tolerances import TOLERANCES
 

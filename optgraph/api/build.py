@@ -8,23 +8,24 @@ from collections.abc import Iterator
 
 import onnx
 
-from optgraph import contract, rounding
-from optgraph.api.artifact import Kernels
 from optgraph.api.cache import cached
-from optgraph.api.folder import spec_as_json
-from optgraph.codegen.cuda_compiler import find_compiler
-from optgraph.codegen.function import bodies_of
-from optgraph.errors import OptgraphError
-from optgraph.guest import import_tvm
-from optgraph.manifest.spec import Spec
-from optgraph.plan import Kernel, Plan, Schedule
+from optgraph.base.errors import OptgraphError
+from optgraph.base.signals import import_tvm
+from optgraph.compiler.codegen.cuda_compiler import find_compiler
+from optgraph.compiler.codegen.function import bodies_of
+from optgraph.compiler.ir import rounding
+from optgraph.format import contract
+from optgraph.format.artifact import Kernels
+from optgraph.format.folder import spec_as_json
+from optgraph.format.plan import Kernel, Plan, Schedule
+from optgraph.format.spec import Spec
 
 
 def build_graph(spec: Spec) -> bytes:
     def make() -> bytes:
         import onnx_ir as ir
 
-        from optgraph.graph.step import build_step
+        from optgraph.compiler.graph.step import build_step
         from optgraph_passes import step_pipeline
 
         with _collector_paused():
@@ -51,7 +52,7 @@ def _collector_paused() -> Iterator[None]:
 
 def build_kernels(model: onnx.ModelProto, plan: Plan, schedule: Schedule) -> Kernels:
     require_tvm()
-    from optgraph.codegen import cpu
+    from optgraph.compiler.codegen import cpu
 
     bodies, host = bodies_of(model), cpu.host_cpu()
 
@@ -68,7 +69,7 @@ def build_kernels(model: onnx.ModelProto, plan: Plan, schedule: Schedule) -> Ker
 def build_cuda_source(model: onnx.ModelProto, plan: Plan) -> str:
     def make() -> bytes:
         require_tvm()
-        from optgraph.codegen import cuda
+        from optgraph.compiler.codegen import cuda
 
         return cuda.generate(bodies_of(model), plan.kernels).encode()
 

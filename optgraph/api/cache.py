@@ -12,9 +12,9 @@ from pathlib import Path
 
 import platformdirs
 
-from optgraph.api.artifact import compiler_identity, digest, tvm_version
-from optgraph.errors import OptgraphWarning
-from optgraph.files import replacing
+from optgraph.base.errors import OptgraphWarning
+from optgraph.base.files import replacing
+from optgraph.format.artifact import compiler_identity, digest, tvm_version
 
 
 def cache_folder() -> Path:

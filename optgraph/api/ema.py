@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from optgraph.api.compiler import compile_spec
+from optgraph.api.loading import compile_spec
 from optgraph.api.program import thread_count
-from optgraph.dtypes import Array
-from optgraph.errors import OptgraphError
+from optgraph.base.dtypes import Array
+from optgraph.base.errors import OptgraphError
+from optgraph.format.spec import Spec
 from optgraph.manifest.resolve import read_manifest
-from optgraph.manifest.spec import Spec
-from optgraph.runtime.backend import Backend
-from optgraph.runtime.devices import Device
-from optgraph.runtime.standalone_ema import StandaloneEma
+from optgraph.runtime.arrays.devices import Device
+from optgraph.runtime.averages.standalone_ema import StandaloneEma
+from optgraph.runtime.backends.backend import Backend
 
 
 class EMA(StandaloneEma):

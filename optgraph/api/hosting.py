@@ -10,13 +10,13 @@ import json
 from collections.abc import Mapping
 from dataclasses import replace
 
-from optgraph.api.compiler import compile_spec
-from optgraph.api.folder import spec_as_json
+from optgraph.api.loading import compile_spec
 from optgraph.api.program import Program
-from optgraph.manifest.spec import DEFAULT_GROUP, Group, Spec
-from optgraph.plan import Call, Plan
-from optgraph.runtime.backend import BackendFactory
-from optgraph.runtime.devices import Device
+from optgraph.format.folder import spec_as_json
+from optgraph.format.plan import Call, Plan
+from optgraph.format.spec import DEFAULT_GROUP, Group, Spec
+from optgraph.runtime.arrays.devices import Device
+from optgraph.runtime.backends.backend import BackendFactory
 
 _FEWEST_PLACES = 32
 _MOST_PROGRAMS_KEPT = 32

@@ -9,27 +9,27 @@ from typing import Any
 
 import onnx
 
-from optgraph.api.artifact import Artifact, CudaKernels, Kernels, tvm_version
 from optgraph.api.build import build_cuda_image, build_cuda_source, build_kernels
-from optgraph.api.folder import write_folder
 from optgraph.api.tuning import Tuning
-from optgraph.codegen.planner import make_plan
-from optgraph.errors import OptgraphError
-from optgraph.files import as_path
-from optgraph.graph.merge import merge_step
-from optgraph.guest import available_cores
+from optgraph.base.cores import available_cores
+from optgraph.base.errors import OptgraphError
+from optgraph.base.files import as_path
+from optgraph.compiler.codegen.planner import make_plan
+from optgraph.compiler.graph.merge import merge_step
+from optgraph.format.artifact import Artifact, CudaKernels, Kernels, tvm_version
+from optgraph.format.folder import write_folder
+from optgraph.format.plan import Plan, Schedule
+from optgraph.format.spec import Spec
 from optgraph.manifest import values
-from optgraph.manifest.spec import Spec
-from optgraph.plan import Plan, Schedule
-from optgraph.runtime.backend import BackendFactory
-from optgraph.runtime.binding import device_for
-from optgraph.runtime.core import Core
-from optgraph.runtime.cpu import CpuBackend
-from optgraph.runtime.cuda.backend import CudaBackend
-from optgraph.runtime.cuda.device import CudaDevice
-from optgraph.runtime.devices import CPU, Device, find_device
-from optgraph.runtime.native import host_target
-from optgraph.runtime.state import TrainState
+from optgraph.runtime.arrays.cuda import CudaDevice
+from optgraph.runtime.arrays.devices import CPU, Device, find_device
+from optgraph.runtime.backends.backend import BackendFactory
+from optgraph.runtime.backends.cpu import CpuBackend
+from optgraph.runtime.backends.cuda import CudaBackend
+from optgraph.runtime.backends.library import host_target
+from optgraph.runtime.state.binding import device_for
+from optgraph.runtime.state.core import Core
+from optgraph.runtime.state.train_state import TrainState
 from optgraph.verify.reference import ReferenceBackend
 
 BACKENDS = ("tvm", "onnxruntime", "reference")
@@ -128,7 +128,7 @@ class Program:
         if backend == "reference":
             return functools.partial(ReferenceBackend, spec)
         if backend == "onnxruntime":
-            module = importlib.import_module("optgraph.ort._backend")
+            module = importlib.import_module("optgraph.runtime.backends.onnxruntime")
             return functools.partial(module.OnnxruntimeBackend, spec, self._artifact.graph)
         kernels = build_kernels(self.model, self._plan(), trial) if trial else self._kernels()
         schedule = trial or self._tuning(device).load()
@@ -148,7 +148,7 @@ class Program:
         """Kernels that this machine can run."""
         plan, kernels = self._plan(), self._artifact.kernels
         if kernels is not None:
-            from optgraph.codegen.cpu import host_cpu
+            from optgraph.compiler.codegen.cpu import host_cpu
 
             if host_cpu().runs(kernels.cpu):
                 return kernels

@@ -5,9 +5,10 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
-from optgraph import contract, dtypes
 from optgraph.api.program import Program
-from optgraph.manifest.spec import CUSTOM_SLOT
+from optgraph.base import dtypes
+from optgraph.format import contract
+from optgraph.format.spec import CUSTOM_SLOT
 
 
 def summarize(program: Program) -> dict[str, Any]:

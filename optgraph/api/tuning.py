@@ -3,16 +3,16 @@
 import json
 from dataclasses import asdict, replace
 
-from optgraph.api.artifact import digest
 from optgraph.api.build import require_tvm
 from optgraph.api.cache import cache_folder
-from optgraph.errors import OptgraphError
-from optgraph.files import replacing
-from optgraph.guest import available_cores
-from optgraph.manifest.spec import Spec
-from optgraph.plan import CHOICES, Plan, Schedule
-from optgraph.runtime.cuda.device import CudaDevice
-from optgraph.runtime.devices import Device
+from optgraph.base.cores import available_cores
+from optgraph.base.errors import OptgraphError
+from optgraph.base.files import replacing
+from optgraph.format.artifact import digest
+from optgraph.format.plan import CHOICES, Plan, Schedule
+from optgraph.format.spec import Spec
+from optgraph.runtime.arrays.cuda import CudaDevice
+from optgraph.runtime.arrays.devices import Device
 
 
 class Tuning:
@@ -51,6 +51,6 @@ def _machine(device: Device) -> object:
     if isinstance(device, CudaDevice):
         return device.context.capability
     require_tvm()
-    from optgraph.codegen.cpu import host_cpu
+    from optgraph.compiler.codegen.cpu import host_cpu
 
     return host_cpu(), available_cores()

@@ -6,12 +6,13 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from optgraph import contract, dtypes
-from optgraph.api.artifact import Artifact
 from optgraph.api.program import Program
-from optgraph.dtypes import Array
-from optgraph.plan import Kernel
-from optgraph.runtime.backend import Batch
+from optgraph.base import dtypes
+from optgraph.base.dtypes import Array
+from optgraph.format import contract
+from optgraph.format.artifact import Artifact
+from optgraph.format.plan import Kernel
+from optgraph.runtime.backends.backend import Batch
 
 
 def floor_step(

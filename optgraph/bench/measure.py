@@ -12,12 +12,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from optgraph import dtypes
 from optgraph.api.program import Program
+from optgraph.base import dtypes
+from optgraph.base.dtypes import Array
+from optgraph.base.errors import OptgraphError
 from optgraph.bench.floor import floor_step
-from optgraph.dtypes import Array
-from optgraph.errors import OptgraphError
-from optgraph.manifest.spec import Spec
+from optgraph.format.spec import Spec
 
 OURS, FLOOR = "optgraph", "floor"
 # Each peer, and the package that it needs.

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from optgraph.api.program import Program
+from optgraph.base.cores import available_cores
 from optgraph.bench.measure import sample_data, time_rounds
-from optgraph.guest import available_cores
-from optgraph.plan import CHOICES, Schedule
-from optgraph.runtime.devices import CPU, copies_on, find_device
+from optgraph.format.plan import CHOICES, Schedule
+from optgraph.runtime.arrays.devices import CPU, copies_on, find_device
 
 # A smaller gain is as likely to be noise.
 _LEAST_GAIN = 1.02

@@ -3,11 +3,11 @@ from pathlib import Path
 
 import click
 
+from optgraph.base.cores import available_cores
 from optgraph.cli import output
 from optgraph.cli.options import NumberRange
 from optgraph.cli.output import print_json, print_table, say
 from optgraph.cli.sources import open_program
-from optgraph.guest import available_cores
 
 
 @click.command()

@@ -24,6 +24,6 @@ def embed(manifest: Path, artifacts: Path | None, output: Path, kernel: str, for
 
     Without --artifacts, writes just the custom operator, for plain onnxruntime.
     """
-    from optgraph.api import embedding
+    from optgraph.embed import embedding
 
     say(f"Wrote {output}: {', '.join(embedding.embed(manifest, artifacts, output, kernel, force))}")

@@ -19,7 +19,7 @@ def init(model: Path, output: Path, shapes: bool, force: bool) -> None:
 
     MODEL is a .safetensors file, its index.json, or an .onnx file. No weights are read.
     """
-    from optgraph.files import writing
+    from optgraph.base.files import writing
     from optgraph.manifest.template import write_template
 
     text = write_template(model, output.parent, shapes)

@@ -16,7 +16,7 @@ def inspect(source: Path, as_json: bool) -> None:
 
     SOURCE is a manifest or a compiled folder. For a record, checks it and shows what it holds.
     """
-    from optgraph.records.summary import looks_like_record, summarize_record
+    from optgraph.runtime.records.summary import looks_like_record, summarize_record
 
     if looks_like_record(source):
         (print_json if as_json else _print_record)(summarize_record(source))

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
+from optgraph.base.files import writing
 from optgraph.cli.output import plain
-from optgraph.files import writing
 
 _SUITE = "optgraph verify"
 

@@ -26,7 +26,7 @@ def tune(source: Path, device: str, seconds: float, reset: bool, as_json: bool) 
     from rich.progress import Progress
 
     from optgraph.bench.search import Outcome, search, space
-    from optgraph.plan import Schedule
+    from optgraph.format.plan import Schedule
 
     program = open_program(source)
     tuning, outcome = program._tuning(device), Outcome(Schedule(), 1.0, {})

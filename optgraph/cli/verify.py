@@ -42,7 +42,7 @@ def verify(
     Each is a manifest or a compiled folder. Of two, each may also be an .onnx file.
     Exits with 1 if a difference is found, and with 2 if the check could not be made.
     """
-    from optgraph.api.verification import check_step, compare_steps
+    from optgraph.verify.steps import check_step, compare_steps
 
     sources = [a] if b is None else [a, b]
     for source in sources if junit else ():

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from optgraph import contract, dtypes
-from optgraph.contract import tensor_name
-from optgraph.dtypes import Array
-from optgraph.errors import OptgraphError, OptgraphWarning, listing, suggestion
-from optgraph.manifest.spec import Group, Parameter, Spec
-from optgraph.records.info import Info
-from optgraph.records.record import write_record
+from optgraph.base import dtypes
+from optgraph.base.dtypes import Array
+from optgraph.base.errors import OptgraphError, OptgraphWarning, listing, suggestion
+from optgraph.format import contract
+from optgraph.format.contract import tensor_name
+from optgraph.format.spec import Group, Parameter, Spec
+from optgraph.runtime.records.info import Info
+from optgraph.runtime.records.record import write_record
 
 # What only optgraph keeps. A load leaves these as they are, unless the file had them.
 _NOT_IN_FOREIGN_FILES = (

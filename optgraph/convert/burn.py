@@ -12,12 +12,12 @@ import cbor2
 import msgpack
 import numpy as np
 
-from optgraph import dtypes
+from optgraph.base import dtypes
+from optgraph.base.dtypes import Array
+from optgraph.base.errors import OptgraphError, OptgraphWarning, listing
 from optgraph.convert.adam_state import AdamState, Moments
-from optgraph.dtypes import Array
-from optgraph.errors import OptgraphError, OptgraphWarning, listing
+from optgraph.format.spec import DEFAULT_GROUP, Group
 from optgraph.manifest import values
-from optgraph.manifest.spec import DEFAULT_GROUP, Group
 
 BURNPACK_MAGIC = b"NRUB"
 _SLOTS = {"moment_1": "m", "moment_2": "v", "max_moment_2": "vmax"}

@@ -7,18 +7,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from optgraph import contract
+from optgraph.base.errors import OptgraphError, listing
 from optgraph.convert import burn, onnxruntime, torch_export, torch_state
 from optgraph.convert.adam_state import AdamState, fit_to_manifest, widened, write_as_record
 from optgraph.embed import checkpoint as checkpoints
 from optgraph.embed.state import embedded_info
-from optgraph.errors import OptgraphError, listing
+from optgraph.format import contract
+from optgraph.format.spec import Spec
 from optgraph.manifest import patterns
-from optgraph.manifest.spec import Spec
-from optgraph.records.precision import ConvertedRecord
-from optgraph.records.record import Record, open_record, read_arrays, require_kind, write_record
-from optgraph.records.summary import looks_like_record
-from optgraph.runtime import matching
+from optgraph.runtime.records import matching
+from optgraph.runtime.records.precision import ConvertedRecord
+from optgraph.runtime.records.record import (
+    Record,
+    open_record,
+    read_arrays,
+    require_kind,
+    write_record,
+)
+from optgraph.runtime.records.summary import looks_like_record
 
 
 def to_record(

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from optgraph import contract
-from optgraph.contract import split_name, tensor_name
+from optgraph.base.dtypes import Array
+from optgraph.base.errors import OptgraphError, OptgraphWarning, listing
 from optgraph.convert.adam_state import AdamState, Moments
-from optgraph.dtypes import Array
 from optgraph.embed.checkpoint import Checkpoint, StockState
 from optgraph.embed.state import (
     BATCHES,
@@ -21,11 +20,12 @@ from optgraph.embed.state import (
     embedded_info,
     embedded_state,
 )
-from optgraph.errors import OptgraphError, OptgraphWarning, listing
-from optgraph.manifest.spec import DEFAULT_GROUP, Group
-from optgraph.records.info import Change, Info
-from optgraph.records.record import Record, read_arrays, require_kind, write_record
-from optgraph.runtime import matching
+from optgraph.format import contract
+from optgraph.format.contract import split_name, tensor_name
+from optgraph.format.spec import DEFAULT_GROUP, Group
+from optgraph.runtime.records import matching
+from optgraph.runtime.records.info import Change, Info
+from optgraph.runtime.records.record import Record, read_arrays, require_kind, write_record
 
 
 def stock_state(checkpoint: Checkpoint, source: Path) -> AdamState:

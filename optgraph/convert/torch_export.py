@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from optgraph import contract, dtypes
+from optgraph.base import dtypes
+from optgraph.base.dtypes import Array
+from optgraph.base.errors import OptgraphError, listing
 from optgraph.convert.adam_state import warn
 from optgraph.convert.torch_state import AVERAGED, COPIES, COUNTERS, SHARED
-from optgraph.dtypes import Array
-from optgraph.errors import OptgraphError, listing
-from optgraph.manifest.spec import DEFAULT_GROUP, Group, Spec
+from optgraph.format import contract
+from optgraph.format.spec import DEFAULT_GROUP, Group, Spec
 from optgraph.manifest.torch_names import ADAM_KEYS, match_names, switches_of
-from optgraph.records.info import Info
-from optgraph.records.record import Record, read_arrays, require_kind
+from optgraph.runtime.records.info import Info
+from optgraph.runtime.records.record import Record, read_arrays, require_kind
 from optgraph.verify.reference import schedule_factor
 
 _KEYS = ADAM_KEYS | {slot: slot for slot in COPIES}

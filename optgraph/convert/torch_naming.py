@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from optgraph.base.errors import OptgraphError
 from optgraph.convert.adam_state import Moments, warn
-from optgraph.errors import OptgraphError
-from optgraph.manifest.spec import Parameter, Spec
+from optgraph.format.spec import Parameter, Spec
 from optgraph.manifest.torch_names import match_names, uncompiled, unwrapped
 
 _HOW_TO_NAME = "make the optimizer from model.named_parameters(), so that its file has the names"

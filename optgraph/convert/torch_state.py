@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from optgraph import dtypes
-from optgraph.contract import split_name
+from optgraph.base import dtypes
+from optgraph.base.dtypes import Array
+from optgraph.base.errors import OptgraphError, brief, listing
 from optgraph.convert import torch_naming
 from optgraph.convert.adam_state import AdamState, Moments, warn
-from optgraph.dtypes import Array
-from optgraph.errors import OptgraphError, brief, listing
+from optgraph.convert.unpickling import Unread
+from optgraph.format.contract import split_name
+from optgraph.format.spec import Group, Rule, Spec
 from optgraph.manifest import values
-from optgraph.manifest.spec import Group, Rule, Spec
 from optgraph.manifest.torch_names import ADAM_KEYS
-from optgraph.unpickling import Unread
 from optgraph.verify.reference import schedule_factor
 
 # What optgraph's own optimizers add: to a parameter's state, to the first group, and in that.

@@ -15,9 +15,9 @@ from flatbuffers import number_types
 from flatbuffers.table import Table
 from onnx import helper
 
-from optgraph.dtypes import Array, is_narrow
-from optgraph.errors import OptgraphError, listing
-from optgraph.files import writing
+from optgraph.base.dtypes import Array, is_narrow
+from optgraph.base.errors import OptgraphError, listing
+from optgraph.base.files import writing
 
 IDENTIFIER = b"ODTC"
 # Past this a FlatBuffer cannot grow, and the tensors go to a second file.

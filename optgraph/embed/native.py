@@ -13,14 +13,14 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
-from optgraph import contract
+from optgraph.base.errors import OptgraphError
+from optgraph.base.signals import import_tvm
 from optgraph.embed.state import BITS
 from optgraph.embed.wiring import Nodes, value_info
-from optgraph.errors import OptgraphError
-from optgraph.guest import import_tvm
-from optgraph.manifest.spec import Spec
-from optgraph.plan import CHUNK, ENTRY, Cpu, Plan, Task
-from optgraph.runtime.tables import BLOCK, KERNEL, ROWS, ZEROS, Tables
+from optgraph.format import contract
+from optgraph.format.plan import CHUNK, ENTRY, Cpu, Plan, Task
+from optgraph.format.spec import Spec
+from optgraph.runtime.backends.tables import BLOCK, KERNEL, ROWS, ZEROS, Tables
 
 # Those that kernels may use, and that GCC and Clang can both ask an x86 CPU about.
 _FEATURES = {"sse4.1", "sse4.2", "avx", "avx2", "fma", "bmi", "bmi2", "gfni"}

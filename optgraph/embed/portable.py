@@ -7,12 +7,12 @@ import onnx
 import onnx.inliner
 from onnx import TensorProto
 
-from optgraph import contract
-from optgraph.contract import NEXT
+from optgraph.base.errors import OptgraphError, listing
 from optgraph.embed.state import LIMB
 from optgraph.embed.wiring import DO_STEP, Nodes
-from optgraph.errors import OptgraphError, listing
-from optgraph.manifest.spec import Spec
+from optgraph.format import contract
+from optgraph.format.contract import NEXT
+from optgraph.format.spec import Spec
 
 OLDEST_OPSET = 15
 

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from optgraph import contract, dtypes
-from optgraph.contract import split_name, tensor_name
-from optgraph.dtypes import Array
+from optgraph.base import dtypes
+from optgraph.base.dtypes import Array
+from optgraph.base.errors import OptgraphError
 from optgraph.embed.checkpoint import Checkpoint
-from optgraph.errors import OptgraphError
-from optgraph.manifest.spec import Spec
-from optgraph.records.info import Info, describe
+from optgraph.format import contract
+from optgraph.format.contract import split_name, tensor_name
+from optgraph.format.spec import Spec
+from optgraph.runtime.records.info import Info, describe
 
 PREFIX = "optgraph/"
 # How many train calls have added to the gradients since the last step.

@@ -7,11 +7,11 @@ import onnx
 import onnx_ir as ir
 from onnx import TensorProto, helper
 
+from optgraph.base.errors import OptgraphError
+from optgraph.compiler.graph.builder import IR_VERSION, OPSET, Builder
+from optgraph.compiler.rules.schedule import schedule_factor
 from optgraph.embed.wiring import Nodes, value_info
-from optgraph.errors import OptgraphError
-from optgraph.graph.builder import IR_VERSION, OPSET, Builder
-from optgraph.manifest.spec import Group, Spec
-from optgraph.rules.schedule import schedule_factor
+from optgraph.format.spec import Group, Spec
 
 # What the stock optimizer starts at, after a resume too: it reads no rate from a checkpoint.
 STARTING_RATE = 1e-3

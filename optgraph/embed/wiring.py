@@ -7,12 +7,12 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from optgraph import contract
-from optgraph.contract import split_name
-from optgraph.dtypes import Array
+from optgraph.base.dtypes import Array
+from optgraph.base.errors import OptgraphError, listing
 from optgraph.embed.state import BATCHES, LAST_FINITE, PREFIX, as_stored
-from optgraph.errors import OptgraphError, listing
-from optgraph.manifest.spec import Spec
+from optgraph.format import contract
+from optgraph.format.contract import split_name
+from optgraph.format.spec import Spec
 
 DO_STEP = "do_step"
 _RESET, _BUFFER, _DONE = "lazy_reset_grad", "_grad.accumulation.buffer", "_grad.accumulation.out"

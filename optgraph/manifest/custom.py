@@ -5,11 +5,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from optgraph import files
-from optgraph.errors import OptgraphError, listing, suggestion
+from optgraph.base import files
+from optgraph.base.errors import OptgraphError, listing, suggestion
+from optgraph.format.spec import CUSTOM_SLOT, Rule
 from optgraph.manifest import schema, values
 from optgraph.manifest.document import Document, Location
-from optgraph.manifest.spec import CUSTOM_SLOT, Rule
 
 _GIVEN = ("param", "grad", "lr", "step", "loss")
 # Those of other slots and inputs, and of what a group has besides its numbers.

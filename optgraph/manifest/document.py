@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from optgraph.errors import OptgraphError
+from optgraph.base.errors import OptgraphError
 from optgraph.manifest import json_reader, limits, yaml_reader
 from optgraph.manifest.containers import TextError
 

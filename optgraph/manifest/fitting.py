@@ -6,9 +6,9 @@ What the manifest lists by hand must fit as it is, wrappers' names aside.
 
 from dataclasses import replace
 
-from optgraph import dtypes
+from optgraph.base import dtypes
+from optgraph.format.spec import Running, Tensor
 from optgraph.manifest.host import Held
-from optgraph.manifest.spec import Running, Tensor
 from optgraph.manifest.tensors import Tensors
 from optgraph.manifest.torch_names import match_names, unwrapped
 

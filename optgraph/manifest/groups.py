@@ -3,11 +3,11 @@
 import warnings
 from typing import Any
 
-from optgraph.errors import OptgraphWarning, listing, suggestion
+from optgraph.base.errors import OptgraphWarning, listing, suggestion
+from optgraph.format.spec import DEFAULT_GROUP, Group, Rule
 from optgraph.manifest import custom, patterns, schema
 from optgraph.manifest.conventions import CONVENTIONS
 from optgraph.manifest.document import Document, Location
-from optgraph.manifest.spec import DEFAULT_GROUP, Group, Rule
 from optgraph.manifest.tensors import Tensors
 
 _SHARED = {"convention", "lr", "weight_decay", "maximize"}

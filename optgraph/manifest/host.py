@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from optgraph import dtypes
-from optgraph.errors import OptgraphError, listing
-from optgraph.manifest.spec import Spec, Tensor
+from optgraph.base import dtypes
+from optgraph.base.errors import OptgraphError, listing
+from optgraph.format.spec import Spec, Tensor
 
 
 @dataclass(frozen=True)

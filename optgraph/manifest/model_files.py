@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from optgraph import dtypes
-from optgraph.errors import OptgraphError, listing
+from optgraph.base import dtypes
+from optgraph.base.errors import OptgraphError, listing
 from optgraph.manifest import limits
 
 DEFAULT_MOMENTUM = 0.1

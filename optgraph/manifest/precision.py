@@ -6,11 +6,11 @@ from typing import Any
 
 import ml_dtypes
 
-from optgraph import dtypes
-from optgraph.errors import OptgraphWarning
+from optgraph.base import dtypes
+from optgraph.base.errors import OptgraphWarning
+from optgraph.format.spec import Group, Parameter, Spec, Tensor
 from optgraph.manifest import schema
 from optgraph.manifest.document import Document
-from optgraph.manifest.spec import Group, Parameter, Spec, Tensor
 
 _FLOAT32, _FLOAT16 = (ml_dtypes.finfo(dtypes.FLOATS[name]) for name in ("float32", "float16"))
 # In float32, a change below this share of a value can be lost before any rounding to 16 bits.

@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from optgraph.errors import OptgraphError, brief
+from optgraph.base.errors import OptgraphError, brief
+from optgraph.format.spec import Spec
 from optgraph.manifest import document as documents
 from optgraph.manifest import schema, values
 from optgraph.manifest.document import Document
@@ -15,7 +16,6 @@ from optgraph.manifest.fitting import fit_to_model
 from optgraph.manifest.groups import resolve_groups
 from optgraph.manifest.host import Held
 from optgraph.manifest.precision import precision_of, warn_of_lost_updates, with_state
-from optgraph.manifest.spec import Spec
 from optgraph.manifest.tensors import collect
 
 ManifestSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]

@@ -13,7 +13,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-from optgraph.errors import OptgraphError, brief, suggestion
+from optgraph.base.errors import OptgraphError, brief, suggestion
 from optgraph.manifest import limits, values
 from optgraph.manifest.conventions import CONVENTIONS
 from optgraph.manifest.document import Document

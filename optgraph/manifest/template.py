@@ -6,8 +6,8 @@ import re
 import warnings
 from pathlib import Path
 
-from optgraph import dtypes
-from optgraph.errors import OptgraphError, OptgraphWarning
+from optgraph.base import dtypes
+from optgraph.base.errors import OptgraphError, OptgraphWarning
 from optgraph.manifest.model_files import VARIANCE_NAMES, StoredTensor, read_all
 
 # Constants that transformers saves among the weights: causal masks and rotary frequencies.

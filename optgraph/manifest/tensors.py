@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from optgraph import dtypes
-from optgraph.errors import OptgraphError, suggestion
+from optgraph.base import dtypes
+from optgraph.base.errors import OptgraphError, suggestion
+from optgraph.format.spec import Running, Tensor
 from optgraph.manifest import limits, model_files, patterns, schema, values
 from optgraph.manifest.document import Document, Location
 from optgraph.manifest.host import Held
 from optgraph.manifest.model_files import StoredTensor
-from optgraph.manifest.spec import Running, Tensor
 from optgraph.manifest.torch_names import match_names
 
 Entry = TypeVar("Entry", schema.Parameter, schema.Running)

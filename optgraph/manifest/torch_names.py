@@ -4,7 +4,7 @@ import collections
 import re
 from collections.abc import Callable, Iterable
 
-from optgraph.manifest.spec import Rule
+from optgraph.format.spec import Rule
 
 ADAM_KEYS = {"m": "exp_avg", "v": "exp_avg_sq", "vmax": "max_exp_avg_sq"}
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from optgraph.errors import brief, suggestion
+from optgraph.base.errors import brief, suggestion
 from optgraph.manifest import limits
 
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}

@@ -10,9 +10,9 @@ from typing import Any
 import onnx
 from onnx import numpy_helper
 
-from optgraph import dtypes
-from optgraph.errors import OptgraphError, listing
-from optgraph.files import as_path, make_folder, read_graph, writing
+from optgraph.base import dtypes
+from optgraph.base.errors import OptgraphError, listing
+from optgraph.base.files import as_path, make_folder, read_graph, writing
 from optgraph.manifest.host import held_tensors
 from optgraph.manifest.resolve import ManifestSource, read_manifest
 from optgraph.ort._installation import import_training

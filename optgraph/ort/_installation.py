@@ -7,7 +7,7 @@ import sys
 import types
 from typing import Any
 
-from optgraph.errors import OptgraphError
+from optgraph.base.errors import OptgraphError
 
 _INSTALL = "pip install onnxruntime-training-cpu==1.19.2"
 _NEWEST_PYTHON = (3, 12)

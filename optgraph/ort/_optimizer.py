@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from optgraph.api.compiler import compile_spec
+from optgraph.api.loading import compile_spec
+from optgraph.base.errors import OptgraphError, brief
 from optgraph.embed.state import FIXED_RATE, PREFIX
-from optgraph.errors import OptgraphError, brief
 from optgraph.manifest import values
 from optgraph.manifest.host import held_tensors
 from optgraph.manifest.resolve import ManifestSource, read_manifest
 from optgraph.ort._training import CheckpointState
 from optgraph.runtime.report import StepReport
-from optgraph.runtime.state import TrainState
+from optgraph.runtime.state.train_state import TrainState
 from optgraph.verify.reference import schedule_factor
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from optgraph.dtypes import Array
-from optgraph.runtime.backend import Later
+from optgraph.base.dtypes import Array
+from optgraph.runtime.backends.backend import Later
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from optgraph.contract import tensor_name
-from optgraph.dtypes import Array
-from optgraph.errors import OptgraphError, listing
-from optgraph.guest import uninterrupted
+from optgraph.base.dtypes import Array
+from optgraph.base.errors import OptgraphError, listing
+from optgraph.base.signals import uninterrupted
+from optgraph.format.contract import tensor_name
 from optgraph.manifest import values
 from optgraph.manifest.torch_names import match_names
-from optgraph.runtime import averages
-from optgraph.runtime.arrays import as_array, is_integer, mark_written
-from optgraph.runtime.averages import COUNT
-from optgraph.runtime.swap import assign
+from optgraph.runtime.arrays.views import as_array, is_integer, mark_written
+from optgraph.runtime.averages import files as averages
+from optgraph.runtime.averages.files import COUNT
+from optgraph.runtime.averages.swap import assign
 from optgraph.torch import _export, _numbers
 from optgraph.torch._describing import Description
 from optgraph.torch._fsdp import reshard

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from optgraph.api.compiler import compile_spec
+from optgraph.api.loading import compile_spec
 from optgraph.api.program import Program
-from optgraph.errors import OptgraphError, OptgraphWarning
+from optgraph.base.errors import OptgraphError, OptgraphWarning
 from optgraph.runtime.report import StepReport
 from optgraph.torch import _hosts, _loading, _numbers, _ranks
 from optgraph.torch._average import Average

@@ -13,20 +13,21 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from optgraph import contract
 from optgraph.api.hosting import backends_for, with_room
-from optgraph.contract import split_name, tensor_name
-from optgraph.dtypes import Array
-from optgraph.errors import OptgraphError
-from optgraph.guest import available_cores, uninterrupted
-from optgraph.manifest.spec import Spec, Tensor
-from optgraph.runtime import layout
-from optgraph.runtime.arrays import as_array, view_like
-from optgraph.runtime.backend import BackendFactory, Compiled
-from optgraph.runtime.cpu import CpuBackend
-from optgraph.runtime.devices import Device, find_device
+from optgraph.base.cores import available_cores
+from optgraph.base.dtypes import Array
+from optgraph.base.errors import OptgraphError
+from optgraph.base.signals import uninterrupted
+from optgraph.format import contract
+from optgraph.format.contract import split_name, tensor_name
+from optgraph.format.spec import Spec, Tensor
+from optgraph.runtime.arrays import layout
+from optgraph.runtime.arrays.devices import Device, find_device
+from optgraph.runtime.arrays.views import as_array, view_like
+from optgraph.runtime.backends.backend import BackendFactory, Compiled
+from optgraph.runtime.backends.cpu import CpuBackend
 from optgraph.runtime.report import StepReport
-from optgraph.runtime.stepper import Stepper
+from optgraph.runtime.state.stepper import Stepper
 from optgraph.torch import _numbers, _ranks, _state, _tensors
 from optgraph.torch._counters import Counters
 from optgraph.torch._describing import Description

@@ -8,8 +8,8 @@ import torch
 import xxhash
 from torch.utils.weak import WeakIdKeyDictionary
 
-from optgraph.errors import OptgraphError, listing
-from optgraph.guest import uninterrupted
+from optgraph.base.errors import OptgraphError, listing
+from optgraph.base.signals import uninterrupted
 from optgraph.manifest.torch_names import match_names
 from optgraph.torch._base import Base
 from optgraph.torch._drop_in import NO_LIMIT

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from optgraph import contract
-from optgraph.manifest.spec import Spec
+from optgraph.format import contract
+from optgraph.format.spec import Spec
 from optgraph.torch._tensors import is_shared
 
 _STEPS = "count/steps"

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from optgraph import dtypes
-from optgraph.manifest.spec import Parameter, Spec, Tensor
+from optgraph.base import dtypes
+from optgraph.format.spec import Parameter, Spec, Tensor
 from optgraph.torch._tensors import has_values, local
 
 

@@ -6,11 +6,11 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-from optgraph import dtypes
-from optgraph.errors import OptgraphError
+from optgraph.base import dtypes
+from optgraph.base.errors import OptgraphError
+from optgraph.format.spec import Parameter, Spec
 from optgraph.manifest import values
 from optgraph.manifest.resolve import read_manifest
-from optgraph.manifest.spec import Parameter, Spec
 from optgraph.torch import _numbers
 from optgraph.torch._base import Base
 from optgraph.torch._describing import Description, describe

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from optgraph import dtypes
-from optgraph.dtypes import Array
-from optgraph.errors import OptgraphError, brief, listing
+from optgraph.base import dtypes
+from optgraph.base.dtypes import Array
+from optgraph.base.errors import OptgraphError, brief, listing
 from optgraph.manifest.torch_names import uncompiled, unwrapped
-from optgraph.runtime.arrays import as_array
+from optgraph.runtime.arrays.views import as_array
 from optgraph.torch._state import warn
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from optgraph.errors import OptgraphError
-from optgraph.files import writing
-from optgraph.unpickling import DataUnpickler, Unread
+from optgraph.base.errors import OptgraphError
+from optgraph.base.files import writing
+from optgraph.convert.unpickling import DataUnpickler, Unread
 
 
 def _data(tensor: Any, *_: Any) -> Any:

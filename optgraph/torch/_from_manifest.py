@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from optgraph import dtypes
-from optgraph.errors import OptgraphError
+from optgraph.base import dtypes
+from optgraph.base.errors import OptgraphError
+from optgraph.format.spec import Spec
 from optgraph.manifest.document import Document
 from optgraph.manifest.host import held_tensors
 from optgraph.manifest.resolve import ManifestSource, read_document, read_manifest
-from optgraph.manifest.spec import Spec
 from optgraph.manifest.torch_names import match_names, switches_of
 from optgraph.runtime.report import StepReport
 from optgraph.torch import _numbers

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from optgraph.errors import OptgraphError
+from optgraph.base.errors import OptgraphError
 from optgraph.torch._describing import Description
 from optgraph.torch._tensors import is_sharded
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from optgraph.errors import OptgraphError
-from optgraph.manifest.spec import Spec
-from optgraph.runtime.locks import new_lock
+from optgraph.base.errors import OptgraphError
+from optgraph.base.locks import new_lock
+from optgraph.format.spec import Spec
 from optgraph.torch import _fsdp, _state
 from optgraph.torch._binding import Binding
 from optgraph.torch._describing import Description

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from optgraph import dtypes
-from optgraph.errors import OptgraphError, listing
+from optgraph.base import dtypes
+from optgraph.base.errors import OptgraphError, listing
 from optgraph.manifest import values
 from optgraph.manifest.torch_names import match_names
 from optgraph.torch._describing import Description

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from optgraph.dtypes import Array
-from optgraph.runtime.arrays import as_array, is_writable
-from optgraph.runtime.locator import Locator
+from optgraph.base.dtypes import Array
+from optgraph.runtime.arrays.locator import Locator
+from optgraph.runtime.arrays.views import as_array, is_writable
 from optgraph.torch._tensors import PLAIN, plain
 
 

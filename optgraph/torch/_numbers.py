@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from optgraph.errors import OptgraphError, brief
+from optgraph.base.errors import OptgraphError, brief
 from optgraph.manifest import values
 
 _BETAS = {"beta1": 0, "beta2": 1}

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from optgraph.dtypes import Array
-from optgraph.manifest.spec import Group, Spec
+from optgraph.base.dtypes import Array
+from optgraph.format.spec import Group, Spec
 
 
 def torch_step(

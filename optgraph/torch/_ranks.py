@@ -8,11 +8,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from optgraph.dtypes import Array
-from optgraph.errors import OptgraphError
-from optgraph.manifest.spec import Spec
-from optgraph.runtime.backend import Sums
-from optgraph.runtime.statistics import Statistics
+from optgraph.base.dtypes import Array
+from optgraph.base.errors import OptgraphError
+from optgraph.format.spec import Spec
+from optgraph.runtime.backends.backend import Sums
+from optgraph.runtime.state.statistics import Statistics
 from optgraph.torch._tensors import is_sharded
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from optgraph.guest import uninterrupted
+from optgraph.base.signals import uninterrupted
 from optgraph.torch import _hosts, _loading, _state
 from optgraph.torch._describing import Description
 from optgraph.torch._grouped import Grouped

@@ -11,12 +11,13 @@ from typing import Any, TypeAlias
 
 import torch
 
-from optgraph import contract, dtypes
-from optgraph.contract import split_name, tensor_name
-from optgraph.errors import OptgraphError, OptgraphWarning, brief, listing
-from optgraph.manifest.spec import CUSTOM_SLOT, Parameter, Spec, Tensor
+from optgraph.base import dtypes
+from optgraph.base.errors import OptgraphError, OptgraphWarning, brief, listing
+from optgraph.format import contract
+from optgraph.format.contract import split_name, tensor_name
+from optgraph.format.spec import CUSTOM_SLOT, Parameter, Spec, Tensor
 from optgraph.manifest.torch_names import ADAM_KEYS, match_names
-from optgraph.runtime.layout import overlaps
+from optgraph.runtime.arrays.layout import overlaps
 from optgraph.torch import _tensors
 from optgraph.torch._describing import Description
 from optgraph.torch._tensors import is_sharded, is_shared, local

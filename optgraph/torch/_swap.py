@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from optgraph.errors import OptgraphError, listing
-from optgraph.runtime.swap import Blocks
+from optgraph.base.errors import OptgraphError, listing
+from optgraph.runtime.averages.swap import Blocks
 from optgraph.torch._tensors import has_values, local, require_memory
 
 _CASTS = (torch.float16, torch.bfloat16, torch.float32)

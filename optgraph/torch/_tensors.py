@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from optgraph.errors import OptgraphError
-from optgraph.manifest.spec import Tensor
-from optgraph.runtime import layout
+from optgraph.base.errors import OptgraphError
+from optgraph.format.spec import Tensor
+from optgraph.runtime.arrays import layout
 from optgraph.torch._pages import prefer_huge_pages
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)

@@ -5,7 +5,7 @@ import functools
 
 import torch
 
-from optgraph.runtime.pool import Team
+from optgraph.runtime.backends.pool import Team
 
 
 @functools.cache

@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 from typing import Any
 
-from optgraph.errors import OptgraphError
+from optgraph.base.errors import OptgraphError
 from optgraph.torch import _callbacks
 from optgraph.torch._callbacks import averaged, averaging
 from optgraph.torch._state import warn

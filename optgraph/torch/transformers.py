@@ -8,7 +8,7 @@ from typing import Any
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback
 
-from optgraph.errors import OptgraphError, brief
+from optgraph.base.errors import OptgraphError, brief
 from optgraph.torch import _callbacks
 from optgraph.torch._base import Base
 from optgraph.torch._callbacks import averaged, averaging, unwrapped

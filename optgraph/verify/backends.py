@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from optgraph import contract
-from optgraph.contract import NEXT, tensor_name
-from optgraph.dtypes import Array
-from optgraph.manifest.spec import Spec
-from optgraph.runtime.backend import BackendFactory, Batch
+from optgraph.base.dtypes import Array
+from optgraph.format import contract
+from optgraph.format.contract import NEXT, tensor_name
+from optgraph.format.spec import Spec
+from optgraph.runtime.backends.backend import BackendFactory, Batch
 from optgraph.verify.comparison import Comparison, json_safe
 from optgraph.verify.execution import Runner, errors
 from optgraph.verify.interface import Interface, owner_and_slot

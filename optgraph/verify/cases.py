@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from optgraph import contract, dtypes
-from optgraph.contract import split_name
-from optgraph.dtypes import Array
+from optgraph.base import dtypes
+from optgraph.base.dtypes import Array
+from optgraph.format import contract
+from optgraph.format.contract import split_name
 from optgraph.verify.expressions import Expr, Leaf
 from optgraph.verify.interface import Interface
 from optgraph.verify.intervals import MOST_REPLICAS

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from optgraph import contract
-from optgraph.contract import NEXT, split_name
-from optgraph.dtypes import Array
-from optgraph.manifest.spec import Rule
+from optgraph.base.dtypes import Array
+from optgraph.format import contract
+from optgraph.format.contract import NEXT, split_name
+from optgraph.format.spec import Rule
 from optgraph.verify.expressions import Expr, Leaf
 from optgraph.verify.intervals import Evaluation
 from optgraph.verify.reference import apply_rule

@@ -9,8 +9,8 @@ import onnx
 import onnx.inliner
 from onnx import TensorProto, numpy_helper
 
-from optgraph.dtypes import Array
-from optgraph.manifest.spec import CUSTOM_SLOT, Rule
+from optgraph.base.dtypes import Array
+from optgraph.format.spec import CUSTOM_SLOT, Rule
 
 
 @functools.lru_cache(maxsize=16)

@@ -6,9 +6,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from optgraph import contract, dtypes
-from optgraph.contract import NEXT, split_name
-from optgraph.dtypes import Array
+from optgraph.base import dtypes
+from optgraph.base.dtypes import Array
+from optgraph.format import contract
+from optgraph.format.contract import NEXT, split_name
 from optgraph.verify import causes
 from optgraph.verify.cases import COUNT, MASKED, WITH_DEFAULTS, Cases
 from optgraph.verify.comparison import Comparison, Counterexample, shortest

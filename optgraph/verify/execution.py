@@ -7,11 +7,12 @@ import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 
-from optgraph import contract, dtypes
-from optgraph.contract import NEXT, split_name
-from optgraph.dtypes import Array
-from optgraph.errors import OptgraphError
-from optgraph.manifest.spec import Tensor
+from optgraph.base import dtypes
+from optgraph.base.dtypes import Array
+from optgraph.base.errors import OptgraphError
+from optgraph.format import contract
+from optgraph.format.contract import NEXT, split_name
+from optgraph.format.spec import Tensor
 from optgraph.verify.comparison import Comparison, Counterexample, shortest
 from optgraph.verify.interface import Interface, owner_and_slot
 from optgraph.verify.scenarios import Run, more_scenarios

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from optgraph import contract
+from optgraph.format import contract
 
 
 class Leaf(NamedTuple):

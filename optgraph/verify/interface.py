@@ -10,10 +10,11 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from optgraph import contract, dtypes
-from optgraph.contract import NEXT, split_name
-from optgraph.errors import OptgraphError, listing
-from optgraph.manifest.spec import Tensor
+from optgraph.base import dtypes
+from optgraph.base.errors import OptgraphError, listing
+from optgraph.format import contract
+from optgraph.format.contract import NEXT, split_name
+from optgraph.format.spec import Tensor
 
 _REPORTS = ("applied", "lr", "grad_norm")
 # The dtype and the rank of the small values whose names the contract fixes.

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optgraph import dtypes
-from optgraph.dtypes import Array
+from optgraph.base import dtypes
+from optgraph.base.dtypes import Array
 from optgraph.verify.expressions import Expr, cone
 from optgraph.verify.stochastic import fractions, rounded
 from optgraph.verify.tolerances import LIMITS, rounding_error

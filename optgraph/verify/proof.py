@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 import z3
 
-from optgraph import dtypes
+from optgraph.base import dtypes
 from optgraph.verify.cases import COUNT
 from optgraph.verify.expressions import Expr, Expressions, cone
 from optgraph.verify.intervals import Interval, apart

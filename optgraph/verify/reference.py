@@ -8,11 +8,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from optgraph import dtypes
-from optgraph.dtypes import Array
-from optgraph.manifest.spec import Parameter, Rule, Spec
-from optgraph.rounding import number_of
-from optgraph.runtime.backend import Batch
+from optgraph.base import dtypes
+from optgraph.base.dtypes import Array
+from optgraph.compiler.ir.rounding import number_of
+from optgraph.format.spec import Parameter, Rule, Spec
+from optgraph.runtime.backends.backend import Batch
 from optgraph.verify.custom_reference import run_custom
 from optgraph.verify.stochastic import fractions, rounded
 from optgraph.verify.tolerances import EPS_THAT_BOUNDS, EPS_THAT_HIDES, LIMITS

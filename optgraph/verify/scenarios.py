@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from optgraph import contract, dtypes
-from optgraph.contract import split_name
-from optgraph.dtypes import Array
+from optgraph.base import dtypes
+from optgraph.base.dtypes import Array
+from optgraph.format import contract
+from optgraph.format.contract import split_name
 from optgraph.verify.cases import HYPERPARAMETERS, milestones
 from optgraph.verify.interface import Interface
 from optgraph.verify.tolerances import LIMITS

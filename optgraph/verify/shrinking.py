@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 
 import onnx
 
-from optgraph.contract import split_name
-from optgraph.manifest.spec import Tensor
-from optgraph.plan import CHUNK
+from optgraph.format.contract import split_name
+from optgraph.format.plan import CHUNK
+from optgraph.format.spec import Tensor
 from optgraph.verify.interface import owner_and_slot
 
 # Each ends in a tail, and the first has more than one chunk.

@@ -8,7 +8,7 @@ import math
 from collections.abc import Container
 from fractions import Fraction
 
-from optgraph.contract import split_name
+from optgraph.format.contract import split_name
 from optgraph.manifest import values
 from optgraph.verify.expressions import Expr, Leaf, cone
 

@@ -1,12 +1,13 @@
-"""Stochastic rounding in NumPy, from the equations in `optgraph/rounding.py`."""
+"""Stochastic rounding in NumPy, from the equations in `compiler/ir/rounding.py`."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from optgraph import dtypes, rounding
-from optgraph.dtypes import Array
+from optgraph.base import dtypes
+from optgraph.base.dtypes import Array
+from optgraph.compiler.ir import rounding
 from optgraph.verify.tolerances import LIMITS
 
 _WORDS = 2**32

@@ -2,7 +2,7 @@
 
 import ml_dtypes
 
-from optgraph import dtypes
+from optgraph.base import dtypes
 
 # Of a whole tensor, relative to its largest value: the rounding of a few dozen operations, or
 # for the 16-bit types one unit in the last place. Other types must match exactly.

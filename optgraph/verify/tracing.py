@@ -17,9 +17,11 @@ import onnx.inliner
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from optgraph import contract, dtypes, rounding
-from optgraph.dtypes import Array
-from optgraph.errors import OptgraphError
+from optgraph.base import dtypes
+from optgraph.base.dtypes import Array
+from optgraph.base.errors import OptgraphError
+from optgraph.compiler.ir import rounding
+from optgraph.format import contract
 from optgraph.verify.expressions import Expr, Expressions, Leaf
 from optgraph.verify.interface import Interface
 from optgraph.verify.intervals import FUNCTIONS, PREDICATES

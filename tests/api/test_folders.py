@@ -11,9 +11,9 @@ import pytest
 
 import optgraph
 from optgraph import OptgraphError, OptgraphWarning
-from optgraph.api import folder as folders
-from optgraph.api.artifact import Kernels
-from optgraph.codegen import cpu
+from optgraph.compiler.codegen import cpu
+from optgraph.format import folder as folders
+from optgraph.format.artifact import Kernels
 from tests.support import (
     ROOT,
     assert_identical,
@@ -133,7 +133,7 @@ def test_the_cache_is_used_and_mends_itself(cache, monkeypatch):
     first = optgraph.compile(OTHER)._artifact
     with monkeypatch.context() as patch:
         patch.setattr(cpu, "build", None)
-        patch.setattr("optgraph.graph.step.build_step", None)
+        patch.setattr("optgraph.compiler.graph.step.build_step", None)
         assert optgraph.compile(OTHER)._artifact == first
     for path in cache.iterdir():
         path.write_bytes(path.read_bytes()[:-9])

@@ -11,8 +11,8 @@ import pytest
 
 import optgraph
 from optgraph import OptgraphError
-from optgraph.api.artifact import Kernels
-from optgraph.api.folder import read_folder, write_folder
+from optgraph.format.artifact import Kernels
+from optgraph.format.folder import read_folder, write_folder
 from tests.support import ROOT, compiled
 
 USERS = {"notes.txt": b"mine", "runs/1.log": b"mine too", ".notes.tmp": b"and this"}

@@ -7,8 +7,8 @@ import pytest
 
 import optgraph
 from optgraph.bench import search
-from optgraph.plan import CHOICES, CHUNK, Schedule, Task
-from optgraph.runtime.devices import CPU
+from optgraph.format.plan import CHOICES, CHUNK, Schedule, Task
+from optgraph.runtime.arrays.devices import CPU
 from tests.cuda import mirror
 from tests.support import (
     HAS_A_CARD,

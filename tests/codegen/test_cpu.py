@@ -6,11 +6,11 @@ import onnx
 import pytest
 
 from optgraph import OptgraphError
-from optgraph.api.artifact import Artifact, Kernels
 from optgraph.api.program import Program
-from optgraph.codegen import cpu
-from optgraph.codegen.function import bodies_of
-from optgraph.plan import Schedule
+from optgraph.compiler.codegen import cpu
+from optgraph.compiler.codegen.function import bodies_of
+from optgraph.format.artifact import Artifact, Kernels
+from optgraph.format.plan import Schedule
 from tests.support import assert_identical, compiled, contents, random_params, train
 
 MANIFEST = {

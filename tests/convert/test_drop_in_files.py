@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import optgraph
 import optgraph.torch
-from optgraph.records.record import open_record
+from optgraph.runtime.records.record import open_record
 from tests.support import compiled, run_command
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 
-from optgraph.records.record import open_record, read_arrays
+from optgraph.runtime.records.record import open_record, read_arrays
 from tests.support import run_command
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")

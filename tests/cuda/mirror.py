@@ -3,10 +3,10 @@
 import numpy as np
 
 from optgraph import Program
-from optgraph.manifest.spec import Tensor
-from optgraph.runtime.arrays import as_array
-from optgraph.runtime.devices import find_device
-from optgraph.runtime.layout import axis_order
+from optgraph.format.spec import Tensor
+from optgraph.runtime.arrays.devices import find_device
+from optgraph.runtime.arrays.layout import axis_order
+from optgraph.runtime.arrays.views import as_array
 
 
 class Foreign:

@@ -8,7 +8,7 @@ import pytest
 
 import optgraph
 from optgraph import OptgraphError
-from optgraph.codegen.cuda_compiler import Nvrtc
+from optgraph.compiler.codegen.cuda_compiler import Nvrtc
 from tests.support import HAS_A_CARD, LEAN, ROOT, bound, run_command, run_python
 
 MANIFEST = {

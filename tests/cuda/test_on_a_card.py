@@ -13,8 +13,8 @@ from hypothesis import given, settings
 
 import optgraph
 from optgraph import OptgraphError
-from optgraph.runtime.cuda import driver
-from optgraph.runtime.devices import find_device
+from optgraph.runtime.arrays import cuda_driver as driver
+from optgraph.runtime.arrays.devices import find_device
 from tests.cuda.mirror import Foreign, upload, uploads
 from tests.strategies import manifests
 from tests.support import (

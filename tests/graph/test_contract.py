@@ -78,7 +78,7 @@ def test_metadata_and_one_fused_call_for_each_tensor():
     model = compiled(FULL).model
     metadata = {entry.key: json.loads(entry.value) for entry in model.metadata_props}
     tensors = list(FULL["parameters"])[:5]
-    assert metadata["ai.optgraph.contract"] == 1
+    assert metadata["ai.optgraph.format.contract"] == 1
     assert metadata["ai.optgraph.tensors"] == tensors
     assert metadata["ai.optgraph.groups"] == ["vectors", "default"]
     for name in tensors:

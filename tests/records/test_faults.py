@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 
 import optgraph
 from optgraph import OptgraphError
-from optgraph.records import record as records
+from optgraph.runtime.records import record as records
 from tests.support import ROOT, assert_identical, bound, compiled, contents, run_python, train
 
 SMALL = {"parameters": {"a": [3, 5], "b": [4]}, "optimizer": "adamw", "ema": {}}

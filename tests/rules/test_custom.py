@@ -12,7 +12,7 @@ import torch
 
 import optgraph.torch
 from optgraph import OptgraphError, custom
-from optgraph.api.verification import check_step, compare_steps
+from optgraph.verify.steps import check_step, compare_steps
 from tests.rules.custom_rules import RULES
 from tests.support import (
     assert_close,

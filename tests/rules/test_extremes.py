@@ -8,7 +8,8 @@ import torch
 from safetensors.numpy import load_file
 
 import optgraph
-from optgraph import custom, dtypes
+from optgraph import custom
+from optgraph.base import dtypes
 from optgraph.verify.tolerances import LIMITS
 from tests.support import LEAN, assert_close, compiled, one_tensor
 

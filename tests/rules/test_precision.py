@@ -8,9 +8,11 @@ import pytest
 import torch
 
 import optgraph.torch
-from optgraph import OptgraphError, OptgraphWarning, custom, dtypes, rounding
-from optgraph.api.artifact import Artifact
+from optgraph import OptgraphError, OptgraphWarning, custom
 from optgraph.api.program import Program
+from optgraph.base import dtypes
+from optgraph.compiler.ir import rounding
+from optgraph.format.artifact import Artifact
 from optgraph.verify.stochastic import fractions, rounded
 from tests.rules.custom_rules import RULES
 from tests.support import (

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from optgraph import cgroups
-from optgraph.guest import available_cores
+import optgraph.base.cores
+from optgraph.base.cores import available_cores
 
 V2 = "30 24 0:26 {top} {folder}/unified rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
 V1 = """\
@@ -41,7 +41,7 @@ CASES = {
 @pytest.fixture
 def host(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
-    monkeypatch.setattr(cgroups, "_PROCESS", tmp_path / "a b")
+    monkeypatch.setattr(optgraph.base.cores, "_PROCESS", tmp_path / "a b")
     return tmp_path / "a b"
 
 

@@ -8,7 +8,7 @@ import threading
 import pytest
 import torch
 
-from optgraph.guest import uninterrupted
+from optgraph.base.signals import uninterrupted
 from tests.support import assert_identical, bound, contents, random_grads, run_python
 
 MANIFEST = {"parameters": {"w": [1 << 20]}, "optimizer": {"kind": "adamw"}, "clip": {"norm": 1}}
@@ -38,7 +38,7 @@ def test_a_fresh_process_with_no_compiler_keeps_its_settings_and_can_fork(tmp_pa
         state.step({{"w": g}})
         workers = threads() - old
         assert settings() == before
-        assert len(workers) == min(optgraph.guest.available_cores(), 32) - 1
+        assert len(workers) == min(optgraph.base.cores.available_cores(), 32) - 1
         for allowed in (os.sched_getaffinity(int(worker)) for worker in workers):
             assert allowed < before[0] and len(allowed) == len(before[0]) - 1
         assert all(os.sched_getaffinity(int(thread)) == before[0] for thread in old)

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from optgraph import contract
 from optgraph.api.hosting import backends_for, with_room
-from optgraph.runtime.binding import bind_arrays
-from optgraph.runtime.devices import copies_on, find_device
-from optgraph.runtime.layout import span
-from optgraph.runtime.stepper import Stepper
+from optgraph.format import contract
+from optgraph.runtime.arrays.devices import copies_on, find_device
+from optgraph.runtime.arrays.layout import span
+from optgraph.runtime.state.binding import bind_arrays
+from optgraph.runtime.state.stepper import Stepper
 from tests.support import HAS_A_CARD, bound, contents, random_grads, random_params, spec_of
 
 MANIFEST = {

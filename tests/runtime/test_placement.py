@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from optgraph import OptgraphError, RunningState
-from optgraph.runtime import devices
+from optgraph.runtime.arrays import devices
 from tests.support import (
     assert_identical,
     bound,

@@ -20,7 +20,8 @@ from torch.optim import lr_scheduler
 import optgraph.torch
 from optgraph import OptgraphError, OptgraphWarning
 from optgraph.api import hosting
-from optgraph.runtime import cpu, locator
+from optgraph.runtime.arrays import locator
+from optgraph.runtime.backends import cpu
 from optgraph.torch import SGD, AdamW, Optimizer
 from tests.support import ROOT, assert_close, compiled, run_python
 from tests.torch_optimizer.models import assert_models_close, network, run

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 
 import optgraph
-from optgraph.api.artifact import Kernels
-from optgraph.api.folder import write_folder
-from optgraph.api.verification import check_step
+from optgraph.format.artifact import Kernels
+from optgraph.format.folder import write_folder
+from optgraph.verify.steps import check_step
 from tests.strategies import manifests
 from tests.support import run_command
 

@@ -11,15 +11,16 @@ import onnx_ir as ir
 import pytest
 from hypothesis import given, settings
 
-from optgraph import OptgraphError, contract
-from optgraph.api.verification import compare_steps
-from optgraph.graph import step as step_graph
+from optgraph import OptgraphError
+from optgraph.compiler.graph import step as step_graph
+from optgraph.compiler.ir.symbolic import equal, sqrt, where
+from optgraph.compiler.rules import UPDATE_RULES
+from optgraph.format import contract
 from optgraph.manifest.conventions import CONVENTIONS
-from optgraph.ort._backend import runner
-from optgraph.rules import UPDATE_RULES
-from optgraph.symbolic import equal, sqrt, where
+from optgraph.runtime.backends.onnxruntime import runner
 from optgraph.testing import assert_equivalent
 from optgraph.verify.interface import Interface
+from optgraph.verify.steps import compare_steps
 from optgraph_passes import step_pipeline
 from tests.strategies import manifests
 from tests.support import LEAN, ROOT, compiled, run_command, spec_of

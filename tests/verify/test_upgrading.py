@@ -8,10 +8,10 @@ import onnx_ir as ir
 import pytest
 
 import optgraph
-from optgraph.api.verification import compare_steps
-from optgraph.graph import step as step_graph
-from optgraph.rules import storage
+from optgraph.compiler.graph import step as step_graph
+from optgraph.compiler.rules import storage
 from optgraph.testing import assert_equivalent
+from optgraph.verify.steps import compare_steps
 from tests.support import ROOT, compiled, run_command, spec_of
 
 GOLDEN = ROOT / "tests/fixtures/golden-first-release.onnx"

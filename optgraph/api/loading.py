@@ -1,0 +1,58 @@
+"""`compile` and `load`."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from optgraph.api.build import build_graph
+from optgraph.api.program import Program
+from optgraph.base.errors import OptgraphError, brief
+from optgraph.base.files import as_path
+from optgraph.format.artifact import Artifact
+from optgraph.format.folder import read_folder
+from optgraph.format.spec import Spec
+from optgraph.manifest.resolve import ManifestSource, read_manifest
+
+TARGETS = ("cpu", "cuda", "onnx")
+_USUAL_ARCHITECTURES = ("sm_80", "sm_90")
+
+
+def compile(
+    manifest: ManifestSource, *, target: str = "cpu", arch: str | Sequence[str] | None = None
+) -> Program:
+    """Compile a manifest, given as a path or a dict. The work is cached on disk by content.
+
+    With `target="onnx"` it stops after the graph, and kernels are built if `bind` needs them.
+    With `target="cuda"`, `arch` names the GPUs to build for; by default sm_80 and sm_90.
+    """
+    if not isinstance(target, str) or target not in TARGETS:
+        raise OptgraphError(f"target: expected one of {', '.join(TARGETS)}, got {brief(target)}")
+    if arch is not None and target != "cuda":
+        raise OptgraphError("arch goes with the target cuda")
+    capabilities = _capabilities(_USUAL_ARCHITECTURES if arch is None else arch)
+    program = compile_spec(read_manifest(manifest))
+    if target == "cuda":
+        program._build_for_cuda(capabilities)
+    if target == "cpu":
+        program._kernels()
+    return program
+
+
+def _capabilities(arch: str | Sequence[str]) -> list[int]:
+    names = arch if isinstance(arch, list | tuple) else str(arch).split(",")
+    found = [re.fullmatch(r"(?:sm_)?([1-9][0-9]{1,2})", str(name).strip()) for name in names]
+    if not names or not all(found):
+        raise OptgraphError(f"arch: expected names such as sm_80,sm_90, got {brief(arch)}")
+    return sorted({int(match[1]) for match in found if match})
+
+
+def compile_spec(spec: Spec) -> Program:
+    return Program(Artifact(spec, build_graph(spec)))
+
+
+def load(folder: str | os.PathLike[str]) -> Program:
+    """Open a compiled folder. It holds machine code, so load only folders that you trust.
+
+    Kernels from another CPU or another version of optgraph are rebuilt from its `step.onnx`.
+    """
+    return Program(read_folder(as_path(folder)))

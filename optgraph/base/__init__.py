@@ -1,0 +1,1 @@
+"""What every room may use: errors, element types, files, locks and signals."""

@@ -1,0 +1,113 @@
+"""Files: writing one so that it appears whole or not at all, and reading a graph."""
+
+import contextlib
+import fcntl
+import glob
+import os
+import secrets
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from optgraph.base.errors import OptgraphError, brief
+
+if TYPE_CHECKING:
+    import onnx
+
+
+def as_path(value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike) or "\0" in str(value):
+        raise OptgraphError(f"expected a path, got {brief(value)}")
+    return Path(value)
+
+
+def scratch_beside(path: Path) -> Path:
+    """An unused name on the same file system, from which a rename is atomic."""
+    return path.with_name(f".{path.name[:40]}.{secrets.token_hex(6)}.tmp")
+
+
+def scratch_left_beside(path: Path) -> list[Path]:
+    """What exists under the names that `scratch_beside` gives."""
+    return list(path.parent.glob(f".{glob.escape(path.name[:40])}.{'[0-9a-f]' * 12}.tmp"))
+
+
+@contextlib.contextmanager
+def locked(folder: Path, exclusive: bool) -> Iterator[None]:
+    """Take turns with other processes, where the file system has locks."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+            # Closing is not enough: a child forked meanwhile shares the lock.
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+        yield
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path` once it is complete and on the disk."""
+    path = Path(os.path.realpath(path))
+    if path.exists() and not path.is_file():
+        raise OSError(0, "it is not a regular file")
+    scratch = scratch_beside(path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        nameless = _open_nameless(path.parent)
+        with nameless or scratch.open("xb") as file:
+            with contextlib.suppress(OSError):
+                os.fchmod(file.fileno(), stat.S_IMODE(path.stat().st_mode))
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            if nameless:
+                os.link(f"/proc/self/fd/{file.fileno()}", scratch.name, dst_dir_fd=folder)
+        scratch.replace(path)
+        with contextlib.suppress(OSError):  # not every file system can sync a folder
+            os.fsync(folder)
+    finally:
+        os.close(folder)
+        scratch.unlink(missing_ok=True)
+
+
+def _open_nameless(folder: Path) -> BinaryIO | None:
+    """Where Linux allows it, so that a killed process leaves no large scrap behind."""
+    if not hasattr(os, "O_TMPFILE") or not Path("/proc/self/fd").is_dir():
+        return None
+    try:
+        return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+    except OSError:
+        return None
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
+    """`replacing`, with failures as errors of ours."""
+    try:
+        with replacing(path) as file:
+            yield file
+    except OSError as error:
+        reason = error.strerror or error
+        raise OptgraphError(f"{path}: cannot write: {reason}; nothing was changed") from None
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise OptgraphError(f"{path}: cannot make the folder: {error.strerror}") from None
+
+
+def read_graph(path: Path) -> "onnx.ModelProto":
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        if path.suffix == ".onnxtxt":
+            return onnx.parser.parse_model(path.read_text("utf-8-sig"))
+        return onnx.load(path, format="protobuf")
+    except OSError as error:
+        raise OptgraphError(f"{path}: cannot read: {error.strerror}") from None
+    except (DecodeError, ValueError, onnx.parser.ParseError, onnx.checker.ValidationError):
+        raise OptgraphError(f"{path}: not a whole ONNX model") from None

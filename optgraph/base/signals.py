@@ -1,0 +1,84 @@
+"""Use TVM, threads and signals without leaving a mark on the process that hosts us."""
+
+import ctypes
+import importlib
+import itertools
+import sys
+from typing import Any
+
+# The C half of `signal`, whose enum conversions would add 0.1 ms to every step.
+_signal = importlib.import_module("_signal")
+_SIGNALS = sorted(_signal.valid_signals())
+_sigaction = ctypes.PyDLL(None).sigaction
+# Room for any platform's `struct sigaction`.
+_Action = ctypes.c_uint64 * 32
+
+
+def import_tvm() -> Any:
+    """`import tvm`, without its crash handler, or its excepthook, which kills all children."""
+    hook, on_crash = sys.excepthook, _native_handler(_signal.SIGSEGV)
+    try:
+        return importlib.import_module("tvm")
+    finally:
+        sys.excepthook = hook
+        _sigaction(_signal.SIGSEGV, on_crash, None)
+
+
+class uninterrupted:
+    """Hold back Ctrl-C, and every other signal that Python handles, until the block has ended."""
+
+    def __enter__(self) -> None:
+        self._caught: dict[int, Any] = {}
+        self._handlers: dict[int, Any] = {}
+        self._holding = True
+        handled = map(callable, map(_signal.getsignal, _SIGNALS))
+        try:
+            for number in itertools.compress(_SIGNALS, handled):
+                self._handlers[number] = _signal.getsignal(number)
+                if not _set_handler(number, self._receive):
+                    self._handlers.clear()
+                    break
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def _receive(self, number: int, frame: Any) -> None:
+        if self._holding:
+            self._caught[number] = frame
+        else:  # another handler raised before this one was put back
+            self._handlers[number](number, frame)
+
+    def __exit__(self, *exception: Any) -> None:
+        try:
+            for number, handler in self._handlers.items():
+                _set_handler(number, handler)
+        finally:
+            self._holding = False
+            self._deliver()
+
+    def _deliver(self) -> None:
+        if self._caught:
+            number, frame = self._caught.popitem()
+            try:
+                self._handlers[number](number, frame)
+            finally:
+                self._deliver()
+
+
+def _native_handler(number: int) -> Any:
+    _sigaction(number, None, action := _Action())
+    return action
+
+
+def _set_handler(number: int, handler: Any) -> bool:
+    """Python's handler alone; one in C, such as `faulthandler`'s, stays in front of it.
+
+    False outside the main thread, which alone is ever interrupted.
+    """
+    native = _native_handler(number)
+    try:
+        _signal.signal(number, handler)
+    except ValueError:
+        return False
+    _sigaction(number, native, None)
+    return True

@@ -1,0 +1,157 @@
+"""The CPU schedule: each task is one chunk, walked in vectors with a prefetch ahead."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from optgraph.base import dtypes
+from optgraph.compiler.codegen.elements import Case, Elements, Operands, guarded_cases, summand
+from optgraph.compiler.codegen.emitter import (
+    Accumulator,
+    Emitter,
+    Expr,
+    Memory,
+    i64,
+    machine_type,
+    tirx,
+    tvm,
+)
+from optgraph.compiler.codegen.function import Body
+from optgraph.compiler.codegen.kernel import emit_kernel
+from optgraph.compiler.codegen.operators import cast
+from optgraph.format.plan import ENTRY, Cpu, Kernel, Schedule, Task
+
+_CACHE_LINE = 64
+# These fix the order of summation, so a schedule cannot choose them. A chunk is read as several
+# streams at once because one stream keeps too few loads in flight to fill the memory bus.
+_REDUCTION_LANES = 8
+_REDUCTION_STREAMS = 4
+
+
+@functools.cache
+def _host_features() -> dict[str, bool]:
+    features = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
+    return {str(name): bool(present) for name, present in features.items()}
+
+
+def host_cpu() -> Cpu:
+    present = sorted(name for name, is_present in _host_features().items() if is_present)
+    codegen = tvm.target.codegen
+    return Cpu(
+        str(codegen.llvm_get_system_triple()), str(codegen.llvm_get_system_cpu()), tuple(present)
+    )
+
+
+def build(body: Body, kernel: Kernel, cpu: Cpu, schedule: Schedule) -> str:
+    """A kernel as LLVM IR, which TVM loads with no C compiler or linker."""
+    emitter = _OneThread()
+    address = tirx.Var("task", "int64")
+    task = Memory(emitter, address, "int64", "task")
+    # Two of the machine's vectors, whose long chains of operations then overlap.
+    lanes = schedule.lanes or (32 if "avx512bw" in cpu.features else 16)
+    emit_kernel(emitter, body, kernel, task, lambda x: _Chunk(emitter, task, x, lanes, schedule))
+
+    # A virtual machine may hide features that the CPU's name implies, so name each one.
+    features = dict.fromkeys(_host_features(), False) | dict.fromkeys(cpu.features, True)
+    attributes = [f"{'+' if present else '-'}{name}" for name, present in sorted(features.items())]
+    target = tvm.target.Target(
+        {"kind": "llvm", "mtriple": cpu.triple, "mcpu": cpu.name, "mattr": attributes}
+    )
+    # Not the default pipeline: it narrows indices to 32 bits, and simplifies floats as if they
+    # were real numbers.
+    passes = tirx.transform
+    module = tvm.IRModule({ENTRY: emitter.function(ENTRY, address)})
+    for step in (
+        passes.BindTarget(target.with_host(target)),
+        passes.MakePackedAPI(),
+        passes.LowerTVMBuiltin(),
+    ):
+        module = step(module)
+    return str(tvm.target.codegen.build_module(module, target).inspect_source("ll"))
+
+
+class _OneThread(Emitter):
+    def math(self, name: str, *operands: Expr) -> Expr:
+        x = operands[0]
+        lanes = "".join(str(x.ty).partition("x")[1:])
+        if name == "widen_half":
+            return tirx.Cast(f"float32{lanes}", tirx.reinterpret(f"float16{lanes}", x))
+        if name == "round_half":
+            return tirx.reinterpret(f"uint16{lanes}", tirx.Cast(f"float16{lanes}", x))
+        intrinsic = "llvm.arithmetic.fence" if name == "fence" else f"llvm.{name}"
+        return tirx.call_llvm_pure_intrin(x.ty, intrinsic, *operands)
+
+    def high_halves(self, words: Expr, lanes: int) -> Expr:
+        """As one shuffle, where a shift and a narrowing would be three instructions or more."""
+        if lanes == 1:
+            return super().high_halves(words, lanes)
+        halves = tirx.reinterpret(machine_type("uint16", 2 * lanes), words)
+        return tirx.Shuffle([halves], list(range(1, 2 * lanes, 2)))
+
+    def barrier(self) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    emitter: Emitter
+    task: Memory
+    operands: Operands
+    lanes: int
+    schedule: Schedule
+
+    def sweep(self, body: Body, kernel: Kernel) -> None:
+        for case in guarded_cases(self.emitter, body, kernel, self.operands, spare_splits=1):
+            self._sweep(case)
+
+    def reduce(self, body: Body, kernel: Kernel) -> None:
+        emitter, name, case = self.emitter, summand(body, kernel), Case(body, kernel)
+        dtype, lanes = case.types[name].dtype, _REDUCTION_LANES
+        parts = [Accumulator(emitter, dtype, lanes) for _ in range(_REDUCTION_STREAMS)]
+        total = Accumulator(emitter, dtype)
+        vectors = self._whole(lanes * len(parts))
+        with emitter.loop(vectors) as number:
+            for stream, part in enumerate(parts):
+                index = emitter.let((vectors * stream + number) * lanes)
+                part.add(self._at(case, index, lanes)[name])
+        with self._tail(vectors * (lanes * len(parts))) as index:
+            total.add(self._at(case, index, 1)[name])
+        for part in parts:
+            total.add(part.total())
+        result = Memory(emitter, self.task[Task.RESULT], "float64")
+        result.store(i64(0), cast(emitter, total.value(), "float64"))
+
+    def _sweep(self, case: Case) -> None:
+        lanes, ahead = self.lanes, self.schedule.prefetch_bytes
+        width = lanes * self.schedule.unroll
+        rounds = self._whole(width)
+        with self.emitter.loop(rounds) as number:
+            first = self.emitter.let(number * width)
+            for offset in range(0, width, lanes):
+                elements = self._at(case, self.emitter.let(first + offset), lanes)
+                elements.store()
+            for memory in elements.tensors_read if ahead else ():
+                for line in range(0, width * dtypes.itemsize(memory.dtype), _CACHE_LINE):
+                    self._prefetch(memory.address_of(first) + (ahead + line))
+        with self._tail(rounds * width) as index:
+            self._at(case, index, 1).store()
+
+    def _at(self, case: Case, index: Expr, lanes: int) -> Elements:
+        return Elements(self.emitter, case, self.operands, index, lanes)
+
+    def _whole(self, width: int) -> Expr:
+        return self.emitter.let(tirx.truncdiv(self.task[Task.COUNT], i64(width)))
+
+    @contextlib.contextmanager
+    def _tail(self, start: Expr) -> Iterator[Expr]:
+        with self.emitter.loop(self.task[Task.COUNT] - start) as number:
+            yield self.emitter.let(start + number)
+
+    def _prefetch(self, address: Expr) -> None:
+        for_reading, keep_in_all_caches, data = (tirx.const(x, "int32") for x in (0, 3, 1))
+        pointer = tirx.reinterpret(tvm.ir.PointerType(tvm.ir.PrimType("uint8"), "global"), address)
+        hint = tirx.call_llvm_intrin(
+            "void", "llvm.prefetch", pointer, for_reading, keep_in_all_caches, data
+        )
+        self.emitter.add(tirx.Evaluate(hint))

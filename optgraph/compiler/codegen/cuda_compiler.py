@@ -1,0 +1,85 @@
+"""CUDA source to machine code, with nvcc if there is one and otherwise NVRTC. Needs no GPU."""
+
+import functools
+import importlib
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any, Protocol
+
+from optgraph.base.errors import OptgraphError
+
+# One IEEE operation for each operator, as on the CPU.
+_FLAGS = ("--fmad=false", "--prec-div=true", "--prec-sqrt=true", "--ftz=false", "--std=c++17", "-w")
+
+
+class Compiler(Protocol):
+    @property
+    def identity(self) -> str: ...
+
+    def compile(self, source: str, architecture: str) -> bytes:
+        """A cubin for `sm_90`, or PTX for `compute_90`."""
+
+
+def find_compiler() -> Compiler:
+    path = shutil.which("nvcc")
+    return Nvcc(path) if path else Nvrtc()
+
+
+def _refusal(compiler: str, architecture: str, log: str) -> OptgraphError:
+    return OptgraphError(f"{compiler} cannot compile for {architecture}: {log.strip()[:2000]}")
+
+
+class Nvcc:
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    @functools.cached_property
+    def identity(self) -> str:
+        return subprocess.run([self._path, "--version"], capture_output=True, text=True).stdout
+
+    def compile(self, source: str, architecture: str) -> bytes:
+        form = "--ptx" if architecture.startswith("compute") else "--cubin"
+        with tempfile.TemporaryDirectory(prefix="optgraph-") as folder:
+            Path(folder, "kernels.cu").write_text(source)
+            command = [
+                self._path,
+                form,
+                f"-arch={architecture}",
+                *_FLAGS,
+                "-o",
+                "out",
+                "kernels.cu",
+            ]
+            result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+            if result.returncode:
+                raise _refusal("nvcc", architecture, result.stderr + result.stdout)
+            return Path(folder, "out").read_bytes()
+
+
+class Nvrtc:
+    def __init__(self) -> None:
+        try:
+            self._api: Any = importlib.import_module("cuda.bindings.nvrtc")
+            self.identity = f"nvrtc {self._api.nvrtcVersion()[1:]}"
+        except (ImportError, RuntimeError):
+            raise OptgraphError(
+                "compiling for CUDA needs nvcc on the PATH, or optgraph's `cuda` extra"
+            ) from None
+
+    def compile(self, source: str, architecture: str) -> bytes:
+        api, flags = self._api, [flag.encode() for flag in (f"-arch={architecture}", *_FLAGS)]
+        _, program = api.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
+
+        def fetch(kind: str) -> bytes:
+            buffer = bytearray(getattr(api, f"nvrtcGet{kind}Size")(program)[1])
+            getattr(api, f"nvrtcGet{kind}")(program, buffer)
+            return bytes(buffer)
+
+        try:
+            if api.nvrtcCompileProgram(program, len(flags), flags)[0]:
+                raise _refusal("NVRTC", architecture, fetch("ProgramLog").rstrip(b"\0").decode())
+            return fetch("PTX").rstrip(b"\0") if "compute" in architecture else fetch("CUBIN")
+        finally:
+            api.nvrtcDestroyProgram(program)

@@ -1,0 +1,209 @@
+"""A thin way to write TVM IR statements in order, and typed access to raw memory."""
+
+import abc
+import contextlib
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from optgraph.base import dtypes
+from optgraph.base.signals import import_tvm
+
+tvm = import_tvm()
+tirx = tvm.tirx
+
+Expr: TypeAlias = Any
+
+# These are kept as their bits, and converted by `operators.cast`.
+_CARRIERS = {"bfloat16": "uint16", "float16": "uint16"}
+_LARGEST_EXPRESSION = 40
+
+
+@dataclass(frozen=True)
+class Value:
+    """One number, or several in the lanes of a vector."""
+
+    expr: Expr
+    dtype: str
+    lanes: int = 1
+    # A float64 that came from a narrower float: the product of two such is exact.
+    widened: bool = False
+    # The operators in it, were every name in it spelled out.
+    size: int = 1
+
+
+def machine_type(dtype: str, lanes: int = 1) -> str:
+    carrier = _CARRIERS.get(dtype, dtype)
+    return carrier if lanes == 1 else f"{carrier}x{lanes}"
+
+
+def i64(number: int) -> Expr:
+    return tirx.const(int(number), "int64")
+
+
+def literal(number: Any, dtype: str, lanes: int = 1) -> Value:
+    expr = tirx.const(number, dtype)
+    if dtype == "float64" and not (abs(number) < 2**31 and number == int(number)):
+        # TVM's CUDA source would give it 15 decimals.
+        expr = tirx.reinterpret(dtype, i64(struct.unpack("q", struct.pack("d", number))[0]))
+    return spread(Value(expr, dtype), lanes)
+
+
+def spread(value: Value, lanes: int) -> Value:
+    if value.lanes == lanes:
+        return value
+    return Value(tirx.Broadcast(value.expr, lanes), value.dtype, lanes)
+
+
+class Emitter(abc.ABC):
+    """A target says how it computes, and how its threads divide a task."""
+
+    def __init__(self) -> None:
+        self._blocks: list[list[Any]] = [[]]
+
+    @abc.abstractmethod
+    def math(self, name: str, *operands: Expr) -> Expr:
+        """The IEEE function of this name in C, or one of three more.
+
+        `fence` gives its operand back, rounded and hidden from the optimiser. `widen_half` and
+        `round_half` convert between float32 and the bits of a float16.
+        """
+
+    def high_halves(self, words: Expr, lanes: int) -> Expr:
+        """The top 16 bits of each 32."""
+        shifted = tirx.RShift(words, literal(16, "uint32", lanes).expr)
+        return tirx.Cast(machine_type("uint16", lanes), shifted)
+
+    def pointer(self, kind: Expr, address: Expr) -> Expr:
+        return tirx.reinterpret(kind, address)
+
+    def share(self, count: Expr) -> contextlib.AbstractContextManager[Expr]:
+        """A loop that the threads of a task may divide among them."""
+        return self.loop(count)
+
+    @abc.abstractmethod
+    def barrier(self) -> None:
+        """Wait for the other threads of the task."""
+
+    def add(self, statement: Any) -> None:
+        self._blocks[-1].append(statement)
+
+    def let(self, expr: Expr, name: str = "x") -> Expr:
+        variable = tirx.Var(name, expr.ty)
+        self.add(tirx.Bind(variable, expr))
+        return variable
+
+    def bind(self, value: Value) -> Value:
+        if value.dtype == "bool" and value.lanes > 1:
+            return value  # TVM's analyser fails on a variable that holds a vector of booleans
+        if value.size > _LARGEST_EXPRESSION and value.dtype != "bool":
+            return replace(value, expr=self.opaque(value.expr), size=1)
+        return replace(value, expr=self.let(value.expr))
+
+    def opaque(self, expr: Expr) -> Expr:
+        """As `let`, but through a register that TVM's analyser does not see into.
+
+        It spells out every name, which for a long rule would take exponential time.
+        """
+        register = self.register(str(expr.ty), "value")
+        self.add(tirx.BufferStore(register, expr, [0]))
+        return self.let(tirx.BufferLoad(register, [0]))
+
+    def register(self, dtype: str, name: str) -> Any:
+        buffer = tirx.decl_buffer((1,), dtype, name, scope="local", layout=None)
+        # Otherwise TVM would take the memory from its workspace pool, at run time.
+        on_stack = {"disable_lower_builtin": tirx.const(True, "bool")}
+        self.add(tirx.AllocBuffer(buffer, annotations=on_stack))
+        return buffer
+
+    @contextlib.contextmanager
+    def loop(self, count: Expr) -> Iterator[Expr]:
+        index = tirx.Var("i", "int64")
+        with self._block(lambda body: tirx.For(index, i64(0), count, tirx.ForKind.SERIAL, body)):
+            yield index
+
+    def when(self, condition: Expr) -> contextlib.AbstractContextManager[None]:
+        return self._block(lambda body: tirx.IfThenElse(condition, body, None))
+
+    @contextlib.contextmanager
+    def _block(self, wrap: Callable[[Any], Any]) -> Iterator[None]:
+        self._blocks.append([])
+        yield
+        body = _sequence(self._blocks.pop())
+        self.add(wrap(body))
+
+    def function(self, name: str, *parameters: Expr) -> Any:
+        body = _sequence(self._blocks[0])
+        return tirx.PrimFunc(list(parameters), body).with_attr("global_symbol", name)
+
+
+def _sequence(statements: list[Any]) -> Any:
+    return tirx.SeqStmt([*statements, tirx.Evaluate(0), tirx.Evaluate(0)])
+
+
+class Memory:
+    """Elements of one type at an address, with no alignment assumed."""
+
+    def __init__(self, emitter: Emitter, address: Expr, dtype: str, name: str = "data") -> None:
+        self._emitter, self.dtype = emitter, dtype
+        self.address = emitter.let(address, f"{name}_address")
+        stored = "uint8" if dtype == "bool" else machine_type(dtype)
+        pointer_type = tvm.ir.PointerType(tvm.ir.PrimType(stored), "global")
+        pointer = emitter.let(emitter.pointer(pointer_type, self.address), f"{name}_pointer")
+        self._buffer = tirx.decl_buffer(
+            (i64(1 << 60),), stored, name, pointer, data_alignment=1, layout=None
+        )
+        emitter.add(tirx.DeclBuffer(self._buffer, data=pointer))
+
+    def __getitem__(self, index: int) -> Expr:
+        return self.load(i64(index)).expr
+
+    def load(self, index: Expr, lanes: int = 1) -> Value:
+        expr = tirx.BufferLoad(self._buffer, [_span(index, lanes)])
+        if self.dtype == "bool":
+            expr = tirx.NE(expr, literal(0, "uint8", lanes).expr)
+        return self._emitter.bind(Value(expr, self.dtype, lanes))
+
+    def store(self, index: Expr, value: Value) -> None:
+        if value.dtype != self.dtype:
+            raise TypeError(f"storing {value.dtype} into {self.dtype}")
+        expr = value.expr
+        if self.dtype == "bool":
+            expr = tirx.Cast(machine_type("uint8", value.lanes), expr)
+        self._emitter.add(tirx.BufferStore(self._buffer, expr, [_span(index, value.lanes)]))
+
+    def address_of(self, index: Expr) -> Expr:
+        return self.address + index * dtypes.itemsize(self.dtype)
+
+
+def _span(index: Expr, lanes: int) -> Expr:
+    return index if lanes == 1 else tirx.Ramp(index, i64(1), lanes)
+
+
+class Accumulator:
+    """A running sum in registers, one for each lane."""
+
+    def __init__(self, emitter: Emitter, dtype: str, lanes: int = 1) -> None:
+        self._emitter, self._zero = emitter, literal(0, dtype, lanes)
+        self._buffer = emitter.register(machine_type(dtype, lanes), "sum")
+        emitter.add(tirx.BufferStore(self._buffer, self._zero.expr, [0]))
+
+    def add(self, value: Value) -> None:
+        total = tirx.Add(tirx.BufferLoad(self._buffer, [0]), value.expr)
+        self._emitter.add(tirx.BufferStore(self._buffer, total, [0]))
+
+    def value(self) -> Value:
+        expr = tirx.BufferLoad(self._buffer, [0])
+        return self._emitter.bind(Value(expr, self._zero.dtype, self._zero.lanes))
+
+    def total(self) -> Value:
+        """The sum over the lanes, in a fixed order."""
+        value = self.value()
+        if value.lanes == 1:
+            return value
+        parts = [tirx.Shuffle([value.expr], [lane]) for lane in range(value.lanes)]
+        while len(parts) > 1:
+            half = len(parts) // 2
+            parts = [tirx.Add(a, b) for a, b in zip(parts[:half], parts[half:], strict=True)]
+        return self._emitter.bind(Value(parts[0], value.dtype))

@@ -1,0 +1,90 @@
+"""An ONNX function, indexed for lowering."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+from onnx import helper, numpy_helper
+
+from optgraph.base.errors import OptgraphError
+from optgraph.compiler.ir import rounding
+from optgraph.format.plan import Argument
+
+COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+# A call of one of the functions of `rounding.py`.
+STOCHASTIC = "stochastic rounding"
+
+
+def dtype_name(onnx_type: int) -> str:
+    return helper.tensor_dtype_to_np_dtype(onnx_type).name
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    op: str
+    inputs: tuple[str, ...]
+    # The target of a Cast or a rounding, or the array of a Constant.
+    payload: Any = None
+
+
+def bodies_of(model: onnx.ModelProto) -> dict[str, "Body"]:
+    roundings = rounding.defined_in(model)
+    return {f.name: Body(f, roundings) for f in model.functions if f.name not in roundings}
+
+
+class Body:
+    def __init__(self, function: onnx.FunctionProto, roundings: Mapping[str, str]) -> None:
+        self.name = function.name
+        self.inputs, self.outputs = tuple(function.input), tuple(function.output)
+        self.nodes = {node.output[0]: _node(node, roundings) for node in function.node}
+        # Inputs that are vectors read at a position which is another input, and those positions.
+        self.entries = {
+            node.inputs[0]: node.inputs[1]
+            for node in self.nodes.values()
+            if node.op == "Gather" and set(node.inputs) <= set(self.inputs)
+        }
+        self.indices = set(self.entries.values())
+        # Each sum of a whole tensor, and how many such sums must come before it.
+        self.sums: dict[str, int] = {}
+        depth: dict[str, int] = {}
+        for name, node in self.nodes.items():
+            depth[name] = max((depth.get(operand, 0) for operand in node.inputs), default=0)
+            if node.op == "ReduceSum" and len(node.inputs) == 1:
+                self.sums[name], depth[name] = depth[name], depth[name] + 1
+
+    def infer(self, arguments: Sequence[Argument]) -> dict[str, Argument]:
+        """The dtype of every value, and the length of those that are small vectors."""
+        types = dict(zip(self.inputs, arguments, strict=False))
+        for name, node in self.nodes.items():
+            if node.op == "Constant":
+                types[name] = Argument("scalar", node.payload.dtype.name, *node.payload.shape)
+                continue
+            given = [types[operand] for operand in node.inputs]
+            dtype = given[1 if node.op == "Where" else 0].dtype
+            if node.op in ("Cast", STOCHASTIC):
+                dtype = node.payload
+            elif node.op in COMPARISONS:
+                dtype = "bool"
+            shaping = {"Gather": given[1:], "ReduceSum": [], "Unsqueeze": []}.get(node.op, given)
+            lengths = {operand.length for operand in shaping} - {None}
+            if len(lengths) > 1:
+                raise self.refusal(node, "its inputs differ in length")
+            types[name] = Argument("scalar", dtype, next(iter(lengths), None))
+        return types
+
+    def refusal(self, node: Node, reason: str) -> OptgraphError:
+        return OptgraphError(f"cannot lower {node.name!r} ({node.op}) in {self.name!r}: {reason}")
+
+
+def _node(node: onnx.NodeProto, roundings: Mapping[str, str]) -> Node:
+    if node.domain and node.op_type in roundings:
+        return Node(node.name, STOCHASTIC, tuple(node.input), roundings[node.op_type])
+    attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+    payload: Any = None
+    if node.op_type == "Cast":
+        payload = dtype_name(attributes["to"])
+    elif node.op_type == "Constant":
+        payload = numpy_helper.to_array(attributes["value"])
+    return Node(node.name, node.op_type, tuple(node.input), payload)

@@ -1,0 +1,120 @@
+"""An ONNX model under construction, whose rules become local functions."""
+
+import collections
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from optgraph.base.dtypes import Array
+from optgraph.compiler.ir import rounding
+from optgraph.compiler.ir.symbolic import Symbol, apply, onnx_type
+from optgraph.format import contract
+
+# The newest that onnxruntime 1.19.2 reads is IR 10 and opset 21.
+IR_VERSION = 10
+OPSET = 18
+
+
+@dataclass(frozen=True)
+class _Traced:
+    function: ir.Function
+    results: dict[str, Symbol]
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.graph = _empty_graph("step")
+        self.graph.opset_imports[contract.DOMAIN] = 1
+        self._traced: dict[Hashable, _Traced] = {}
+        self._name_uses: collections.Counter[str] = collections.Counter()
+        self._rounded_types: set[str] = set()
+
+    def input(
+        self, name: str, dtype: str, shape: Sequence[int | str], default: Array | None = None
+    ) -> Symbol:
+        value = ir.Value(name=name, type=ir.TensorType(onnx_type(dtype)), shape=ir.Shape(shape))
+        self.graph.inputs.append(value)
+        if default is not None:
+            value.const_value = ir.tensor(default, name=name)
+            self.graph.register_initializer(value)
+        return Symbol(self.graph, value, dtype, contract.is_tensor(name))
+
+    def output(self, name: str, symbol: Symbol, shape: Sequence[int | str]) -> None:
+        if symbol.value.is_graph_input() or symbol.value.is_graph_output():
+            symbol = apply("Identity", symbol)
+        value = symbol.value
+        value.name, value.shape = name, ir.Shape(shape)
+        value.type = ir.TensorType(onnx_type(symbol.dtype))
+        self.graph.outputs.append(value)
+
+    def call(
+        self, rule: Callable[..., dict[str, Symbol]], *switches: Hashable, **given: Symbol | None
+    ) -> dict[str, Symbol]:
+        """Apply a rule through a local function, traced once for each signature."""
+        inputs = {name: symbol for name, symbol in given.items() if symbol is not None}
+        key = (rule, switches, tuple((n, s.dtype, s.is_tensor) for n, s in inputs.items()))
+        if key not in self._traced:
+            self._traced[key] = self._trace(rule, switches, inputs)
+        traced = self._traced[key]
+        node = ir.Node(
+            contract.DOMAIN,
+            traced.function.name,
+            [symbol.value for symbol in inputs.values()],
+            num_outputs=len(traced.results),
+            graph=self.graph,
+        )
+        return {
+            name: Symbol(self.graph, value, result.dtype, result.is_tensor)
+            for (name, result), value in zip(traced.results.items(), node.outputs, strict=True)
+        }
+
+    def round_stochastically(
+        self, x: Symbol, dtype: str, key: Sequence[Symbol], slot: Symbol
+    ) -> Symbol:
+        operands = [symbol.value for symbol in (x.astype("float32"), *key, slot)]
+        node = ir.Node(contract.DOMAIN, rounding.NAMES[dtype], operands, graph=self.graph)
+        self._rounded_types.add(dtype)
+        return Symbol(self.graph, node.outputs[0], dtype, is_tensor=True)
+
+    def model(self, metadata: dict[str, str]) -> ir.Model:
+        return ir.Model(
+            self.graph,
+            ir_version=IR_VERSION,
+            producer_name="optgraph",
+            functions=[
+                *(
+                    ir.serde.deserialize_function(rounding.definition(x))
+                    for x in sorted(self._rounded_types)
+                ),
+                *(traced.function for traced in self._traced.values()),
+            ],
+            metadata_props=metadata,
+        )
+
+    def _trace(
+        self,
+        rule: Callable[..., dict[str, Symbol]],
+        switches: tuple[Hashable, ...],
+        inputs: dict[str, Symbol],
+    ) -> _Traced:
+        self._name_uses[rule.__name__] += 1
+        uses = self._name_uses[rule.__name__]
+        name = rule.__name__ if uses == 1 else f"{rule.__name__}_{uses}"
+        body = _empty_graph(name)
+        formals = {
+            key: replace(symbol, graph=body, value=ir.Value(name=key))
+            for key, symbol in inputs.items()
+        }
+        body.inputs.extend(symbol.value for symbol in formals.values())
+        results = rule(*switches, **formals)
+        for key, symbol in results.items():
+            if symbol.value.is_graph_input() or symbol.value.is_graph_output():
+                symbol = apply("Identity", symbol)
+            symbol.value.name = contract.NEXT + key
+            body.outputs.append(symbol.value)
+        return _Traced(ir.Function(contract.DOMAIN, name, graph=body, attributes=[]), results)
+
+
+def _empty_graph(name: str) -> ir.Graph:
+    return ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name=name)

@@ -1,0 +1,285 @@
+"""The plain step graph: one call for each stage of each tensor, in the order of the step."""
+
+import functools
+import json
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from optgraph.base import dtypes
+from optgraph.compiler.graph.builder import Builder
+from optgraph.compiler.ir.rounding import number_of
+from optgraph.compiler.ir.symbolic import (
+    Symbol,
+    concat,
+    constant,
+    count_rows,
+    gather,
+    is_finite,
+    sqrt,
+    stack,
+    total,
+    unstack,
+    where,
+)
+from optgraph.compiler.rules import UPDATE_RULES
+from optgraph.compiler.rules.clip import norm_factor, scale_gradient, sum_of_squares
+from optgraph.compiler.rules.ema import ema, ema_schedule
+from optgraph.compiler.rules.running import replica_squares, running_average
+from optgraph.compiler.rules.schedule import schedule_factor
+from optgraph.compiler.rules.storage import (
+    read_parameter,
+    write_mean,
+    write_moment,
+    write_parameter,
+    write_square,
+)
+from optgraph.format import contract
+from optgraph.format.contract import NEXT, tensor_name
+from optgraph.format.spec import CUSTOM_SLOT, Parameter, Spec
+
+
+def build_step(spec: Spec) -> ir.Model:
+    return _Step(spec).build()
+
+
+@dataclass(frozen=True)
+class _Update:
+    """What the optimizer's rule needs besides a tensor's own data."""
+
+    active: Symbol  # [T]
+    t: Symbol  # [T]
+    factor: Symbol  # on the gradients: [T] for a clip by tensor, else a scalar
+    groups: list[dict[str, Symbol]]
+
+
+class _Step:
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.builder = builder = Builder()
+        self.outputs: dict[str, Symbol] = {}
+
+        self.shapes = {tensor.name: tensor.shape for tensor in contract.state_tensors(spec)}
+        self.inputs = {
+            tensor.name: builder.input(tensor.name, tensor.dtype, tensor.shape)
+            for tensor in contract.state_tensors(spec)
+        }
+        for name, zeros in contract.counters(spec).items():
+            self.shapes[name] = zeros.shape
+            self.inputs[name] = builder.input(name, "int64", zeros.shape)
+        self.grads = [
+            builder.input(tensor_name("grad", p.name), p.grad_dtype, p.shape)
+            for p in spec.parameters
+            if p.grad_dtype
+        ]
+        self.stats = [
+            builder.input(
+                tensor_name("stat", r.name),
+                r.dtype,
+                (f"replicas_{index}", *r.shape),
+                np.zeros((0, *r.shape), dtypes.NUMPY[r.dtype]),
+            )
+            for index, r in enumerate(spec.running)
+        ]
+        for name, default in contract.options(spec).items():
+            self.inputs[name] = builder.input(name, default.dtype.name, default.shape, default)
+        self.hyper = {
+            name.removeprefix("hyper/"): symbol
+            for name, symbol in self.inputs.items()
+            if name.startswith("hyper/")
+        }
+        self.index = functools.cache(lambda index: constant(builder.graph, index, "int64"))
+        self._key = functools.cache(self._rounding_key)
+
+    def build(self) -> ir.Model:
+        spec = self.spec
+        squares = self._gradient_squares() if spec.computes_norm else None
+        applied = self.outputs["applied"] = self._applied()
+        self._count("count/applied", applied)
+        if spec.skip_nonfinite:
+            self._count("count/skipped", ~applied)
+
+        update = self._update(applied, squares) if spec.optimizer else None
+        average = None
+        if spec.ema:
+            due, d = ema_schedule(spec.ema, self.inputs["count/ema"], self.hyper)
+            average = {"due": due & applied, "d": d}
+            self._count("count/ema", applied)
+        for index, parameter in enumerate(spec.parameters):
+            self._parameter(index, parameter, update, average)
+        if spec.running:
+            self._running(applied)
+
+        for name, shape in self.shapes.items():
+            self.builder.output(NEXT + name, self.outputs.get(name, self.inputs[name]), shape)
+        for name, zeros in contract.reports(spec).items():
+            self.builder.output(name, self.outputs[name], zeros.shape)
+        return self.builder.model(_metadata(spec))
+
+    def _count(self, name: str, condition: Symbol) -> None:
+        self.outputs[name] = self.inputs[name] + condition.astype("int64")
+
+    def _gradient_squares(self) -> Symbol:
+        sums = [self.builder.call(sum_of_squares, x=grad)["sum"] for grad in self.grads]
+        squares = where(self.inputs["has_grad"], concat(sums), 0)
+        self.outputs["grad_norm"] = sqrt(total(squares)) / self.hyper["grad_scale"]
+        return squares
+
+    def _applied(self) -> Symbol:
+        applied = constant(self.builder.graph, True, "bool")
+        if self.spec.skip_nonfinite and self.grads:
+            applied &= is_finite(self.outputs["grad_norm"])
+        if self.spec.skip_nonfinite and self.stats:
+            sums = [self.builder.call(replica_squares, stat=stat)["sum"] for stat in self.stats]
+            applied &= is_finite(total(concat(sums)))
+        if self.spec.skip_nonfinite and self.spec.reads_loss:
+            applied &= is_finite(self.hyper["loss"])
+        return applied
+
+    def _update(self, applied: Symbol, squares: Symbol | None) -> _Update:
+        spec, hyper = self.spec, self.hyper
+        scheduled: Symbol | float = 1
+        if spec.schedule:
+            scheduled = schedule_factor(spec.schedule, self.inputs["count/applied"], hyper)
+        override = hyper["lr_factor"]
+        lr = self.outputs["lr"] = hyper["lr"] * where(override < 0, scheduled, override)
+
+        factor = 1 / hyper["grad_scale"]
+        if squares is not None and spec.clip in ("global", "tensor"):
+            own_norms = sqrt(squares) / hyper["grad_scale"]
+            norm = self.outputs["grad_norm"] if spec.clip == "global" else own_norms
+            factor *= norm_factor(norm, hyper["clip_norm"], hyper["clip_eps"])
+
+        active = self.inputs["has_grad"] & applied
+        self._count("count/steps", active)
+        vectors = hyper | {"lr": lr}
+        groups = [
+            {key: gather(vectors[key], self.index(index)) for key in group.hyper}
+            for index, group in enumerate(spec.groups)
+        ]
+        return _Update(active, self.inputs["count/steps"] + 1.0, factor, groups)
+
+    def _parameter(
+        self,
+        index: int,
+        parameter: Parameter,
+        update: _Update | None,
+        average: dict[str, Symbol] | None,
+    ) -> None:
+        value = self.inputs[tensor_name("param", parameter.name)]
+        if update:
+            value = self._optimize(index, parameter, update)
+        if average:
+            s = self.builder.call(ema, s=self._read(parameter, "ema")["ema"], p=value, **average)
+            self._write(index, "ema", {"ema": s["s"]})
+
+    def _optimize(self, index: int, parameter: Parameter, update: _Update) -> Symbol:
+        """Gives the parameter's value from here on."""
+        call, rule = self.builder.call, self.spec.groups[parameter.group].rule
+        assert rule
+        grad, row = self.grads[index], self.index(index)
+        dtype = dtypes.arithmetic_type(
+            parameter.dtype, grad.dtype, *(parameter.slots[slot] for slot in rule.slots)
+        )
+        stored = self._read(parameter, "param", *parameter.slots.keys() & {"master"})
+        active = gather(update.active, row)
+        factor = gather(update.factor, row) if self.spec.clip == "tensor" else update.factor
+        limit = self.hyper.get("clip_value")
+
+        p = call(read_parameter, dtype, **stored)["p"]
+        g = call(scale_gradient, dtype, grad=grad, factor=factor, limit=limit)["g"]
+        before = self._read(parameter, *rule.slots)
+        moments = {key: moment.astype(dtype) for key, moment in before.items()}
+        loss = {"loss": self.hyper["loss"]} if rule.reads_loss else {}
+        # A user's names must not meet `p`, `g` or `t`.
+        prefix = CUSTOM_SLOT if rule.graph else ""
+        settings = {prefix + key: x for key, x in (update.groups[parameter.group] | loss).items()}
+        t = gather(update.t, row)
+        result = call(UPDATE_RULES[rule.kind], rule, p=p, g=g, t=t, **moments, **settings)
+
+        new = call(write_parameter, active=active, p=p, new=result["p"], **stored)
+        for key, moment in before.items():
+            new[key] = self._moment(
+                parameter, key, update, active=active, new=result[key], old=moment
+            )
+        written = {slot: self._write(index, slot, new) for slot in (*stored, *rule.slots)}
+        return written["param"] if "param" in parameter.rounded else new["value"]
+
+    def _moment(self, parameter: Parameter, key: str, update: _Update, **given: Symbol) -> Symbol:
+        call, rule = self.builder.call, self.spec.groups[parameter.group].rule
+        assert rule
+        hyper = update.groups[parameter.group]
+        eps = hyper.get("eps", hyper.get("epsilon"))
+        if rule.kind != "adam":
+            return call(write_moment, eps=eps, **given)["moment"]
+        if key == "m":
+            return call(write_mean, eps=eps, **given)["moment"]
+        return call(write_square, parameter.slots[key], eps=eps, **given)["moment"]
+
+    def _read(self, parameter: Parameter, *slots: str) -> dict[str, Symbol]:
+        """A memory buffer comes row by row, and what is rounded stochastically as float32."""
+        parts = {}
+        for slot in slots:
+            stored, count = self.inputs[tensor_name(slot, parameter.name)], parameter.rows.get(slot)
+            rows = unstack(stored, count) if count else [stored]
+            for key, row in zip(parameter.parts(slot), rows, strict=True):
+                parts[key] = row.astype("float32") if slot in parameter.rounded else row
+        return parts
+
+    def _write(self, index: int, slot: str, parts: dict[str, Symbol]) -> Symbol:
+        parameter = self.spec.parameters[index]
+        name, rows = tensor_name(slot, parameter.name), []
+        for part in parameter.parts(slot):
+            row = parts[part]
+            if slot in parameter.rounded:
+                dtype, number = self.inputs[name].dtype, self.index(number_of(part))
+                row = self.builder.round_stochastically(row, dtype, self._key(index), number)
+            rows.append(row)
+        self.outputs[name] = stack(rows) if slot in parameter.rows else rows[0]
+        return self.outputs[name]
+
+    def _rounding_key(self, index: int) -> tuple[Symbol, Symbol, Symbol]:
+        seed, tensors = self._seed_and_tensors
+        # An average that stands alone is saved with just its own counter.
+        step = self.outputs["count/applied" if self.spec.optimizer else "count/ema"]
+        return seed, gather(tensors, self.index(index)), step
+
+    @functools.cached_property
+    def _seed_and_tensors(self) -> tuple[Symbol, Symbol]:
+        seed = self.hyper["seed"].astype("int64")
+        return seed, seed.constant([number_of(p.name) for p in self.spec.parameters])
+
+    def _running(self, applied: Symbol) -> None:
+        replicas = concat([count_rows(stat) for stat in self.stats])
+        due = (replicas > 0) & applied
+        self._count("count/running", due)
+        a = 1 / (self.inputs["count/running"] + 1)
+        if "running_momentum" in self.hyper:
+            cumulative = a.constant([r.momentum is None for r in self.spec.running], "bool")
+            a = where(cumulative, a, self.hyper["running_momentum"])
+        call = self.builder.call
+        for index, (running, stat) in enumerate(zip(self.spec.running, self.stats, strict=True)):
+            names = {"param": tensor_name("running", running.name)}
+            if running.has_master:
+                names["master"] = tensor_name("master", running.name)
+            stored = {key: self.inputs[name] for key, name in names.items()}
+            count, weight, active = (gather(x, self.index(index)) for x in (replicas, a, due))
+            r = call(read_parameter, dtypes.arithmetic_type(running.dtype), **stored)["p"]
+            blended = call(running_average, r=r, stat=stat, replicas=count, a=weight)["r"]
+            new = call(write_parameter, active=active, p=r, new=blended, **stored)
+            self.outputs |= {name: new[key] for key, name in names.items()}
+
+
+def _metadata(spec: Spec) -> dict[str, str]:
+    entries = {
+        "contract": contract.VERSION,
+        "tensors": [parameter.name for parameter in spec.parameters],
+        "groups": [group.name for group in spec.groups],
+        "tensor_groups": [parameter.group for parameter in spec.parameters],
+        "running": [running.name for running in spec.running],
+    }
+    return {
+        f"{contract.DOMAIN}.{key}": json.dumps(value, ensure_ascii=False)
+        for key, value in entries.items()
+    }

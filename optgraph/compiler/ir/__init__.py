@@ -1,0 +1,1 @@
+"""Symbols that trace arithmetic as ONNX, and primitives such as stochastic rounding."""

@@ -1,0 +1,77 @@
+"""What to tell a user whose rule treats a symbol as an array of NumPy or torch."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+from optgraph.base.errors import OptgraphError
+from optgraph.compiler.ir.symbolic import Symbol
+
+_PACKAGE = Path(__file__).parent
+_WHAT_THERE_IS = """\
+A rule sees each tensor flat, as a symbol with no values, shape, axes or methods, which NumPy and \
+torch cannot take. It has Python's operators, abs, and these functions of optgraph.custom:
+  for each element: sqrt, exp, log, tanh, sigmoid, sign, maximum(a, b), minimum(a, b), \
+clamp(x, low, high)
+  in place of `if`: where(condition, a, b), with & | ~ for and, or, not
+  of a whole tensor, with no axis: total(x), mean(x), norm(x)
+Nothing else mixes a tensor's elements, so it can be neither indexed nor multiplied as a matrix."""
+# For methods and functions of NumPy and torch.
+_REMEDIES = {
+    "sum": "write custom.total(x)",
+    "mean average": "write custom.mean(x)",
+    "norm vector_norm": "write custom.norm(x)",
+    "var": "write custom.mean((x - custom.mean(x)) ** 2)",
+    "std": "write custom.sqrt(custom.mean((x - custom.mean(x)) ** 2))",
+    "dot vdot": "write custom.total(x * y)",
+    "any": "write custom.total(x != 0) > 0",
+    "all": "write custom.total(x == 0) == 0",
+    "size numel shape": "for the number of elements, write custom.total(0 * param + 1)",
+    "abs": "write abs(x)",
+    "square": "write x * x",
+    "pow": "write x ** y",
+    "rsqrt": "write 1 / custom.sqrt(x)",
+    "clip clamp": "write custom.clamp(x, low, high)",
+    "where": "write custom.where(condition, x, y)",
+    "zeros_like": "write 0",
+    "ones_like": "write 1",
+    "T mT t transpose reshape view flatten ravel squeeze unsqueeze": "leave it out",
+    "copy clone detach data item float double to contiguous": "leave it out",
+}
+_REMEDIES |= {name: f"write custom.{name}(x)" for name in ("sqrt", "exp", "log", "tanh", "sign")}
+_REMEDY_OF = {name: remedy for names, remedy in _REMEDIES.items() for name in names.split()}
+
+
+class _RuleError(OptgraphError, TypeError):
+    """A TypeError too, as which Python and NumPy report such a mistake."""
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Around the call of a rule. Errors that have nothing to do with symbols pass as they are."""
+    try:
+        yield
+    except OptgraphError:
+        raise
+    except Exception as error:
+        # The first two are this function's and its caller's.
+        frames = traceback.extract_tb(error.__traceback__)[2:]
+        own = [frame for frame in frames if not _is_a_librarys(frame.filename)]
+        is_ours = any(Path(frame.filename).is_relative_to(_PACKAGE) for frame in frames)
+        if not (is_ours or isinstance(error, TypeError) or Symbol.__name__ in str(error)):
+            raise
+        cause = str(error).partition("\n")[0]
+        if isinstance(error, AttributeError) and isinstance(error.obj, Symbol):
+            remedy = _REMEDY_OF.get((error.name or "").removesuffix("_"))
+            cause = f"a symbol has no {error.name!r}" + (f"; {remedy}" if remedy else "")
+        place = "the rule"
+        if own:
+            place = f"{own[-1].filename}:{own[-1].lineno}"
+            cause += f"\n  {own[-1].line}" if own[-1].line else ""
+        raise _RuleError(f"{place}: {cause}\n{_WHAT_THERE_IS}") from error
+
+
+def _is_a_librarys(filename: str) -> bool:
+    path = Path(filename)
+    return path.is_relative_to(_PACKAGE) or "site-packages" in path.parts

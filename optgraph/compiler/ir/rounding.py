@@ -1,0 +1,141 @@
+"""Stochastic rounding to 16 bits, as functions of standard ONNX operators.
+
+    key = mix(mix(mix(seed) + tensor) + step)
+    r   = the top 16 bits of scramble(key + STRIDE * element) xor mix(key + slot)
+    y   = sign(x) * gap * floor(|x| / gap + r / 65536)
+
+Words have 32 bits, and `gap` is the distance between the two neighbours of x. Each stage permutes
+the words, so r is uniform and the mean of y is x. A tensor's slots share the scramble, which is
+all the work for each element, and their own words make their draws independent.
+
+Kernels and `verify` know these functions by their bodies, and have quicker forms of them.
+"""
+
+import functools
+import math
+import zlib
+
+import ml_dtypes
+import onnx
+from onnx import helper, numpy_helper
+
+from optgraph.base import dtypes
+from optgraph.format.contract import DOMAIN
+
+NAMES = {dtype: f"stochastic_{dtype}" for dtype in ("bfloat16", "float16")}
+# The first with bitwise operators.
+OPSET = 18
+# Odd, and below 2^31 so that a product with a word fits the int64 that runtimes can multiply.
+STRIDE = 0x61C88647
+# Each round is: x ^= x >> shift; x *= factor.
+MIX = ((16, 0x21F0AAAD), (15, 0x735A2D97), (15, 1))
+# One round, since it runs for each element. A second would remove the last correlation between
+# elements, about 0.02 at a few large distances, which adds no bias.
+SCRAMBLE = ((14, 0x735A2D97),)
+
+
+def number_of(name: str) -> int:
+    """Of a tensor or a slot. By name, so that its place in a manifest changes no bit."""
+    return zlib.crc32(name.encode())
+
+
+def _rounds(given: str, result: str, rounds: tuple[tuple[int, int], ...]) -> str:
+    """As ONNX text."""
+    calls = [f"Mod({given}, words)"]
+    for shift, factor in rounds:
+        x = f"{result}_{len(calls) - 1}"
+        calls += [f"Div({x}, shift_{shift})", f"BitwiseXor({x}, {result}_{len(calls)})"]
+        if factor > 1:
+            calls.append(f"Mul({result}_{len(calls) - 1}, factor_{factor})")
+            calls.append(f"Mod({result}_{len(calls) - 1}, words)")
+    names = [*(f"{result}_{number}" for number in range(len(calls) - 1)), result]
+    return "\n".join(map("{} = {}".format, names, calls))
+
+
+@functools.cache
+def definition(dtype: str) -> onnx.FunctionProto:
+    """Shared, so not to be changed."""
+    limits = ml_dtypes.finfo(dtypes.FLOATS[dtype])
+    whole = {"none": 0, "one": 1, "words": 2**32, "stride": STRIDE}
+    whole |= {f"shift_{shift}": 2**shift for shift, _ in (*MIX, *SCRAMBLE)}
+    whole |= {f"factor_{factor}": factor for _, factor in MIX if factor > 1}
+    # The nudge keeps a power of two from falling short of its exponent.
+    real = {"draws": 2**16, "two": 2, "ln2": math.log(2), "nudge": 1e-9, "digits": limits.nmant}
+    real |= {"smallest": float(limits.smallest_normal), "beyond": 2.0**128}
+    constants = "\n".join(
+        f"{name} = Constant<value = {kind} {{{number!r}}}>()"
+        for kind, numbers in (("int64", whole), ("double", real))
+        for name, number in numbers.items()
+    )
+    function: onnx.FunctionProto = onnx.parser.parse_function(f"""
+        <domain: "{DOMAIN}", opset_import: ["": {OPSET}],
+         doc_string: "To one of the two neighbours in {dtype}, so that the mean is x">
+        {NAMES[dtype]} (x, seed, tensor, step, slot) => (y) {{
+            {constants}
+            {_rounds("seed", "run", MIX)}
+            run_and_tensor = Add(run, tensor)
+            {_rounds("run_and_tensor", "series", MIX)}
+            series_and_step = Add(series, step)
+            {_rounds("series_and_step", "key", MIX)}
+            key_and_slot = Add(key, slot)
+            {_rounds("key_and_slot", "mask", MIX)}
+
+            count = Size(x)
+            element = Range(none, count, one)
+            element_word = Mod(element, words)
+            offset = Mul(element_word, stride)
+            counter = Add(key, offset)
+            {_rounds("counter", "bits", SCRAMBLE)}
+            own_bits = BitwiseXor(bits, mask)
+            flat_draw = Div(own_bits, shift_16)
+            shape = Shape(x)
+            whole_draw = Reshape<allowzero = 1>(flat_draw, shape)
+            draw = Cast<to = {onnx.TensorProto.DOUBLE}>(whole_draw)
+            fraction = Div(draw, draws)
+
+            wide = Cast<to = {onnx.TensorProto.DOUBLE}>(x)
+            size = Abs(wide)
+            not_subnormal = Max(size, smallest)
+            normal = Min(not_subnormal, beyond)
+            logarithm = Log(normal)
+            logarithm2 = Div(logarithm, ln2)
+            nudged = Add(logarithm2, nudge)
+            exponent = Floor(nudged)
+            last_place = Sub(exponent, digits)
+            gap = Pow(two, last_place)
+            gaps = Div(size, gap)
+            raised = Add(gaps, fraction)
+            whole_gaps = Floor(raised)
+            rounded = Mul(whole_gaps, gap)
+            sign = Sign(wide)
+            signed = Mul(sign, rounded)
+            single = Cast<to = {onnx.TensorProto.FLOAT}>(signed)
+            y = Cast<to = {helper.np_dtype_to_tensor_dtype(dtypes.FLOATS[dtype])}>(single)
+        }}
+    """)
+    return function
+
+
+def defined_in(model: onnx.ModelProto) -> dict[str, str]:
+    """The dtype that each such function of a model rounds to. An edited one is not among them."""
+    return {
+        function.name: dtype
+        for function in model.functions
+        if function.domain == DOMAIN and any(node.op_type == "BitwiseXor" for node in function.node)
+        for dtype in NAMES
+        if canonical(function) == canonical(definition(dtype))
+    }
+
+
+def canonical(function: onnx.FunctionProto) -> list[object]:
+    """A function's work without its names."""
+    numbers = {name: number for number, name in enumerate(function.input)}
+    work: list[object] = [len(numbers)]
+    for node in function.node:
+        attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+        if node.op_type == "Constant" and "value" in attributes:
+            array = numpy_helper.to_array(attributes["value"])
+            attributes["value"] = (array.dtype.name, array.shape, array.tobytes())
+        work.append((node.domain, node.op_type, attributes, list(map(numbers.get, node.input))))
+        numbers |= {name: len(numbers) + place for place, name in enumerate(node.output)}
+    return [*work, list(map(numbers.get, function.output))]

@@ -1,0 +1,305 @@
+"""Arithmetic that records ONNX nodes, so that a rule can be written as its equations read.
+
+A symbol is either a tensor, with a value for each element, or a scalar. Scalars compute in
+float64. Where one meets a tensor it is rounded, once, to the tensor's type; so the way a rule
+brackets its scalars decides what is computed in float64.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from numbers import Real
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+
+from optgraph.base import dtypes
+
+Operand: TypeAlias = "Symbol | float"
+
+
+def onnx_type(dtype: str) -> ir.DataType:
+    return ir.DataType.from_numpy(dtypes.NUMPY[dtype])
+
+
+@dataclass(frozen=True, eq=False)
+class Symbol:
+    graph: ir.Graph
+    value: ir.Value
+    dtype: str
+    is_tensor: bool
+    # So that a NumPy number on the left of an operator leaves it to us.
+    __array_ufunc__ = None
+
+    def __add__(self, other: Operand) -> Symbol:
+        return _binary("Add", self, other)
+
+    def __radd__(self, other: float) -> Symbol:
+        return _binary("Add", other, self)
+
+    def __sub__(self, other: Operand) -> Symbol:
+        return _binary("Sub", self, other)
+
+    def __rsub__(self, other: float) -> Symbol:
+        return _binary("Sub", other, self)
+
+    def __mul__(self, other: Operand) -> Symbol:
+        return _binary("Mul", self, other)
+
+    def __rmul__(self, other: float) -> Symbol:
+        return _binary("Mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Symbol:
+        return _binary("Div", self._floating(), other)
+
+    def __rtruediv__(self, other: float) -> Symbol:
+        return _binary("Div", other, self._floating())
+
+    def __pow__(self, other: Operand) -> Symbol:
+        return _binary("Pow", self._floating(), other)
+
+    def __rpow__(self, other: float) -> Symbol:
+        return _binary("Pow", other, self._floating())
+
+    def __neg__(self) -> Symbol:
+        return apply("Neg", _number(self))
+
+    def __pos__(self) -> Symbol:
+        return self
+
+    def __floordiv__(self, other: Operand) -> Symbol:
+        return floor(self / other)
+
+    def __mod__(self, other: Operand) -> Symbol:
+        return self - (self // other) * other
+
+    def __abs__(self) -> Symbol:
+        return apply("Abs", _number(self))
+
+    def __eq__(self, other: Operand) -> Symbol:  # type: ignore[override]
+        return equal(self, other)
+
+    def __ne__(self, other: Operand) -> Symbol:  # type: ignore[override]
+        return ~equal(self, other)
+
+    __hash__ = object.__hash__
+
+    def __lt__(self, other: Operand) -> Symbol:
+        return _binary("Less", self, other, dtype="bool")
+
+    def __le__(self, other: Operand) -> Symbol:
+        return _binary("LessOrEqual", self, other, dtype="bool")
+
+    def __gt__(self, other: Operand) -> Symbol:
+        return _binary("Greater", self, other, dtype="bool")
+
+    def __ge__(self, other: Operand) -> Symbol:
+        return _binary("GreaterOrEqual", self, other, dtype="bool")
+
+    def __and__(self, other: Symbol) -> Symbol:
+        return apply("And", self, other)
+
+    def __or__(self, other: Symbol) -> Symbol:
+        return apply("Or", self, other)
+
+    def __invert__(self) -> Symbol:
+        return apply("Not", self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a symbol has no value while the graph is built; use where()")
+
+    def __array_function__(self, function: Any, *_: Any) -> Any:
+        """Or `numpy.sum(x)` would take a symbol for one number, and return it."""
+        name = function.__name__
+        raise AttributeError(f"numpy.{name} cannot take a symbol", name=name, obj=self)
+
+    def astype(self, dtype: str) -> Symbol:
+        if dtype == self.dtype:
+            return self
+        if {dtype, self.dtype} & {"float16", "bfloat16"} and "float32" not in (dtype, self.dtype):
+            # Runtimes disagree on the direct conversion, but not on these two.
+            return self.astype("float32").astype(dtype)
+        return apply("Cast", self, dtype=dtype, to=int(onnx_type(dtype)))
+
+    def constant(self, value: Any, dtype: str | None = None) -> Symbol:
+        """A constant in the same graph, by default of the same type."""
+        return constant(self.graph, value, dtype or self.dtype)
+
+    def _floating(self) -> Symbol:
+        return self if self.dtype in dtypes.FLOATS else self.astype("float64")
+
+
+def constant(graph: ir.Graph, value: Any, dtype: str) -> Symbol:
+    node = ir.node("Constant", [], {"value": ir.tensor(np.array(value, dtypes.NUMPY[dtype]))})
+    graph.append(node)
+    return Symbol(graph, node.outputs[0], dtype, False)
+
+
+def apply(
+    op: str,
+    *inputs: Symbol,
+    dtype: str | None = None,
+    is_tensor: bool | None = None,
+    **attributes: int,
+) -> Symbol:
+    """One ONNX operator. The result is like the first input unless told otherwise."""
+    node = ir.node(op, [symbol.value for symbol in inputs], attributes)
+    inputs[0].graph.append(node)
+    if is_tensor is None:
+        is_tensor = any(symbol.is_tensor for symbol in inputs)
+    return Symbol(inputs[0].graph, node.outputs[0], dtype or inputs[0].dtype, is_tensor)
+
+
+def require_number(value: Any) -> None:
+    array = np.asarray(value)
+    is_real = isinstance(value, Real | Decimal) or np.can_cast(array.dtype, "f8", "same_kind")
+    if array.size != 1 or not is_real:
+        kind = type(value).__name__
+        raise TypeError(f"expected a symbol or one number, got a value of the type {kind}")
+
+
+def _promote(*operands: Operand) -> list[Symbol]:
+    for operand in operands:
+        if not isinstance(operand, Symbol):
+            require_number(operand)
+    symbols = [operand for operand in operands if isinstance(operand, Symbol)]
+    if not symbols:
+        raise TypeError("expected a symbol; for numbers alone, use Python's own functions")
+    deciding = [symbol for symbol in symbols if symbol.is_tensor] or symbols
+    types = {symbol.dtype for symbol in deciding}
+    kinds = {x.dtype if isinstance(x, Symbol) else np.array(x).dtype.name for x in operands}
+    # A whole number or a condition must not make one of what it meets.
+    is_mixed = kinds & dtypes.FLOATS.keys() or (types == {"bool"} != kinds)
+    if is_mixed and not types & dtypes.FLOATS.keys():
+        types.add("float64")
+    dtype = max(types, key=["bool", "int64", *dtypes.FLOATS].index)
+    return [
+        operand.astype(dtype)
+        if isinstance(operand, Symbol)
+        else symbols[0].constant(operand, dtype)
+        for operand in operands
+    ]
+
+
+def _number(x: Symbol) -> Symbol:
+    """A condition counts as 1 or 0."""
+    return x.astype("float64") if x.dtype == "bool" else x
+
+
+def _binary(op: str, a: Operand, b: Operand, dtype: str | None = None) -> Symbol:
+    operands = _promote(a, b)
+    return apply(op, *(operands if op == "Equal" else map(_number, operands)), dtype=dtype)
+
+
+def _unary(op: str, x: Symbol) -> Symbol:
+    if not isinstance(x, Symbol):
+        raise TypeError(f"{op.lower()} takes a symbol; for the number {x!r}, use the math module")
+    return apply(op, x._floating())
+
+
+def where(condition: Symbol, a: Operand, b: Operand) -> Symbol:
+    if getattr(condition, "dtype", None) != "bool" or not isinstance(condition, Symbol):
+        raise TypeError("where takes a comparison of symbols as its condition")
+    if not isinstance(a, Symbol) and not isinstance(b, Symbol):
+        a = condition.constant(a, "float64")
+    chosen, other = _promote(a, b)
+    return apply("Where", condition, chosen, other, dtype=chosen.dtype)
+
+
+def equal(a: Symbol, b: Operand) -> Symbol:
+    return _binary("Equal", a, b, dtype="bool")
+
+
+def maximum(a: Symbol, b: Operand) -> Symbol:
+    return _binary("Max", a, b)
+
+
+def minimum(a: Symbol, b: Operand) -> Symbol:
+    return -maximum(-a, -b)
+
+
+def clamp(x: Symbol, low: Operand | None = None, high: Operand | None = None) -> Symbol:
+    """Limit `x`. A NaN stays a NaN, which not every runtime's Min and Max ensure."""
+    if low is not None:
+        x = where(x < low, low, x)
+    return x if high is None else where(x > high, high, x)
+
+
+def quotient(a: Symbol, b: Symbol) -> Symbol:
+    """Whole-number division, towards zero."""
+    return apply("Div", a.astype("int64"), b.astype("int64"))
+
+
+def sqrt(x: Symbol) -> Symbol:
+    return _unary("Sqrt", x)
+
+
+def sin(x: Symbol) -> Symbol:
+    return _unary("Sin", x)
+
+
+def exp(x: Symbol) -> Symbol:
+    return _unary("Exp", x)
+
+
+def log(x: Symbol) -> Symbol:
+    return _unary("Log", x)
+
+
+def tanh(x: Symbol) -> Symbol:
+    return _unary("Tanh", x)
+
+
+def sigmoid(x: Symbol) -> Symbol:
+    return _unary("Sigmoid", x)
+
+
+def floor(x: Symbol) -> Symbol:
+    return _unary("Floor", x)
+
+
+def sign(x: Symbol) -> Symbol:
+    """0 stays 0, and a NaN a NaN."""
+    return where(x > 0, 1, where(x < 0, -1, x))
+
+
+def is_finite(x: Symbol) -> Symbol:
+    return abs(x) < np.inf
+
+
+def total(x: Symbol) -> Symbol:
+    """The sum of all elements, as a scalar."""
+    return apply("ReduceSum", _number(x), is_tensor=False, keepdims=0)
+
+
+def sum_rows(x: Symbol) -> Symbol:
+    """The sum along the first axis."""
+    return apply("ReduceSum", x, x.constant([0], "int64"), keepdims=0)
+
+
+def count_rows(x: Symbol) -> Symbol:
+    """The length of the first axis, as a vector of one."""
+    return apply("Shape", x, dtype="int64", is_tensor=False, end=1)
+
+
+def as_vector(x: Symbol) -> Symbol:
+    return apply("Unsqueeze", x, x.constant([0], "int64"))
+
+
+def concat(vectors: list[Symbol]) -> Symbol:
+    return apply("Concat", *vectors, axis=0)
+
+
+def gather(vector: Symbol, index: Symbol) -> Symbol:
+    return apply("Gather", vector, index)
+
+
+def stack(rows: Sequence[Symbol]) -> Symbol:
+    return concat([as_vector(row) for row in rows])
+
+
+def unstack(x: Symbol, rows: int) -> list[Symbol]:
+    return [gather(x, x.constant(row, "int64")) for row in range(rows)]

@@ -1,0 +1,25 @@
+"""Loss scaling and gradient clipping.
+
+g = g / grad_scale
+g = g min(1, limit / (N + eps))         by the norm N, of all gradients or of this one
+g = clamp(g, -limit, limit)             by value
+"""
+
+from optgraph.compiler.ir.symbolic import Symbol, as_vector, clamp, total
+
+
+def sum_of_squares(*, x: Symbol) -> dict[str, Symbol]:
+    """In float64, where no float32 square overflows: the sum is finite just if `x` is."""
+    x = x.astype("float64")
+    return {"sum": as_vector(total(x * x))}
+
+
+def norm_factor(norm: Symbol, limit: Symbol, eps: Symbol) -> Symbol:
+    return clamp(limit / (norm + eps), high=1)
+
+
+def scale_gradient(
+    dtype: str, *, grad: Symbol, factor: Symbol, limit: Symbol | None = None
+) -> dict[str, Symbol]:
+    g = factor * grad.astype(dtype)
+    return {"g": g if limit is None else clamp(g, -limit, limit)}

@@ -1,0 +1,360 @@
+"""A user's rule: an ONNX graph over one flat tensor, retraced as symbols.
+
+The graph is run on a probe of a few elements, with a label in each cell for which symbol and which
+element it holds. Stacks of rows and of features so dissolve into plain element-wise arithmetic, and
+anything that would mix elements, other than a sum of them all, shows.
+"""
+
+import base64
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnx.inliner
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+from optgraph.base import dtypes
+from optgraph.base.dtypes import Array
+from optgraph.base.errors import OptgraphError
+from optgraph.compiler.ir.symbolic import Symbol, equal, total, where
+from optgraph.compiler.rules.elementwise import elementwise, kind_of
+from optgraph.format.spec import CUSTOM_SLOT, Rule
+
+_PROBE = 5
+_OLDEST_OPSET = 13
+_MOVES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Expand", "Tile")
+_SELECTIONS = ("Gather", "Slice", "Split")
+_REDUCTIONS = ("Sum", "Mean", "SumSquare", "L1", "L2", "Max", "Min", "Prod")
+
+
+class _Refusal(Exception):
+    pass
+
+
+class _Cell:
+    """A symbol, or a number that is known now. `element` is None for all but a tensor's."""
+
+    __slots__ = ("element", "is_length", "value")
+
+    def __init__(self, value: Any, element: int | None = None, is_length: bool = False) -> None:
+        # A length of the probe stands for the true one.
+        self.value, self.element, self.is_length = value, element, is_length
+
+
+class _Node(NamedTuple):
+    proto: onnx.NodeProto
+    given: list[Array]
+    attributes: dict[str, Any]
+
+
+def custom(rule: Rule, *, p: Symbol, g: Symbol, t: Symbol, **given: Symbol) -> dict[str, Symbol]:
+    """Row `i` of a memory buffer comes and goes as the slot `NAME.i`."""
+    assert rule.graph
+    model = onnx.ModelProto.FromString(base64.b64decode(rule.graph))
+    rows = {"param": 0} | {
+        s.removeprefix(CUSTOM_SLOT): n for s, n in zip(rule.slots, rule.rows, strict=True)
+    }
+    symbols = {name.removeprefix(CUSTOM_SLOT): x for name, x in given.items()}
+    values = _Tracer(model, symbols | {"param": p, "grad": g, "step": t}, rows).values
+
+    results = {}
+    for name, count in rows.items():
+        cells, slot = values[f"next_{name}"], "p" if name == "param" else CUSTOM_SLOT + name
+        wanted = np.broadcast_to(np.arange(_PROBE), (count, _PROBE) if count else _PROBE)
+        if cells.shape != wanted.shape:
+            found = ["N" if _runs_along(cells, n) else str(x) for n, x in enumerate(cells.shape)]
+            shapes = f"[{', '.join(found)}]", f"[{count}, N]" if count else "[N]"
+            raise OptgraphError(
+                "the rule's output 'next_{}' has the shape {}, expected {}".format(name, *shapes)
+            )
+        for index, row in enumerate(cells.reshape(-1, _PROBE)):
+            is_in_place = all(
+                x.element in (n, None) and x.value is row[0].value for n, x in enumerate(row)
+            )
+            if not is_in_place:
+                raise OptgraphError(f"the rule's output 'next_{name}' treats elements differently")
+            value = row[0].value
+            if not isinstance(value, Symbol) or not value.is_tensor:
+                value = _filled(p, value)
+            results[f"{slot}.{index}" if count else slot] = value.astype(p.dtype)
+    return results
+
+
+def _filled(like: Symbol, value: Symbol | float) -> Symbol:
+    scalar = value if isinstance(value, Symbol) else like.constant(value)
+    return where(like > 0, scalar, scalar)
+
+
+class _Tracer:
+    def __init__(
+        self, model: onnx.ModelProto, symbols: dict[str, Symbol], rows: dict[str, int]
+    ) -> None:
+        self._p = symbols["param"]
+        self._known: dict[object, Any] = {}
+        try:
+            onnx.checker.check_graph(model.graph, _context(model))
+            graph = onnx.inliner.inline_local_functions(model).graph
+        except (onnx.checker.ValidationError, RuntimeError) as error:
+            raise OptgraphError(f"the rule is not valid ONNX: {str(error).strip()[:400]}") from None
+        self.values = {x.name: _constants(numpy_helper.to_array(x)) for x in graph.initializer}
+        for value in graph.input:
+            if value.name in symbols or value.name in rows:
+                self.values[value.name] = _input(value, symbols, rows.get(value.name, 0))
+        for node in graph.node:
+            try:
+                if node.domain not in ("", "ai.onnx"):
+                    raise _Refusal("only standard operators are supported")
+                attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+                given = [self.values[name] for name in node.input if name]
+                self.values.update(
+                    zip(node.output, self._run(_Node(node, given, attributes)), strict=True)
+                )
+            except (
+                _Refusal,
+                NotImplementedError,
+                ValueError,
+                LookupError,
+                TypeError,
+                RuntimeError,
+            ) as error:
+                cause = (
+                    error
+                    if isinstance(error, _Refusal | NotImplementedError)
+                    else f"its shapes do not fit ({error})"
+                )
+                name = node.name or node.output[0]
+                raise OptgraphError(f"the rule's node {name!r} ({node.op_type}): {cause}") from None
+
+    def _run(self, node: _Node) -> Sequence[Array]:
+        (proto, given, attributes), op = node, node.proto.op_type
+        if op == "Identity":
+            return given
+        if op == "CastLike":
+            return [self._map("Cast", given[0], to=kind_of(given[1].flat[0].value))]
+        if op == "Constant":
+            ((kind, value),) = attributes.items()
+            return [
+                _constants(numpy_helper.to_array(value) if kind == "value" else np.array(value))
+            ]
+        if op in ("Shape", "Size"):
+            return [_measured(given[0], op, attributes)]
+        if op == "ConstantOfShape":
+            fill = numpy_helper.to_array(attributes["value"]) if attributes else np.zeros(())
+            return [_spread(np.full(_numbers(given[0], True), _Cell(fill.item())), given[0])]
+        if op == "Concat":
+            if any(_runs_along(x, attributes["axis"]) for x in given):
+                raise _Refusal("only rows and features can be joined, not a tensor's elements")
+            return [np.concatenate(given, attributes["axis"])]
+        if op in _MOVES or op in _SELECTIONS:
+            return self._move(node)
+        if op.removeprefix("Reduce") in _REDUCTIONS and op.startswith("Reduce"):
+            return [self._reduce(node)]
+        if op in ("MatMul", "Gemm"):
+            return [self._product(node)]
+        if op == "Clip":
+            result = given[0]
+            for limit, name in zip(("Max", "Min"), proto.input[1:], strict=False):
+                result = self._map(limit, result, self.values[name]) if name else result
+            return [result]
+        return [self._map(op, *given, **attributes)]
+
+    def _map(self, op: str, *arrays: Array, **attributes: Any) -> Array:
+        function: Any = np.frompyfunc(
+            functools.partial(self._apply, op, **attributes), len(arrays), 1
+        )
+        return np.asarray(function(*arrays), object)
+
+    def _apply(self, op: str, *cells: _Cell, **attributes: Any) -> _Cell:
+        elements = {cell.element for cell in cells} - {None}
+        if len(elements) > 1:
+            raise _Refusal("it combines different elements of a tensor")
+        operands = [self._length if cell.is_length else cell.value for cell in cells]
+        key = (op, *(x if isinstance(x, Symbol) else repr(x) for x in operands), repr(attributes))
+        if key not in self._known:
+            self._known[key] = elementwise(op, operands, attributes, self._p)
+        return _Cell(self._known[key], next(iter(elements), None))
+
+    @functools.cached_property
+    def _length(self) -> Symbol:
+        """As a sum, so that it counts all the shards of a tensor."""
+        return total(_filled(self._p, 1).astype("float64")).astype("int64")
+
+    def _move(self, node: _Node) -> Sequence[Array]:
+        """ONNX's own evaluator does it, to the cells' positions."""
+        (proto, (x, *others), attributes), op = node, node.proto.op_type
+        axes = [attributes.get("axis", 0)] * (op in _SELECTIONS)
+        if op == "Slice":
+            has_axes = len(proto.input) > 3 and proto.input[3]
+            axes = _numbers(others[2]).tolist() if has_axes else list(range(others[0].size))
+        if any(_runs_along(x, axis) for axis in axes):
+            raise _Refusal("only rows and features can be selected, not a tensor's elements")
+        if op == "Gather" and others[0].size == 1 and isinstance(others[0].flat[0].value, Symbol):
+            index, count = others[0].flat[0].value, x.shape[axes[0]]
+            choices = [
+                np.asarray(x.take(np.full(others[0].shape, n), axes[0]), object)
+                for n in range(count)
+            ]
+            # A kernel cannot raise, so an index out of range gives NaN.
+            is_whole = kind_of(x.flat[0].value) != onnx.TensorProto.DOUBLE
+            result = choices[0] if is_whole else np.array(_Cell(math.nan))
+            for n, choice in enumerate(choices):
+                is_chosen = np.array(_Cell(equal(index, n) | equal(index, n - count)))
+                result = self._map("Where", is_chosen, choice, result)
+            return [result]
+        numbers = (_numbers(other, op in ("Reshape", "Expand", "Tile")) for other in others)
+        feeds = dict(zip(filter(None, proto.input[1:]), numbers, strict=True))
+        feeds[proto.input[0]] = np.arange(x.size).reshape(x.shape)
+        moved: Any = ReferenceEvaluator(proto).run(None, feeds)
+        results = [np.asarray(x.ravel()[positions], object) for positions in moved]
+        return [_spread(results[0], others[0])] if op in ("Expand", "Tile") else results
+
+    def _reduce(self, node: _Node) -> Array:
+        (x, *others), attributes, kind = node.given, node.attributes, node.proto.op_type[6:]
+        axes = _numbers(others[0]).tolist() if others else attributes.get("axes", [])
+        if not axes and attributes.get("noop_with_empty_axes"):
+            raise _Refusal("noop_with_empty_axes is not supported")
+        if kind in ("SumSquare", "L2"):
+            x = self._map("Mul", x, x)
+        elif kind == "L1":
+            x = self._map("Abs", x)
+        axes = sorted({axis % x.ndim for axis in axes} or range(x.ndim))
+        result = self._along(x, axes, functools.partial(self._fold, kind))
+        result = np.expand_dims(result, axes) if attributes.get("keepdims", 1) else result
+        return self._map("Sqrt", result) if kind == "L2" else result
+
+    def _along(self, x: Array, axes: list[int], fold: Callable[[list[_Cell]], _Cell]) -> Array:
+        last = np.moveaxis(x, axes, range(x.ndim - len(axes), x.ndim))
+        shape = last.shape[: x.ndim - len(axes)]
+        return np.array([fold(list(row)) for row in last.reshape(math.prod(shape), -1)]).reshape(
+            shape
+        )
+
+    def _fold(self, kind: str, cells: list[_Cell]) -> _Cell:
+        op = {"Max": "Max", "Min": "Min", "Prod": "Mul"}.get(kind, "Add")
+        combine = functools.partial(self._apply, op)
+        if len({cell.element for cell in cells} - {None}) <= 1:
+            result = functools.reduce(combine, cells)
+            return self._apply("Div", result, _Cell(len(cells))) if kind == "Mean" else result
+
+        by_element = [[x for x in cells if x.element == element] for element in range(_PROBE)]
+        tallies = [Counter(id(x.value) for x in part) for part in by_element]
+        if (
+            op != "Add"
+            or any(x != tallies[0] for x in tallies)
+            or len(cells) != _PROBE * len(by_element[0])
+        ):
+            raise _Refusal("of a whole tensor, only sums, means and norms are supported")
+        result = self._total(functools.reduce(combine, by_element[0]))
+        count = (
+            self._apply("Mul", _Cell(self._length), _Cell(len(by_element[0])))
+            if kind == "Mean"
+            else None
+        )
+        return self._apply("Div", result, count) if count else result
+
+    def _total(self, cell: _Cell) -> _Cell:
+        term = cell.value
+        if not isinstance(term, Symbol) or not term.is_tensor:
+            return self._apply("Mul", _Cell(term), _Cell(self._length))
+        if ("total", term) not in self._known:
+            result = total(term.astype("float64"))
+            self._known["total", term] = result.astype("int64") if term.dtype == "int64" else result
+        return _Cell(self._known["total", term])
+
+    def _product(self, node: _Node) -> Array:
+        (a, b, *bias), attributes = node.given, node.attributes
+        a, b = (
+            x.T if attributes.get(f"trans{name}") else x
+            for name, x in zip("AB", (a, b), strict=True)
+        )
+        left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+        if left.shape[-1] != right.shape[-2]:
+            raise ValueError(f"{left.shape[-1]} features against {right.shape[-2]}")
+        terms = self._map("Mul", left[..., :, :, None], right[..., None, :, :])
+        result = self._along(terms, [terms.ndim - 2], functools.partial(self._fold, "Sum"))
+        result = result.squeeze(tuple([-2] * (a.ndim == 1) + [-1] * (b.ndim == 1)))
+        scaled = [
+            self._map("Mul", np.array(_Cell(attributes[key])), x) if key in attributes else x
+            for key, x in zip(("alpha", "beta"), (result, *bias), strict=False)
+        ]
+        return self._map("Add", *scaled) if bias else scaled[0]
+
+
+def _context(model: onnx.ModelProto) -> Any:
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version = min(model.ir_version, onnx.IR_VERSION)
+    context.opset_imports = opsets = {
+        x.domain.removeprefix("ai.onnx"): x.version for x in model.opset_import
+    }
+    if opsets.get("", 0) < _OLDEST_OPSET:
+        raise OptgraphError(f"the rule needs opset {_OLDEST_OPSET} or newer")
+    return context
+
+
+def _input(value: onnx.ValueInfoProto, symbols: dict[str, Symbol], rows: int) -> Array:
+    name, declared = value.name, value.type.tensor_type
+    dims = [dim.dim_value if dim.HasField("dim_value") else None for dim in declared.shape.dim]
+    stack = [symbols[f"{name}.{row}"] for row in range(rows)] or [symbols[name]]
+    if not stack[0].is_tensor:
+        is_whole = declared.elem_type in (onnx.TensorProto.INT64, onnx.TensorProto.INT32)
+        fits, cells = (
+            set(dims) <= {1},
+            np.full([1] * len(dims), _Cell(stack[0].astype("int64") if is_whole else stack[0])),
+        )
+    else:
+        fits = not dims or (
+            len(dims) == 1 + bool(rows) and dims[: bool(rows)] in ([], [None], [rows])
+        )
+        cells = np.array([[_Cell(x, element) for element in range(_PROBE)] for x in stack])
+        cells = cells if rows else cells[0]
+    if not fits:
+        expected = f"[{rows}, N]" if rows else "[N]" if stack[0].is_tensor else "[]"
+        raise OptgraphError(f"the rule's input {name!r} should have the shape {expected}")
+    return cells
+
+
+def _constants(array: Array) -> Array:
+    numbers = (
+        (array.astype(np.float64) if array.dtype.name in dtypes.FLOATS else array).ravel().tolist()
+    )
+    return np.array(list(map(_Cell, numbers)), object).reshape(array.shape)
+
+
+def _spread(cells: Array, shape: Array) -> Array:
+    """Along an axis that is as long as the tensor, copies of a scalar are its elements."""
+    for axis, length in enumerate(shape.flat, cells.ndim - shape.size):
+        for index in np.ndindex(cells.shape) if length.is_length else ():
+            cell: Any = cells[index]
+            if cells.shape[axis] != _PROBE or cell.element not in (None, index[axis]):
+                raise _Refusal("it combines different elements of a tensor")
+            cells[index] = _Cell(cell.value, index[axis])
+    return cells
+
+
+def _numbers(cells: Array, with_lengths: bool = False) -> Array:
+    if any(isinstance(x.value, Symbol) or x.is_length > with_lengths for x in cells.flat):
+        raise _Refusal("its axes, shape or indices must be constant")
+    return np.array([cell.value for cell in cells.flat], np.int64).reshape(cells.shape)
+
+
+def _runs_along(cells: Array, axis: int) -> bool:
+    """Whether a tensor's elements lie along this axis."""
+    lines = np.moveaxis(cells, axis, -1).reshape(-1, cells.shape[axis]) if cells.size else ()
+    return any(len({cell.element for cell in line} - {None}) > 1 for line in lines)
+
+
+def _measured(cells: Array, op: str, attributes: dict[str, Any]) -> Array:
+    along = [_runs_along(cells, axis) for axis in range(cells.ndim)]
+    dims = [_Cell(n, is_length=flag) for n, flag in zip(cells.shape, along, strict=True)]
+    if any(flag and n != _PROBE for n, flag in zip(cells.shape, along, strict=True)) or (
+        op == "Size" and any(along) and cells.size != _PROBE
+    ):
+        raise _Refusal("only a single tensor can be measured")
+    if op == "Size":
+        return np.array(_Cell(cells.size, is_length=any(along)))
+    return np.array(dims, object)[attributes.get("start") : attributes.get("end")]

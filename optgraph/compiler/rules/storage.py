@@ -1,0 +1,83 @@
+"""Between stored tensors and the values that rules compute with: masters and rounding."""
+
+import math
+
+import ml_dtypes
+
+from optgraph.base import dtypes
+from optgraph.compiler.ir.symbolic import Operand, Symbol, equal, where
+
+# About 1e-18. At the usual betas, a gradient whose v is too small for bfloat16 is below this.
+_BOUNDS_THE_UPDATE = 2.0**-60
+
+
+def read_parameter(dtype: str, *, param: Symbol, master: Symbol | None = None) -> dict[str, Symbol]:
+    """The master, except where the parameter is no longer its rounding and so was edited."""
+    if master is None:
+        return {"p": param.astype(dtype)}
+    wide = param.astype(master.dtype)
+    rounded = master.astype(param.dtype).astype(master.dtype)
+    return {"p": where(equal(rounded, wide), master, wide).astype(dtype)}
+
+
+def write_parameter(
+    *, active: Symbol, p: Symbol, new: Symbol, param: Symbol, master: Symbol | None = None
+) -> dict[str, Symbol]:
+    """Store `new` if the rule is `active`. Also gives the parameter's `value` from here on."""
+    # Choices are made in the wider type, because onnxruntime has no bfloat16 Where.
+    wide = param.astype(dtypes.arithmetic_type(param.dtype))
+    new = new.astype(wide.dtype)
+    stored = where(active, new, wide).astype(param.dtype)
+    if master is None:
+        return {"param": stored, "value": stored.astype(wide.dtype)}
+    return {
+        "param": stored,
+        "master": where(active, new, master),
+        "value": where(active, new, p.astype(wide.dtype)),
+    }
+
+
+def write_moment(
+    *, active: Symbol, new: Symbol, old: Symbol, eps: Symbol | None = None
+) -> dict[str, Symbol]:
+    """Subnormal numbers would slow every later step on many CPUs, so they are stored as 0.
+
+    They stay where `eps` is too small to hide their root, since a rule may divide by it.
+    """
+    new = new.astype(old.dtype)
+    least = _least(old.dtype, eps, _hides_a_root(old.dtype))
+    return {"moment": where(active, where(abs(new) < least, 0, new), old)}
+
+
+def write_mean(*, active: Symbol, new: Symbol, old: Symbol, eps: Symbol) -> dict[str, Symbol]:
+    """Adam's m. No root is taken of it, so a far smaller `eps` hides a subnormal one."""
+    new = new.astype(old.dtype)
+    least = _least(old.dtype, eps, _hides_a_root(old.dtype) ** 2)
+    return {"moment": where(active, where(abs(new) < least, 0, new), old)}
+
+
+def write_square(
+    stored: str, *, active: Symbol, new: Symbol, old: Symbol, eps: Symbol
+) -> dict[str, Symbol]:
+    """Adam's v and vmax, which are never negative. They will be rounded to `stored`."""
+    new = new.astype(old.dtype)
+    least = _least(old.dtype, eps, _hides_a_root(old.dtype))
+    instead: Operand = 0
+    if dtypes.is_narrow(stored):
+        # Rounded to 0, v would leave m to be divided by eps alone.
+        smallest = float(ml_dtypes.finfo(dtypes.FLOATS[stored]).smallest_subnormal)
+        instead = where(eps < _BOUNDS_THE_UPDATE, smallest, 0)
+        least = instead + least
+    return {"moment": where(active, where(new < least, instead, new), old)}
+
+
+def _hides_a_root(dtype: str) -> float:
+    """The eps in whose last place the root of a subnormal number is lost: 9e-13 in float32."""
+    limits = ml_dtypes.finfo(dtypes.FLOATS[dtype])
+    return math.sqrt(limits.smallest_normal) / float(limits.eps)
+
+
+def _least(dtype: str, eps: Symbol | None, enough: float) -> Operand:
+    """The smallest size that is kept. It is a scalar, so the choice costs an element nothing."""
+    normal = float(ml_dtypes.finfo(dtypes.FLOATS[dtype]).smallest_normal)
+    return normal if eps is None else where(eps >= enough, normal, 0)

@@ -1,0 +1,119 @@
+"""`optgraph embed`: from a manifest and onnxruntime-training's artifacts to new artifacts."""
+
+import functools
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+
+from optgraph.api.loading import compile_spec
+from optgraph.base.errors import OptgraphError, OptgraphWarning, listing
+from optgraph.base.files import make_folder, read_graph, writing
+from optgraph.embed import native, portable, stock, wiring
+from optgraph.embed.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from optgraph.embed.state import LAST_FINITE, as_limbs, embedded_info, initial_state, with_state
+from optgraph.format import contract
+from optgraph.format.spec import Spec
+from optgraph.manifest.host import held_tensors
+from optgraph.manifest.resolve import read_manifest
+
+TRAINING, EVAL, OPTIMIZER = "training_model.onnx", "eval_model.onnx", "optimizer_model.onnx"
+CHECKPOINT, LIBRARY, IN_PLACE = "checkpoint", "liboptgraph_step.so", "step_in_place.onnx"
+
+_File = bytes | onnx.ModelProto | Checkpoint
+
+
+def embed(
+    manifest: Path, artifacts: Path | None, output: Path, kernel: str, force: bool
+) -> list[str]:
+    """Returns the names of the files that it wrote."""
+    if artifacts is None:
+        if kernel != "native":
+            raise OptgraphError(f"--kernel {kernel} needs --artifacts")
+        files = _native_files(read_manifest(manifest))[1]
+    elif output.exists() and artifacts.exists() and output.samefile(artifacts):
+        raise OptgraphError(f"{output}: is the folder of the artifacts; choose another")
+    else:
+        files = _embedded_files(manifest, artifacts, kernel)
+    _write(output, files, force)
+    return list(files)
+
+
+def _embedded_files(manifest: Path, artifacts: Path, kernel: str) -> dict[str, _File]:
+    checkpoint = read_checkpoint(artifacts / CHECKPOINT)
+    if embedded_info(checkpoint):
+        raise OptgraphError(
+            f"{artifacts}: already has a step; give the artifacts that it came from"
+        )
+    spec = read_manifest(manifest, held_tensors(checkpoint.trainable, checkpoint.frozen))
+    if not spec.optimizer:
+        raise OptgraphError(f"{manifest}: has no `optimizer`")
+    if unfed := [r.name for r in spec.running if r.name not in checkpoint.frozen]:
+        raise OptgraphError(f"the checkpoint lacks the running state {listing(unfed)}")
+    # BatchNorm updates its statistics itself.
+    spec = replace(spec, running=())
+    names = [TRAINING, *([EVAL] if (artifacts / EVAL).exists() else [])]
+    models = {name: read_graph(artifacts / name) for name in names}
+    wiring.check_pair(models[TRAINING], checkpoint.trainable, checkpoint.frozen)
+    if kernel == "stock":
+        return models | _stock_files(spec, checkpoint)
+
+    training, state = models[TRAINING], initial_state(spec, checkpoint)
+    for name in wiring.batch_norm_statistics(training.graph) if spec.skip_nonfinite else ():
+        if name in checkpoint.frozen and checkpoint.frozen[name].dtype.name == "float32":
+            state[LAST_FINITE + name] = checkpoint.frozen[name]
+    files: dict[str, _File] = {}
+    if kernel == "native":
+        operator, files = _native_files(spec)
+        step: wiring.AddStep = operator.add
+        training.opset_import.add(domain=contract.DOMAIN, version=1)
+    else:
+        portable.check_portable(spec, max(x.version for x in training.opset_import if not x.domain))
+        step = functools.partial(portable.add_portable_step, spec, compile_spec(spec).model)
+        state |= {name: as_limbs(state[name]) for name in contract.counters(spec)}
+    wiring.add_step(training, spec, state, step)
+    if EVAL in models:
+        wiring.add_state_inputs(models[EVAL], state)
+    return {**models, CHECKPOINT: with_state(checkpoint, state, spec), **files}
+
+
+def _native_files(spec: Spec) -> tuple[native.Operator, dict[str, _File]]:
+    program = compile_spec(spec)
+    operator, kernels = native.Operator(spec, program.model), program._kernels()
+    library = operator.library(program._plan(), kernels.sources, kernels.cpu)
+    return operator, {LIBRARY: library, IN_PLACE: operator.model()}
+
+
+def _stock_files(spec: Spec, checkpoint: Checkpoint) -> dict[str, _File]:
+    if frozen := [tensor.name for tensor in spec.frozen if tensor.name in checkpoint.trainable]:
+        raise OptgraphError(
+            f"the stock optimizer cannot freeze {listing(frozen)}, which have gradients"
+        )
+    if (lr := spec.groups[spec.parameters[0].group].hyper["lr"]) != stock.STARTING_RATE:
+        warnings.warn(
+            f"the stock optimizer starts at a rate of {stock.STARTING_RATE} whatever its "
+            f"files say, so the host must call set_learning_rate({lr})",
+            OptgraphWarning,
+            stacklevel=1,
+        )
+    return {OPTIMIZER: stock.stock_model(spec), CHECKPOINT: checkpoint}
+
+
+def _write(folder: Path, files: Mapping[str, _File], force: bool) -> None:
+    # Even our own: a checkpoint there may hold a run by now.
+    if not force and (present := [name for name in files if (folder / name).exists()]):
+        raise OptgraphError(
+            f"{folder}: already has {listing(present)}; choose another, or use --force"
+        )
+    make_folder(folder)
+    # A library from an earlier call would no longer fit the models.
+    for name in {LIBRARY, IN_PLACE} - files.keys() if force else ():
+        (folder / name).unlink(missing_ok=True)
+    for name, content in files.items():
+        if isinstance(content, Checkpoint):
+            write_checkpoint(folder / name, content)
+            continue
+        with writing(folder / name) as file:
+            file.write(content if isinstance(content, bytes) else content.SerializeToString())

@@ -1,0 +1,1 @@
+"""What the compiler and the runtime share: the spec, the contract, the plan and the artifact."""

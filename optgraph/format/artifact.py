@@ -1,0 +1,62 @@
+"""What compiling makes, and a compiled folder holds."""
+
+import functools
+import hashlib
+import importlib.metadata
+import importlib.util
+from dataclasses import dataclass
+from pathlib import Path
+
+from optgraph.format.plan import Cpu, Plan
+from optgraph.format.spec import Spec
+
+
+@dataclass(frozen=True)
+class Kernels:
+    cpu: Cpu
+    # LLVM IR, by the kernel's name in the plan.
+    sources: dict[str, str]
+
+
+@dataclass(frozen=True)
+class CudaKernels:
+    source: str
+    # A cubin for each architecture such as "sm_90", and PTX for one such as "compute_90".
+    images: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class Artifact:
+    spec: Spec
+    graph: bytes
+    # These follow from the graph, and are made again when they are missing or do not fit.
+    plan: Plan | None = None
+    kernels: Kernels | None = None
+    cuda: CudaKernels | None = None
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+@functools.cache
+def tvm_version() -> str | None:
+    """None where TVM is not installed. CUDA kernels run there all the same."""
+    try:
+        return importlib.metadata.version("apache-tvm")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+@functools.cache
+def compiler_identity() -> str:
+    """Changes with any line of the compiler or the runtime, so stale kernels are never run."""
+    parts: list[bytes] = []
+    for package in ("optgraph", "optgraph_passes"):
+        found = importlib.util.find_spec(package)
+        assert found and found.origin
+        files = Path(found.origin).parent.rglob("*")
+        parts += [
+            path.read_bytes() for path in sorted(files) if path.suffix in (".py", ".ll", ".cu")
+        ]
+    return digest(b"\0".join(parts))

@@ -1,0 +1,188 @@
+"""A GPU as a `Device`, and the arrays in its memory."""
+
+import ctypes
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from optgraph.base import dtypes
+from optgraph.base.dtypes import Array
+from optgraph.base.errors import OptgraphError
+from optgraph.format.plan import CUDA_THREADS
+from optgraph.format.spec import Tensor
+from optgraph.runtime.arrays import cuda_driver as driver
+from optgraph.runtime.arrays import dlpack, layout
+
+_COPY_TYPES = [dtypes.FLOATS[name] for name in ("float16", "bfloat16", "float32", "float64")]
+_MOST_AXES = 32
+
+
+class DeviceArray:
+    """An array in a GPU's memory. `np.asarray` copies it to the host; DLPack shares it.
+
+    To the runtime it is an `Array`: it has NumPy's geometry, views, `copy` and assignment.
+    """
+
+    _GEOMETRY = (
+        "shape",
+        "dtype",
+        "strides",
+        "size",
+        "ndim",
+        "itemsize",
+        "nbytes",
+        "flags",
+        "ctypes",
+    )
+
+    def __init__(self, device: "CudaDevice", geometry: Array) -> None:
+        # A NumPy view at the device's address, through which nothing may ever be read.
+        self.place, self._geometry = device, geometry
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._GEOMETRY:
+            raise AttributeError(f"an array on a GPU has no {name!r}; use np.asarray or DLPack")
+        return getattr(self._geometry, name)
+
+    def view(self) -> "DeviceArray":
+        return self[...]
+
+    def transpose(self, axes: Sequence[int]) -> "DeviceArray":
+        return DeviceArray(self.place, self._geometry.transpose(axes))
+
+    def copy(self) -> Array:
+        like = cast(Array, self)
+        (made,) = self.place.allocate(
+            [Tensor("", self.shape, self.dtype.name)], [layout.axis_order(like)]
+        )
+        self.place.write(made, like)
+        return made
+
+    def tobytes(self) -> bytes:
+        return np.asarray(self).tobytes()
+
+    def __getitem__(self, index: Any) -> "DeviceArray":
+        parts = index if isinstance(index, tuple) else (index,)
+        if not all(x is ... or isinstance(x, int | np.integer | slice) for x in parts) or any(
+            isinstance(x, bool) for x in parts
+        ):
+            raise OptgraphError("an array on a GPU takes only whole numbers and slices as indices")
+        return DeviceArray(self.place, self._geometry[parts if ... in parts else (*parts, ...)])
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.place.write(cast(Array, self[index]), value)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.place.read(cast(Array, self))[0], dtype)
+
+    def __len__(self) -> int:
+        return len(self._geometry)
+
+    def __bool__(self) -> bool:
+        return bool(np.asarray(self))
+
+    def __int__(self) -> int:
+        return int(np.asarray(self))
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype} {list(self.shape)} on {self.place.name}>"
+
+    def __reduce__(self) -> Any:
+        return np.asarray(self).__reduce__()
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CUDA, self.place.context.number
+
+    def __dlpack__(
+        self, *, stream: int | None = None, max_version: Any = None, **options: Any
+    ) -> Any:
+        if options.get("copy") or options.get("dl_device") not in (None, self.__dlpack_device__()):
+            raise BufferError("this array can only be shared where it is; np.asarray copies it")
+        self.place.synchronize()
+        return dlpack.export(self._geometry, self.__dlpack_device__(), max_version)
+
+
+class _Memory:
+    def __init__(self, context: driver.Context, length: int) -> None:
+        with context.current():
+            self.address = driver.fetch("cuMemAlloc_v2", length)
+            weakref.finalize(self, context.release, "cuMemFree_v2", self.address).atexit = False
+            driver.call("cuMemsetD8_v2", self.address, 0, length)
+            driver.call("cuCtxSynchronize")
+
+
+class CudaDevice:
+    def __init__(self, number: int) -> None:
+        self.name, self.context = f"cuda:{number}", driver.Context(number)
+        #: `copy_strided`, once a step has brought it.
+        self.copy_kernel: int | None = None
+        #: What captured graphs use. Nothing says when they have gone, so it is kept for good.
+        self.captured: list[object] = []
+
+    def wrap(self, geometry: Array) -> Array:
+        return cast(Array, DeviceArray(self, geometry))
+
+    def allocate(self, tensors: Sequence[Tensor], orders: Sequence[Sequence[int]]) -> list[Array]:
+        def block(length: int) -> Array:
+            memory = _Memory(self.context, length)
+            return layout.view(memory.address, [length], [1], np.dtype(np.uint8), memory)
+
+        return list(map(self.wrap, layout.allocate(tensors, orders, block)))
+
+    def synchronize(self) -> None:
+        with self.context.current():
+            driver.call("cuCtxSynchronize")
+
+    def read(self, source: Array) -> tuple[Array, Array, int]:
+        """A copy on the host with the same strides, the bytes that it spans, and their address."""
+        start, end = layout.span(source)
+        data = np.empty(end - start, np.uint8)
+        self._transfer("cuMemcpyDtoH_v2", data.ctypes.data, start, len(data))
+        first = data.ctypes.data + source.ctypes.data - start
+        return layout.view(first, source.shape, source.strides, source.dtype, data), data, start
+
+    def write(self, target: Array, source: Array, add: bool = False) -> None:
+        """Between arrays of this device it does not wait, once there is a kernel for it."""
+        if not target.size:
+            return
+        is_near = isinstance(source, DeviceArray) and source.place is self
+        is_float = is_near and source.dtype in _COPY_TYPES and target.dtype in _COPY_TYPES
+        if is_float and self.copy_kernel and source.shape == target.shape:
+            self._launch_copy(self.copy_kernel, target, source, add)
+            return
+        if add or not layout.is_dense(target, layout.axis_order(target)):
+            staged, data, start = self.read(target)
+        else:
+            data, start = np.empty(target.nbytes, np.uint8), target.ctypes.data
+            staged = layout.view(data.ctypes.data, target.shape, target.strides, target.dtype, data)
+        staged[...] = staged + np.asarray(source) if add else np.asarray(source)
+        self._transfer("cuMemcpyHtoD_v2", start, data.ctypes.data, len(data))
+
+    def _transfer(self, name: str, target: int, source: int, length: int) -> None:
+        """After all work on any stream, and before any that follows."""
+        with self.context.current():
+            driver.call("cuCtxSynchronize")
+            if length:
+                driver.call(name, target, source, length)
+            driver.call("cuCtxSynchronize")
+
+    def _launch_copy(self, kernel: int, target: Array, source: Array, add: bool) -> None:
+        order = layout.axis_order(target)
+        words = [target.ctypes.data, source.ctypes.data, target.size, target.ndim]
+        words += [_COPY_TYPES.index(target.dtype), _COPY_TYPES.index(source.dtype), add]
+        for numbers in (target.shape, target.strides, source.strides):
+            words += [numbers[axis] for axis in order] + [0] * (_MOST_AXES - target.ndim)
+        with self.context.current():
+            blocks, parameter = (
+                -(-target.size // CUDA_THREADS),
+                (ctypes.c_int64 * len(words))(*words),
+            )
+            driver.launch(kernel, blocks, CUDA_THREADS, self.context.stream(), parameter)
+
+
+@functools.cache
+def cuda_device(number: int) -> CudaDevice | None:
+    return CudaDevice(number) if number < driver.device_count() else None

@@ -1,0 +1,84 @@
+"""Where state lives. A new kind of device implements `Device` and joins `KINDS`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from optgraph.base.dtypes import Array
+from optgraph.base.errors import OptgraphError, brief
+from optgraph.format.spec import Tensor
+from optgraph.runtime.arrays import layout
+from optgraph.runtime.arrays.cuda import DeviceArray, cuda_device
+from optgraph.runtime.records.record import tensor_of
+
+
+class Device(Protocol):
+    @property
+    def name(self) -> str:
+        """As `devices()` reports it."""
+
+    def allocate(self, tensors: Sequence[Tensor], orders: Sequence[Sequence[int]]) -> list[Array]:
+        """Zeros, each dense in its axis order. Raises `OptgraphError` if there is no room."""
+
+    def write(self, target: Array, source: Array, add: bool = False) -> None:
+        """Copy or add an array of any device into one of this device."""
+
+    def wrap(self, geometry: Array) -> Array:
+        """The array of this device that has the address, shape and strides of a NumPy view."""
+
+
+class _Cpu:
+    name = "cpu"
+
+    def allocate(self, tensors: Sequence[Tensor], orders: Sequence[Sequence[int]]) -> list[Array]:
+        return layout.allocate(tensors, orders)
+
+    def write(self, target: Array, source: Array, add: bool = False) -> None:
+        with np.errstate(all="ignore"):
+            if add:
+                np.add(target, source, out=target, dtype=target.dtype)
+            else:
+                target[...] = source
+
+    def wrap(self, geometry: Array) -> Array:
+        return geometry
+
+
+CPU: Device = _Cpu()
+# For each kind, the device with a number, or None if this machine has no such one.
+KINDS: dict[str, Callable[[int], Device | None]] = {
+    "cpu": lambda number: None if number else CPU,
+    "cuda": cuda_device,
+}
+
+
+def device_of(array: object) -> Device:
+    return array.place if isinstance(array, DeviceArray) else CPU
+
+
+def device_among(arrays: Mapping[str, Array]) -> Device:
+    """That of the first, or the CPU if there are none."""
+    return next(map(device_of, arrays.values()), CPU)
+
+
+def find_device(wanted: Any) -> Device:
+    """By a name such as "cpu" or "cuda:0", or anything that prints as one."""
+    kind, _, number = str(wanted).strip().lower().partition(":")
+    if kind not in KINDS:
+        raise OptgraphError(
+            f"no device {brief(str(wanted))}: optgraph has a back end for {', '.join(KINDS)} only"
+        )
+    device = KINDS[kind](int(number or 0)) if (number or "0").isdecimal() else None
+    if device is None:
+        raise OptgraphError(f"this machine has no device {brief(str(wanted))}")
+    return device
+
+
+def copies_on(device: Device, sources: Mapping[str, Array]) -> dict[str, Array]:
+    """Independent copies, each with the axis order of its source."""
+    tensors = [tensor_of(name, source) for name, source in sources.items()]
+    made = device.allocate(tensors, [layout.axis_order(source) for source in sources.values()])
+    for target, source in zip(made, sources.values(), strict=True):
+        device.write(target, source)
+    return dict(zip(sources, made, strict=True))

@@ -1,0 +1,107 @@
+"""How arrays lie in memory. Nothing here reads an element."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from optgraph.base import dtypes
+from optgraph.base.dtypes import Array
+from optgraph.base.errors import OptgraphError
+from optgraph.format.spec import Tensor
+
+ALIGNMENT = 64
+
+
+class _Foreign:
+    def __init__(self, interface: dict[str, Any], owner: object) -> None:
+        self.__array_interface__, self.owner = interface, owner
+
+
+def view(
+    address: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: np.dtype[Any],
+    owner: object = None,
+) -> Array:
+    if 0 in shape:
+        return np.empty(tuple(shape), dtype)
+    interface = {
+        "version": 3,
+        "data": (address, False),
+        "shape": tuple(shape),
+        "strides": tuple(strides),
+        "typestr": f"=u{dtype.itemsize}",
+    }
+    return np.asarray(_Foreign(interface, owner)).view(dtype)
+
+
+def span(array: Array) -> tuple[int, int]:
+    """The first address that an array touches, and the one after its last."""
+    if not array.size:
+        return array.ctypes.data, array.ctypes.data
+    reach = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
+    low, high = sum(x for x in reach if x < 0), sum(x for x in reach if x > 0)
+    return array.ctypes.data + low, array.ctypes.data + high + array.itemsize
+
+
+def overlaps(spans: Mapping[str, tuple[int, int]]) -> Iterator[tuple[str, str]]:
+    """Each pair of names whose spans share a byte."""
+    reaching: list[str] = []
+    for name, (start, end) in sorted(spans.items(), key=lambda item: item[1]):
+        if start < end:
+            reaching = [earlier for earlier in reaching if spans[earlier][1] > start]
+            yield from ((earlier, name) for earlier in reaching)
+            reaching.append(name)
+
+
+def axis_order(array: Array) -> list[int]:
+    """The axes from the slowest in memory to the fastest."""
+    if array.flags.c_contiguous:
+        return list(range(array.ndim))
+    return sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
+
+
+def with_rows(order: Sequence[int], rank: int) -> list[int]:
+    """An order of axes for an array that has more of them, in front."""
+    rows = rank - len(order)
+    return [*range(rows), *(rows + axis for axis in order)]
+
+
+def is_dense(array: Array, order: Sequence[int]) -> bool:
+    return array.transpose(order).flags.c_contiguous
+
+
+def same_view(a: Array, b: Array) -> bool:
+    """Whether two arrays of one shape and dtype are the same elements of the same memory."""
+    steps = zip(a.shape, a.strides, b.strides, strict=True)
+    return a.size == 0 or (
+        a.ctypes.data == b.ctypes.data and all(n == 1 or x == y for n, x, y in steps)
+    )
+
+
+def _host_block(length: int) -> Array:
+    try:
+        return np.zeros(length, np.uint8)
+    except MemoryError:
+        raise OptgraphError(f"not enough memory for {length / 2**30:.1f} GiB of state") from None
+
+
+def allocate(
+    tensors: Sequence[Tensor],
+    orders: Sequence[Sequence[int]],
+    make_block: Callable[[int], Array] = _host_block,
+) -> list[Array]:
+    """Zeros for each tensor, dense in its axis order, in one block that can get huge pages."""
+    lengths = [tensor.size * dtypes.itemsize(tensor.dtype) for tensor in tensors]
+    spans = [-(-length // ALIGNMENT) * ALIGNMENT for length in lengths]
+    block = make_block(sum(spans) + ALIGNMENT)
+    offset = -block.ctypes.data % ALIGNMENT
+    arrays = []
+    for tensor, order, length, room in zip(tensors, orders, lengths, spans, strict=True):
+        flat = block[offset : offset + length].view(dtypes.NUMPY[tensor.dtype])
+        in_memory_order = flat.reshape([tensor.shape[axis] for axis in order])
+        arrays.append(in_memory_order.transpose([order.index(a) for a in range(len(order))]))
+        offset += room
+    return arrays

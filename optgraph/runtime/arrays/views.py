@@ -1,0 +1,163 @@
+"""Users' arrays as views of the same memory."""
+
+import errno
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from optgraph.base import dtypes
+from optgraph.base.dtypes import Array
+from optgraph.base.errors import OptgraphError
+from optgraph.runtime.arrays import dlpack, layout
+from optgraph.runtime.arrays.cuda import CudaDevice, DeviceArray
+from optgraph.runtime.arrays.devices import CPU, Device, device_of, find_device
+
+# To DLPack, 0 would be ambiguous.
+_DEFAULT_STREAM = 1
+
+
+class _NoTensor:
+    """Stands for `torch.Tensor` in a process that has not imported torch."""
+
+
+def torch_tensor_type() -> Any:
+    return getattr(sys.modules.get("torch"), "Tensor", _NoTensor)
+
+
+def place_of(value: Any) -> str:
+    """The name of the device that a user's array is on."""
+    if isinstance(value, torch_tensor_type()):
+        return str(value.device)
+    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
+        return CPU.name
+    kind, number = value.__dlpack_device__()
+    if kind in (dlpack.CPU, dlpack.PINNED):
+        return CPU.name
+    return f"cuda:{number}" if kind == dlpack.CUDA else f"DLPack device {int(kind)}:{number}"
+
+
+def as_array(value: Any, what: str, device: Device | None = None) -> Array:
+    """A view of `value`, never a copy, which must be on `device` if one is given.
+
+    `what` names it in errors.
+    """
+    if isinstance(value, np.ma.MaskedArray):
+        raise OptgraphError(f"{what} is a masked array; give a plain one")
+    if not isinstance(value, np.generic) and not hasattr(value, "__dlpack__"):
+        kind = type(value).__name__
+        raise OptgraphError(f"{what} is a {kind}, not a NumPy array or a tensor with DLPack")
+    try:
+        place = place_of(value)
+        wanted = device.name if isinstance(device, CudaDevice) else CPU.name
+        if place != wanted and (device or not place.startswith("cuda")):
+            raise OptgraphError(f"{what} is on {place}, but the state is on {(device or CPU).name}")
+        if isinstance(value, np.ndarray):
+            return value.view(np.ndarray)
+        if isinstance(value, np.generic):
+            return _read_only(np.array(value))
+        if isinstance(value, DeviceArray):
+            return cast(Array, value)
+        return _shared(value, what, device or find_device(place))
+    except OptgraphError:
+        raise
+    except Exception as error:  # each framework refuses in its own way
+        raise OptgraphError(f"{what} cannot be shared as plain memory: {error}") from None
+
+
+def _shared(value: Any, what: str, device: Device) -> Array:
+    is_torch, framework = (
+        isinstance(value, torch_tensor_type()),
+        type(value).__module__.split(".")[0],
+    )
+    if isinstance(device, CudaDevice) and (is_torch or framework == "cupy"):
+        device.context.framework = "torch" if is_torch else framework
+    if is_torch:
+        geometry = _from_torch(value, what)
+    elif isinstance(device, CudaDevice):
+        geometry = dlpack.view_of(value, stream=device.context.stream() or _DEFAULT_STREAM)
+        # CuPy's arrays always are, though its older versions cannot say so.
+        geometry.flags.writeable |= framework == "cupy"
+    else:
+        try:
+            geometry = np.from_dlpack(value)
+        except (RuntimeError, BufferError, TypeError):  # NumPy has no bfloat16
+            geometry = dlpack.view_of(value)
+    if device is not CPU and geometry.ctypes.data % geometry.itemsize:
+        raise OptgraphError(f"{what} is not aligned to its element size, which a GPU requires")
+    return device.wrap(geometry)
+
+
+def checked_array(
+    value: Any, what: str, shape: Sequence[int], dtype: str, device: Device | None = None
+) -> Array:
+    array = as_array(value, what, device)
+    if array.shape != tuple(shape):
+        raise OptgraphError(f"{what} has the shape {list(array.shape)}, expected {list(shape)}")
+    if array.dtype != dtypes.NUMPY[dtype]:
+        raise OptgraphError(f"{what} has the dtype {array.dtype}, expected {dtype}")
+    return array
+
+
+def is_integer(value: Any) -> bool:
+    """Such as the batch counters in a `state_dict()`, which are neither trained nor averaged."""
+    dtype = dtypes.name_of(value)
+    return dtype.startswith(("int", "uint", "bool"))
+
+
+def is_writable(array: Array) -> bool:
+    """torch calls a read-only mapping writable, so let the kernel rewrite one byte of it."""
+    if not array.flags.writeable or not array.size or device_of(array) is not CPU:
+        return bool(array.flags.writeable)
+    first = array[(*[0] * array.ndim, None)].view(np.uint8)[:1].data
+    source, sink = os.pipe()
+    try:
+        os.write(sink, first)
+        os.readv(source, [first])
+    except OSError as error:
+        return error.errno != errno.EFAULT
+    finally:
+        os.close(source)
+        os.close(sink)
+    return True
+
+
+def mark_written(values: Iterable[Any]) -> None:
+    """Tell autograd, so that it refuses a backward pass through values that are gone."""
+    tensor = torch_tensor_type()
+    if tensors := [value for value in values if isinstance(value, tensor)]:
+        sys.modules["torch"].autograd.graph.increment_version(tensors)
+
+
+def _from_torch(tensor: Any, what: str) -> Array:
+    """Not through DLPack, which refuses tensors that require gradients and ignores lazy signs."""
+    if str(tensor.layout) != "torch.strided" or tensor.is_nested:
+        raise OptgraphError(f"{what} is sparse or nested ({tensor.layout}); give a dense tensor")
+    dtype = dtypes.name_of(tensor)
+    if dtype not in dtypes.NUMPY:
+        raise OptgraphError(f"{what} has the dtype {dtype}, which is not supported")
+    # A tensor of our own, which keeps the memory even if the user's `.data` is replaced.
+    owner = tensor.detach().resolve_neg()
+    size = dtypes.itemsize(dtype)
+    shape, strides = tuple(owner.shape), [stride * size for stride in owner.stride()]
+    if owner.numel() == 0:
+        return np.empty(shape, dtypes.NUMPY[dtype])
+    storage = owner.untyped_storage()
+    end = sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True)) + size
+    if not owner.data_ptr() or owner.storage_offset() * size + end > storage.nbytes():
+        raise OptgraphError(f"{what} has no memory of its own behind it")
+    array = layout.view(owner.data_ptr(), shape, strides, dtypes.NUMPY[dtype], owner)
+    return _read_only(array) if tensor.is_neg() else array
+
+
+def _read_only(array: Array) -> Array:
+    array.flags.writeable = False
+    return array
+
+
+def view_like(model: Array, address: int, dtype: str) -> Array:
+    """The memory at `address`, laid out like `model`. The caller keeps it alive."""
+    strides = [stride // model.itemsize * dtypes.itemsize(dtype) for stride in model.strides]
+    return device_of(model).wrap(layout.view(address, model.shape, strides, dtypes.NUMPY[dtype]))

@@ -1,0 +1,1 @@
+"""What runs a step: kernels on a CPU or a GPU, or onnxruntime."""

@@ -1,0 +1,85 @@
+"""What the state asks of a back end."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+from optgraph.base import dtypes
+from optgraph.base.dtypes import Array
+from optgraph.format import contract
+from optgraph.format.spec import Spec
+from optgraph.runtime.arrays.views import view_like
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The inputs of one step, each laid out in memory like the tensor that it updates."""
+
+    # For each parameter: its gradient's address or 0, and whether that is a float32 sum of
+    # 16-bit gradients.
+    addresses: Array
+    widened: Array
+    # By the name of the graph's input, [replicas, ...].
+    stats: Mapping[str, Array]
+
+    def gradients(self, spec: Spec, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        """The gradients that are present, as arrays, by the name of the graph's input."""
+        return {
+            contract.tensor_name("grad", parameter.name): view_like(
+                arrays[contract.tensor_name("param", parameter.name)],
+                int(self.addresses[index]),
+                "float32" if self.widened[index] else parameter.grad_dtype,
+            )
+            for index, parameter in enumerate(spec.parameters)
+            if parameter.grad_dtype in dtypes.FLOATS and arrays["has_grad"][index]
+        }
+
+
+@dataclass(frozen=True)
+class Sums:
+    """One reduction of several tensors, as its kernels leave it: a sum for each chunk."""
+
+    names: list[str]
+    chunks: Array
+    # Where each tensor's chunks start, then their count. An empty tensor has one, never written.
+    bounds: Array
+    is_empty: list[bool]
+
+
+# Given a phase's sums once, returns what to call after that phase in each step.
+Combiner: TypeAlias = Callable[[Sequence[Sums]], Callable[[], None]]
+
+
+class Later(Protocol):
+    # Whether fetching would cost nothing.
+    is_ready: bool
+    # Whether the step is part of a graph, whose every replay gives new reports.
+    is_captured: bool
+
+    def __call__(self) -> Mapping[str, Array]: ...
+
+
+class Backend(Protocol):
+    # From `native.target_of`, if the back end has TVM loaded: the runtime's helpers need it.
+    @property
+    def target(self) -> str | None: ...
+
+    def step(self, batch: Batch) -> Later | None:
+        """Replace each array of the state by its `next_` output.
+
+        Fills in the reports, or returns the means to fetch them.
+        """
+
+
+class Compiled(Backend, Protocol):
+    """A back end that runs kernels from tables of addresses."""
+
+    def relocate(self, addresses: Mapping[str, int]) -> None:
+        """These inputs of the graph now lie elsewhere, laid out as before."""
+
+    def combine_sums(self, combiner: Combiner) -> None:
+        """For tensors that are shards."""
+
+
+# From the arrays of a state, by their names in the graph, and a number of threads.
+BackendFactory: TypeAlias = Callable[[Mapping[str, Array], int], Backend]

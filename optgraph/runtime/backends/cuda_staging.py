@@ -1,0 +1,71 @@
+"""Pinned memory through which steps pass their tables and reports without waiting."""
+
+import collections
+import weakref
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from optgraph.base.dtypes import Array
+from optgraph.runtime.arrays import cuda_driver as driver
+from optgraph.runtime.arrays import layout
+
+_NO_TIMING = 2
+_STEPS_AHEAD = 32
+
+
+class Slot:
+    """One step's words on the host, and an event that says when the GPU is done with them."""
+
+    def __init__(self, context: driver.Context, words: int) -> None:
+        self._context = context
+        self.address = driver.fetch("cuMemHostAlloc", 8 * words, 0)
+        self.event = driver.fetch("cuEventCreate", _NO_TIMING)
+        weakref.finalize(self, _release, context, self.address, self.event).atexit = False
+        self.words = layout.view(self.address, [words], [8], np.dtype(np.int64))
+        self.reader: Callable[[], Reader | None] = lambda: None
+
+    def wait(self, for_all_streams: bool) -> None:
+        with self._context.current():
+            driver.call(
+                *(["cuCtxSynchronize"] if for_all_streams else ["cuEventSynchronize", self.event])
+            )
+
+
+def _release(context: driver.Context, address: int, event: int) -> None:
+    context.release("cuEventSynchronize", event)
+    context.release("cuEventDestroy_v2", event)
+    context.release("cuMemFreeHost", address)
+
+
+class Reader:
+    """A step's reports, fetched when first wanted. A captured step's are its last replay's."""
+
+    def __init__(self, slot: Slot, views: Mapping[str, Array], is_captured: bool) -> None:
+        self._slot, self._views, self.is_captured = slot, views, is_captured
+        self.is_ready, slot.reader = False, weakref.ref(self)
+
+    def keep(self) -> None:
+        """Before the slot is used again."""
+        self._views, self.is_ready = {name: x.copy() for name, x in self._views.items()}, True
+
+    def __call__(self) -> Mapping[str, Array]:
+        if not self.is_ready:
+            self._slot.wait(for_all_streams=self.is_captured)
+        # The slot may have been kept, on another thread, while these were being copied.
+        copies = {name: x.copy() for name, x in self._views.items()}
+        return self._views if self.is_ready else copies
+
+
+class Staging:
+    """A ring of slots. The host waits only when it is that many steps ahead of the GPU."""
+
+    def __init__(self, context: driver.Context, words: int) -> None:
+        self._slots = collections.deque(Slot(context, words) for _ in range(_STEPS_AHEAD))
+
+    def take(self) -> Slot:
+        self._slots.rotate(-1)
+        (slot := self._slots[-1]).wait(for_all_streams=False)
+        if reader := slot.reader():
+            reader.keep()
+        return slot

@@ -1,1 +1,0 @@
-"""State and kernels on NVIDIA GPUs, through the driver alone."""

@@ -1,0 +1,89 @@
+"""What a record holds besides its tensors.
+
+Records store these classes as JSON, so a new field needs a default that keeps the old meaning.
+"""
+
+import datetime
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from optgraph import __version__
+from optgraph.format.spec import Group, Spec
+
+
+@dataclass(frozen=True)
+class Change:
+    """A hyperparameter that was set while training."""
+
+    key: str
+    group: str | None
+    value: float
+
+
+def _now() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+
+
+@dataclass(frozen=True)
+class Info:
+    kind: str  # state | ema | running
+    optgraph: str = __version__
+    time: str = field(default_factory=_now)
+    # The kinds of state that were left out on purpose, such as "param".
+    omits: tuple[str, ...] = ()
+    # In the order of count/steps, each with its index in `groups`.
+    tensors: dict[str, int] = field(default_factory=dict)
+    in_model_order: bool = True
+    # Those of `tensors` that are only averaged, as a PyTorch model's buffers may be.
+    buffers: tuple[str, ...] = ()
+    # In the order of count/running, each with its momentum.
+    running: dict[str, float | None] = field(default_factory=dict)
+    # As the manifest had them.
+    optimizer: str | None = None
+    groups: tuple[Group, ...] = ()
+    schedule: str | None = None
+    clip: str | None = None
+    ema: str | None = None
+    skip_nonfinite: bool = False
+    hyper: dict[str, float] = field(default_factory=dict)
+    changes: tuple[Change, ...] = ()
+    micro_batches: int = 0
+    loss: float | None = None
+    lr: float | None = None
+    metadata: dict[str, str] = field(default_factory=dict)
+    # Of an EMA: whether it was given a list. Of a running state: its name.
+    is_list: bool = False
+    name: str | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        """Lists of pairs where order matters, which not every reader of JSON objects keeps."""
+        ordered = {key: list(map(list, getattr(self, key).items())) for key in _ORDERED}
+        return asdict(self) | ordered
+
+    @staticmethod
+    def from_json(content: Any) -> "Info":
+        """Raises `ValueError`, `TypeError` or `KeyError` for anything else."""
+        return _INFO.validate_python(content | {key: dict(content[key]) for key in _ORDERED})
+
+
+_ORDERED = ("tensors", "running")
+_INFO = TypeAdapter(Info)
+
+
+def describe(spec: Spec, **more: Any) -> Info:
+    return Info(
+        "state",
+        tensors={parameter.name: parameter.group for parameter in spec.parameters},
+        running={running.name: running.momentum for running in spec.running},
+        in_model_order=spec.in_model_order,
+        optimizer=spec.optimizer,
+        groups=spec.groups,
+        schedule=spec.schedule,
+        clip=spec.clip,
+        ema=spec.ema,
+        skip_nonfinite=spec.skip_nonfinite,
+        hyper=dict(spec.hyper),
+        **more,
+    )

@@ -1,0 +1,97 @@
+"""Compare a record with the state that is to take it. Changes nothing."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
+
+from optgraph.base.errors import OptgraphError, OptgraphWarning, listing
+from optgraph.format import contract
+from optgraph.format.spec import Tensor
+from optgraph.runtime.records.info import Info
+from optgraph.runtime.records.record import Record
+
+
+class LoadReport(NamedTuple):
+    """The names that a load with `strict=False` passed over."""
+
+    #: In the state but not in the record.
+    missing: list[str]
+    #: In the record but not in the state.
+    extra: list[str]
+
+
+def kind_of(name: str) -> str:
+    """The slot of a tensor, or the whole name of a counter."""
+    return contract.split_name(name)[0] if contract.is_tensor(name) else name
+
+
+def mismatches(record: Record, wanted: Mapping[str, Tensor]) -> Iterator[str]:
+    for name, tensor in wanted.items():
+        stored = record.tensors.get(name, tensor)
+        if (stored.dtype, stored.shape) != (tensor.dtype, tensor.shape):
+            yield (
+                f"{name!r} is {stored.dtype} {list(stored.shape)} in the record, "
+                f"but {tensor.dtype} {list(tensor.shape)} here"
+            )
+
+
+def refuse_unless_fitting(
+    record: Record, problems: list[str], report: LoadReport, strict: bool
+) -> None:
+    """One error that lists everything."""
+    lines = list(problems)
+    if strict and report.missing:
+        lines.append(f"the record lacks {listing(report.missing, len(report.missing))}")
+    if strict and report.extra:
+        lines.append(f"there is no place for {listing(report.extra, len(report.extra))}")
+    if lines:
+        remedy = "" if problems else "; strict=False loads the rest"
+        heading = f"{record.label}: does not fit, so nothing was loaded{remedy}"
+        raise OptgraphError("\n  ".join([heading, *lines]))
+
+
+def warn_of_differences(record: Record, differences: list[str]) -> None:
+    if differences:
+        heading = f"{record.label}: was saved with other settings, and the current ones apply"
+        warnings.warn("\n  ".join([heading, *differences]), OptgraphWarning, stacklevel=4)
+
+
+def differing(then: Mapping[str, Any], now: Mapping[str, Any], owner: str = "") -> Iterator[str]:
+    for key in now:
+        if key in then and then[key] != now[key]:
+            yield f"{key}{owner} was {then[key]}, and is {now[key]}"
+
+
+def manifest_differences(then: Info, now: Info) -> Iterator[str]:
+    """Leaves out what the record restores itself, and what its maker could not know."""
+    restored = {(change.group, change.key) for change in then.changes}
+
+    def unchanged(group: str | None, hyper: Mapping[str, float]) -> dict[str, float]:
+        return {key: value for key, value in hyper.items() if (group, key) not in restored}
+
+    def members(info: Info, group: str) -> set[str]:
+        return {name for name, index in info.tensors.items() if info.groups[index].name == group}
+
+    def momenta(info: Info) -> dict[str, float | None]:
+        return {f"the momentum of {name!r}": momentum for name, momentum in info.running.items()}
+
+    if "settings" not in then.omits:
+        keys = ("schedule", "clip", "ema", "skip_nonfinite")
+        yield from differing(vars(then), {key: getattr(now, key) for key in keys})
+    yield from differing(unchanged(None, then.hyper), now.hyper)
+    yield from differing(momenta(then), momenta(now))
+    for group in dict.fromkeys(change.group for change in then.changes if change.group):
+        had, has = members(then, group), members(now, group)
+        if moved := sorted((had ^ has) & then.tensors.keys() & now.tensors.keys()):
+            yield f"changes to the group {group!r} apply, but {listing(moved)} left or joined it"
+    pairs = {(then.tensors[name], new) for name, new in now.tensors.items() if name in then.tensors}
+    for old, new in ((then.groups[old], now.groups[new]) for old, new in sorted(pairs)):
+        owner = f" of the group {new.name!r}"
+        restored_here = old.name if old.name == new.name else ""
+        yield from differing(unchanged(restored_here, old.hyper), new.hyper, owner)
+        if old.rule and new.rule:
+            yield from [f"the rule's graph{owner} has changed"] * (old.rule.graph != new.rule.graph)
+            yield from differing(
+                asdict(replace(old.rule, graph=new.rule.graph)), asdict(new.rule), owner
+            )

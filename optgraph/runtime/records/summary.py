@@ -1,0 +1,39 @@
+"""What a record holds, as plain data."""
+
+import math
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from optgraph.format import contract
+from optgraph.runtime.records.record import open_record, read_arrays
+
+
+def looks_like_record(path: Path) -> bool:
+    """By its suffix, or by a safetensors header: a length, which no text has, and a brace."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(9)
+    except OSError:
+        start = b""
+    return path.suffix == ".safetensors" or start[4:] == b"\0\0\0\0{"
+
+
+def summarize_record(path: Path) -> dict[str, Any]:
+    with open_record(path) as record:
+        record.verify()
+        names = [name for name, t in record.tensors.items() if t.dtype == "int64" and not t.shape]
+        counters = {name: int(count) for name, count in read_arrays(record, names).items()}
+    memory: Counter[str] = Counter()
+    for name, tensor in record.tensors.items():
+        if contract.is_tensor(name):
+            memory[contract.split_name(name)[0]] += tensor.length
+    info = record.info
+    return info.as_json() | {
+        "format": record.format,
+        "tensors": list(info.tensors),
+        "running": list(info.running),
+        "loss": info.loss if info.loss is None or math.isfinite(info.loss) else str(info.loss),
+        "counters": counters,
+        "bytes": dict(memory),
+    }

@@ -1,0 +1,107 @@
+"""The safetensors layout, streamed. Its library wants every tensor's bytes in memory at once."""
+
+import json
+import os
+import struct
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from optgraph.base import dtypes
+from optgraph.base.dtypes import Array
+from optgraph.format.spec import Tensor
+from optgraph.manifest import values
+
+# Small enough to stay in a core's cache between being copied and being hashed.
+PIECE_BYTES = 1 << 18
+_MAX_HEADER_BYTES = 100_000_000
+# With those that only an exported model's buffers have.
+CODES = {name: code for code, name in dtypes.SAFETENSORS.items()} | {
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    "bool": "BOOL",
+    "complex64": "C64",
+}
+
+
+@dataclass(frozen=True)
+class Stored(Tensor):
+    # From the start of the file.
+    offset: int
+
+    @property
+    def length(self) -> int:
+        return self.size * dtypes.itemsize(self.dtype)
+
+
+def in_file_order(tensors: list[Tensor]) -> list[Tensor]:
+    """Widest first, which keeps each of them aligned."""
+    return sorted(tensors, key=lambda tensor: -np.dtype(tensor.dtype).itemsize)
+
+
+def encode_header(tensors: list[Tensor], metadata: Mapping[str, str]) -> bytes:
+    header: dict[str, Any] = {"__metadata__": dict(metadata)}
+    end = 0
+    for tensor in tensors:
+        start, end = end, end + tensor.size * np.dtype(tensor.dtype).itemsize
+        entry = {"dtype": CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
+        header[tensor.name] = entry
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > _MAX_HEADER_BYTES:
+        raise OSError(0, "its names and metadata exceed the 100 MB that safetensors allows")
+    return struct.pack("<Q", len(text)) + text
+
+
+def read_header(descriptor: int) -> tuple[dict[str, Any], dict[str, str], int]:
+    """The entries, the metadata and where the data starts. `ValueError` gives the cause."""
+    size, start = os.fstat(descriptor).st_size, os.pread(descriptor, 9, 0)
+    if len(start) < 9 or start[8:] != b"{":
+        raise ValueError("not a safetensors file, or truncated at its very start")
+    length = struct.unpack("<Q", start[:8])[0]
+    if length > min(size - 8, _MAX_HEADER_BYTES):
+        raise ValueError("truncated or damaged: its header is longer than the file")
+    try:
+        entries = json.loads(os.pread(descriptor, length, 8).decode())
+        metadata = entries.pop("__metadata__", None) or {}
+        if not all(isinstance(value, str) for value in metadata.values()):
+            raise ValueError
+    except (ValueError, AttributeError, RecursionError):
+        raise ValueError("damaged: its header cannot be parsed") from None
+    return entries, metadata, 8 + length
+
+
+def locate(entries: Mapping[str, Any], start: int, file_size: int) -> dict[str, Stored]:
+    """The tensors, which must cover the file exactly. `ValueError` gives the cause."""
+    tensors, end = {}, start
+    try:
+        for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+            dtype = dtypes.SAFETENSORS[entry["dtype"]]
+            tensors[name] = tensor = Stored(name, values.shape(entry["shape"]), dtype, end)
+            if entry["data_offsets"] != [end - start, end - start + tensor.length]:
+                raise ValueError
+            end += tensor.length
+    except (ValueError, LookupError, TypeError):
+        raise ValueError("damaged: its header does not describe its tensors") from None
+    if end != file_size:
+        cause = "truncated" if end > file_size else "damaged"
+        raise ValueError(f"{cause}: it has {file_size:,} bytes and should have {end:,}")
+    return tensors
+
+
+def pieces(array: Array, most_bytes: int = PIECE_BYTES) -> Iterator[Array]:
+    """Small views that cover `array` in row-major order, whatever its strides."""
+    if array.flags.c_contiguous:
+        array = array.reshape(-1)
+    if array.size == 0:
+        return
+    rows = most_bytes // (array.nbytes // len(array))
+    for first in range(0, len(array), max(rows, 1)):
+        yield from [array[first : first + rows]] if rows else pieces(array[first], most_bytes)
+
+
+def raw(piece: Array) -> Array:
+    """The row-major bytes of a piece: a view of them if it is contiguous."""
+    return np.ascontiguousarray(piece).reshape(-1).view(np.uint8)

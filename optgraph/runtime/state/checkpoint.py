@@ -1,0 +1,206 @@
+"""A `TrainState` to and from a record."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from optgraph.base import dtypes
+from optgraph.base.dtypes import Array
+from optgraph.base.signals import uninterrupted
+from optgraph.format import contract
+from optgraph.format.contract import tensor_name
+from optgraph.format.spec import Tensor
+from optgraph.manifest import values
+from optgraph.runtime.records import matching
+from optgraph.runtime.records.info import Change, Info, describe
+from optgraph.runtime.records.matching import LoadReport, kind_of
+from optgraph.runtime.records.precision import ConvertedRecord
+from optgraph.runtime.records.record import Record, read_arrays, require_kind, tensor_of
+from optgraph.runtime.report import History
+from optgraph.runtime.state.core import Core
+
+# Counters with an entry for each tensor, which are matched by the tensors' names.
+_STEPS, _RUNNING = "count/steps", "count/running"
+
+
+def capture(core: Core, params: bool = True) -> tuple[dict[str, Array], Info]:
+    """Views, not copies, of everything that a run needs to go on."""
+    spec = core.spec
+    arrays = {name: x for name, x in core.lasting().items() if params or kind_of(name) != "param"}
+    for index, total in core.gradients.sums().items():
+        arrays[tensor_name("grad", spec.parameters[index].name)] = total
+    for name, replicas in core.statistics.queued().items():
+        arrays[tensor_name("stat", name)] = np.stack(list(map(np.asarray, replicas)))
+    loss, lr = core.history.last()
+    changes = tuple(
+        Change(key, None if group is None else spec.groups[group].name, core.hyper.get(key, group))
+        for key, group in core.hyper.changed
+    )
+    return arrays, describe(
+        spec,
+        omits=() if params else ("param",),
+        changes=changes,
+        micro_batches=core.gradients.micro_batches,
+        loss=loss,
+        lr=lr,
+        metadata=dict(core.metadata),
+    )
+
+
+def restore(
+    core: Core, record: Record, strict: bool = True, params: bool = True, convert: bool = False
+) -> LoadReport:
+    require_kind(record, "state")
+    record = ConvertedRecord(record, core.spec) if convert else record
+    core.swap.refuse("load")
+    core.anchor.check()
+    load = _Load(core, record, params)
+    if not convert and load.differs_in_precision(strict):
+        load.problems.append("its precision differs; convert=True rounds or widens it")
+    matching.refuse_unless_fitting(record, load.problems, load.report, strict)
+    record.verify()
+    differences = matching.manifest_differences(record.info, describe(core.spec))
+    matching.warn_of_differences(record, list(differences))
+    load.commit()
+    return load.report
+
+
+class _Load:
+    def __init__(self, core: Core, record: Record, params: bool) -> None:
+        self.core, self.record, self.spec, self.info = core, record, core.spec, record.info
+        spec, info, stored = self.spec, self.info, record.tensors
+        left_out = {*info.omits, *(() if params else ("param",))}
+
+        needed = {tensor.name: tensor for tensor in contract.state_tensors(spec)}
+        needed |= {name: tensor_of(name, zeros) for name, zeros in contract.counters(spec).items()}
+        for name, entries in ((_STEPS, info.tensors), (_RUNNING, info.running)):
+            if name in needed:
+                needed[name] = replace(needed[name], shape=(len(entries),))
+        self.wanted = {name: t for name, t in needed.items() if kind_of(name) not in left_out}
+        self.sums = {
+            name: index
+            for index, p in enumerate(spec.parameters)
+            if p.grad_dtype and (name := tensor_name("grad", p.name)) in stored
+        }
+        self.stats = {
+            name: r for r in spec.running if (name := tensor_name("stat", r.name)) in stored
+        }
+        self.wanted |= self._in_flight()
+        # Other libraries keep no moments for a parameter until its first gradient.
+        self.unstarted = [
+            tensor_name(slot, p.name)
+            for p in spec.parameters
+            if "unstarted" in info.omits and p.name in info.tensors
+            for slot in self._moments(p.group)
+            if tensor_name("m", p.name) not in stored
+        ]
+
+        self.problems = list(matching.mismatches(record, self.wanted))
+        kinds = {kind.removesuffix("w") for kind in (info.optimizer, spec.optimizer) if kind}
+        if len(kinds) > 1:
+            self.problems.append(f"the optimizer was {info.optimizer}, and is {spec.optimizer}")
+        if not set(info.tensors.values()) <= set(range(len(info.groups))):
+            self.problems.append("its groups are incomplete")
+        if info.micro_batches < bool(self.sums):
+            self.problems.append("its count of micro-batches is wrong")
+        absent = self.wanted.keys() - stored.keys() - set(self.unstarted)
+        self.report = LoadReport(
+            [name for name in self.wanted if name in absent],
+            [name for name in stored if name not in self.wanted and kind_of(name) not in left_out],
+        )
+        self.changes = self._changes()
+
+    def differs_in_precision(self, strict: bool) -> bool:
+        stored, (missing, extra) = self.record.tensors, self.report
+        if any(stored.get(name, x).dtype != x.dtype for name, x in self.wanted.items()):
+            return True
+        return strict and {*map(kind_of, missing), *map(kind_of, extra)} == {"master"}
+
+    def _moments(self, group: int) -> tuple[str, ...]:
+        rule = self.spec.groups[group].rule
+        return rule.slots if rule else ()
+
+    def _in_flight(self) -> dict[str, Tensor]:
+        """The shapes of gradients part-way through accumulation, and of queued statistics."""
+        tensors = {}
+        for name, index in self.sums.items():
+            parameter = self.spec.parameters[index]
+            dtype = dtypes.arithmetic_type(parameter.grad_dtype or parameter.dtype)
+            tensors[name] = Tensor(name, parameter.shape, dtype)
+        for name, running in self.stats.items():
+            replicas = self.record.tensors[name].shape[:1] or (1,)
+            tensors[name] = Tensor(name, (*replicas, *running.shape), running.dtype)
+        return tensors
+
+    def _changes(self) -> dict[tuple[str, int | None], float]:
+        places: dict[str | None, tuple[int | None, dict[str, float]]] = {
+            group.name: (index, group.hyper) for index, group in enumerate(self.spec.groups)
+        }
+        places[None] = (None, self.spec.hyper)
+        changes = {}
+        for change in self.info.changes:
+            index, known = places.get(change.group, (None, {}))
+            if change.key in known:
+                changes[change.key, index] = self.core.hyper.checked(
+                    change.key, change.value, index
+                )
+            else:
+                self.report.extra.append(
+                    "/".join(filter(None, ("hyper", change.key, change.group)))
+                )
+        shared = {key: value for (key, group), value in changes.items() if group is None}
+        if problem := values.conflict(self.spec.hyper | shared, self.spec.ema):
+            self.problems.append(f"with its changed hyperparameters, {problem}")
+        return changes
+
+    def commit(self) -> None:
+        core, record, arrays = self.core, self.record, self.core.arrays
+        present = [name for name in self.wanted if name in record.tensors]
+        small = read_arrays(record, (n for n in present if n in (_STEPS, _RUNNING, *self.stats)))
+        sums = core.gradients.reserve(list(self.sums.values()))
+        targets = {name: arrays[name] for name in present if name in arrays and name not in small}
+        targets |= zip(self.sums, sums, strict=True)
+        had_average = bool(arrays.get("count/ema", 0))
+
+        with uninterrupted():
+            core.half_loaded = True
+            core.anchor.mark_written()
+            record.read_into(targets)
+            for name in self.unstarted:
+                arrays[name][...] = 0
+            self._set_counters(small, {*targets, *self.unstarted})
+            self._fill_gaps(set(targets), had_average)
+            core.gradients.resume(list(self.sums.values()), self.info.micro_batches)
+            core.statistics.requeue({r.name: small[name] for name, r in self.stats.items()})
+            if "settings" not in self.info.omits:
+                core.hyper.reset(self.changes)
+                core.history = History(self.spec.default_group, self.info.loss, self.info.lr)
+                core.metadata = dict(self.info.metadata)
+            core.half_loaded = False
+
+    def _set_counters(self, small: dict[str, Array], loaded: set[str]) -> None:
+        """A counter goes with the moments that it counts."""
+        steps = dict(zip(self.info.tensors, small.get(_STEPS, ()), strict=False))
+        for index, p in enumerate(self.spec.parameters):
+            moments = {
+                tensor_name(slot, p.name) for slot in self._moments(p.group) if slot != "vmax"
+            }
+            if p.name in steps and moments <= loaded:
+                self.core.arrays[_STEPS][index] = steps[p.name]
+        updates = dict(zip(self.info.running, small.get(_RUNNING, ()), strict=False))
+        for index, running in enumerate(self.spec.running):
+            if running.name in updates and tensor_name("running", running.name) in loaded:
+                self.core.arrays[_RUNNING][index] = updates[running.name]
+
+    def _fill_gaps(self, loaded: set[str], had_average: bool) -> None:
+        """State that the record lacks must not be left contradicting what it gave."""
+        arrays = self.core.arrays
+        now_has_average = "count/ema" in loaded and bool(arrays["count/ema"])
+        for name in loaded:
+            kind, owner = contract.split_name(name)
+            master = tensor_name("master", owner)
+            if kind in ("param", "running") and master in arrays and master not in loaded:
+                arrays[master][...] = arrays[name]
+        for parameter in self.spec.parameters if now_has_average and not had_average else ():
+            if (ema := tensor_name("ema", parameter.name)) not in loaded:
+                arrays[ema][...] = arrays[tensor_name("param", parameter.name)]

@@ -1,0 +1,169 @@
+"""Find each step's gradients in memory, and sum those that a kernel cannot read where they are."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from optgraph.base import dtypes
+from optgraph.base.dtypes import Array
+from optgraph.base.errors import OptgraphError
+from optgraph.base.names import require_mapping, unknown
+from optgraph.format import contract
+from optgraph.format.spec import Spec, Tensor
+from optgraph.runtime.arrays.devices import Device
+from optgraph.runtime.arrays.layout import axis_order, is_dense, same_view
+from optgraph.runtime.arrays.locator import Locator
+from optgraph.runtime.arrays.views import checked_array, view_like
+
+
+@dataclass
+class Found:
+    """One call's gradients, all checked."""
+
+    # Where each lies, if it can be read in place; else 0.
+    addresses: Array
+    # The others, by parameter: strided ones, several for one tensor, views of the state.
+    scattered: dict[int, list[Array]]
+    # Whatever keeps those addresses valid.
+    owners: list[object]
+
+
+class Gradients:
+    def __init__(
+        self, spec: Spec, arrays: Mapping[str, Array], device: Device, target: str | None
+    ) -> None:
+        self._spec, self._device = spec, device
+        self._parameters = [p for p in spec.parameters if p.grad_dtype]
+        self._dtypes = [p.grad_dtype for p in spec.parameters if p.grad_dtype]
+        self._views = [arrays[contract.tensor_name("param", p.name)] for p in self._parameters]
+        self._orders = [axis_order(view) for view in self._views]
+        self._indices = {p.name: index for index, p in enumerate(self._parameters)}
+        self._indices |= {n: self._indices[o] for n, o in spec.ties.items() if o in self._indices}
+        frozen = {tensor.name for tensor in spec.frozen}
+        self._ignored = frozen | {name for name, owner in spec.ties.items() if owner in frozen}
+        self._narrow = np.array([dtypes.is_narrow(dtype) for dtype in self._dtypes], np.bool_)
+
+        # A gradient that is part of the state would change while the step reads it.
+        written = (arrays[tensor.name] for tensor in contract.state_tensors(spec))
+        spans = sorted((a.ctypes.data, a.ctypes.data + a.nbytes) for a in written if a.size)
+        self._spans = np.array(spans, np.int64).reshape(-1, 2)
+        names = (parameter.name for parameter in self._parameters)
+        expected = list(zip(names, self._views, self._dtypes, strict=True))
+        self._locator = Locator(target, expected, self._spans)
+
+        # Made when first needed, and kept, so that later steps allocate nothing.
+        self._buffers: dict[int, Array] = {}
+        self._buffer_addresses = np.zeros(len(self._parameters), np.int64)
+        # Which buffers hold a sum for the coming step.
+        self.pending = np.zeros(len(self._parameters), np.bool_)
+        self._any_pending = False
+        self.micro_batches = 0
+
+    def find(self, grads: Mapping[str, Any], accumulating: bool) -> Found:
+        """Check the gradients and make room for them, so that nothing fails after this."""
+        given = grads.copy() if type(grads) is dict else dict(require_mapping(grads, "grads"))
+        settled = self._locator.locate(given)
+        found = Found(self._locator.addresses, {}, [given])
+        if settled < len(given):
+            self._find_others(given, found)
+        if accumulating or found.scattered:
+            in_place = np.flatnonzero(found.addresses).tolist() if accumulating else []
+            self.reserve([*in_place, *found.scattered])
+        return found
+
+    def keep_out_of(self, spans: Array) -> None:
+        """The sorted (start, end) of the state's tensors that are not empty, once they move."""
+        self._spans[...] = spans
+
+    def reserve(self, indices: list[int]) -> list[Array]:
+        if missing := [index for index in indices if index not in self._buffers]:
+            tensors = [
+                Tensor("", self._parameters[i].shape, dtypes.arithmetic_type(self._dtypes[i]))
+                for i in missing
+            ]
+            made = self._device.allocate(tensors, [self._orders[index] for index in missing])
+            self._buffers.update(zip(missing, made, strict=True))
+            self._buffer_addresses[missing] = [buffer.ctypes.data for buffer in made]
+        return [self._buffers[index] for index in indices]
+
+    def sums(self) -> dict[int, Array]:
+        return {index: self._buffers[index] for index in np.flatnonzero(self.pending).tolist()}
+
+    def resume(self, indices: list[int], micro_batches: int) -> None:
+        """Go on accumulating from what these parameters' buffers now hold."""
+        self.pending[:] = False
+        self.pending[indices] = self._any_pending = True
+        self.micro_batches = micro_batches
+
+    def accumulate(self, found: Found) -> None:
+        for index in np.flatnonzero(found.addresses).tolist():
+            self.add(index, self._in_place(index, found))
+        self._add_scattered(found)
+        self.micro_batches += 1
+
+    def add(self, index: int, gradient: Array) -> None:
+        self._device.write(self._buffers[index], gradient, add=bool(self.pending[index]))
+        self.pending[index] = self._any_pending = True
+
+    def take(self, found: Found | None) -> tuple[Array, Array, int]:
+        """The step's addresses, which of them are widened sums, and its count of micro-batches."""
+        if found is not None and not self.micro_batches:
+            if not found.scattered:
+                return found.addresses, self.pending, 1
+            self._add_scattered(found)
+            addresses = found.addresses
+        else:
+            if found is not None:
+                self.accumulate(found)
+            addresses = np.zeros_like(self._buffer_addresses)
+        addresses = np.where(self.pending, self._buffer_addresses, addresses)
+        return addresses, self.pending & self._narrow, max(self.micro_batches, 1)
+
+    def clear(self) -> None:
+        if self._any_pending:
+            self.pending[:] = self._any_pending = False
+        self.micro_batches = 0
+
+    def _find_others(self, given: dict[Any, Any], found: Found) -> None:
+        located = found.addresses.tolist()
+        views: dict[int, list[Array]] = {}
+        for name, value in given.items():
+            index = self._indices.get(name)
+            if index is None and name not in self._ignored:
+                if not self._spec.optimizer:
+                    raise OptgraphError(f"a gradient for {name!r}, but there is no optimizer")
+                raise unknown("parameter", name, self._indices)
+            if index is None or value is None:
+                continue
+            parameter = self._parameters[index]
+            if located[index] and name == parameter.name:
+                continue
+            what = f"the gradient of {name!r}"
+            view = checked_array(value, what, parameter.shape, self._dtypes[index], self._device)
+            parts = views.setdefault(
+                index, [self._in_place(index, found)] if located[index] else []
+            )
+            if not any(same_view(view, other) for other in parts):
+                parts.append(view)
+        for index, parts in views.items():
+            if len(parts) == 1 and self._is_readable_in_place(index, parts[0]):
+                found.addresses[index] = parts[0].ctypes.data
+                found.owners.append(parts[0])
+            else:
+                found.addresses[index], found.scattered[index] = 0, parts
+
+    def _is_readable_in_place(self, index: int, view: Array) -> bool:
+        start = view.ctypes.data
+        before = np.searchsorted(self._spans[:, 0], start + view.nbytes)
+        in_state = before > 0 and self._spans[before - 1, 1] > start
+        return is_dense(view, self._orders[index]) and not in_state
+
+    def _in_place(self, index: int, found: Found) -> Array:
+        return view_like(self._views[index], int(found.addresses[index]), self._dtypes[index])
+
+    def _add_scattered(self, found: Found) -> None:
+        for index, parts in found.scattered.items():
+            for part in parts:
+                self.add(index, part)

@@ -1,0 +1,52 @@
+"""Hyperparameters that can be changed while training, with no recompiling."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from optgraph.base.dtypes import Array
+from optgraph.base.errors import OptgraphError
+from optgraph.base.signals import uninterrupted
+from optgraph.format import contract
+from optgraph.format.spec import Spec
+from optgraph.manifest import values
+
+
+class Hyperparameters:
+    """The `hyper/` inputs of a state, and which entries of them the user has set."""
+
+    def __init__(self, spec: Spec, arrays: Mapping[str, Array]) -> None:
+        self.spec, self._arrays = spec, arrays
+        # A key and its group's index or None, in the order in which they were first set.
+        self.changed: dict[tuple[str, int | None], float] = {}
+
+    def get(self, key: str, group: int | None = None) -> float:
+        return float(self._arrays[f"hyper/{key}"][() if group is None else group])
+
+    def set(self, settings: Mapping[str, Any], group: int | None = None) -> None:
+        checked = {key: self.checked(key, value, group) for key, value in settings.items()}
+        if group is None:
+            current = {key: self.get(key) for key in self.spec.hyper}
+            if problem := values.conflict(current | checked, self.spec.ema):
+                raise OptgraphError(problem)
+        with uninterrupted():
+            self._change({(key, group): value for key, value in checked.items()})
+
+    def reset(self, changes: Mapping[tuple[str, int | None], float]) -> None:
+        """The manifest's values, but for `changes`."""
+        for name, default in contract.options(self.spec).items():
+            self._arrays[name][...] = default
+        self.changed = {}
+        self._change(changes)
+
+    def _change(self, changes: Mapping[tuple[str, int | None], float]) -> None:
+        self.changed |= changes
+        for (key, group), value in changes.items():
+            self._arrays[f"hyper/{key}"][() if group is None else group] = value
+
+    def checked(self, key: str, value: Any, group: int | None) -> float:
+        try:
+            is_users = self.spec.optimizer == "custom" and group is not None and key != "lr"
+            return values.number(value) if is_users else values.RANGES[key](value)
+        except ValueError as error:
+            owner = "" if group is None else f" of the group {self.spec.groups[group].name!r}"
+            raise OptgraphError(f"{key}{owner}: {error}") from None

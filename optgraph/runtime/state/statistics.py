@@ -1,0 +1,91 @@
+"""The statistics that a step blends into its running states."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from optgraph.base.dtypes import Array
+from optgraph.base.names import require_mapping, unknown
+from optgraph.format import contract
+from optgraph.format.spec import Running, Tensor
+from optgraph.runtime.arrays import layout
+from optgraph.runtime.arrays.devices import CPU, Device, device_of
+from optgraph.runtime.arrays.layout import axis_order
+from optgraph.runtime.arrays.views import checked_array
+
+
+def _content(array: Array) -> bytes:
+    return array.tobytes()
+
+
+class Statistics:
+    def __init__(
+        self, running: tuple[Running, ...], arrays: Mapping[str, Array], device: Device
+    ) -> None:
+        self._device = device
+        self._specs = {spec.name: spec for spec in running}
+        views = {name: arrays[contract.tensor_name("running", name)] for name in self._specs}
+        self._orders = {name: axis_order(view) for name, view in views.items()}
+        self._queued: dict[str, list[Array]] = {}
+        # Kept from step to step, so that their addresses stay the same.
+        self._stacks: dict[str, Array] = {}
+
+    def put(self, name: str, stat: Any) -> None:
+        self._queued.setdefault(name, []).append(self._checked(name, stat).copy())
+
+    def queued(self) -> dict[str, list[Array]]:
+        return self._queued
+
+    def requeue(self, stacked: Mapping[str, Array]) -> None:
+        self._queued = {name: list(map(np.array, x)) for name, x in stacked.items() if len(x)}
+
+    def check(self, stats: Mapping[str, Any]) -> dict[str, list[Array]]:
+        checked = {}
+        for name, given in require_mapping(stats, "stats").items():
+            if name not in self._specs:
+                raise unknown("running state", name, self._specs)
+            replicas = given if isinstance(given, list | tuple) else [given]
+            checked[name] = [self._checked(name, x) for x in replicas if x is not None]
+        return checked
+
+    def take(self, given: Mapping[str, list[Array]]) -> dict[str, Array]:
+        """What was given and what was queued, stacked, by the name of the graph's input."""
+        queued, self._queued = self._queued, {}
+        stacked = {}
+        for name in given.keys() | queued.keys():
+            # By content, so that the sum does not depend on which thread came first.
+            waiting = queued.get(name, [])
+            replicas = [
+                *given.get(name, ()),
+                *(sorted(waiting, key=_content) if waiting[1:] else waiting),
+            ]
+            if len(replicas) == 1 and self._is_readable_in_place(name, only := replicas[0]):
+                alone = layout.view(
+                    only.ctypes.data, (1, *only.shape), (0, *only.strides), only.dtype, only
+                )
+                stacked[contract.tensor_name("stat", name)] = self._device.wrap(alone)
+            elif replicas:
+                rows = stacked[contract.tensor_name("stat", name)] = self._stack(
+                    name, len(replicas)
+                )
+                for row, replica in enumerate(replicas):
+                    rows[row] = replica
+        return stacked
+
+    def _is_readable_in_place(self, name: str, stat: Array) -> bool:
+        """On a GPU, where a copy would be a launch."""
+        is_there = device_of(stat) is self._device is not CPU
+        return is_there and layout.is_dense(stat, self._orders[name])
+
+    def _stack(self, name: str, count: int) -> Array:
+        if name not in self._stacks or len(self._stacks[name]) < count:
+            spec = self._specs[name]
+            tensor = Tensor(name, (count, *spec.shape), spec.dtype)
+            order = layout.with_rows(self._orders[name], len(tensor.shape))
+            (self._stacks[name],) = self._device.allocate([tensor], [order])
+        return self._stacks[name][:count]
+
+    def _checked(self, name: str, stat: Any) -> Array:
+        spec = self._specs[name]
+        return checked_array(stat, f"the statistic of {name!r}", spec.shape, spec.dtype)
