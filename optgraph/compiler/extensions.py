@@ -1,0 +1,17 @@
+"""The modules outside optgraph that have registered an optimizer or a codec.
+
+Importing such a module registers it, so another process needs only these names.
+"""
+
+_modules: dict[str, None] = {}
+
+
+def note(record: object) -> None:
+    """Remember the module that defines a registered record's class."""
+    module = type(record).__module__
+    if module.partition(".")[0] != "optgraph":
+        _modules[module] = None
+
+
+def modules() -> tuple[str, ...]:
+    return tuple(_modules)
