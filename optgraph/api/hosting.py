@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from optgraph.api.loading import compile_spec
 from optgraph.api.program import Program
+from optgraph.format.contract import owner_of, with_owner
 from optgraph.format.folder import spec_as_json
 from optgraph.format.plan import Call, Plan
 from optgraph.format.spec import DEFAULT_GROUP, Group, Spec
@@ -76,8 +77,7 @@ def _anonymous(spec: Spec) -> Spec:
 
 def _renamed(plan: Plan, names: Mapping[str, str]) -> Plan:
     def tensor(name: str) -> str:
-        slot, _, place = name.rpartition("/")
-        return f"{slot}/{names[place]}"
+        return with_owner(name, names[owner_of(name)])
 
     def calls(old: tuple[Call, ...]) -> tuple[Call, ...]:
         return tuple(Call(c.kernel, tuple(map(tensor, c.tensors)), c.scalars) for c in old)

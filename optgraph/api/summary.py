@@ -8,7 +8,7 @@ from typing import Any
 from optgraph.api.program import Program
 from optgraph.base import dtypes
 from optgraph.format import contract
-from optgraph.format.spec import CUSTOM_SLOT
+from optgraph.format.contract import CUSTOM_SLOT, owner_of, slot_of
 
 
 def summarize(program: Program) -> dict[str, Any]:
@@ -23,7 +23,7 @@ def summarize(program: Program) -> dict[str, Any]:
             kernel.kind == "sweep"
         )
         width = sum(dtypes.itemsize(x.dtype) * (x.length or 1) for x in (*operands, *written))
-        slots = [contract.split_name(name)[0] for name in call.tensors]
+        slots = [slot_of(name) for name in call.tensors]
         entry = kernels.setdefault(
             kernel.name,
             {
@@ -35,11 +35,11 @@ def summarize(program: Program) -> dict[str, Any]:
             },
         )
         entry["tensors"] += 1
-        entry["bytes_moved"] += width * sizes[contract.split_name(call.tensors[0])[1]]
+        entry["bytes_moved"] += width * sizes[owner_of(call.tensors[0])]
 
     memory: Counter[str] = Counter()
     for tensor in contract.state_tensors(spec):
-        memory[contract.split_name(tensor.name)[0]] += tensor.size * dtypes.itemsize(tensor.dtype)
+        memory[slot_of(tensor.name)] += tensor.size * dtypes.itemsize(tensor.dtype)
     members: list[list[str]] = [[] for _ in spec.groups]
     for parameter in spec.parameters:
         members[parameter.group].append(parameter.name)

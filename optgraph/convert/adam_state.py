@@ -10,7 +10,7 @@ from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, OptgraphWarning, listing, suggestion
 from optgraph.format import contract
-from optgraph.format.contract import tensor_name
+from optgraph.format.contract import Count, tensor_name
 from optgraph.format.spec import Group, Parameter, Spec
 from optgraph.runtime.records.info import Info
 from optgraph.runtime.records.record import write_record
@@ -18,7 +18,7 @@ from optgraph.runtime.records.record import write_record
 # What only optgraph keeps. A load leaves these as they are, unless the file had them.
 _NOT_IN_FOREIGN_FILES = (
     *("param", "master", "ema", "running", "settings", "unstarted"),
-    *("count/skipped", "count/ema", "count/running"),
+    *(Count.SKIPPED, Count.EMA, Count.RUNNING),
 )
 
 
@@ -160,9 +160,9 @@ def write_as_record(state: AdamState, path: Path) -> None:
     whole["param"] = {name: state.weights[name] for name in tensors if name in state.weights}
     arrays |= {tensor_name(slot, n): x for slot, kept in whole.items() for n, x in kept.items()}
     steps = np.array([moments.steps for moments in tensors.values()], np.int64)
-    applied = max(int(steps.max(initial=0)), state.counters.get("count/applied", 0))
-    counters = state.counters | {"count/applied": applied}
-    arrays |= {"count/steps": steps} | {n: np.array(x, np.int64) for n, x in counters.items()}
+    applied = max(int(steps.max(initial=0)), state.counters.get(Count.APPLIED, 0))
+    counters = state.counters | {Count.APPLIED: applied}
+    arrays |= {Count.STEPS: steps} | {n: np.array(x, np.int64) for n, x in counters.items()}
     loaded = {*counters, *(slot for slot, kept in whole.items() if kept)} - set(state.unwanted)
     info = Info(
         "state",

@@ -13,6 +13,7 @@ from optgraph.convert.adam_state import AdamState, fit_to_manifest, widened, wri
 from optgraph.embed import checkpoint as checkpoints
 from optgraph.embed.state import embedded_info
 from optgraph.format import contract
+from optgraph.format.contract import GIVEN, role_of
 from optgraph.format.spec import Spec
 from optgraph.manifest import patterns
 from optgraph.runtime.records import matching
@@ -70,7 +71,7 @@ def _to_precision(source: Path, output: Path, spec: Spec) -> None:
         wanted = {tensor.name: tensor for tensor in contract.state_tensors(spec)}
         problems = list(matching.mismatches(record, wanted))
         held = (name for name in record.tensors if contract.is_tensor(name))
-        if extra := [x for x in held if x not in wanted and not x.startswith(("grad/", "stat/"))]:
+        if extra := [x for x in held if x not in wanted and role_of(x) not in GIVEN]:
             problems.append(f"there is no place for {listing(extra)}")
         if problems:
             raise OptgraphError("\n  ".join([f"{source}: does not fit the manifest", *problems]))

@@ -21,7 +21,7 @@ from optgraph.embed.state import (
     embedded_state,
 )
 from optgraph.format import contract
-from optgraph.format.contract import split_name, tensor_name
+from optgraph.format.contract import Count, Hyper, Role, role_of, slot_of, tensor_name
 from optgraph.format.spec import DEFAULT_GROUP, Group
 from optgraph.runtime.records import matching
 from optgraph.runtime.records.info import Change, Info
@@ -44,19 +44,19 @@ def stock_state(checkpoint: Checkpoint, source: Path) -> AdamState:
 
 def write_embedded_as_record(checkpoint: Checkpoint, info: Info, output: Path) -> None:
     state = embedded_state(checkpoint)
-    arrays = {name: x for name, x in state.items() if not name.startswith("hyper/")}
-    arrays |= {tensor_name("param", name): checkpoint.trainable[name] for name in info.tensors}
+    arrays = {name: x for name, x in state.items() if role_of(name) is not Role.HYPER}
+    arrays |= {Role.PARAM.of(name): checkpoint.trainable[name] for name in info.tensors}
     places: list[tuple[str | None, dict[str, float], int]] = [(None, info.hyper, 0)]
     places += [(group.name, group.hyper, index) for index, group in enumerate(info.groups)]
     changes = tuple(
         Change(key, owner, now)
         for owner, hyper, index in places
         for key, then in hyper.items()
-        if (now := float(state[f"hyper/{key}"].flat[index])) != then
+        if (now := float(state[Role.HYPER.of(key)].flat[index])) != then
     )
-    rate = float(state["hyper/lr_factor"] * state["hyper/lr"][-1])
-    metadata = {FIXED_RATE: repr(rate)} if state["hyper/lr_factor"] >= 0 else {}
-    omits = ("running", "count/running")
+    rate = float(state[Hyper.LR_FACTOR] * state[Role.HYPER.of("lr")][-1])
+    metadata = {FIXED_RATE: repr(rate)} if state[Hyper.LR_FACTOR] >= 0 else {}
+    omits = ("running", Count.RUNNING)
     write_record(output, arrays, replace(info, changes=changes, omits=omits, metadata=metadata))
 
 
@@ -68,14 +68,12 @@ def to_checkpoint(record: Record, template: Checkpoint | None) -> Checkpoint:
     record.verify()
     arrays = read_arrays(record, record.tensors)
     weights = {
-        name: arrays[key] for name in record.info.tensors if (key := f"param/{name}") in arrays
+        name: arrays[key] for name in record.info.tensors if (key := Role.PARAM.of(name)) in arrays
     }
     if template is None and len(weights) < len(record.info.tensors):
         raise OptgraphError(f"{record.label}: holds no parameters; give them with --checkpoint")
     template = template or Checkpoint(weights)
-    running = {
-        n: arrays[key] for n in template.frozen if (key := tensor_name("running", n)) in arrays
-    }
+    running = {n: arrays[key] for n in template.frozen if (key := Role.RUNNING.of(n)) in arrays}
     if absent := [name for name in record.info.tensors if name not in template.trainable]:
         raise OptgraphError(f"the checkpoint does not train {listing(absent)}")
     filled = replace(
@@ -100,10 +98,10 @@ def _filled(old: dict[str, Array], new: dict[str, Array]) -> dict[str, Array]:
 
 
 def _stock(record: Record, arrays: dict[str, Array], template: Checkpoint) -> StockState:
-    info, slots = record.info, {split_name(name)[0] for name in arrays if contract.is_tensor(name)}
+    info, slots = record.info, {slot_of(name) for name in arrays if contract.is_tensor(name)}
     if beyond := sorted(slots - {"param", "running", "ema", *MOMENTS}):
         raise OptgraphError(f"{record.label}: the stock optimizer has no {listing(beyond)}")
-    steps = set(arrays["count/steps"].tolist()) if "count/steps" in arrays else set()
+    steps = set(arrays[Count.STEPS].tolist()) if Count.STEPS in arrays else set()
     if not slots >= MOMENTS.keys() or len(steps) != 1:
         raise OptgraphError(
             f"{record.label}: the stock optimizer needs Adam's state at one step count"
@@ -125,24 +123,24 @@ def _embedded(
     record: Record, arrays: dict[str, Array], template: Checkpoint, info: Info
 ) -> dict[str, Array]:
     state = {name: array.copy() for name, array in embedded_state(template).items()}
-    wanted = [name for name in state if not name.startswith("hyper/")]
-    omitted = {name for name in wanted if {name, split_name(name)[0]} & set(record.info.omits)}
+    wanted = [name for name in state if role_of(name) is not Role.HYPER]
+    omitted = {name for name in wanted if {name, slot_of(name)} & set(record.info.omits)}
     if absent := [name for name in wanted if name not in arrays and name not in omitted]:
         raise OptgraphError(f"{record.label}: lacks {listing(absent)}")
     state |= {name: arrays[name] for name in wanted if name in arrays}
-    steps = dict(zip(record.info.tensors, arrays["count/steps"], strict=True))
-    state["count/steps"] = np.array([steps[name] for name in info.tensors])
+    steps = dict(zip(record.info.tensors, arrays[Count.STEPS], strict=True))
+    state[Count.STEPS] = np.array([steps[name] for name in info.tensors])
     groups = {None: 0} | {group.name: index for index, group in enumerate(info.groups)}
     for change in record.info.changes:
-        if change.group not in groups or f"hyper/{change.key}" not in state:
+        if change.group not in groups or Role.HYPER.of(change.key) not in state:
             raise OptgraphError(f"{record.label}: the checkpoint has no place for its {change.key}")
-        state[f"hyper/{change.key}"].flat[groups[change.group]] = change.value
-    rate, base = record.info.metadata.get(FIXED_RATE), state["hyper/lr"][-1]
-    state["hyper/lr_factor"][...] = (
+        state[Role.HYPER.of(change.key)].flat[groups[change.group]] = change.value
+    rate, base = record.info.metadata.get(FIXED_RATE), state[Role.HYPER.of("lr")][-1]
+    state[Hyper.LR_FACTOR][...] = (
         contract.FOLLOW_SCHEDULE if rate is None else float(rate) / (base or 1)
     )
     matching.warn_of_differences(record, list(matching.manifest_differences(record.info, info)))
     for name in wanted:
-        if name.startswith("count/") and template.frozen[PREFIX + name].dtype == np.float32:
+        if role_of(name) is Role.COUNT and template.frozen[PREFIX + name].dtype == np.float32:
             state[name] = as_limbs(state[name])
     return as_stored(state) | {BATCHES: np.zeros(1, np.float32)}

@@ -12,6 +12,7 @@ from optgraph.base.errors import OptgraphError, listing
 from optgraph.convert.adam_state import warn
 from optgraph.convert.torch_state import AVERAGED, COPIES, COUNTERS, SHARED
 from optgraph.format import contract
+from optgraph.format.contract import Count, slot_of
 from optgraph.format.spec import DEFAULT_GROUP, Group, Spec
 from optgraph.manifest.torch_names import ADAM_KEYS, match_names, switches_of
 from optgraph.runtime.records.info import Info
@@ -30,7 +31,7 @@ def to_state_dict(record: Record, spec: Spec | None) -> dict[str, Any]:
         raise OptgraphError(f"{record.label}: holds micro-batches, which torch's file cannot")
     order = _model_order(record, spec)
     record.verify()
-    slots = {name: contract.split_name(name)[0] for name in record.tensors}
+    slots = {name: slot_of(name) for name in record.tensors}
     wanted = [name for name, slot in slots.items() if slot in (*_KEYS, "count")]
     arrays = {
         name: x.astype(np.float32) if dtypes.is_narrow(x.dtype.name) else x
@@ -41,9 +42,9 @@ def to_state_dict(record: Record, spec: Spec | None) -> dict[str, Any]:
 
     changes = {(change.group, change.key): change.value for change in info.changes}
     shared = {key: np.array(changes.get((None, key), x)) for key, x in info.hyper.items()}
-    done = int(arrays["count/applied"])
+    done = int(arrays[Count.APPLIED])
     factor = schedule_factor(info.schedule, done, shared)
-    steps = dict(zip(info.tensors, arrays["count/steps"].tolist(), strict=True))
+    steps = dict(zip(info.tensors, arrays[Count.STEPS].tolist(), strict=True))
     state: dict[int, dict[str, Any]] = {}
     groups: list[dict[str, Any]] = []
     numbers = iter(range(len(steps)))
@@ -68,11 +69,7 @@ def to_state_dict(record: Record, spec: Spec | None) -> dict[str, Any]:
             own = {key: arrays[x] for key, x in keys.items() if x in arrays}
             if steps[name] or (own.keys() & COPIES and ADAM_KEYS["m"] in own):
                 state[number] = {"step": np.array(steps[name], np.float32)} | own
-    if (
-        "count/ema" in arrays
-        or arrays.get("count/skipped")
-        or done != max(steps.values(), default=0)
-    ):
+    if Count.EMA in arrays or arrays.get(Count.SKIPPED) or done != max(steps.values(), default=0):
         groups[0][SHARED] = _shared_state(info, arrays, shared, state)
     return {"state": state, "param_groups": groups}
 
@@ -83,7 +80,7 @@ def _shared_state(
     """What optgraph's own optimizers keep for no parameter. torch's pass it through."""
     in_state = {id(own["ema"]) for own in state.values() if "ema" in own}
     shared: dict[str, Any] = {name: arrays[name] for name in COUNTERS if name in arrays}
-    shared |= {n: x for n, x in arrays.items() if n.startswith("ema/") and id(x) not in in_state}
+    shared |= {n: x for n, x in arrays.items() if slot_of(n) == "ema" and id(x) not in in_state}
     if "ema_decay" in hyper:
         shared["ema_decay"] = float(hyper["ema_decay"])
     if info.ema not in (None, "constant"):

@@ -14,7 +14,7 @@ from optgraph.base.errors import OptgraphError, brief, listing
 from optgraph.convert import torch_naming
 from optgraph.convert.adam_state import AdamState, Moments, warn
 from optgraph.convert.unpickling import Unread
-from optgraph.format.contract import split_name
+from optgraph.format.contract import Count, is_tensor, owner_of, slot_of, tensor_name
 from optgraph.format.spec import Group, Rule, Spec
 from optgraph.manifest import values
 from optgraph.manifest.torch_names import ADAM_KEYS
@@ -23,7 +23,7 @@ from optgraph.verify.reference import schedule_factor
 # What optgraph's own optimizers add: to a parameter's state, to the first group, and in that.
 COPIES = ("master", "ema")
 SHARED = "optgraph"
-COUNTERS = ("count/applied", "count/skipped", "count/ema")
+COUNTERS = (Count.APPLIED, Count.SKIPPED, Count.EMA)
 AVERAGED = "averaged"
 
 
@@ -173,30 +173,30 @@ def _with_shared(
 ) -> AdamState:
     """Add what one of optgraph's optimizers keeps for no parameter."""
     counters = {n: int(_number(shared, n, check=values.COUNT)) for n in COUNTERS if n in shared}
-    saved = [split_name(key)[1] for key in shared if key.startswith("ema/")]
+    saved = [owner_of(key) for key in shared if is_tensor(key) and slot_of(key) == "ema"]
     names = torch_naming.buffer_names(saved, list(state.tensors), spec)
     averages = {
-        values.name(name): _array(shared, f"ema/{old}")
+        values.name(name): _array(shared, tensor_name("ema", old))
         for old, name in zip(saved, names, strict=True)
     }
     state = replace(state, buffer_averages=averages)
     if not state.copies("ema"):
-        counters.pop("count/ema", None)
-    elif "count/ema" not in counters:
+        counters.pop(Count.EMA, None)
+    elif Count.EMA not in counters:
         raise _UnusableError(
             f"has averages but not their counter, which is saved under {SHARED!r} in its first "
             "group"
         )
-    elif counters.get("count/applied", math.inf) < _most_steps(state.tensors):
+    elif counters.get(Count.APPLIED, math.inf) < _most_steps(state.tensors):
         warn(
-            f"{source}: its averages are those of step {counters['count/applied']}; "
+            f"{source}: its averages are those of step {counters[Count.APPLIED]}; "
             "an optimizer that keeps none took the later steps"
         )
     # So that a state that counts no skips loads the record too.
-    if not counters.get("count/skipped"):
-        counters.pop("count/skipped", None)
+    if not counters.get(Count.SKIPPED):
+        counters.pop(Count.SKIPPED, None)
     # An averaged buffer has moments too, which stay zero.
-    taken = {f"{slot}/{name}" for name in saved for slot in (*ADAM_KEYS, "ema")}
+    taken = {tensor_name(slot, name) for name in saved for slot in (*ADAM_KEYS, "ema")}
     _warn_of_others(shared.keys() - taken - {*COUNTERS, "ema_decay", AVERAGED}, source)
     decay = _number(shared, "ema_decay") if "ema_decay" in shared else None
     return replace(state, counters=counters, ema_decay=decay)

@@ -18,6 +18,7 @@ from optgraph.base.signals import import_tvm
 from optgraph.embed.state import BITS
 from optgraph.embed.wiring import Nodes, value_info
 from optgraph.format import contract
+from optgraph.format.contract import Role, role_of
 from optgraph.format.plan import CHUNK, ENTRY, Cpu, Plan, Task
 from optgraph.format.spec import Spec
 from optgraph.runtime.backends.tables import BLOCK, KERNEL, ROWS, ZEROS, Tables
@@ -144,7 +145,7 @@ def _braced(fields: Iterable[object]) -> str:
 
 
 def _input(value: onnx.ValueInfoProto) -> str:
-    tensor, is_stacked, size = value.type.tensor_type, value.name.startswith("stat/"), 1
+    tensor, is_stacked, size = value.type.tensor_type, role_of(value.name) is Role.STAT, 1
     for dim in tensor.shape.dim[is_stacked:]:
         size *= dim.dim_value
     # Every byte escaped, so that a name is only ever text.

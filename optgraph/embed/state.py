@@ -10,7 +10,7 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.embed.checkpoint import Checkpoint
 from optgraph.format import contract
-from optgraph.format.contract import split_name, tensor_name
+from optgraph.format.contract import HAS_GRAD, Count, Role, role_of, tensor_name
 from optgraph.format.spec import Spec
 from optgraph.runtime.records.info import Info, describe
 
@@ -33,7 +33,7 @@ _FLOATS = {bits: dtype for dtype, bits in BITS.items()}
 def initial_state(spec: Spec, checkpoint: Checkpoint) -> dict[str, Array]:
     """By the graph's names. Goes on from the stock optimizer's state if the checkpoint has it."""
     state = contract.counters(spec)
-    state |= {name: x for name, x in contract.options(spec).items() if name != "has_grad"}
+    state |= {name: x for name, x in contract.options(spec).items() if name != HAS_GRAD}
     stock = checkpoint.optimizer if checkpoint.optimizer and checkpoint.optimizer.step else None
     if stock and any(
         p.slots.keys() & {"m", "v", "vmax"} != MOMENTS.keys() for p in spec.parameters
@@ -51,7 +51,7 @@ def initial_state(spec: Spec, checkpoint: Checkpoint) -> dict[str, Array]:
                 array[...] = checkpoint.trainable[p.name]
             elif stock and slot in MOMENTS and p.name in stock.moments:
                 array[...] = stock.moments[p.name][MOMENTS[slot]]
-    for name in ("count/steps", "count/applied") if stock else ():
+    for name in (Count.STEPS, Count.APPLIED) if stock else ():
         assert stock
         state[name][...] = stock.step
     return state
@@ -84,7 +84,7 @@ def embedded_state(checkpoint: Checkpoint) -> dict[str, Array]:
     for key, array in checkpoint.frozen.items():
         if key.startswith(PREFIX) and not key.startswith((BATCHES, PREFIX + LAST_FINITE)):
             name = key.removeprefix(PREFIX)
-            if split_name(name)[0] == "count" and array.dtype == np.float32:
+            if role_of(name) is Role.COUNT and array.dtype == np.float32:
                 array = np.array(array[0].astype(np.int64) * LIMB + array[1].astype(np.int64))
             state[name] = array.view(_FLOATS.get(array.dtype, array.dtype))
     return state

@@ -11,7 +11,7 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.embed.state import BATCHES, LAST_FINITE, PREFIX, as_stored
 from optgraph.format import contract
-from optgraph.format.contract import split_name
+from optgraph.format.contract import HAS_GRAD, Hyper, Role
 from optgraph.format.spec import Spec
 
 DO_STEP = "do_step"
@@ -120,7 +120,7 @@ def add_step(model: onnx.ModelProto, spec: Spec, state: Mapping[str, Array], ste
     sources = _sources(then, spec, state, batches)
     if spec.reads_loss:
         loss = then.add("ReduceSum", own[0].name, keepdims=0)
-        sources["hyper/loss"] = then.add("Cast", loss, to=TensorProto.DOUBLE)
+        sources[Hyper.LOSS] = then.add("Cast", loss, to=TensorProto.DOUBLE)
     stepped = step(then, sources)
     idle = [
         otherwise.constant(x if name == "applied" else x + np.nan) for name, x in reports.items()
@@ -171,11 +171,9 @@ def _when_ready(nodes: Nodes, name: str) -> str:
 
 def _sources(nodes: Nodes, spec: Spec, state: Mapping[str, Array], batches: str) -> dict[str, str]:
     sources = {name: PREFIX + name for name in state}
-    for tensor in contract.state_tensors(spec):
-        slot, owner = split_name(tensor.name)
-        if slot == "param":
-            sources |= {tensor.name: owner, contract.tensor_name("grad", owner): owner + _BUFFER}
+    for p in spec.parameters:
+        sources |= {Role.PARAM.of(p.name): p.name, Role.GRAD.of(p.name): p.name + _BUFFER}
     count = nodes.add("Cast", nodes.add("ReduceSum", batches, keepdims=0), to=TensorProto.DOUBLE)
-    sources["hyper/grad_scale"] = nodes.add("Mul", sources["hyper/grad_scale"], count)
-    sources["has_grad"] = nodes.constant(contract.options(spec)["has_grad"])
+    sources[Hyper.GRAD_SCALE] = nodes.add("Mul", sources[Hyper.GRAD_SCALE], count)
+    sources[HAS_GRAD] = nodes.constant(contract.options(spec)[HAS_GRAD])
     return sources

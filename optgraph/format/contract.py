@@ -1,8 +1,15 @@
-"""The names, shapes and starting values of a step graph's inputs.
+"""The roles, names, shapes and starting values of a step graph's inputs.
 
-The compiler and the runtime both read them from here.
+The compiler and the runtime both read them from here, and no other module spells a prefix:
+
+    Role.GRAD.of("fc.weight")        "grad/fc.weight"
+    tensor_name("m", "fc.weight")    "m/fc.weight"
+    role_of("m/fc.weight")           Role.SLOT; `slot_of` gives "m" and `owner_of` "fc.weight"
+
+Names are plain strings, because they are the keys of records and of torch's state dicts.
 """
 
+import enum
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,26 +19,95 @@ from optgraph.format.spec import Spec, Tensor
 
 VERSION = 1
 DOMAIN = "ai.optgraph"
+# Before the name of an input, in the name of the output that replaces it.
 NEXT = "next_"
 # `hyper/lr_factor` has this value when the schedule decides.
 FOLLOW_SCHEDULE = -1.0
 
-_NAMED_SLOTS = ("param", "master", "m", "v", "vmax", "ema", "running", "grad", "stat")
+
+class Role(enum.Enum):
+    """What a value is to a step."""
+
+    PARAM = "param"
+    RUNNING = "running"
+    # State that belongs to one of those two: a moment, an average, a master copy.
+    SLOT = "slot"
+    GRAD = "grad"
+    STAT = "stat"
+    COUNT = "count"
+    HYPER = "hyper"
+
+    def of(self, owner: str) -> str:
+        """The graph's name for this value of a tensor, or for a counter or a hyperparameter."""
+        return f"{self._value_}/{owner}"
 
 
-def tensor_name(slot: str, name: str) -> str:
-    return f"{slot}/{name}"
+# The tensors that the model itself has, and those that a host gives anew at each step.
+WEIGHTS = (Role.PARAM, Role.RUNNING)
+GIVEN = (Role.GRAD, Role.STAT)
+_TENSORS = (*WEIGHTS, Role.SLOT, *GIVEN)
+
+# These slots are their own prefix. The name of any other begins with `CUSTOM_SLOT`.
+_NAMED_SLOTS = ("master", "m", "v", "vmax", "ema")
+CUSTOM_SLOT = Role.SLOT.of("")
+_ROLES = {role.value: role for role in Role} | dict.fromkeys(_NAMED_SLOTS, Role.SLOT)
+
+HAS_GRAD = "has_grad"
 
 
-def split_name(input_name: str) -> tuple[str, str]:
-    """The slot and the tensor that an input's name stands for."""
-    slot, _, name = input_name.removeprefix("slot/").partition("/")
-    return slot, name
+class Count:
+    """The names of the counters."""
+
+    STEPS = Role.COUNT.of("steps")  # for each parameter
+    APPLIED = Role.COUNT.of("applied")
+    SKIPPED = Role.COUNT.of("skipped")
+    EMA = Role.COUNT.of("ema")
+    RUNNING = Role.COUNT.of("running")  # for each running state
 
 
-def is_tensor(input_name: str) -> bool:
+class Hyper:
+    """The names of the hyperparameters that a host sets at each step."""
+
+    GRAD_SCALE = Role.HYPER.of("grad_scale")
+    LR_FACTOR = Role.HYPER.of("lr_factor")
+    LOSS = Role.HYPER.of("loss")
+
+
+def tensor_name(slot: str, owner: str) -> str:
+    """`slot` is a key of `Parameter.slots`, or what `slot_of` gave."""
+    return f"{slot}/{owner}"
+
+
+def role_of(name: str) -> Role | None:
+    """None for `has_grad`, an output, and whatever is not in the contract."""
+    prefix, slash, _ = name.partition("/")
+    return _ROLES.get(prefix) if slash else None
+
+
+def is_tensor(name: str) -> bool:
     """Whether an input has one value for each element of a tensor of the model."""
-    return input_name.partition("/")[0] in (*_NAMED_SLOTS, "slot")
+    return role_of(name) in _TENSORS
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """`slot_of` and `owner_of`."""
+    slot, _, owner = name.removeprefix(CUSTOM_SLOT).partition("/")
+    return slot, owner
+
+
+def slot_of(name: str) -> str:
+    """The slot as users know it. For a value of another role, that role's word."""
+    return split_name(name)[0]
+
+
+def owner_of(name: str) -> str:
+    """The model's name of the tensor; or the key of a counter or a hyperparameter."""
+    return split_name(name)[1]
+
+
+def with_owner(name: str, owner: str) -> str:
+    """The same value of another tensor."""
+    return name.removesuffix(owner_of(name)) + owner
 
 
 def state_tensors(spec: Spec) -> Iterator[Tensor]:
@@ -40,18 +116,18 @@ def state_tensors(spec: Spec) -> Iterator[Tensor]:
         for slot, dtype in {"param": parameter.dtype, **parameter.slots}.items():
             yield Tensor(tensor_name(slot, parameter.name), parameter.shape_of(slot), dtype)
     for running in spec.running:
-        yield Tensor(tensor_name("running", running.name), running.shape, running.dtype)
+        yield Tensor(Role.RUNNING.of(running.name), running.shape, running.dtype)
         if running.has_master:
             yield Tensor(tensor_name("master", running.name), running.shape, "float32")
 
 
 def counters(spec: Spec) -> dict[str, Array]:
     shapes = {
-        "count/steps": (len(spec.parameters),) if spec.optimizer else None,
-        "count/applied": (),
-        "count/skipped": () if spec.skip_nonfinite else None,
-        "count/ema": () if spec.ema else None,
-        "count/running": (len(spec.running),) if spec.running else None,
+        Count.STEPS: (len(spec.parameters),) if spec.optimizer else None,
+        Count.APPLIED: (),
+        Count.SKIPPED: () if spec.skip_nonfinite else None,
+        Count.EMA: () if spec.ema else None,
+        Count.RUNNING: (len(spec.running),) if spec.running else None,
     }
     return {name: np.zeros(shape, np.int64) for name, shape in shapes.items() if shape is not None}
 
@@ -68,8 +144,10 @@ def options(spec: Spec) -> dict[str, Array]:
     hyper |= spec.hyper
     if any(running.momentum is not None for running in spec.running):
         hyper["running_momentum"] = [running.momentum or 0.0 for running in spec.running]
-    has_grad = {"has_grad": np.ones(len(spec.parameters), np.bool_)} if spec.optimizer else {}
-    return has_grad | {f"hyper/{key}": np.array(value, np.float64) for key, value in hyper.items()}
+    has_grad = {HAS_GRAD: np.ones(len(spec.parameters), np.bool_)} if spec.optimizer else {}
+    return has_grad | {
+        Role.HYPER.of(key): np.array(value, np.float64) for key, value in hyper.items()
+    }
 
 
 def reports(spec: Spec) -> dict[str, Array]:

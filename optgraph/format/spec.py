@@ -11,8 +11,6 @@ from dataclasses import dataclass, field
 from optgraph.base import dtypes
 
 DEFAULT_GROUP = "default"
-# Before the name of each slot of a custom rule.
-CUSTOM_SLOT = "slot/"
 
 
 @dataclass(frozen=True)

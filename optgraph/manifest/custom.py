@@ -7,7 +7,8 @@ from typing import Any
 
 from optgraph.base import files
 from optgraph.base.errors import OptgraphError, listing, suggestion
-from optgraph.format.spec import CUSTOM_SLOT, Rule
+from optgraph.format.contract import CUSTOM_SLOT
+from optgraph.format.spec import Rule
 from optgraph.manifest import schema, values
 from optgraph.manifest.document import Document, Location
 

@@ -10,12 +10,11 @@ import torch
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.base.signals import uninterrupted
-from optgraph.format.contract import tensor_name
+from optgraph.format.contract import Count, Role, tensor_name
 from optgraph.manifest import values
 from optgraph.manifest.torch_names import match_names
 from optgraph.runtime.arrays.views import as_array, is_integer, mark_written
 from optgraph.runtime.averages import files as averages
-from optgraph.runtime.averages.files import COUNT
 from optgraph.runtime.averages.swap import assign
 from optgraph.torch import _export, _numbers
 from optgraph.torch._describing import Description
@@ -119,7 +118,7 @@ class Average:
             slots = {n: as_array(local(x), repr(n)) for n, x in self._slots(description).items()}
             with uninterrupted():
                 assign(slots, sources)
-                shared[COUNT].clamp_(min=1)
+                shared[Count.EMA].clamp_(min=1)
 
     def export(
         self,
@@ -187,7 +186,7 @@ class Average:
         }
 
     def _averages(self, description: Description) -> dict[str, Any]:
-        if not self._optimizer._shared.get(COUNT):
+        if not self._optimizer._shared.get(Count.EMA):
             return {p.name: description.tensors[p.name] for p in description.spec.parameters}
         slots = self._slots(description)
         for name, average in slots.items():
@@ -197,7 +196,7 @@ class Average:
     def _running(self, description: Description) -> dict[str, Any]:
         """The running states that only the optimizer keeps."""
         names = (r.name for r in description.spec.running if r.name not in description.tensors)
-        return {name: self._optimizer._shared[tensor_name("running", name)] for name in names}
+        return {name: self._optimizer._shared[Role.RUNNING.of(name)] for name in names}
 
     def _paired(
         self, description: Description, params: dict[str, Any], writable: bool

@@ -19,7 +19,7 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.base.signals import uninterrupted
 from optgraph.format import contract
-from optgraph.format.contract import split_name, tensor_name
+from optgraph.format.contract import Role, owner_of
 from optgraph.format.spec import Spec, Tensor
 from optgraph.runtime.arrays import layout
 from optgraph.runtime.arrays.devices import Device, find_device
@@ -145,10 +145,10 @@ class Binding:
                 _numbers.check(named, self.spec.optimizer == "custom")
                 self._sent.pop(place, None)
                 for key, value in named.items():
-                    arrays[f"hyper/{key}"][rows] = value
+                    arrays[Role.HYPER.of(key)][rows] = value
                 self._sent[place] = numbers
         if self.spec.ema:
-            arrays["hyper/ema_decay"][()] = shared["ema_decay"]
+            arrays[Role.HYPER.of("ema_decay")][()] = shared["ema_decay"]
 
     def gradients(self, tensors: list[Any]) -> dict[str, Any]:
         if self._is_sharded:
@@ -204,17 +204,17 @@ def _model_inputs(description: Description) -> dict[str, Any]:
     """The model's own tensors that the step reads, by the graph's names."""
     spec, tensors = description.spec, description.tensors
     running = (r.name for r in spec.running if r.name in tensors)
-    return {tensor_name("param", p.name): tensors[p.name] for p in spec.parameters} | {
-        tensor_name("running", name): tensors[name] for name in running
+    return {Role.PARAM.of(p.name): tensors[p.name] for p in spec.parameters} | {
+        Role.RUNNING.of(name): tensors[name] for name in running
     }
 
 
 def _label(name: str) -> str:
-    return f"the parameter {split_name(name)[1]!r}"
+    return f"the parameter {owner_of(name)!r}"
 
 
 def _is_written(description: Description, name: str) -> bool:
-    return split_name(name)[1] not in description.buffers
+    return owner_of(name) not in description.buffers
 
 
 def _layout(tensor: Any, label: str, device: Device) -> Array:
@@ -241,7 +241,7 @@ def _check_model(
         a, b = (layout.view(x.ctypes.data, x.shape, x.strides, x.dtype) for x in pair)
         if np.shares_memory(a, b):
             raise OptgraphError(
-                f"{split_name(first)[1]!r} and {split_name(second)[1]!r} are two tensors over the "
+                f"{owner_of(first)!r} and {owner_of(second)!r} are two tensors over the "
                 "same memory, which one step cannot update twice; to tie them, use one Parameter "
                 "in both places (b.weight = a.weight), and to part them, clone one"
             )

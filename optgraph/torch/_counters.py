@@ -6,10 +6,9 @@ from typing import Any
 import torch
 
 from optgraph.format import contract
+from optgraph.format.contract import Count
 from optgraph.format.spec import Spec
 from optgraph.torch._tensors import is_shared
-
-_STEPS = "count/steps"
 
 
 class Counters:
@@ -19,26 +18,27 @@ class Counters:
         """`states` are those of the first parameters of `spec`."""
         counters = contract.counters(spec)
         steps = [int(state["step"]) for state in states]
-        counters[_STEPS][: len(steps)] = steps
+        counters[Count.STEPS][: len(steps)] = steps
         self.tensors = {
             name: torch.as_tensor(shared.get(name, value), dtype=torch.int64, device=device).clone()
             for name, value in counters.items()
         }
-        shared |= {name: tensor for name, tensor in self.tensors.items() if name != _STEPS}
+        shared |= {name: tensor for name, tensor in self.tensors.items() if name != Count.STEPS}
+        self._steps = self.tensors[Count.STEPS]
         #: Those that other processes count in too, by their parameters' numbers. They stay.
         self.of_others = {n: state["step"] for n, state in enumerate(states) if _is_shared(state)}
-        for number, (state, view) in enumerate(zip(states, self.tensors[_STEPS], strict=False)):
+        for number, (state, view) in enumerate(zip(states, self._steps, strict=False)):
             if number not in self.of_others:
                 state["step"] = view
 
     def fetch(self) -> list[int]:
         counts = list(map(int, self.of_others.values()))
-        self.tensors[_STEPS][list(self.of_others)] = self.tensors[_STEPS].new_tensor(counts)
+        self._steps[list(self.of_others)] = self._steps.new_tensor(counts)
         return counts
 
     def publish(self, fetched: list[int]) -> None:
         """By adding, since the others may have stepped meanwhile."""
-        counts = self.tensors[_STEPS][list(self.of_others)].tolist()
+        counts = self._steps[list(self.of_others)].tolist()
         for counter, new, old in zip(self.of_others.values(), counts, fetched, strict=True):
             counter.add_(new - old)
 

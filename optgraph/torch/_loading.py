@@ -5,6 +5,7 @@ from typing import Any
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, listing
+from optgraph.format.contract import Count
 from optgraph.manifest import values
 from optgraph.manifest.torch_names import match_names
 from optgraph.torch._describing import Description
@@ -127,7 +128,7 @@ def shared_state(groups: Groups, live: Mapping[str, Any], states: States) -> dic
         raise OptgraphError(f"the state's ema_decay: {error}") from None
     # torch's optimizers advance only the parameters' own counters.
     steps = [state.get("step", 0) for state in states.values()]
-    shared["count/applied"] = max([int(shared.get("count/applied", 0)), *steps])
+    shared[Count.APPLIED] = max([int(shared.get(Count.APPLIED, 0)), *steps])
     return shared
 
 
@@ -160,7 +161,7 @@ def count_averages(states: States) -> int:
 
 
 def check_averages(states: States, shared: Mapping[str, Any], lost: int) -> None:
-    if "count/ema" not in shared and count_averages(states):
+    if Count.EMA not in shared and count_averages(states):
         raise OptgraphError(
             f"the state has averages but not their counter, which is saved under {SHARED!r} "
             "in its first group"

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from optgraph.base.signals import uninterrupted
+from optgraph.format.contract import Role, role_of
 from optgraph.torch import _hosts, _loading, _state
 from optgraph.torch._describing import Description
 from optgraph.torch._grouped import Grouped
@@ -129,7 +130,7 @@ class Saving(Grouped):
 
 
 def _is_counter(key: str, value: Any) -> bool:
-    return key.startswith("count/") and torch.is_tensor(value)
+    return role_of(key) is Role.COUNT and torch.is_tensor(value)
 
 
 def _values(state: Any) -> Any:

@@ -14,8 +14,8 @@ import torch
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, OptgraphWarning, brief, listing
 from optgraph.format import contract
-from optgraph.format.contract import split_name, tensor_name
-from optgraph.format.spec import CUSTOM_SLOT, Parameter, Spec, Tensor
+from optgraph.format.contract import Count, Role, owner_of, role_of, slot_of
+from optgraph.format.spec import Parameter, Spec, Tensor
 from optgraph.manifest.torch_names import ADAM_KEYS, match_names
 from optgraph.runtime.arrays.layout import overlaps
 from optgraph.torch import _tensors
@@ -35,7 +35,7 @@ class MissingAttributeError(OptgraphError, AttributeError):
 
 def key_of(spec: Spec, slot: str) -> str:
     """A slot's name in `optimizer.state`, which is torch's own where torch has one."""
-    return _KEYS.get(spec.optimizer or "", {}).get(slot, slot.removeprefix(CUSTOM_SLOT))
+    return _KEYS.get(spec.optimizer or "", {}).get(slot, slot.removeprefix(contract.CUSTOM_SLOT))
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,11 @@ class Slot:
 
     @property
     def kind(self) -> str:
-        return "" if self.wanted.name.startswith(CUSTOM_SLOT) else split_name(self.wanted.name)[0]
+        return slot_of(self.wanted.name)
 
     @property
     def owner(self) -> str:
-        return split_name(self.wanted.name)[1]
+        return owner_of(self.wanted.name)
 
     @property
     def tensor(self) -> Any:
@@ -63,7 +63,7 @@ class Slot:
 
     @property
     def label(self) -> str:
-        return f"the {self.key.partition('/')[0]} of {self.owner!r}"
+        return f"the {slot_of(self.key)} of {self.owner!r}"
 
     @property
     def part(self) -> Tensor:
@@ -77,15 +77,15 @@ def slots_of(description: Description, states: States, shared: dict[str, Any]) -
     spec, tensors, slots = description.spec, description.tensors, []
     homes = {p.name: states.setdefault(tensors[p.name], {}) for p in description.trained}
     for wanted in contract.state_tensors(spec):
-        kind, owner = split_name(wanted.name)
-        if wanted.name.startswith(("param/", "running/")) and owner in tensors:
+        kind, owner = contract.split_name(wanted.name)
+        if role_of(wanted.name) in contract.WEIGHTS and owner in tensors:
             continue
         like = tensors.get(owner)
         if like is None:
             like = torch.empty(wanted.shape, device=description.device)
         home, key = (homes[owner], key_of(spec, kind)) if owner in homes else (shared, wanted.name)
         slots.append(Slot(wanted, home, key, like))
-    return sorted(slots, key=lambda slot: split_name(slot.wanted.name)[0])
+    return sorted(slots, key=lambda slot: slot_of(slot.wanted.name))
 
 
 def check(
@@ -139,19 +139,19 @@ def complete(description: Description, states: States, shared: dict[str, Any]) -
         for slot, tensor in zip(fresh, made, strict=True):
             slot.home[slot.key] = tensor
         for name, zeros in contract.counters(spec).items():
-            if name != "count/steps" and not torch.is_tensor(shared.get(name)):
+            if name != Count.STEPS and not torch.is_tensor(shared.get(name)):
                 shared[name] = torch.tensor(shared.get(name, zeros), device="cpu")
         # Other processes may have begun an average that they share with this one.
         for state in (states[tensors[p.name]] for p in description.trained if spec.ema):
             if is_shared(state["ema"]) and not _averages(shared):
-                shared["count/ema"] += int(state["step"])
+                shared[Count.EMA] += int(state["step"])
 
 
 def unstarted(states: States, shared: Mapping[str, Any]) -> set[int]:
     """The `id`s of the tensors that no step has used yet."""
     homes = [x for x in states.values() if isinstance(x, dict) and not x.get("step", 1)]
     values = (x for home in homes for x in home.values())
-    others = () if shared.get("count/applied") else shared.values()
+    others = () if shared.get(Count.APPLIED) else shared.values()
     return {id(x) for x in (*values, *others) if torch.is_tensor(x) and not is_shared(x)}
 
 
@@ -160,7 +160,7 @@ def fit(description: Description, slots: Iterable[Slot], foreign: Collection[int
     slots = list(slots)
     spans = {slot.wanted.name: _tensors.span(slot.tensor) for slot in slots}
     spans |= {
-        tensor_name("param", p.name): _tensors.span(description.tensors[p.name])
+        Role.PARAM.of(p.name): _tensors.span(description.tensors[p.name])
         for p in description.spec.parameters
     }
     for slot in slots:
@@ -179,7 +179,7 @@ def fit(description: Description, slots: Iterable[Slot], foreign: Collection[int
 def drop_strays(description: Description, slots: Iterable[Slot], shared: dict[str, Any]) -> None:
     """Loaded averages wait for `include_buffers` until the next step."""
     strays = _strays(slots, shared) if description.spec.ema else []
-    if lost := [split_name(key)[1] for key in strays if key.startswith(("ema/", "running/"))]:
+    if lost := [owner_of(key) for key in strays if slot_of(key) in ("ema", "running")]:
         warn(
             f"the state has averages of {listing(lost)}, which are dropped; to keep a model's "
             "buffers averaged, call ema.include_buffers(model) before the first step"
@@ -193,7 +193,7 @@ def warn(message: str) -> None:
 
 
 def _averages(shared: Mapping[str, Any]) -> bool:
-    return bool(shared.get("count/ema", 0))
+    return bool(shared.get(Count.EMA, 0))
 
 
 def _misfit(slot: Slot) -> str | None:
@@ -240,7 +240,7 @@ def _rename_strays(slots: list[Slot], shared: dict[str, Any]) -> None:
     """They were saved under another wrapper's names."""
     strays = _strays(slots, shared)
     lacking = {slot.owner for slot in slots if slot.home is shared and slot.tensor is None}
-    owners = match_names({split_name(key)[1] for key in strays}, lacking)
+    owners = match_names({owner_of(key) for key in strays}, lacking)
     for key in strays:
-        if new := owners.get(old := split_name(key)[1]):
-            shared[key.removesuffix(old) + new] = shared.pop(key)
+        if new := owners.get(owner_of(key)):
+            shared[contract.with_owner(key, new)] = shared.pop(key)

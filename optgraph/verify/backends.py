@@ -8,7 +8,7 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.format import contract
-from optgraph.format.contract import NEXT, tensor_name
+from optgraph.format.contract import GIVEN, HAS_GRAD, NEXT, Role, role_of, slot_of, tensor_name
 from optgraph.format.spec import Spec
 from optgraph.runtime.backends.backend import BackendFactory, Batch
 from optgraph.verify.comparison import Comparison, json_safe
@@ -70,12 +70,12 @@ def backend_runner(spec: Spec, factory: BackendFactory, threads: int) -> Runner:
     """A back end that works in place, as a pure function."""
 
     def run(feeds: Mapping[str, Array]) -> dict[str, Array]:
-        held = {n: x.copy() for n, x in feeds.items() if not n.startswith(("grad/", "stat/"))}
+        held = {n: x.copy() for n, x in feeds.items() if role_of(n) not in GIVEN}
         held |= (reports := contract.reports(spec))
-        grads = [feeds[tensor_name("grad", p.name)] for p in spec.parameters if p.grad_dtype]
+        grads = [feeds[Role.GRAD.of(p.name)] for p in spec.parameters if p.grad_dtype]
         addresses = np.array([grad.ctypes.data for grad in grads], np.int64)
-        stats = {n: x for n, x in feeds.items() if n.startswith("stat/") and len(x)}
-        batch = Batch(addresses * held.get("has_grad", 1), np.zeros(len(grads), np.bool_), stats)
+        stats = {n: x for n, x in feeds.items() if role_of(n) is Role.STAT and len(x)}
+        batch = Batch(addresses * held.get(HAS_GRAD, 1), np.zeros(len(grads), np.bool_), stats)
         factory(held, threads).step(batch)
         lasting = [
             *(tensor.name for tensor in contract.state_tensors(spec)),
@@ -111,7 +111,9 @@ def measure(
                 for other in nearby if owner else ():
                     error = np.minimum(error, errors(actual, other[output], feeds.get(name)))
                 if owner in cautious:
-                    error = np.where(_has_a_sure_sign(f"m/{owner}", feeds, expected), error, 0)
+                    error = np.where(
+                        _has_a_sure_sign(tensor_name("m", owner), feeds, expected), error, 0
+                    )
                 dtype = _coarsest(interface, name, owner)
                 key = (backend, slot, dtype)
                 if key not in largest or error.max() > largest[key].error:
@@ -125,7 +127,7 @@ def _nudged(feeds: Mapping[str, Array], direction: int) -> dict[str, Array]:
     """With gradients that are a few units in the last place away."""
     factor = 1 + direction * TOLERANCES["float32"] / 4
     return {
-        n: np.array(x * factor, x.dtype) if n.startswith("grad/") else x for n, x in feeds.items()
+        n: np.array(x * factor, x.dtype) if role_of(n) is Role.GRAD else x for n, x in feeds.items()
     }
 
 
@@ -139,6 +141,7 @@ def _coarsest(interface: Interface, name: str, owner: str | None) -> str:
     """The type that limits an output: an average is no finer than the weights that it follows."""
     inputs = interface.inputs
     types = [(inputs.get(name) or interface.outputs[name]).dtype]
-    if name.startswith("ema/"):
-        types.append((inputs.get(f"master/{owner}") or inputs[f"param/{owner}"]).dtype)
+    if slot_of(name) == "ema" and owner is not None:
+        weights = inputs.get(tensor_name("master", owner)) or inputs[Role.PARAM.of(owner)]
+        types.append(weights.dtype)
     return max(types, key=lambda dtype: TOLERANCES.get(dtype, 0))

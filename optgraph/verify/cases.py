@@ -8,7 +8,7 @@ import numpy as np
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.format import contract
-from optgraph.format.contract import split_name
+from optgraph.format.contract import HAS_GRAD, WEIGHTS, Role, owner_of, role_of, split_name
 from optgraph.verify.expressions import Expr, Leaf
 from optgraph.verify.interface import Interface
 from optgraph.verify.intervals import MOST_REPLICAS
@@ -51,7 +51,7 @@ HYPERPARAMETERS: dict[str, list[float]] = {
 }
 # Where the way in which a subnormal moment is stored changes.
 _EDGES_OF_EPS = [EPS_THAT_BOUNDS, *(x**n for x in EPS_THAT_HIDES.values() for n in (1, 2))]
-_MILESTONES = ("hyper/warmup_steps", "hyper/total_steps", "hyper/ema_update_after_step")
+_MILESTONES = [*map(Role.HYPER.of, ("warmup_steps", "total_steps", "ema_update_after_step"))]
 
 
 def milestones(interfaces: Sequence[Interface]) -> list[int]:
@@ -90,15 +90,15 @@ class Cases:
         rng = self._generator(str(leaf))
         if contract.is_tensor(leaf.input):
             return self._tensor(leaf.input, expr.dtype, leaf.entry)
-        if leaf.input == "has_grad":
+        if leaf.input == HAS_GRAD:
             return self._pick(rng, [1, 1, 1, 1, 0], ordinary=[1])
         if leaf.input == "replicas":
             return self._pick(rng, range(MOST_REPLICAS + 1), ordinary=[1, 2])
-        if leaf.input.startswith("count/"):
+        if role_of(leaf.input) is Role.COUNT:
             return self._pick(rng, self._counts)
         default = 0.5 if leaf.default is None else leaf.default
         unknown = [default, default * 0.7, default * 0.3] if default else [0, 0.3, 0.7]
-        key = split_name(leaf.input)[1]
+        key = owner_of(leaf.input)
         others = self._pick(rng, HYPERPARAMETERS.get(key, unknown))
         if key in ("eps", "epsilon"):
             edges = self._pick(self._generator("edges"), [default, 0, *_EDGES_OF_EPS])
@@ -129,7 +129,7 @@ class Cases:
             values = _stored(
                 values * self._pick(rng, [1, 1, 1, 1e-3, 1e-9, 0, 30, 1e4], ordinary=[1]), dtype
             )
-            copied = [f"{kind}/{owner}" for kind in ("param", "running") if slot == "master"]
+            copied = [role.of(owner) for role in WEIGHTS if slot == "master"]
             for source in filter(self._inputs.__contains__, copied):
                 rounded = self._tensor(source, self._inputs[source].dtype)
                 # A master that rounds to its parameter, unless that has been edited.

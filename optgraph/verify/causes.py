@@ -8,7 +8,7 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.format import contract
-from optgraph.format.contract import NEXT, split_name
+from optgraph.format.contract import NEXT, Role, owner_of, role_of, tensor_name
 from optgraph.format.spec import Rule
 from optgraph.verify.expressions import Expr, Leaf
 from optgraph.verify.intervals import Evaluation
@@ -63,7 +63,7 @@ def rule_differences(a: Trace, b: Trace, tensor: str) -> Iterator[str]:
 
 
 def _probe(name: str) -> Array:
-    slot, owner = split_name(name)
+    slot, owner = contract.split_name(name)
     rng = np.random.default_rng(
         zlib.crc32(f"{'param' if slot == 'master' else slot}{owner}".encode())
     )
@@ -75,21 +75,21 @@ def _draw(expr: Expr) -> Array:
     leaf: Leaf = expr.payload
     if contract.is_tensor(leaf.input):
         return _probe(leaf.input)
-    number = (
-        _STEP - 1 if leaf.input.startswith("count/") else _PROBE.get(split_name(leaf.input)[1], 1)
-    )
+    number = _STEP - 1 if role_of(leaf.input) is Role.COUNT else _PROBE.get(owner_of(leaf.input), 1)
     return np.full((1, 1, 1), number)
 
 
 def _recognise(trace: Trace, tensor: str) -> Rule | None:
     slots = ("m", "v", "vmax", "master", "param")
-    found = {s: x for s in slots if (x := trace.outputs.get((f"{NEXT}{s}/{tensor}", None)))}
-    if "param" not in found or any(name.startswith(f"{NEXT}slot/") for name, _ in trace.outputs):
+    found = {s: x for s in slots if (x := trace.outputs.get((NEXT + tensor_name(s, tensor), None)))}
+    if "param" not in found or any(
+        name.startswith(NEXT + contract.CUSTOM_SLOT) for name, _ in trace.outputs
+    ):
         return None
     result = found.get("master", found["param"])
     seen = Evaluation(_draw, "float32")([result])[0].middle
     moments = tuple(slot for slot in found if slot not in ("master", "param"))
-    p, g = _probe(f"param/{tensor}"), _probe(f"grad/{tensor}")
+    p, g = _probe(Role.PARAM.of(tensor)), _probe(Role.GRAD.of(tensor))
     kind = "adam" if "v" in moments else "sgd"
     for choices in itertools.product(*(_PHRASES[key] for key in _SWITCHES[kind])):
         switches = {"decay": "l2"} | dict(zip(_SWITCHES[kind], choices, strict=True))
@@ -98,7 +98,7 @@ def _recognise(trace: Trace, tensor: str) -> Rule | None:
             kind == "adam" and "m" not in moments
         ):
             continue
-        state = {slot: _probe(f"{slot}/{tensor}") for slot in moments}
+        state = {slot: _probe(tensor_name(slot, tensor)) for slot in moments}
         expected = apply_rule(rule, p, g, state, _PROBE | {"step": _STEP})
         if np.abs(seen - expected).max() <= TOLERANCES[result.dtype] * np.abs(expected).max():
             return rule

@@ -10,7 +10,8 @@ import onnx.inliner
 from onnx import TensorProto, numpy_helper
 
 from optgraph.base.dtypes import Array
-from optgraph.format.spec import CUSTOM_SLOT, Rule
+from optgraph.format.contract import CUSTOM_SLOT
+from optgraph.format.spec import Rule
 
 
 @functools.lru_cache(maxsize=16)

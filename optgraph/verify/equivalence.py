@@ -9,7 +9,7 @@ import numpy as np
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.format import contract
-from optgraph.format.contract import NEXT, split_name
+from optgraph.format.contract import GIVEN, HAS_GRAD, NEXT, Role, owner_of, role_of
 from optgraph.verify import causes
 from optgraph.verify.cases import COUNT, MASKED, WITH_DEFAULTS, Cases
 from optgraph.verify.comparison import Comparison, Counterexample, shortest
@@ -87,7 +87,7 @@ class _Search:
         for output in filter(self._b.outputs.__contains__, self._a.outputs):
             name = output[0].removeprefix(NEXT)
             is_tensor = contract.is_tensor(name)
-            key = (not is_tensor, split_name(name)[1] if is_tensor else str(Leaf(*output)))
+            key = (not is_tensor, owner_of(name) if is_tensor else str(Leaf(*output)))
             batches.setdefault(key, []).append(output)
         for _, outputs in sorted(batches.items(), key=lambda batch: batch[0][0]):
             is_wide = all(x.dtype == "float64" for output in outputs for x in self._pair(output))
@@ -106,10 +106,10 @@ class _Search:
                 if shared[0] in _SHARED_CAUSES and self._is_apart(shared):
                     reasons.append(_SHARED_CAUSES[shared[0]])
             if self._is_apart(output) and not self._is_apart(
-                output, {"hyper/clip_norm": 1e300, "hyper/clip_value": 1e38}
+                output, {Role.HYPER.of("clip_norm"): 1e300, Role.HYPER.of("clip_value"): 1e38}
             ):
                 reasons.append("the clip differs")
-            if self._is_apart(output) and not self._is_apart(output, {"hyper/eps": 1e-8}):
+            if self._is_apart(output) and not self._is_apart(output, {Role.HYPER.of("eps"): 1e-8}):
                 reasons.append("the difference depends on eps, and there is none at 1e-8")
             if slot == "ema":
                 reasons.append("the EMA's update or schedule differs")
@@ -129,12 +129,12 @@ class _Search:
         """With `alone`, one in which just one element of that tensor has a gradient."""
 
         def is_silenced(leaf: Leaf) -> bool:
-            is_given = leaf.input.startswith(("grad/", "stat/"))
-            return alone is not None and is_given and split_name(leaf.input)[1] != alone
+            is_given = role_of(leaf.input) in GIVEN
+            return alone is not None and is_given and owner_of(leaf.input) != alone
 
         def draw(expr: Expr) -> Array:
             values, leaf = self._cases.draw(expr), expr.payload
-            if alone is not None and leaf.input.startswith(("grad/", "stat/")):
+            if alone is not None and role_of(leaf.input) in GIVEN:
                 return np.where(np.arange(values.shape[-1]) | is_silenced(leaf), 0, values)
             return values
 
@@ -153,15 +153,16 @@ class _Search:
 
         leaves = [x for x in cone(pair) if x.op == "Leaf" and not is_silenced(x.payload)]
         if alone is not None:
-            leaves = [
-                x for x in leaves if x.payload.input != "has_grad" or x.payload.entry == alone
-            ]
+            leaves = [x for x in leaves if x.payload.input != HAS_GRAD or x.payload.entry == alone]
         inputs = _listed(leaves, draw, at, set(cone(pair[1:])) - set(cone(pair[:1])))
         rest = "all other gradients are 0" if alone else "'...' is the rest of a tensor"
         a, b = (at(x.middle, expr.dtype) for x, expr in zip(results, pair, strict=True))
         if alone is None:
             for expr in leaves:
-                if expr.payload.input.startswith("grad/") and (values := draw(expr)).shape[-1] > 1:
+                if (
+                    role_of(expr.payload.input) is Role.GRAD
+                    and (values := draw(expr)).shape[-1] > 1
+                ):
                     inputs[f"{expr.payload}..."] = at(values, expr.dtype, column=-1 - element)
         return Counterexample(str(Leaf(*output)), inputs, a, b, rest)
 
@@ -186,8 +187,8 @@ def _listed(
     ):
         name, values = str(expr.payload), draw(expr)
         value: float | list[float] = at(values, expr.dtype)
-        if name.startswith("stat/"):
-            rows = range(int(counts.get(split_name(name)[1], 1)))
+        if role_of(name) is Role.STAT:
+            rows = range(int(counts.get(owner_of(name), 1)))
             value = [at(values, expr.dtype, row) for row in rows]
         if str(inputs.setdefault(name, value)) != str(value):
             inputs[f"{name} in B"] = value

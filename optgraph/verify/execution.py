@@ -11,7 +11,7 @@ from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.format import contract
-from optgraph.format.contract import NEXT, split_name
+from optgraph.format.contract import NEXT, Role, owner_of, role_of
 from optgraph.format.spec import Tensor
 from optgraph.verify.comparison import Comparison, Counterexample, shortest
 from optgraph.verify.interface import Interface, owner_and_slot
@@ -74,8 +74,8 @@ def errors(actual: Array, expected: Array, before: Array | None) -> Array:
 
 
 def shapes_of(interface: Interface) -> dict[str, Tensor]:
-    names = {f"param/{name}": name for name in interface.tensors}
-    names |= {f"running/{name}": name for name in interface.running}
+    names = {Role.PARAM.of(name): name for name in interface.tensors}
+    names |= {Role.RUNNING.of(name): name for name in interface.running}
     inputs = interface.inputs
     return {name: Tensor(name, inputs[key].shape, inputs[key].dtype) for key, name in names.items()}
 
@@ -148,12 +148,12 @@ def _example(
     def at(array: Array, position: int) -> float:
         return shortest(array.flat[position], array.dtype) if position < array.size else np.nan
 
-    owner = split_name(output.removeprefix(NEXT))[1]
+    owner = owner_of(output.removeprefix(NEXT))
     inputs: dict[str, float | list[float]] = {}
     for name, array in feeds.items():
-        if contract.is_tensor(name) and split_name(name)[1] == owner and array.shape == a.shape:
+        if contract.is_tensor(name) and owner_of(name) == owner and array.shape == a.shape:
             inputs[name] = at(array, index)
-        elif name.startswith(("hyper/", "count/")) and array.size <= 8:
+        elif role_of(name) in (Role.HYPER, Role.COUNT) and array.size <= 8:
             inputs[name] = array.tolist()
     rest = f"element {index} of random tensors, on {step}"
     return Counterexample(output, inputs, at(a, index), at(b, index), rest)

@@ -13,14 +13,14 @@ from onnx import helper, numpy_helper
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.format import contract
-from optgraph.format.contract import NEXT, split_name
+from optgraph.format.contract import HAS_GRAD, NEXT, Count, Role, owner_of, role_of
 from optgraph.format.spec import Tensor
 
 _REPORTS = ("applied", "lr", "grad_norm")
 # The dtype and the rank of the small values whose names the contract fixes.
 _FIXED = {"applied": ("bool", 0), "lr": ("float64", 1), "grad_norm": ("float64", 0)}
-_FIXED |= {"has_grad": ("bool", 1), "count/steps": ("int64", 1), "count/running": ("int64", 1)}
-_FIXED |= dict.fromkeys(("count/applied", "count/skipped", "count/ema"), ("int64", 0))
+_FIXED |= {HAS_GRAD: ("bool", 1), Count.STEPS: ("int64", 1), Count.RUNNING: ("int64", 1)}
+_FIXED |= dict.fromkeys((Count.APPLIED, Count.SKIPPED, Count.EMA), ("int64", 0))
 
 
 class Interface:
@@ -52,21 +52,18 @@ class Interface:
         described = self.inputs.get(name) or self.outputs[name]
         if contract.is_tensor(name) or not described.shape:
             return None
-        if name in ("has_grad", "count/steps"):
+        if name in (HAS_GRAD, Count.STEPS):
             return self.tensors
-        return self.running if name in ("count/running", "hyper/running_momentum") else self.groups
+        is_of_running = name in (Count.RUNNING, Role.HYPER.of("running_momentum"))
+        return self.running if is_of_running else self.groups
 
     def rows(self, name: str) -> int:
         """Of a memory buffer, and else 0."""
         name = name.removeprefix(NEXT)
-        parameter = (
-            self.inputs.get(f"param/{split_name(name)[1]}") if name.startswith("slot/") else None
-        )
-        return (
-            self.inputs[name].shape[0]
-            if parameter and len(self.inputs[name].shape) > len(parameter.shape)
-            else 0
-        )
+        if not name.startswith(contract.CUSTOM_SLOT):
+            return 0
+        shape, parameter = self.inputs[name].shape, self.inputs.get(Role.PARAM.of(owner_of(name)))
+        return shape[0] if parameter and len(shape) > len(parameter.shape) else 0
 
     def keys(self, name: str) -> Sequence[str | None]:
         """As `entries`, with one None for a value that is no vector."""
@@ -87,7 +84,7 @@ class Interface:
         """Describe the graph that `shrink` makes of this one."""
         for name, x in self.inputs.items():
             if contract.is_tensor(name):
-                owner = split_name(name)[1]
+                owner = owner_of(name)
                 rows = x.shape[: len(x.shape) - len(old[owner])]
                 self.inputs[name] = replace(x, shape=(*rows, *new[owner]))
 
@@ -141,7 +138,7 @@ class Interface:
     def _described(self, value: onnx.ValueInfoProto) -> Tensor:
         """A statistic's shape is that of one replica."""
         tensor = value.type.tensor_type
-        dims = tensor.shape.dim[value.name.startswith("stat/") :]
+        dims = tensor.shape.dim[role_of(value.name) is Role.STAT :]
         known: dict[int, str] = {
             helper.np_dtype_to_tensor_dtype(t): name for name, t in dtypes.NUMPY.items()
         }
@@ -154,14 +151,14 @@ class Interface:
         owners = {*self.tensors, *self.running}
         for name, described in self.inputs.items():
             if contract.is_tensor(name):
-                fits = split_name(name)[1] in owners and described.dtype in dtypes.FLOATS
+                fits = owner_of(name) in owners and described.dtype in dtypes.FLOATS
             else:
-                fits = name == "has_grad" or name.startswith(("count/", "hyper/"))
+                fits = name == HAS_GRAD or role_of(name) in (Role.COUNT, Role.HYPER)
             if not fits:
                 self._refuse(f"the input {name!r} is not in the contract")
-        state = [n for n in self.inputs if not n.startswith(("grad/", "stat/", "hyper/", "has_"))]
-        needed = [f"param/{name}" for name in self.tensors] + [f"running/{n}" for n in self.running]
-        if lacking := [name for name in [*needed, "count/applied"] if name not in self.inputs]:
+        state = [n for n in self.inputs if role_of(n) in (*contract.WEIGHTS, Role.SLOT, Role.COUNT)]
+        needed = [*map(Role.PARAM.of, self.tensors), *map(Role.RUNNING.of, self.running)]
+        if lacking := [name for name in [*needed, Count.APPLIED] if name not in self.inputs]:
             self._refuse(f"it lacks the input {listing(lacking)}")
         expected = dict.fromkeys(["applied", *(NEXT + name for name in state)])
         if lacking := [name for name in expected if name not in self.outputs]:
@@ -181,7 +178,7 @@ class Interface:
 
 def owner_and_slot(name: str, entry: str | None = None) -> tuple[str | None, str]:
     name = name.removeprefix(NEXT)
-    return split_name(name)[::-1] if contract.is_tensor(name) else (entry, name)
+    return contract.split_name(name)[::-1] if contract.is_tensor(name) else (entry, name)
 
 
 def _kind(tensor: Tensor) -> str:
@@ -210,7 +207,7 @@ def differences(a: Interface, b: Interface) -> Iterator[tuple[str, str]]:
     for tensor, group in a.group_of().items():
         if (moved := groups.get(tensor, group)) != group:
             yield (
-                f"param/{tensor}",
+                Role.PARAM.of(tensor),
                 f"{tensor!r} is in the group {group!r} in A, and {moved!r} in B",
             )
     defaults = b.default_values()

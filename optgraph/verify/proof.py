@@ -13,6 +13,7 @@ import numpy as np
 import z3
 
 from optgraph.base import dtypes
+from optgraph.format.contract import Role, role_of
 from optgraph.verify.cases import COUNT
 from optgraph.verify.expressions import Expr, Expressions, cone
 from optgraph.verify.intervals import Interval, apart
@@ -144,7 +145,7 @@ def _is_real(expr: Expr) -> bool:
     """
     return expr.is_tensor and not any(
         x.op in _PARTIAL
-        or (x.op == "Leaf" and x.payload.input.startswith("grad/"))
+        or (x.op == "Leaf" and role_of(x.payload.input) is Role.GRAD)
         or (x.op == "Constant" and not math.isfinite(x.payload))
         for x in cone([expr])
     )

@@ -11,6 +11,7 @@ import numpy as np
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.compiler.ir.rounding import number_of
+from optgraph.format.contract import Count, Role, owner_of, role_of, tensor_name
 from optgraph.format.spec import Parameter, Rule, Spec
 from optgraph.runtime.backends.backend import Batch
 from optgraph.verify.custom_reference import run_custom
@@ -32,18 +33,18 @@ class ReferenceBackend:
 @np.errstate(all="ignore")
 def reference_step(spec: Spec, state: Mapping[str, Array], given: Mapping[str, Array]) -> None:
     """Update `state` in place. Both mappings use the graph's names; absent means not given."""
-    hyper = {n.removeprefix("hyper/"): x for n, x in state.items() if n.startswith("hyper/")}
+    hyper = {owner_of(n): x for n, x in state.items() if role_of(n) is Role.HYPER}
     grads = {
-        index: given[f"grad/{p.name}"].astype(np.float64) / hyper["grad_scale"]
+        index: given[Role.GRAD.of(p.name)].astype(np.float64) / hyper["grad_scale"]
         for index, p in enumerate(spec.parameters)
-        if f"grad/{p.name}" in given
+        if Role.GRAD.of(p.name) in given
     }
     norms = {index: np.sqrt(np.sum(g * g)) for index, g in grads.items()}
     norm = np.sqrt(sum(n * n for n in norms.values()))
     if spec.computes_norm:
         state["grad_norm"][...] = norm
     if spec.optimizer:
-        factor = schedule_factor(spec.schedule, int(state["count/applied"]), hyper)
+        factor = schedule_factor(spec.schedule, int(state[Count.APPLIED]), hyper)
         state["lr"][...] = hyper["lr"] * (factor if hyper["lr_factor"] < 0 else hyper["lr_factor"])
 
     finite = np.isfinite(norm + hyper.get("loss", 0)) and all(
@@ -51,42 +52,39 @@ def reference_step(spec: Spec, state: Mapping[str, Array], given: Mapping[str, A
     )
     state["applied"][...] = finite or not spec.skip_nonfinite
     if not state["applied"]:
-        state["count/skipped"][...] += 1
+        state[Count.SKIPPED][...] += 1
         return
-    state["count/applied"][...] += 1
+    state[Count.APPLIED][...] += 1
 
-    decay = _ema_decay(spec.ema, int(state["count/ema"]) + 1, hyper) if spec.ema else None
+    decay = _ema_decay(spec.ema, int(state[Count.EMA]) + 1, hyper) if spec.ema else None
     for index, parameter in enumerate(spec.parameters):
         group = spec.groups[parameter.group]
         if index in grads and group.rule:
             g = _clip(spec.clip, grads[index], norms[index], norm, hyper)
-            state["count/steps"][index] += 1
+            state[Count.STEPS][index] += 1
             settings = {key: hyper[key][parameter.group] for key in group.hyper}
-            settings |= {"lr": state["lr"][parameter.group], "step": state["count/steps"][index]}
+            settings |= {"lr": state["lr"][parameter.group], "step": state[Count.STEPS][index]}
             settings |= {"loss": hyper["loss"]} if "loss" in hyper else {}
             _update(group.rule, parameter, state, g, settings)
         if decay is not None:
-            s, p = state[f"ema/{parameter.name}"], _value("param", parameter.name, state)
+            s = state[tensor_name("ema", parameter.name)]
+            p = _value(Role.PARAM, parameter.name, state)
             old = s.astype(np.float64)
             new = p if decay == 0 else old + (1 - decay) * (p - old)
             new = np.where(np.isinf(old) & (decay != 0), old + p, new)
             s[...] = _rounded(parameter, "ema", new, state)
     if spec.ema:
-        state["count/ema"][...] += 1
+        state[Count.EMA][...] += 1
 
     for index, running in enumerate(spec.running):
-        replicas = given.get(f"stat/{running.name}")
+        replicas = given.get(Role.STAT.of(running.name))
         if replicas is not None and len(replicas):
-            state["count/running"][index] += 1
+            state[Count.RUNNING][index] += 1
             cumulative = running.momentum is None
-            a = (
-                1 / state["count/running"][index]
-                if cumulative
-                else hyper["running_momentum"][index]
-            )
-            r, mean = _value("running", running.name, state), _mean(replicas.astype(np.float64))
+            a = 1 / state[Count.RUNNING][index] if cumulative else hyper["running_momentum"][index]
+            r, mean = _value(Role.RUNNING, running.name, state), _mean(replicas.astype(np.float64))
             new = np.where(np.isinf(r), r + mean, (1 - a) * r + a * mean)
-            _store("running", running.name, state, mean if a == 1 else new)
+            _store(Role.RUNNING, running.name, state, mean if a == 1 else new)
 
 
 def _mean(rows: Array) -> Array:
@@ -96,25 +94,25 @@ def _mean(rows: Array) -> Array:
     return result
 
 
-def _value(kind: str, name: str, state: Mapping[str, Array]) -> Array:
-    param = state[f"{kind}/{name}"]
-    master = state.get(f"master/{name}", param)
+def _value(role: Role, name: str, state: Mapping[str, Array]) -> Array:
+    param = state[role.of(name)]
+    master = state.get(tensor_name("master", name), param)
     unedited = master.astype(param.dtype) == param
     return np.where(unedited, master.astype(np.float64), param.astype(np.float64))
 
 
-def _store(kind: str, name: str, state: Mapping[str, Array], value: Array) -> None:
-    if f"master/{name}" in state:
-        state[f"master/{name}"][...] = value
-        value = state[f"master/{name}"]
-    state[f"{kind}/{name}"][...] = value
+def _store(role: Role, name: str, state: Mapping[str, Array], value: Array) -> None:
+    if tensor_name("master", name) in state:
+        state[tensor_name("master", name)][...] = value
+        value = state[tensor_name("master", name)]
+    state[role.of(name)][...] = value
 
 
 def _rounded(parameter: Parameter, slot: str, value: Array, state: Mapping[str, Array]) -> Array:
     if slot not in parameter.rounded:
         return value
-    step = state["count/applied"] if parameter.grad_dtype else state["count/ema"] + 1
-    key = state["hyper/seed"], number_of(parameter.name), step
+    step = state[Count.APPLIED] if parameter.grad_dtype else state[Count.EMA] + 1
+    key = state[Role.HYPER.of("seed")], number_of(parameter.name), step
     rows = np.array([[number_of(part)] for part in parameter.parts(slot)])
     drawn = fractions(*key, rows, np.arange(parameter.size)).reshape(parameter.shape_of(slot))
     return rounded(value, parameter.slots.get(slot, parameter.dtype), drawn)
@@ -124,13 +122,13 @@ def _update(
     rule: Rule, parameter: Parameter, state: Mapping[str, Array], g: Array, h: dict[str, float]
 ) -> None:
     name = parameter.name
-    p = _value("param", name, state)
-    slots = {slot: state[f"{slot}/{name}"].astype(np.float64) for slot in rule.slots}
+    p = _value(Role.PARAM, name, state)
+    slots = {slot: state[tensor_name(slot, name)].astype(np.float64) for slot in rule.slots}
     p = apply_rule(rule, p, g, slots, h)
     for slot, value in slots.items():
         wide = _flushed(rule, slot, parameter.slots[slot], value, h)
-        state[f"{slot}/{name}"][...] = _rounded(parameter, slot, wide, state)
-    _store("param", name, state, _rounded(parameter, "param", p, state))
+        state[tensor_name(slot, name)][...] = _rounded(parameter, slot, wide, state)
+    _store(Role.PARAM, name, state, _rounded(parameter, "param", p, state))
 
 
 def _flushed(rule: Rule, slot: str, dtype: str, value: Array, h: dict[str, float]) -> Array:

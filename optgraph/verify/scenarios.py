@@ -9,7 +9,7 @@ import numpy as np
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.format import contract
-from optgraph.format.contract import split_name
+from optgraph.format.contract import HAS_GRAD, Role, owner_of, role_of, slot_of
 from optgraph.verify.cases import HYPERPARAMETERS, milestones
 from optgraph.verify.interface import Interface
 from optgraph.verify.tolerances import LIMITS
@@ -55,7 +55,7 @@ def more_scenarios(interface: Interface) -> Iterator[Scenario]:
         yield Scenario("larger weights", 0.1, 3, restart=True, weights=weights)
         yield Scenario("larger weights", 0.1, 10**5)
     for name, count in itertools.product(interface.defaults, (3, 1000)):
-        for scale in (1e-3, 30) if name.startswith("hyper/") else ():
+        for scale in (1e-3, 30) if role_of(name) is Role.HYPER else ():
             yield Scenario(f"another {name}", scale, count, moved=name)
     for count in range(24):
         yield Scenario(
@@ -82,14 +82,16 @@ class Run:
         if scenario.restart:
             self._restart(scenario.weights)
         feeds = self._state | self._interface.defaults
-        given = [x for name, x in inputs.items() if name.startswith(("grad/", "stat/"))]
+        given = [x for name, x in inputs.items() if role_of(name) in contract.GIVEN]
         for tensor in given:
-            slot, owner = split_name(tensor.name)
-            replicas = [int(rng.integers(scenario.poison is not None, 4))] * (slot == "stat")
+            role, owner = role_of(tensor.name), owner_of(tensor.name)
+            replicas = [int(rng.integers(scenario.poison is not None, 4))] * (role is Role.STAT)
             values = self._normal((*replicas, *tensor.shape), tensor.dtype, scenario.scale)
-            if slot == "grad" and owner in self._leaning:
-                values[...] = np.copysign(values, self._leaning[owner] * feeds[f"param/{owner}"])
-            if slot == "stat" and scenario.huge_statistics:
+            if role is Role.GRAD and owner in self._leaning:
+                values[...] = np.copysign(
+                    values, self._leaning[owner] * feeds[Role.PARAM.of(owner)]
+                )
+            if role is Role.STAT and scenario.huge_statistics:
                 huge = 0.6 * float(LIMITS[tensor.dtype].min)
                 values = np.full((2, *tensor.shape), huge, values.dtype)
             feeds[tensor.name] = values
@@ -98,12 +100,12 @@ class Run:
             victims[0 if np.isnan(scenario.poison) else -1].flat[-1] = scenario.poison
 
         for name, tensor in inputs.items():
-            kind, key = split_name(name)
-            if name == "has_grad":
+            role, key = role_of(name), owner_of(name)
+            if name == HAS_GRAD:
                 feeds[name] = (np.arange(tensor.size) % 2 > 0) | (not scenario.absent)
-            elif kind == "count" and scenario.count is not None:
+            elif role is Role.COUNT and scenario.count is not None:
                 feeds[name] = np.full(tensor.shape, scenario.count)
-            elif kind == "hyper" and scenario.other_hyperparameters and key in HYPERPARAMETERS:
+            elif role is Role.HYPER and scenario.other_hyperparameters and key in HYPERPARAMETERS:
                 feeds[name] = np.asarray(rng.choice(HYPERPARAMETERS[key][:-1], tensor.shape), float)
             elif name == scenario.moved:
                 choices = [
@@ -121,13 +123,13 @@ class Run:
         state = self._state = {}
         for name, tensor in self._interface.inputs.items():
             if contract.NEXT + name in self._interface.outputs:
-                scale = weights * name.startswith(("param/", "running/"))
+                scale = weights * (role_of(name) in contract.WEIGHTS)
                 zeros = np.zeros(tensor.shape, dtypes.NUMPY[tensor.dtype])
                 state[name] = self._normal(tensor.shape, tensor.dtype, scale) if scale else zeros
         for name, master in state.items():
-            if name.startswith("master/"):
-                owner = split_name(name)[1]
-                master[...] = state.get(f"param/{owner}", state.get(f"running/{owner}"))
+            if slot_of(name) == "master":
+                owner = owner_of(name)
+                master[...] = state.get(Role.PARAM.of(owner), state.get(Role.RUNNING.of(owner)))
 
     def _normal(self, shape: tuple[int, ...], dtype: str, scale: float) -> Array:
         scale = min(scale, float(LIMITS[dtype].max) / 8)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import onnx
 
-from optgraph.format.contract import split_name
+from optgraph.format.contract import Role, owner_of, role_of
 from optgraph.format.plan import CHUNK
 from optgraph.format.spec import Tensor
 from optgraph.verify.interface import owner_and_slot
@@ -45,8 +45,8 @@ def shrink(
             del dims[len(dims) - len(real[name]) :]
             dims.extend(onnx.TensorShapeProto.Dimension(dim_value=n) for n in shapes[name])
     for tensor in graph.initializer:
-        if tensor.name.startswith("stat/"):
-            tensor.dims[1:] = shapes[split_name(tensor.name)[1]]
+        if role_of(tensor.name) is Role.STAT:
+            tensor.dims[1:] = shapes[owner_of(tensor.name)]
 
     outputs = [x for x in graph.output if (name := owner(x.name)) is None or 0 not in shapes[name]]
     needed, nodes = {value.name for value in outputs}, []

@@ -8,7 +8,7 @@ import math
 from collections.abc import Container
 from fractions import Fraction
 
-from optgraph.format.contract import split_name
+from optgraph.format.contract import CUSTOM_SLOT, split_name
 from optgraph.manifest import values
 from optgraph.verify.expressions import Expr, Leaf, cone
 
@@ -101,7 +101,7 @@ class Formula:
         allowed = _RANGES.get(key) if kind == "hyper" else None
         if kind in ("count", "replicas"):
             allowed = values.COUNT
-        elif leaf.input.startswith(("v/", "vmax/")):
+        elif kind in ("v", "vmax") and not leaf.input.startswith(CUSTOM_SLOT):
             allowed = values.NOT_NEGATIVE
         if allowed is None:
             return

@@ -17,7 +17,7 @@ from optgraph.base.cores import available_cores
 from optgraph.base.errors import OptgraphError
 from optgraph.base.files import as_path, read_graph
 from optgraph.compiler.graph.step import build_step
-from optgraph.format.contract import split_name
+from optgraph.format.contract import owner_of
 from optgraph.format.folder import GRAPH, read_folder
 from optgraph.format.spec import Tensor
 from optgraph.runtime.arrays.devices import CPU
@@ -120,7 +120,7 @@ def _run_everything(
 
 def _kinds(program: Program) -> list[list[Tensor]]:
     spec = program._artifact.spec
-    kernel = {split_name(call.tensors[0])[1]: call.kernel for call in program._plan().sweeps}
+    kernel = {owner_of(call.tensors[0]): call.kernel for call in program._plan().sweeps}
     kinds: dict[object, list[Tensor]] = {}
     for p in spec.parameters:
         kinds.setdefault((kernel.get(p.name), p.group), []).append(p)

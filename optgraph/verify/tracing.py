@@ -22,6 +22,7 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.compiler.ir import rounding
 from optgraph.format import contract
+from optgraph.format.contract import Role, owner_of, role_of
 from optgraph.verify.expressions import Expr, Expressions, Leaf
 from optgraph.verify.interface import Interface
 from optgraph.verify.intervals import FUNCTIONS, PREDICATES
@@ -102,8 +103,8 @@ class Trace:
                 buffer: Any = _Buffer(tuple(exprs), described.shape)
                 yield name, np.array(exprs).reshape(described.shape) if is_small else buffer
             elif contract.is_tensor(name):
-                replicas = Leaf("replicas", contract.split_name(name)[1])
-                rows = make("Leaf", (), "int64", replicas) if name.startswith("stat/") else None
+                replicas = Leaf("replicas", owner_of(name))
+                rows = make("Leaf", (), "int64", replicas) if role_of(name) is Role.STAT else None
                 yield name, _tensor(leaves[0], described.shape, rows)
             else:
                 yield name, np.array(leaves).reshape(described.shape)

@@ -1,8 +1,10 @@
 """`step.onnx` as its documented contract, driven with no runtime of ours."""
 
+import ast
 import json
 import os
 import pickle
+import re
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,8 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
+from optgraph.format import contract
+from optgraph.format.contract import Role
 from tests.support import (
     LEAN,
     ROOT,
@@ -78,7 +82,7 @@ def test_metadata_and_one_fused_call_for_each_tensor():
     model = compiled(FULL).model
     metadata = {entry.key: json.loads(entry.value) for entry in model.metadata_props}
     tensors = list(FULL["parameters"])[:5]
-    assert metadata["ai.optgraph.format.contract"] == 1
+    assert metadata["ai.optgraph.contract"] == 1
     assert metadata["ai.optgraph.tensors"] == tensors
     assert metadata["ai.optgraph.groups"] == ["vectors", "default"]
     for name in tensors:
@@ -200,3 +204,34 @@ def test_a_gradient_marked_absent_is_never_used():
     wanted = ["next_param/a", "next_count/steps", "grad_norm"]
     a, steps, norm = ReferenceEvaluator(program.model).run(wanted, feeds)
     assert (a == params["a"]).all() and steps.tolist() == [0, 1] and norm == 5
+
+
+@pytest.mark.parametrize("owner", ["w", "a/b.c", "grad/w", ""])
+def test_a_name_gives_back_its_role_its_slot_and_its_owner(owner):
+    names = {role.of(owner): (role, role.value) for role in Role if role is not Role.SLOT}
+    names[contract.tensor_name("m", owner)] = (Role.SLOT, "m")
+    names[contract.tensor_name(contract.CUSTOM_SLOT + "trace", owner)] = (Role.SLOT, "trace")
+    for name, (role, slot) in names.items():
+        assert type(name) is str
+        assert (contract.role_of(name), contract.split_name(name)) == (role, (slot, owner))
+        assert contract.split_name(contract.with_owner(name, "x")) == (slot, "x")
+
+
+@pytest.mark.parametrize("name", ["has_grad", "applied", "param", "next_param/w", "other/w"])
+def test_other_names_have_no_role(name):
+    assert contract.role_of(name) is None
+
+
+def spelt_prefixes(source):
+    """Strings that begin as the graph's names do. A message has a space, and a name none."""
+    prefix = re.compile(
+        r"(next_)?(param|running|slot|grad|stat|count|hyper|master|m|v|vmax|ema)/\S*"
+    )
+    texts = (x.value for x in ast.walk(ast.parse(source)) if isinstance(x, ast.Constant))
+    return [text for text in texts if isinstance(text, str) and prefix.fullmatch(text)]
+
+
+def test_only_the_contract_spells_a_prefix():
+    assert len(spelt_prefixes('x.startswith("grad/"), f"hyper/{key}", "count/ema is 0"')) == 2
+    paths = set((ROOT / "optgraph").rglob("*.py")) - {ROOT / "optgraph/format/contract.py"}
+    assert not {path: found for path in paths if (found := spelt_prefixes(path.read_text()))}

@@ -12,6 +12,7 @@ from optgraph.base.errors import OptgraphError
 from optgraph.compiler.codegen.function import STOCHASTIC, bodies_of, dtype_name
 from optgraph.compiler.ir.rounding import canonical
 from optgraph.format import contract
+from optgraph.format.contract import Role, owner_of, role_of
 from optgraph.format.plan import SCALARS, TOTAL, Argument, Call, Kernel, Plan
 
 
@@ -30,10 +31,9 @@ class _Planner:
             tensor = value.type.tensor_type
             dtype, dims = dtype_name(tensor.elem_type), tensor.shape.dim
             if contract.is_tensor(value.name):
-                role = "stacked" if value.name.startswith("stat/") else "tensor"
-                slot, owner = contract.split_name(value.name)
-                rank = ranks.setdefault(owner, len(dims))  # the parameter comes first
-                is_buffer = role == "tensor" and len(dims) > rank and slot != "param"
+                role = "stacked" if role_of(value.name) is Role.STAT else "tensor"
+                rank = ranks.setdefault(owner_of(value.name), len(dims))  # its parameter is first
+                is_buffer = role == "tensor" and len(dims) > rank
                 self.types[value.name] = Argument(
                     role, dtype, dims[0].dim_value if is_buffer else None
                 )
@@ -71,7 +71,7 @@ class _Planner:
             elif is_call and not arrays:
                 reduced[result] = len(reductions)
                 reductions.append(self._call("reduce", node))
-            elif node.op_type == "Shape" and node.input[0].startswith("stat/"):
+            elif node.op_type == "Shape" and role_of(node.input[0]) is Role.STAT:
                 measured[result] = node.input[0]
             elif node.op_type == "Concat" and all(name in reduced for name in node.input):
                 sums[result] = tuple(reduced[name] for name in node.input)
@@ -137,7 +137,7 @@ class _Planner:
             argument = self.types[name]
             if argument.role in ("tensor", "stacked"):
                 tensors.append(name)
-            elif argument.role == "result" or name.startswith("hyper/"):
+            elif argument.role == "result" or role_of(name) is Role.HYPER:
                 index = body.entries.get(formal)
                 scalars.append((name, int(self.constants[actual[index]]) if index else 0))
                 argument = Argument("scalar", argument.dtype)
@@ -160,7 +160,7 @@ class _Planner:
             )
             wide = tuple(
                 replace(argument, dtype=dtypes.arithmetic_type(argument.dtype))
-                if name.startswith("grad/")
+                if role_of(name) is Role.GRAD
                 else argument
                 for name, argument in zip(node.input, arguments, strict=True)
             )

@@ -36,8 +36,17 @@ from optgraph.compiler.rules.storage import (
     write_square,
 )
 from optgraph.format import contract
-from optgraph.format.contract import NEXT, tensor_name
-from optgraph.format.spec import CUSTOM_SLOT, Parameter, Spec
+from optgraph.format.contract import (
+    CUSTOM_SLOT,
+    HAS_GRAD,
+    NEXT,
+    Count,
+    Role,
+    owner_of,
+    role_of,
+    tensor_name,
+)
+from optgraph.format.spec import Parameter, Spec
 
 
 def build_step(spec: Spec) -> ir.Model:
@@ -69,13 +78,13 @@ class _Step:
             self.shapes[name] = zeros.shape
             self.inputs[name] = builder.input(name, "int64", zeros.shape)
         self.grads = [
-            builder.input(tensor_name("grad", p.name), p.grad_dtype, p.shape)
+            builder.input(Role.GRAD.of(p.name), p.grad_dtype, p.shape)
             for p in spec.parameters
             if p.grad_dtype
         ]
         self.stats = [
             builder.input(
-                tensor_name("stat", r.name),
+                Role.STAT.of(r.name),
                 r.dtype,
                 (f"replicas_{index}", *r.shape),
                 np.zeros((0, *r.shape), dtypes.NUMPY[r.dtype]),
@@ -85,9 +94,9 @@ class _Step:
         for name, default in contract.options(spec).items():
             self.inputs[name] = builder.input(name, default.dtype.name, default.shape, default)
         self.hyper = {
-            name.removeprefix("hyper/"): symbol
+            owner_of(name): symbol
             for name, symbol in self.inputs.items()
-            if name.startswith("hyper/")
+            if role_of(name) is Role.HYPER
         }
         self.index = functools.cache(lambda index: constant(builder.graph, index, "int64"))
         self._key = functools.cache(self._rounding_key)
@@ -96,16 +105,16 @@ class _Step:
         spec = self.spec
         squares = self._gradient_squares() if spec.computes_norm else None
         applied = self.outputs["applied"] = self._applied()
-        self._count("count/applied", applied)
+        self._count(Count.APPLIED, applied)
         if spec.skip_nonfinite:
-            self._count("count/skipped", ~applied)
+            self._count(Count.SKIPPED, ~applied)
 
         update = self._update(applied, squares) if spec.optimizer else None
         average = None
         if spec.ema:
-            due, d = ema_schedule(spec.ema, self.inputs["count/ema"], self.hyper)
+            due, d = ema_schedule(spec.ema, self.inputs[Count.EMA], self.hyper)
             average = {"due": due & applied, "d": d}
-            self._count("count/ema", applied)
+            self._count(Count.EMA, applied)
         for index, parameter in enumerate(spec.parameters):
             self._parameter(index, parameter, update, average)
         if spec.running:
@@ -122,7 +131,7 @@ class _Step:
 
     def _gradient_squares(self) -> Symbol:
         sums = [self.builder.call(sum_of_squares, x=grad)["sum"] for grad in self.grads]
-        squares = where(self.inputs["has_grad"], concat(sums), 0)
+        squares = where(self.inputs[HAS_GRAD], concat(sums), 0)
         self.outputs["grad_norm"] = sqrt(total(squares)) / self.hyper["grad_scale"]
         return squares
 
@@ -141,7 +150,7 @@ class _Step:
         spec, hyper = self.spec, self.hyper
         scheduled: Symbol | float = 1
         if spec.schedule:
-            scheduled = schedule_factor(spec.schedule, self.inputs["count/applied"], hyper)
+            scheduled = schedule_factor(spec.schedule, self.inputs[Count.APPLIED], hyper)
         override = hyper["lr_factor"]
         lr = self.outputs["lr"] = hyper["lr"] * where(override < 0, scheduled, override)
 
@@ -151,14 +160,14 @@ class _Step:
             norm = self.outputs["grad_norm"] if spec.clip == "global" else own_norms
             factor *= norm_factor(norm, hyper["clip_norm"], hyper["clip_eps"])
 
-        active = self.inputs["has_grad"] & applied
-        self._count("count/steps", active)
+        active = self.inputs[HAS_GRAD] & applied
+        self._count(Count.STEPS, active)
         vectors = hyper | {"lr": lr}
         groups = [
             {key: gather(vectors[key], self.index(index)) for key in group.hyper}
             for index, group in enumerate(spec.groups)
         ]
-        return _Update(active, self.inputs["count/steps"] + 1.0, factor, groups)
+        return _Update(active, self.inputs[Count.STEPS] + 1.0, factor, groups)
 
     def _parameter(
         self,
@@ -167,7 +176,7 @@ class _Step:
         update: _Update | None,
         average: dict[str, Symbol] | None,
     ) -> None:
-        value = self.inputs[tensor_name("param", parameter.name)]
+        value = self.inputs[Role.PARAM.of(parameter.name)]
         if update:
             value = self._optimize(index, parameter, update)
         if average:
@@ -242,7 +251,7 @@ class _Step:
     def _rounding_key(self, index: int) -> tuple[Symbol, Symbol, Symbol]:
         seed, tensors = self._seed_and_tensors
         # An average that stands alone is saved with just its own counter.
-        step = self.outputs["count/applied" if self.spec.optimizer else "count/ema"]
+        step = self.outputs[Count.APPLIED if self.spec.optimizer else Count.EMA]
         return seed, gather(tensors, self.index(index)), step
 
     @functools.cached_property
@@ -253,14 +262,14 @@ class _Step:
     def _running(self, applied: Symbol) -> None:
         replicas = concat([count_rows(stat) for stat in self.stats])
         due = (replicas > 0) & applied
-        self._count("count/running", due)
-        a = 1 / (self.inputs["count/running"] + 1)
+        self._count(Count.RUNNING, due)
+        a = 1 / (self.inputs[Count.RUNNING] + 1)
         if "running_momentum" in self.hyper:
             cumulative = a.constant([r.momentum is None for r in self.spec.running], "bool")
             a = where(cumulative, a, self.hyper["running_momentum"])
         call = self.builder.call
         for index, (running, stat) in enumerate(zip(self.spec.running, self.stats, strict=True)):
-            names = {"param": tensor_name("running", running.name)}
+            names = {"param": Role.RUNNING.of(running.name)}
             if running.has_master:
                 names["master"] = tensor_name("master", running.name)
             stored = {key: self.inputs[name] for key, name in names.items()}

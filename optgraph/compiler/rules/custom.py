@@ -23,7 +23,8 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.compiler.ir.symbolic import Symbol, equal, total, where
 from optgraph.compiler.rules.elementwise import elementwise, kind_of
-from optgraph.format.spec import CUSTOM_SLOT, Rule
+from optgraph.format.contract import CUSTOM_SLOT
+from optgraph.format.spec import Rule
 
 _PROBE = 5
 _OLDEST_OPSET = 13

@@ -10,7 +10,7 @@ from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.base.files import as_path, writing
-from optgraph.format.contract import tensor_name
+from optgraph.format.contract import Count, tensor_name
 from optgraph.format.spec import Spec, Tensor
 from optgraph.manifest import values
 from optgraph.runtime.arrays.views import as_array, is_integer, is_writable
@@ -18,8 +18,6 @@ from optgraph.runtime.records import matching, tensor_file
 from optgraph.runtime.records.info import Info
 from optgraph.runtime.records.matching import LoadReport, kind_of
 from optgraph.runtime.records.record import Record, require_kind, tensor_of, write_record
-
-COUNT = "count/ema"
 
 
 def float_views(
@@ -54,13 +52,13 @@ def save_average(
     hyper = {key: value for key, value in spec.hyper.items() if key.startswith("ema_")}
     tensors = dict.fromkeys(average, 0)
     info = Info("ema", tensors=tensors, ema=spec.ema, hyper=hyper, is_list=is_list)
-    write_record(path, arrays | {COUNT: count}, info)
+    write_record(path, arrays | {Count.EMA: count}, info)
 
 
 def stored_average(record: Record) -> dict[str, Tensor]:
     """The averages in the record of an EMA or of a whole state, by their tensors' names."""
     require_kind(record, "ema", "state")
-    if COUNT not in record.tensors:
+    if Count.EMA not in record.tensors:
         raise OptgraphError(f"{record.label}: holds no EMA")
     names = {name: tensor_name("ema", name) for name in record.info.tensors}
     return {name: record.tensors[key] for name, key in names.items() if key in record.tensors}
@@ -77,7 +75,7 @@ def check_average(record: Record, average: Mapping[str, Array], spec: Spec) -> d
     )
     problems = [f"the record lacks {key!r}" for key in report.missing]
     problems += [f"there is no place for {key!r}" for key in report.extra]
-    problems += matching.mismatches(record, wanted | {COUNT: Tensor(COUNT, (), "int64")})
+    problems += matching.mismatches(record, wanted | {Count.EMA: Tensor(Count.EMA, (), "int64")})
     matching.refuse_unless_fitting(record, problems, report, strict=False)
     record.verify()
     info = record.info

@@ -11,6 +11,7 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, brief
 from optgraph.base.locks import new_lock
 from optgraph.base.signals import uninterrupted
+from optgraph.format.contract import Role
 from optgraph.format.spec import Tensor
 from optgraph.manifest import values
 from optgraph.runtime.arrays.devices import copies_on, device_of, find_device
@@ -25,7 +26,7 @@ from optgraph.runtime.records.record import (
     write_record,
 )
 
-_VALUE, _OWN, _OTHERS = "running/value", "stat/own", "stat/others"
+_VALUE, _OWN, _OTHERS = Role.RUNNING.of("value"), Role.STAT.of("own"), Role.STAT.of("others")
 # More than there can be threads, and a power of two, by which scaling is exact.
 _HEADROOM = 2.0**32
 _local = threading.local()

@@ -14,7 +14,7 @@ from optgraph.base.errors import OptgraphError, brief
 from optgraph.base.locks import new_lock
 from optgraph.base.signals import uninterrupted
 from optgraph.format import contract
-from optgraph.format.contract import tensor_name
+from optgraph.format.contract import Count, tensor_name
 from optgraph.format.spec import Parameter, Spec, Tensor
 from optgraph.manifest import values
 from optgraph.runtime.arrays.devices import Device, device_among, device_of
@@ -22,7 +22,6 @@ from optgraph.runtime.arrays.layout import axis_order, is_dense
 from optgraph.runtime.arrays.locator import Locator
 from optgraph.runtime.arrays.views import as_array, checked_array, is_integer, mark_written
 from optgraph.runtime.averages import files as averages
-from optgraph.runtime.averages.files import COUNT
 from optgraph.runtime.averages.swap import Swap, assign
 from optgraph.runtime.backends.backend import Backend, Batch
 from optgraph.runtime.records.record import open_record
@@ -69,10 +68,10 @@ class StandaloneEma:
                 kernels = _Kernels(self._settings, self._make_backend, views, self._average)
             addresses, alive = kernels.locate(given)
             with uninterrupted():
-                if self._count is not kernels.arrays[COUNT]:
-                    kernels.arrays[COUNT][...] = self._count
+                if self._count is not kernels.arrays[Count.EMA]:
+                    kernels.arrays[Count.EMA][...] = self._count
                 kernels.backend.step(Batch(addresses, np.zeros(0, np.bool_), {}))
-                self._count = kernels.arrays[COUNT]
+                self._count = kernels.arrays[Count.EMA]
                 self._kernels, self._average = kernels, kernels.average
                 self._is_list, self._last_params = is_list, given
             del alive
@@ -151,7 +150,7 @@ class StandaloneEma:
             )
             keys = averages.check_average(record, average, self._settings)
             count = np.zeros((), np.int64)
-            record.read_into({keys[name]: x for name, x in average.items()} | {COUNT: count})
+            record.read_into({keys[name]: x for name, x in average.items()} | {Count.EMA: count})
             with uninterrupted():
                 self._average, self._count, self._kernels = average if count else {}, count, None
                 self._is_list = record.info.is_list

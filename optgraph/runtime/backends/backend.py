@@ -6,7 +6,7 @@ from typing import Protocol, TypeAlias
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
-from optgraph.format import contract
+from optgraph.format.contract import HAS_GRAD, Role
 from optgraph.format.spec import Spec
 from optgraph.runtime.arrays.views import view_like
 
@@ -25,13 +25,13 @@ class Batch:
     def gradients(self, spec: Spec, arrays: Mapping[str, Array]) -> dict[str, Array]:
         """The gradients that are present, as arrays, by the name of the graph's input."""
         return {
-            contract.tensor_name("grad", parameter.name): view_like(
-                arrays[contract.tensor_name("param", parameter.name)],
+            Role.GRAD.of(parameter.name): view_like(
+                arrays[Role.PARAM.of(parameter.name)],
                 int(self.addresses[index]),
                 "float32" if self.widened[index] else parameter.grad_dtype,
             )
             for index, parameter in enumerate(spec.parameters)
-            if parameter.grad_dtype in dtypes.FLOATS and arrays["has_grad"][index]
+            if parameter.grad_dtype in dtypes.FLOATS and arrays[HAS_GRAD][index]
         }
 
 

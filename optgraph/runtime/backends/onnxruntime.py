@@ -14,6 +14,7 @@ from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.format import contract
+from optgraph.format.contract import Role, role_of
 from optgraph.format.spec import Spec
 from optgraph.runtime.backends.backend import Batch
 
@@ -95,7 +96,7 @@ class OnnxruntimeBackend:
         given = batch.gradients(self._spec, self._arrays)
         for parameter in self._spec.parameters:
             if parameter.grad_dtype:
-                name = contract.tensor_name("grad", parameter.name)
+                name = Role.GRAD.of(parameter.name)
                 dtype = (
                     dtypes.arithmetic_type(parameter.grad_dtype) if widen else parameter.grad_dtype
                 )
@@ -112,6 +113,6 @@ class OnnxruntimeBackend:
         model = onnx.ModelProto.FromString(self._graph)
         for value in model.graph.input:
             tensor = value.type.tensor_type
-            if value.name.startswith("grad/") and tensor.elem_type != onnx.TensorProto.DOUBLE:
+            if role_of(value.name) is Role.GRAD and tensor.elem_type != onnx.TensorProto.DOUBLE:
                 tensor.elem_type = onnx.TensorProto.FLOAT
         return open_session(model.SerializeToString(), self._threads)

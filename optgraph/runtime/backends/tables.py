@@ -11,6 +11,7 @@ import numpy as np
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.format import contract
+from optgraph.format.contract import Role, owner_of, role_of
 from optgraph.format.plan import CHUNK, SCALARS, TOTAL, Call, CallRow, Plan, Task
 from optgraph.format.spec import Spec
 from optgraph.runtime.backends.backend import Batch, Sums
@@ -68,7 +69,7 @@ class Tables:
             {
                 name: calls
                 for name, calls in first.items()
-                if not calls[0].tensors[0].startswith("stat/")
+                if role_of(calls[0].tensors[0]) is not Role.STAT
             },
             *({name: list(calls)} for name, calls in plan.rounds.items()),
         ]
@@ -81,7 +82,7 @@ class Tables:
 
     def _sums(self, floats: Array, name: str, calls: list[Call]) -> Sums:
         bounds, first = self._bounds[name], self._small[name][1] // _WORD
-        names = [contract.split_name(call.tensors[0])[1] for call in calls]
+        names = [owner_of(call.tensors[0]) for call in calls]
         chunks = floats[first + bounds[0] : first + bounds[-1]]
         return Sums(names, chunks, bounds - bounds[0], [not self._size(call) for call in calls])
 
@@ -99,7 +100,7 @@ class Tables:
         return self._append(np.array([offset for _, offset in words], np.int64))
 
     def _size(self, call: Call) -> int:
-        return self._sizes[contract.split_name(call.tensors[0])[1]]
+        return self._sizes[owner_of(call.tensors[0])]
 
     def _add_small_arrays(self, outside: Mapping[str, Array]) -> tuple[int, Array]:
         """Returns the offsets of the scalars' call, and of each reduction's chunk sums."""
@@ -142,7 +143,7 @@ class Tables:
         return self._tasks(calls, totals[:, Task.CALL]), totals
 
     def _add_call(self, call: Call) -> int:
-        stacked = next((name for name in call.tensors if name.startswith("stat/")), None)
+        stacked = next((name for name in call.tensors if role_of(name) is Role.STAT), None)
         words: list[tuple[str | None, int]] = [(None, 0)] * CallRow.ADDRESSES
         words[CallRow.SIZE], words[CallRow.ROWS] = (
             (None, self._size(call)),
@@ -166,7 +167,7 @@ class Tables:
                 self._size(c),
                 self._add_call(c),
                 kernels[c.kernel],
-                owners[contract.split_name(c.tensors[0])[1]],
+                owners[owner_of(c.tensors[0])],
             )
             for c in calls
         ]
@@ -214,8 +215,8 @@ class Supply:
         self._tables, self._block = tables, block
         self._stats: set[str] = set()
         # The gradients or, for an average with no state, the parameters.
-        slot = "grad" if spec.optimizer else "param"
-        names = (contract.tensor_name(slot, parameter.name) for parameter in spec.parameters)
+        role = Role.GRAD if spec.optimizer else Role.PARAM
+        names = (role.of(parameter.name) for parameter in spec.parameters)
         pairs = [
             (cell, number)
             for number, name in enumerate(names)

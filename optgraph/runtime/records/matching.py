@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from optgraph.base.errors import OptgraphError, OptgraphWarning, listing
 from optgraph.format import contract
+from optgraph.format.contract import slot_of
 from optgraph.format.spec import Tensor
 from optgraph.runtime.records.info import Info
 from optgraph.runtime.records.record import Record
@@ -23,7 +24,7 @@ class LoadReport(NamedTuple):
 
 def kind_of(name: str) -> str:
     """The slot of a tensor, or the whole name of a counter."""
-    return contract.split_name(name)[0] if contract.is_tensor(name) else name
+    return slot_of(name) if contract.is_tensor(name) else name
 
 
 def mismatches(record: Record, wanted: Mapping[str, Tensor]) -> Iterator[str]:

@@ -9,7 +9,7 @@ from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.format import contract
-from optgraph.format.contract import split_name, tensor_name
+from optgraph.format.contract import Role, slot_of, split_name, tensor_name
 from optgraph.format.spec import Spec, Tensor
 from optgraph.runtime.records.record import Record, read_arrays
 
@@ -22,14 +22,14 @@ class ConvertedRecord:
     def __init__(self, record: Record, spec: Spec) -> None:
         self._record, self.label = record, record.label
         changes = (x for x in record.info.changes if x.key != "seed" or "seed" in spec.hyper)
-        slots = {split_name(name)[0] for name in record.tensors}
+        slots = {slot_of(name) for name in record.tensors}
         # With no weights to make masters of, the next step makes them of the bound ones.
         omits = (*record.info.omits, *["master"] * slots.isdisjoint({"param", "master"}))
         self.info = replace(record.info, changes=tuple(changes), omits=omits)
         wanted = {tensor.name: tensor.dtype for tensor in contract.state_tensors(spec)}
         for p in spec.parameters:
-            wanted[tensor_name("grad", p.name)] = dtypes.arithmetic_type(p.grad_dtype or p.dtype)
-        wanted |= {tensor_name("stat", r.name): r.dtype for r in spec.running}
+            wanted[Role.GRAD.of(p.name)] = dtypes.arithmetic_type(p.grad_dtype or p.dtype)
+        wanted |= {Role.STAT.of(r.name): r.dtype for r in spec.running}
 
         self.tensors: dict[str, Tensor] = {}
         for name, stored in record.tensors.items():

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from optgraph.format import contract
+from optgraph.format.contract import slot_of
 from optgraph.runtime.records.record import open_record, read_arrays
 
 
@@ -27,7 +28,7 @@ def summarize_record(path: Path) -> dict[str, Any]:
     memory: Counter[str] = Counter()
     for name, tensor in record.tensors.items():
         if contract.is_tensor(name):
-            memory[contract.split_name(name)[0]] += tensor.length
+            memory[slot_of(name)] += tensor.length
     info = record.info
     return info.as_json() | {
         "format": record.format,

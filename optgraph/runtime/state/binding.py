@@ -11,7 +11,7 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing, suggestion
 from optgraph.base.names import require_mapping
 from optgraph.format import contract
-from optgraph.format.contract import tensor_name
+from optgraph.format.contract import Role, owner_of, slot_of, tensor_name
 from optgraph.format.spec import Spec, Tensor
 from optgraph.runtime.arrays.devices import CPU, Device, copies_on, device_of
 from optgraph.runtime.arrays.layout import (
@@ -106,24 +106,22 @@ def bind_arrays(spec: Spec, params: Mapping[str, Any], device: Device) -> Bindin
     _check_disjoint(views, {tensor.name for tensor in spec.frozen})
 
     arrays = small_arrays(spec, device)
-    arrays |= {tensor_name("param", p.name): views[p.name] for p in spec.parameters}
-    arrays |= {
-        tensor_name("running", r.name): views[r.name] for r in spec.running if r.name in views
-    }
+    arrays |= {Role.PARAM.of(p.name): views[p.name] for p in spec.parameters}
+    arrays |= {Role.RUNNING.of(r.name): views[r.name] for r in spec.running if r.name in views}
     own = [tensor for tensor in contract.state_tensors(spec) if tensor.name not in arrays]
     # Slot by slot, so that a sweep walks each of them from one end to the other.
-    own.sort(key=lambda tensor: contract.split_name(tensor.name)[0])
+    own.sort(key=lambda tensor: slot_of(tensor.name))
     orders = {name: axis_order(view) for name, view in views.items()}
-    layouts = [with_rows(orders.get(contract.split_name(t.name)[1], []), len(t.shape)) for t in own]
+    layouts = [with_rows(orders.get(owner_of(t.name), []), len(t.shape)) for t in own]
     arrays |= zip((tensor.name for tensor in own), device.allocate(own, layouts), strict=True)
     made = {tensor.name for tensor in own}
     for running in spec.running:
-        if (name := tensor_name("running", running.name)) in made:
+        if (name := Role.RUNNING.of(running.name)) in made:
             arrays[name][...] = running.initial
-    for kind, tensors in (("param", spec.parameters), ("running", spec.running)):
+    for role, tensors in ((Role.PARAM, spec.parameters), (Role.RUNNING, spec.running)):
         for tensor in tensors:
             if (master := tensor_name("master", tensor.name)) in made:
-                arrays[master][...] = arrays[tensor_name(kind, tensor.name)]
+                arrays[master][...] = arrays[role.of(tensor.name)]
 
     by_owner = {spec.ties.get(name, name): value for name, value in given.items()}
     owners = {name: name for name in by_owner} | spec.ties

@@ -8,7 +8,7 @@ from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.signals import uninterrupted
 from optgraph.format import contract
-from optgraph.format.contract import tensor_name
+from optgraph.format.contract import WEIGHTS, Count, Role, owner_of, role_of, tensor_name
 from optgraph.format.spec import Tensor
 from optgraph.manifest import values
 from optgraph.runtime.records import matching
@@ -19,18 +19,17 @@ from optgraph.runtime.records.record import Record, read_arrays, require_kind, t
 from optgraph.runtime.report import History
 from optgraph.runtime.state.core import Core
 
-# Counters with an entry for each tensor, which are matched by the tensors' names.
-_STEPS, _RUNNING = "count/steps", "count/running"
-
 
 def capture(core: Core, params: bool = True) -> tuple[dict[str, Array], Info]:
     """Views, not copies, of everything that a run needs to go on."""
     spec = core.spec
-    arrays = {name: x for name, x in core.lasting().items() if params or kind_of(name) != "param"}
+    arrays = {
+        name: x for name, x in core.lasting().items() if params or role_of(name) is not Role.PARAM
+    }
     for index, total in core.gradients.sums().items():
-        arrays[tensor_name("grad", spec.parameters[index].name)] = total
+        arrays[Role.GRAD.of(spec.parameters[index].name)] = total
     for name, replicas in core.statistics.queued().items():
-        arrays[tensor_name("stat", name)] = np.stack(list(map(np.asarray, replicas)))
+        arrays[Role.STAT.of(name)] = np.stack(list(map(np.asarray, replicas)))
     loss, lr = core.history.last()
     changes = tuple(
         Change(key, None if group is None else spec.groups[group].name, core.hyper.get(key, group))
@@ -73,18 +72,17 @@ class _Load:
 
         needed = {tensor.name: tensor for tensor in contract.state_tensors(spec)}
         needed |= {name: tensor_of(name, zeros) for name, zeros in contract.counters(spec).items()}
-        for name, entries in ((_STEPS, info.tensors), (_RUNNING, info.running)):
+        # These have an entry for each tensor, and are matched by the tensors' names.
+        for name, entries in ((Count.STEPS, info.tensors), (Count.RUNNING, info.running)):
             if name in needed:
                 needed[name] = replace(needed[name], shape=(len(entries),))
         self.wanted = {name: t for name, t in needed.items() if kind_of(name) not in left_out}
         self.sums = {
             name: index
             for index, p in enumerate(spec.parameters)
-            if p.grad_dtype and (name := tensor_name("grad", p.name)) in stored
+            if p.grad_dtype and (name := Role.GRAD.of(p.name)) in stored
         }
-        self.stats = {
-            name: r for r in spec.running if (name := tensor_name("stat", r.name)) in stored
-        }
+        self.stats = {name: r for r in spec.running if (name := Role.STAT.of(r.name)) in stored}
         self.wanted |= self._in_flight()
         # Other libraries keep no moments for a parameter until its first gradient.
         self.unstarted = [
@@ -146,7 +144,7 @@ class _Load:
                 )
             else:
                 self.report.extra.append(
-                    "/".join(filter(None, ("hyper", change.key, change.group)))
+                    Role.HYPER.of("/".join(filter(None, (change.key, change.group))))
                 )
         shared = {key: value for (key, group), value in changes.items() if group is None}
         if problem := values.conflict(self.spec.hyper | shared, self.spec.ema):
@@ -156,11 +154,13 @@ class _Load:
     def commit(self) -> None:
         core, record, arrays = self.core, self.record, self.core.arrays
         present = [name for name in self.wanted if name in record.tensors]
-        small = read_arrays(record, (n for n in present if n in (_STEPS, _RUNNING, *self.stats)))
+        small = read_arrays(
+            record, (n for n in present if n in (Count.STEPS, Count.RUNNING, *self.stats))
+        )
         sums = core.gradients.reserve(list(self.sums.values()))
         targets = {name: arrays[name] for name in present if name in arrays and name not in small}
         targets |= zip(self.sums, sums, strict=True)
-        had_average = bool(arrays.get("count/ema", 0))
+        had_average = bool(arrays.get(Count.EMA, 0))
 
         with uninterrupted():
             core.half_loaded = True
@@ -180,27 +180,26 @@ class _Load:
 
     def _set_counters(self, small: dict[str, Array], loaded: set[str]) -> None:
         """A counter goes with the moments that it counts."""
-        steps = dict(zip(self.info.tensors, small.get(_STEPS, ()), strict=False))
+        steps = dict(zip(self.info.tensors, small.get(Count.STEPS, ()), strict=False))
         for index, p in enumerate(self.spec.parameters):
             moments = {
                 tensor_name(slot, p.name) for slot in self._moments(p.group) if slot != "vmax"
             }
             if p.name in steps and moments <= loaded:
-                self.core.arrays[_STEPS][index] = steps[p.name]
-        updates = dict(zip(self.info.running, small.get(_RUNNING, ()), strict=False))
+                self.core.arrays[Count.STEPS][index] = steps[p.name]
+        updates = dict(zip(self.info.running, small.get(Count.RUNNING, ()), strict=False))
         for index, running in enumerate(self.spec.running):
-            if running.name in updates and tensor_name("running", running.name) in loaded:
-                self.core.arrays[_RUNNING][index] = updates[running.name]
+            if running.name in updates and Role.RUNNING.of(running.name) in loaded:
+                self.core.arrays[Count.RUNNING][index] = updates[running.name]
 
     def _fill_gaps(self, loaded: set[str], had_average: bool) -> None:
         """State that the record lacks must not be left contradicting what it gave."""
         arrays = self.core.arrays
-        now_has_average = "count/ema" in loaded and bool(arrays["count/ema"])
+        now_has_average = Count.EMA in loaded and bool(arrays[Count.EMA])
         for name in loaded:
-            kind, owner = contract.split_name(name)
-            master = tensor_name("master", owner)
-            if kind in ("param", "running") and master in arrays and master not in loaded:
+            master = tensor_name("master", owner_of(name))
+            if role_of(name) in WEIGHTS and master in arrays and master not in loaded:
                 arrays[master][...] = arrays[name]
         for parameter in self.spec.parameters if now_has_average and not had_average else ():
             if (ema := tensor_name("ema", parameter.name)) not in loaded:
-                arrays[ema][...] = arrays[tensor_name("param", parameter.name)]
+                arrays[ema][...] = arrays[Role.PARAM.of(parameter.name)]

@@ -6,7 +6,7 @@ from typing import Any
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.base.names import require_mapping
-from optgraph.format.contract import split_name
+from optgraph.format.contract import WEIGHTS, owner_of, role_of
 from optgraph.runtime.arrays.devices import CPU, Device, copies_on
 from optgraph.runtime.arrays.views import checked_array
 from optgraph.runtime.averages.swap import assign
@@ -19,9 +19,9 @@ from optgraph.runtime.state.core import Core
 def fork(core: Core, device: Device) -> Core:
     arrays, info = checkpoint.capture(core)
     bound = {
-        split_name(name)[1]: array
+        owner_of(name): array
         for name, array in arrays.items()
-        if kind_of(name) in ("param", "running") and split_name(name)[1] in core.given
+        if role_of(name) in WEIGHTS and owner_of(name) in core.given
     }
     params = copies_on(device, bound | core.untrained())
     copy = Core(core.spec, params, device, core.backends, core.threads)

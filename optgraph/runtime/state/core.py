@@ -10,7 +10,8 @@ from optgraph.base.errors import OptgraphError
 from optgraph.base.locks import new_lock
 from optgraph.base.names import Named
 from optgraph.format import contract
-from optgraph.format.spec import CUSTOM_SLOT, Spec
+from optgraph.format.contract import CUSTOM_SLOT, Role
+from optgraph.format.spec import Spec
 from optgraph.runtime.arrays.devices import Device
 from optgraph.runtime.arrays.views import as_array
 from optgraph.runtime.averages.swap import Swap
@@ -64,7 +65,7 @@ class Core(Stepper):
         self.check_readable()
         names = [tensor.name for tensor in contract.state_tensors(self.spec)]
         names += contract.counters(self.spec)
-        originals = {contract.tensor_name("param", n): x for n, x in self.swap.originals.items()}
+        originals = {Role.PARAM.of(n): x for n, x in self.swap.originals.items()}
         return {name: originals.get(name, self.arrays[name]) for name in names}
 
     def untrained(self) -> dict[str, Array]:

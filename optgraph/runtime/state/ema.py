@@ -13,11 +13,10 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, OptgraphWarning, listing
 from optgraph.base.names import require_mapping
 from optgraph.base.signals import uninterrupted
-from optgraph.format.contract import tensor_name
+from optgraph.format.contract import Count, Role, tensor_name
 from optgraph.format.spec import Spec
 from optgraph.runtime.arrays.views import mark_written
 from optgraph.runtime.averages import files as averages
-from optgraph.runtime.averages.files import COUNT
 from optgraph.runtime.averages.swap import assign
 from optgraph.runtime.records.precision import ConvertedRecord
 from optgraph.runtime.records.record import Record, open_record
@@ -70,7 +69,7 @@ class StateEma:
             sources = {core.spec.ties.get(name, name): view for name, view in views.items()}
             with uninterrupted():
                 assign(self._slots(), sources)
-                core.arrays[COUNT][...] = max(1, int(core.arrays[COUNT]))
+                core.arrays[Count.EMA][...] = max(1, int(core.arrays[Count.EMA]))
 
     def applied(self) -> AbstractContextManager[None]:
         """Inside the block the parameters hold the average. Afterwards they are as they were."""
@@ -108,7 +107,7 @@ class StateEma:
                 for name, array in self._average().items()
             }
             averages.save_average(
-                path, average, self._seat.core.arrays[COUNT], self._current_spec()
+                path, average, self._seat.core.arrays[Count.EMA], self._current_spec()
             )
 
     def load(self, path: str | os.PathLike[str], *, convert: bool = False) -> None:
@@ -121,7 +120,7 @@ class StateEma:
             with uninterrupted():
                 core.half_loaded = True
                 record.read_into(
-                    {keys[n]: x for n, x in slots.items()} | {COUNT: core.arrays[COUNT]}
+                    {keys[n]: x for n, x in slots.items()} | {Count.EMA: core.arrays[Count.EMA]}
                 )
                 core.half_loaded = False
 
@@ -136,16 +135,16 @@ class StateEma:
     def _average(self) -> dict[str, Array]:
         core = self._seat.core
         lasting = core.lasting()
-        slot = "ema" if lasting[COUNT] else "param"
+        slot = "ema" if lasting[Count.EMA] else "param"
         return {p.name: lasting[tensor_name(slot, p.name)] for p in core.spec.parameters}
 
     def _model(self) -> dict[str, Array]:
         core = self._seat.core
         # One that was neither bound nor updated is a placeholder for the framework's own.
         running = {
-            r.name: core.arrays[tensor_name("running", r.name)]
+            r.name: core.arrays[Role.RUNNING.of(r.name)]
             for index, r in enumerate(core.spec.running)
-            if r.name in core.given or core.arrays["count/running"][index]
+            if r.name in core.given or core.arrays[Count.RUNNING][index]
         }
         return self._average() | running | core.untrained()
 

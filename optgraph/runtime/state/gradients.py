@@ -11,6 +11,7 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.base.names import require_mapping, unknown
 from optgraph.format import contract
+from optgraph.format.contract import Role
 from optgraph.format.spec import Spec, Tensor
 from optgraph.runtime.arrays.devices import Device
 from optgraph.runtime.arrays.layout import axis_order, is_dense, same_view
@@ -37,7 +38,7 @@ class Gradients:
         self._spec, self._device = spec, device
         self._parameters = [p for p in spec.parameters if p.grad_dtype]
         self._dtypes = [p.grad_dtype for p in spec.parameters if p.grad_dtype]
-        self._views = [arrays[contract.tensor_name("param", p.name)] for p in self._parameters]
+        self._views = [arrays[Role.PARAM.of(p.name)] for p in self._parameters]
         self._orders = [axis_order(view) for view in self._views]
         self._indices = {p.name: index for index, p in enumerate(self._parameters)}
         self._indices |= {n: self._indices[o] for n, o in spec.ties.items() if o in self._indices}

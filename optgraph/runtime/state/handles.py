@@ -6,7 +6,7 @@ from typing import Any
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, brief, suggestion
 from optgraph.base.names import unknown
-from optgraph.format.contract import tensor_name
+from optgraph.format.contract import Role
 from optgraph.runtime.state.core import Seat
 
 
@@ -118,7 +118,7 @@ class RunningSlot:
         """A copy of the present value."""
         with self._seat.lock:
             self._seat.core.check_readable()
-            return self._seat.core.arrays[tensor_name("running", self._name)].copy()
+            return self._seat.core.arrays[Role.RUNNING.of(self._name)].copy()
 
     def report(self, stat: Any) -> None:
         """Queue a copy of one replica's statistic for the next step. Any thread may call this."""

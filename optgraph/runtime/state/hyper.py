@@ -7,6 +7,7 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.base.signals import uninterrupted
 from optgraph.format import contract
+from optgraph.format.contract import Role
 from optgraph.format.spec import Spec
 from optgraph.manifest import values
 
@@ -20,7 +21,7 @@ class Hyperparameters:
         self.changed: dict[tuple[str, int | None], float] = {}
 
     def get(self, key: str, group: int | None = None) -> float:
-        return float(self._arrays[f"hyper/{key}"][() if group is None else group])
+        return float(self._arrays[Role.HYPER.of(key)][() if group is None else group])
 
     def set(self, settings: Mapping[str, Any], group: int | None = None) -> None:
         checked = {key: self.checked(key, value, group) for key, value in settings.items()}
@@ -41,7 +42,7 @@ class Hyperparameters:
     def _change(self, changes: Mapping[tuple[str, int | None], float]) -> None:
         self.changed |= changes
         for (key, group), value in changes.items():
-            self._arrays[f"hyper/{key}"][() if group is None else group] = value
+            self._arrays[Role.HYPER.of(key)][() if group is None else group] = value
 
     def checked(self, key: str, value: Any, group: int | None) -> float:
         try:

@@ -7,7 +7,7 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.base.names import require_mapping, unknown
-from optgraph.format import contract
+from optgraph.format.contract import Role
 from optgraph.format.spec import Running, Tensor
 from optgraph.runtime.arrays import layout
 from optgraph.runtime.arrays.devices import CPU, Device, device_of
@@ -25,7 +25,7 @@ class Statistics:
     ) -> None:
         self._device = device
         self._specs = {spec.name: spec for spec in running}
-        views = {name: arrays[contract.tensor_name("running", name)] for name in self._specs}
+        views = {name: arrays[Role.RUNNING.of(name)] for name in self._specs}
         self._orders = {name: axis_order(view) for name, view in views.items()}
         self._queued: dict[str, list[Array]] = {}
         # Kept from step to step, so that their addresses stay the same.
@@ -64,11 +64,9 @@ class Statistics:
                 alone = layout.view(
                     only.ctypes.data, (1, *only.shape), (0, *only.strides), only.dtype, only
                 )
-                stacked[contract.tensor_name("stat", name)] = self._device.wrap(alone)
+                stacked[Role.STAT.of(name)] = self._device.wrap(alone)
             elif replicas:
-                rows = stacked[contract.tensor_name("stat", name)] = self._stack(
-                    name, len(replicas)
-                )
+                rows = stacked[Role.STAT.of(name)] = self._stack(name, len(replicas))
                 for row, replica in enumerate(replicas):
                     rows[row] = replica
         return stacked

@@ -6,6 +6,7 @@ from typing import Any, cast
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, brief
 from optgraph.format import contract
+from optgraph.format.contract import HAS_GRAD, Hyper
 from optgraph.format.spec import Spec
 from optgraph.runtime.arrays.devices import Device
 from optgraph.runtime.backends.backend import Backend, Batch, Compiled
@@ -49,11 +50,11 @@ class Stepper:
         try:
             addresses, widened, micro_batches = self.gradients.take(found)
             if self.spec.optimizer:
-                arrays["has_grad"][:] = addresses
-                arrays["hyper/lr_factor"][()] = lr_factor
-                arrays["hyper/grad_scale"][()] = scale * micro_batches
-            if "hyper/loss" in arrays:
-                arrays["hyper/loss"][()] = float(loss or 0)
+                arrays[HAS_GRAD][:] = addresses
+                arrays[Hyper.LR_FACTOR][()] = lr_factor
+                arrays[Hyper.GRAD_SCALE][()] = scale * micro_batches
+            if Hyper.LOSS in arrays:
+                arrays[Hyper.LOSS][()] = float(loss or 0)
             stacked = self.statistics.take(stats) if self.spec.running else {}
             later = self.backend.step(Batch(addresses, widened, stacked))
         finally:

@@ -10,6 +10,7 @@ from optgraph.base.errors import OptgraphError
 from optgraph.base.names import Named
 from optgraph.base.signals import uninterrupted
 from optgraph.format import contract
+from optgraph.format.contract import Count
 from optgraph.manifest import values
 from optgraph.runtime.arrays.devices import CPU, find_device
 from optgraph.runtime.records.matching import LoadReport
@@ -77,12 +78,12 @@ class TrainState:
     @property
     def step_count(self) -> int:
         """How many steps have been applied."""
-        return int(self._seat.core.arrays["count/applied"])
+        return int(self._seat.core.arrays[Count.APPLIED])
 
     @property
     def skip_count(self) -> int:
         """How many steps have been skipped."""
-        return int(self._seat.core.arrays.get("count/skipped", 0))
+        return int(self._seat.core.arrays.get(Count.SKIPPED, 0))
 
     @property
     def loss(self) -> float | None:
