@@ -16,11 +16,11 @@ from optgraph.base.errors import OptgraphError
 from optgraph.base.files import as_path
 from optgraph.compiler.codegen.planner import make_plan
 from optgraph.compiler.graph.merge import merge_step
+from optgraph.format import values
 from optgraph.format.artifact import Artifact, CudaKernels, Kernels, tvm_version
 from optgraph.format.folder import write_folder
 from optgraph.format.plan import Plan, Schedule
 from optgraph.format.spec import Spec
-from optgraph.manifest import values
 from optgraph.runtime.arrays.cuda import CudaDevice
 from optgraph.runtime.arrays.devices import CPU, Device, find_device
 from optgraph.runtime.backends.backend import BackendFactory

@@ -16,8 +16,8 @@ from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, OptgraphWarning, listing
 from optgraph.convert.adam_state import AdamState, Moments
+from optgraph.format import values
 from optgraph.format.spec import DEFAULT_GROUP, Group
-from optgraph.manifest import values
 
 BURNPACK_MAGIC = b"NRUB"
 _SLOTS = {"moment_1": "m", "moment_2": "v", "max_moment_2": "vmax"}

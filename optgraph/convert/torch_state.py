@@ -14,9 +14,9 @@ from optgraph.base.errors import OptgraphError, brief, listing
 from optgraph.convert import torch_naming
 from optgraph.convert.adam_state import AdamState, Moments, warn
 from optgraph.convert.unpickling import Unread
+from optgraph.format import values
 from optgraph.format.contract import Count, is_tensor, owner_of, slot_of, tensor_name
 from optgraph.format.spec import Group, Rule, Spec
-from optgraph.manifest import values
 from optgraph.manifest.torch_names import ADAM_KEYS
 from optgraph.verify.reference import schedule_factor
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from optgraph.manifest import limits
+from optgraph.format import limits
 
 
 class TextError(Exception):

@@ -7,9 +7,10 @@ from typing import Any
 
 from optgraph.base import files
 from optgraph.base.errors import OptgraphError, listing, suggestion
+from optgraph.format import values
 from optgraph.format.contract import CUSTOM_SLOT
 from optgraph.format.spec import Rule
-from optgraph.manifest import schema, values
+from optgraph.manifest import schema
 from optgraph.manifest.document import Document, Location
 
 _GIVEN = ("param", "grad", "lr", "step", "loss")

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from optgraph.base.errors import OptgraphError
-from optgraph.manifest import json_reader, limits, yaml_reader
+from optgraph.format import limits
+from optgraph.manifest import json_reader, yaml_reader
 from optgraph.manifest.containers import TextError
 
 Location = Sequence[str | int]

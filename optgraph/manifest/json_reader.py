@@ -5,7 +5,7 @@ import json.scanner
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from optgraph.manifest import limits
+from optgraph.format import limits
 from optgraph.manifest.containers import List, Map, TextError
 
 # Reads the value that starts at an index of the text, and says where it ends.

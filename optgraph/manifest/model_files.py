@@ -8,7 +8,7 @@ from pathlib import Path
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, listing
-from optgraph.manifest import limits
+from optgraph.format import limits
 
 DEFAULT_MOMENTUM = 0.1
 VARIANCE_NAMES = ("running_var", "moving_variance")

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import bracex
 
-from optgraph.manifest import limits
+from optgraph.format import limits
 
 
 def expand(text: str, most: int) -> list[str]:

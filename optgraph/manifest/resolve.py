@@ -8,9 +8,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from optgraph.base.errors import OptgraphError, brief
+from optgraph.format import values
 from optgraph.format.spec import Spec
 from optgraph.manifest import document as documents
-from optgraph.manifest import schema, values
+from optgraph.manifest import schema
 from optgraph.manifest.document import Document
 from optgraph.manifest.fitting import fit_to_model
 from optgraph.manifest.groups import resolve_groups

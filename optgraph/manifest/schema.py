@@ -14,10 +14,10 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from optgraph.base.errors import OptgraphError, brief, suggestion
-from optgraph.manifest import limits, values
+from optgraph.format import limits, values
+from optgraph.format.values import RANGES
 from optgraph.manifest.conventions import CONVENTIONS
 from optgraph.manifest.document import Document
-from optgraph.manifest.values import RANGES
 
 _MOST_ERRORS_SHOWN = 8
 _ROWS = values.Range(1, limits.MAX_ROWS, whole=True)

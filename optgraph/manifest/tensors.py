@@ -6,8 +6,9 @@ from typing import TypeVar
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, suggestion
+from optgraph.format import limits, values
 from optgraph.format.spec import Running, Tensor
-from optgraph.manifest import limits, model_files, patterns, schema, values
+from optgraph.manifest import model_files, patterns, schema
 from optgraph.manifest.document import Document, Location
 from optgraph.manifest.host import Held
 from optgraph.manifest.model_files import StoredTensor

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import yaml  # type: ignore[import-untyped]
 
-from optgraph.manifest import limits
+from optgraph.format import limits
 from optgraph.manifest.containers import List, Map, TextError
 
 _NULLS = ("", "~", "null", "Null", "NULL")

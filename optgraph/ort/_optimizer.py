@@ -8,7 +8,7 @@ import numpy as np
 from optgraph.api.loading import compile_spec
 from optgraph.base.errors import OptgraphError, brief
 from optgraph.embed.state import FIXED_RATE, PREFIX
-from optgraph.manifest import values
+from optgraph.format import values
 from optgraph.manifest.host import held_tensors
 from optgraph.manifest.resolve import ManifestSource, read_manifest
 from optgraph.ort._training import CheckpointState

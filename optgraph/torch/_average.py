@@ -10,8 +10,8 @@ import torch
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.base.signals import uninterrupted
+from optgraph.format import values
 from optgraph.format.contract import Count, Role, tensor_name
-from optgraph.manifest import values
 from optgraph.manifest.torch_names import match_names
 from optgraph.runtime.arrays.views import as_array, is_integer, mark_written
 from optgraph.runtime.averages import files as averages

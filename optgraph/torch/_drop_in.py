@@ -8,8 +8,8 @@ from typing import Any
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError
+from optgraph.format import values
 from optgraph.format.spec import Parameter, Spec
-from optgraph.manifest import values
 from optgraph.manifest.resolve import read_manifest
 from optgraph.torch import _numbers
 from optgraph.torch._base import Base

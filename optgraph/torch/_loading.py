@@ -5,8 +5,8 @@ from typing import Any
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, listing
+from optgraph.format import values
 from optgraph.format.contract import Count
-from optgraph.manifest import values
 from optgraph.manifest.torch_names import match_names
 from optgraph.torch._describing import Description
 from optgraph.torch._state import Slot, States, key_of, warn

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from optgraph.base.errors import OptgraphError, brief
-from optgraph.manifest import values
+from optgraph.format import values
 
 _BETAS = {"beta1": 0, "beta2": 1}
 # torch allows more of these than a manifest does.

@@ -8,8 +8,8 @@ import math
 from collections.abc import Container
 from fractions import Fraction
 
+from optgraph.format import values
 from optgraph.format.contract import CUSTOM_SLOT, split_name
-from optgraph.manifest import values
 from optgraph.verify.expressions import Expr, Leaf, cone
 
 _FORMS = {

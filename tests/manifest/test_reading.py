@@ -124,7 +124,7 @@ def test_mistakes_in_json(read, text, message):
 
 
 def test_the_values_of_json_are_counted(read, monkeypatch):
-    monkeypatch.setattr("optgraph.manifest.limits.MAX_VALUES", 9)
+    monkeypatch.setattr("optgraph.format.limits.MAX_VALUES", 9)
     with pytest.raises(OptgraphError, match="more values than the limit"):
         read(json.dumps([[0] * 4] * 2), "m.json")
 

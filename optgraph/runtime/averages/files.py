@@ -10,9 +10,9 @@ from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.base.files import as_path, writing
+from optgraph.format import values
 from optgraph.format.contract import Count, tensor_name
 from optgraph.format.spec import Spec, Tensor
-from optgraph.manifest import values
 from optgraph.runtime.arrays.views import as_array, is_integer, is_writable
 from optgraph.runtime.records import matching, tensor_file
 from optgraph.runtime.records.info import Info

@@ -11,9 +11,9 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, brief
 from optgraph.base.locks import new_lock
 from optgraph.base.signals import uninterrupted
+from optgraph.format import values
 from optgraph.format.contract import Role
 from optgraph.format.spec import Tensor
-from optgraph.manifest import values
 from optgraph.runtime.arrays.devices import copies_on, device_of, find_device
 from optgraph.runtime.arrays.views import as_array, checked_array
 from optgraph.runtime.records import matching

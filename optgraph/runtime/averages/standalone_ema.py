@@ -13,10 +13,9 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, brief
 from optgraph.base.locks import new_lock
 from optgraph.base.signals import uninterrupted
-from optgraph.format import contract
+from optgraph.format import contract, values
 from optgraph.format.contract import Count, tensor_name
 from optgraph.format.spec import Parameter, Spec, Tensor
-from optgraph.manifest import values
 from optgraph.runtime.arrays.devices import Device, device_among, device_of
 from optgraph.runtime.arrays.layout import axis_order, is_dense
 from optgraph.runtime.arrays.locator import Locator

@@ -11,8 +11,8 @@ import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
+from optgraph.format import values
 from optgraph.format.spec import Tensor
-from optgraph.manifest import values
 
 # Small enough to stay in a core's cache between being copied and being hashed.
 PIECE_BYTES = 1 << 18

@@ -7,10 +7,9 @@ import numpy as np
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.signals import uninterrupted
-from optgraph.format import contract
+from optgraph.format import contract, values
 from optgraph.format.contract import WEIGHTS, Count, Role, owner_of, role_of, tensor_name
 from optgraph.format.spec import Tensor
-from optgraph.manifest import values
 from optgraph.runtime.records import matching
 from optgraph.runtime.records.info import Change, Info, describe
 from optgraph.runtime.records.matching import LoadReport, kind_of

@@ -6,10 +6,9 @@ from typing import Any
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.base.signals import uninterrupted
-from optgraph.format import contract
+from optgraph.format import contract, values
 from optgraph.format.contract import Role
 from optgraph.format.spec import Spec
-from optgraph.manifest import values
 
 
 class Hyperparameters:

@@ -9,9 +9,8 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.base.names import Named
 from optgraph.base.signals import uninterrupted
-from optgraph.format import contract
+from optgraph.format import contract, values
 from optgraph.format.contract import Count
-from optgraph.manifest import values
 from optgraph.runtime.arrays.devices import CPU, find_device
 from optgraph.runtime.records.matching import LoadReport
 from optgraph.runtime.records.memory_record import MemoryRecord, as_dict

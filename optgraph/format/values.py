@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from optgraph.base.errors import brief, suggestion
-from optgraph.manifest import limits
+from optgraph.format import limits
 
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _DTYPE_SPELLINGS = {
