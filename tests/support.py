@@ -97,7 +97,7 @@ def contents(state):
     """A copy of all that lasts from step to step, by its name in the graph."""
     return {
         name: np.array(array)
-        for name, array in state._seat.core.arrays.items()
+        for name, array in state._state.arrays.items()
         if "/" in name and name not in ("hyper/grad_scale", "hyper/lr_factor", "hyper/loss")
     }
 

@@ -27,8 +27,8 @@ from optgraph.runtime.backends.backend import BackendFactory
 from optgraph.runtime.backends.cpu import CpuBackend
 from optgraph.runtime.backends.cuda import CudaBackend
 from optgraph.runtime.backends.library import host_target
-from optgraph.runtime.state.binding import device_for
-from optgraph.runtime.state.core import Core
+from optgraph.runtime.state.binding import bind_arrays
+from optgraph.runtime.state.bound import BoundState
 from optgraph.runtime.state.train_state import TrainState
 from optgraph.verify.reference import ReferenceBackend
 
@@ -75,7 +75,7 @@ class Program:
             raise OptgraphError(f"backend: {error}") from None
         backends = functools.partial(self._factory, backend, tuned_threads=threads is None)
         spec, count = self._artifact.spec, thread_count(threads)
-        return TrainState(Core(spec, params, device_for(spec, params), backends, count))
+        return TrainState(BoundState(spec, bind_arrays(spec, params), backends, count))
 
     def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
         """Write the folder that `optgraph.load` opens. `force` overwrites files of others."""

@@ -13,6 +13,7 @@ from optgraph.format import contract
 from optgraph.format.artifact import Artifact
 from optgraph.format.plan import Kernel
 from optgraph.runtime.backends.backend import Batch
+from optgraph.runtime.state.train_state import bound_state
 
 
 def floor_step(
@@ -26,12 +27,12 @@ def floor_step(
         if kernel.kind != "scalars" and all(a.role != "stacked" for a in kernel.arguments):
             (_hollow_sweep if kernel.kind == "sweep" else _hollow_sum)(functions[name], kernel)
     hollow = Program(Artifact(program._artifact.spec, model.SerializeToString()))
-    state = hollow.bind(params, threads=threads)
+    state = bound_state(hollow.bind(params, threads=threads))
     addresses = np.array([grad.ctypes.data for grad in grads.values()], np.int64)
     batch = Batch(addresses, np.zeros(len(addresses), np.bool_), {})
 
     def step(alive: object = (state, grads)) -> None:
-        state._seat.core.backend.step(batch)
+        state.backend.step(batch)
 
     return step
 

@@ -1,7 +1,6 @@
 """One interleaved run, so that whatever the machine does meanwhile hits all contenders alike."""
 
 import functools
-import importlib
 import importlib.util
 import random
 import statistics
@@ -78,7 +77,8 @@ def benchmark(
         if peer == "onnxruntime":
             contenders[peer] = through_step(peer)
         else:
-            torch_step = importlib.import_module("optgraph.torch._peer").torch_step
+            from optgraph.bench.torch_peer import torch_step
+
             contenders[peer] = torch_step(
                 spec, *sample_data(spec), threads, fused=peer == "torch-fused"
             )

@@ -10,6 +10,7 @@ from optgraph.base.cores import available_cores
 from optgraph.bench.measure import sample_data, time_rounds
 from optgraph.format.plan import CHOICES, Schedule
 from optgraph.runtime.arrays.devices import CPU, copies_on, find_device
+from optgraph.runtime.state.train_state import bound_state
 
 # A smaller gain is as likely to be noise.
 _LEAST_GAIN = 1.02
@@ -40,14 +41,14 @@ def search(
     params, grads = sample_data(program._artifact.spec)
     # All candidates step one state, so this needs no more memory than training does.
     state = program.bind(copies_on(device, params))
-    core, grads = state._seat.core, copies_on(device, grads)
+    bound, grads = bound_state(state), copies_on(device, grads)
     del params
 
     def stepper(schedule: Schedule) -> Callable[[], object]:
-        backend = program._factory("tvm", device, schedule)(core.arrays, core.threads)
+        backend = program._factory("tvm", device, schedule)(bound.arrays, bound.threads)
 
         def step() -> object:
-            core.backend = backend
+            bound.backend = backend
             return state.step(grads, loss=1.0).applied  # which waits for a GPU
 
         return step

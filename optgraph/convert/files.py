@@ -1,6 +1,5 @@
 """Recognise a file of optimizer state, and write it in another form."""
 
-import importlib
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -10,7 +9,7 @@ from typing import Any
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.convert import burn, onnxruntime, torch_export, torch_state
 from optgraph.convert.adam_state import AdamState, fit_to_manifest, widened, write_as_record
-from optgraph.embed import checkpoint as checkpoints
+from optgraph.embed.checkpoint import IDENTIFIER, read_checkpoint, write_checkpoint
 from optgraph.embed.state import embedded_info
 from optgraph.format import contract
 from optgraph.format.contract import GIVEN, role_of
@@ -41,8 +40,8 @@ def to_record(
         return
     try:
         with source.open("rb") as file:
-            is_checkpoint = file.read(8)[4:] == checkpoints.IDENTIFIER
-        checkpoint = checkpoints.read_checkpoint(source) if is_checkpoint else None
+            is_checkpoint = file.read(8)[4:] == IDENTIFIER
+        checkpoint = read_checkpoint(source) if is_checkpoint else None
         if checkpoint and (info := embedded_info(checkpoint)):
             if spec or model or transpose:
                 raise OptgraphError(
@@ -86,8 +85,8 @@ def to_torch(source: Path, output: Path, spec: Spec | None) -> None:
 
 def to_onnxruntime(source: Path, output: Path, template: Path | None) -> None:
     with _record(source) as record:
-        old = checkpoints.read_checkpoint(template) if template else None
-        checkpoints.write_checkpoint(output, onnxruntime.to_checkpoint(record, old))
+        old = read_checkpoint(template) if template else None
+        write_checkpoint(output, onnxruntime.to_checkpoint(record, old))
 
 
 def _record(source: Path) -> AbstractContextManager[Record]:
@@ -133,6 +132,7 @@ def _transposed(state: AdamState, wanted: Sequence[str]) -> AdamState:
 
 def _torch_files() -> Any:
     try:
-        return importlib.import_module("optgraph.torch._files")
+        from optgraph.convert import torch_files
     except ImportError:
         raise OptgraphError("reading and writing torch's files needs: pip install torch") from None
+    return torch_files

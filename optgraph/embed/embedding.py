@@ -16,7 +16,7 @@ from optgraph.embed.checkpoint import Checkpoint, read_checkpoint, write_checkpo
 from optgraph.embed.state import LAST_FINITE, as_limbs, embedded_info, initial_state, with_state
 from optgraph.format import contract
 from optgraph.format.spec import Spec
-from optgraph.manifest.host import held_tensors
+from optgraph.manifest.host import host_tensors
 from optgraph.manifest.resolve import read_manifest
 
 TRAINING, EVAL, OPTIMIZER = "training_model.onnx", "eval_model.onnx", "optimizer_model.onnx"
@@ -47,7 +47,7 @@ def _embedded_files(manifest: Path, artifacts: Path, kernel: str) -> dict[str, _
         raise OptgraphError(
             f"{artifacts}: already has a step; give the artifacts that it came from"
         )
-    spec = read_manifest(manifest, held_tensors(checkpoint.trainable, checkpoint.frozen))
+    spec = read_manifest(manifest, host_tensors(checkpoint.trainable, checkpoint.frozen))
     if not spec.optimizer:
         raise OptgraphError(f"{manifest}: has no `optimizer`")
     if unfed := [r.name for r in spec.running if r.name not in checkpoint.frozen]:

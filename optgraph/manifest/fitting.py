@@ -8,20 +8,20 @@ from dataclasses import replace
 
 from optgraph.base import dtypes
 from optgraph.format.spec import Running, Tensor
-from optgraph.manifest.host import Held
+from optgraph.manifest.host import HostTensors
 from optgraph.manifest.tensors import Tensors
 from optgraph.manifest.torch_names import match_names, unwrapped
 
 
-def fit_to_model(tensors: Tensors, held: Held) -> Tensors:
+def fit_to_model(tensors: Tensors, host: HostTensors) -> Tensors:
     """Parameters take the model's names. The manifest's own remain as further names."""
-    live = held.trainable | held.idle | held.frozen
+    live = host.trainable | host.idle | host.frozen
     names = [*tensors.parameters, *tensors.ties, *tensors.running, *tensors.excluded]
-    pairs = match_names(names, [*live, *held.ties])
+    pairs = match_names(names, [*live, *host.ties])
     # Of several adapters, a file is the one that is being trained.
-    free = held.trainable.keys() - set(pairs.values())
+    free = host.trainable.keys() - set(pairs.values())
     pairs |= match_names([name for name in names if name not in pairs], free)
-    is_covered = held.trainable.keys() <= {held.ties.get(name, name) for name in pairs.values()}
+    is_covered = host.trainable.keys() <= {host.ties.get(name, name) for name in pairs.values()}
 
     parameters: dict[str, Tensor] = {}
     owners: dict[str, str] = {}
@@ -29,11 +29,11 @@ def fit_to_model(tensors: Tensors, held: Held) -> Tensors:
     frozen = list(tensors.frozen)
     for name, tensor in tensors.parameters.items():
         new = pairs.get(name, name)
-        identity = held.ties.get(new, new)
+        identity = host.ties.get(new, new)
         owners[name] = first_names.setdefault(identity, new)
         if name in tensors.from_file:
             tensor = live.get(identity, tensor)
-            if identity in held.frozen or (is_covered and identity not in live):
+            if identity in host.frozen or (is_covered and identity not in live):
                 frozen.append(new)
         parameters.setdefault(owners[name], replace(tensor, name=owners[name]))
 

@@ -10,7 +10,7 @@ from optgraph.format.spec import Spec, Tensor
 
 
 @dataclass(frozen=True)
-class Held:
+class HostTensors:
     trainable: dict[str, Tensor]
     # Those that get no gradient, buffers among them.
     frozen: dict[str, Tensor]
@@ -23,18 +23,18 @@ class Held:
     is_loaded: bool = False
 
     def check(self, spec: Spec) -> None:
-        held, problems = self.trainable | self.frozen | self.optional | self.idle, []
+        own, problems = self.trainable | self.frozen | self.optional | self.idle, []
         listed = {t.name: t for t in (*spec.parameters, *spec.frozen)}
         covered = {self.ties.get(name, name) for name in (*listed, *spec.excluded)}
         if names := [name for name in self.trainable if name not in covered]:
             remedy = "; without `model` and `parameters`, the manifest takes the model's tensors"
             problems.append(f"only the model has {listing(names)}{remedy}")
-        if names := [p.name for p in spec.parameters if self.ties.get(p.name, p.name) not in held]:
+        if names := [p.name for p in spec.parameters if self.ties.get(p.name, p.name) not in own]:
             problems.append(f"only the manifest has {listing(names)}")
         if names := [p.name for p in spec.parameters if p.name in self.frozen]:
             problems.append(f"{listing(names)} get no gradient in the model; make them `frozen`")
         for name, wanted in listed.items():
-            found = held.get(self.ties.get(name, name), wanted)
+            found = own.get(self.ties.get(name, name), wanted)
             if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
                 problems.append(
                     f"{name!r} is {found.dtype} {list(found.shape)} in the model, "
@@ -46,9 +46,9 @@ class Held:
             )
 
 
-def held_tensors(
+def host_tensors(
     trainable: Mapping[str, Any], frozen: Mapping[str, Any], ties: Mapping[str, str] | None = None
-) -> Held:
+) -> HostTensors:
     """From anything with a shape and a dtype."""
 
     def described(arrays: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -56,4 +56,4 @@ def held_tensors(
         return {name: Tensor(name, tuple(x.shape), names[name]) for name, x in arrays.items()}
 
     floats = {name: x for name, x in described(frozen).items() if x.dtype in dtypes.FLOATS}
-    return Held(described(trainable), floats, ties or {})
+    return HostTensors(described(trainable), floats, ties or {})

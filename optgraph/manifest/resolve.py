@@ -15,7 +15,7 @@ from optgraph.manifest import schema
 from optgraph.manifest.document import Document
 from optgraph.manifest.fitting import fit_to_model
 from optgraph.manifest.groups import resolve_groups
-from optgraph.manifest.host import Held
+from optgraph.manifest.host import HostTensors
 from optgraph.manifest.precision import precision_of, warn_of_lost_updates, with_state
 from optgraph.manifest.tensors import collect
 
@@ -30,20 +30,20 @@ def read_document(source: ManifestSource) -> Document:
     raise OptgraphError(f"a manifest is a path or a dict, got {brief(source)}")
 
 
-def read_manifest(source: ManifestSource | Document, held: Held | None = None) -> Spec:
+def read_manifest(source: ManifestSource | Document, host: HostTensors | None = None) -> Spec:
     """With a host's tensors, the manifest may leave its own out, and must otherwise fit them."""
-    spec = resolve(source if isinstance(source, Document) else read_document(source), held)
-    if held:
-        held.check(spec)
+    spec = resolve(source if isinstance(source, Document) else read_document(source), host)
+    if host:
+        host.check(spec)
     return spec
 
 
-def resolve(document: Document, held: Held | None) -> Spec:
+def resolve(document: Document, host: HostTensors | None) -> Spec:
     manifest = schema.validate(document)
     _check_sections(document, manifest)
-    tensors = collect(document, manifest, held)
-    if held and held.is_loaded:
-        tensors = fit_to_model(tensors, held)
+    tensors = collect(document, manifest, host)
+    if host and host.is_loaded:
+        tensors = fit_to_model(tensors, host)
     if not tensors.parameters and not tensors.running:
         document.fail([], "there are no tensors; give a `model` or `parameters`")
     groups, placed = resolve_groups(document, manifest, tensors)

@@ -10,7 +10,7 @@ from optgraph.format import limits, values
 from optgraph.format.spec import Running, Tensor
 from optgraph.manifest import model_files, patterns, schema
 from optgraph.manifest.document import Document, Location
-from optgraph.manifest.host import Held
+from optgraph.manifest.host import HostTensors
 from optgraph.manifest.model_files import StoredTensor
 from optgraph.manifest.torch_names import match_names
 
@@ -29,17 +29,17 @@ class Tensors:
     from_file: frozenset[str] = frozenset()
 
 
-def collect(document: Document, manifest: schema.Manifest, held: Held | None) -> Tensors:
-    """`held` gives the tensors if the manifest has neither `model` nor `parameters`."""
+def collect(document: Document, manifest: schema.Manifest, host: HostTensors | None) -> Tensors:
+    """`host` gives the tensors if the manifest has neither `model` nor `parameters`."""
     stored, excluded = _from_model(document, manifest.model) if manifest.model else ({}, set())
-    held = None if manifest.model or manifest.parameters else held
-    if held:
-        both = (held.trainable | held.idle | held.frozen).items()
+    host = None if manifest.model or manifest.parameters else host
+    if host:
+        both = (host.trainable | host.idle | host.frozen).items()
         stored = {name: StoredTensor(x.shape, x.dtype) for name, x in both}
     written: dict[str, Location] = {}
     own_parameters = list(_expand(document, "parameters", manifest.parameters or {}, written))
     own_running = list(_expand(document, "running_state", manifest.running_state or {}, written))
-    if held and held.is_loaded:
+    if host and host.is_loaded:
         # A wrapper's name for a buffer gives way to the one that the manifest has for it.
         own = {live: name for name, live in match_names(written, stored).items()}
         stored = {own.get(name, name): tensor for name, tensor in stored.items()}
@@ -94,8 +94,8 @@ def collect(document: Document, manifest: schema.Manifest, held: Held | None) ->
                 f"{list(shared.shape)}; tied names are one tensor",
             )
     statistics = {name: statistic(name, entry) for name, entry in running.items()}
-    if held:
-        return Tensors(owners, dict(held.ties), statistics, frozen=tuple(held.frozen))
+    if host:
+        return Tensors(owners, dict(host.ties), statistics, frozen=tuple(host.frozen))
     left_out, from_file = sorted(excluded - written.keys()), stored.keys() - written.keys()
     return Tensors(owners, ties, statistics, tuple(left_out), from_file=frozenset(from_file))
 

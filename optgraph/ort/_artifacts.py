@@ -13,7 +13,7 @@ from onnx import numpy_helper
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.base.files import as_path, make_folder, read_graph, writing
-from optgraph.manifest.host import held_tensors
+from optgraph.manifest.host import host_tensors
 from optgraph.manifest.resolve import ManifestSource, read_manifest
 from optgraph.ort._installation import import_training
 
@@ -64,11 +64,11 @@ def make_artifacts(
     }
     candidates = {name: x for name, x in floats.items() if name not in statistics}
     unlikely = _constants(forward.graph)
-    held = held_tensors(
+    host = host_tensors(
         {name: x for name, x in candidates.items() if name not in unlikely}, statistics
     )
-    optional = held_tensors({name: x for name, x in candidates.items() if name in unlikely}, {})
-    spec = read_manifest(manifest, replace(held, optional=optional.trainable))
+    optional = host_tensors({name: x for name, x in candidates.items() if name in unlikely}, {})
+    spec = read_manifest(manifest, replace(host, optional=optional.trainable))
     trained = [parameter.name for parameter in spec.parameters]
     frozen = [*dict.fromkeys([*(t.name for t in spec.frozen if t.name in floats), *statistics])]
 

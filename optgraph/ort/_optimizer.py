@@ -9,11 +9,11 @@ from optgraph.api.loading import compile_spec
 from optgraph.base.errors import OptgraphError, brief
 from optgraph.embed.state import FIXED_RATE, PREFIX
 from optgraph.format import values
-from optgraph.manifest.host import held_tensors
+from optgraph.manifest.host import host_tensors
 from optgraph.manifest.resolve import ManifestSource, read_manifest
 from optgraph.ort._training import CheckpointState
 from optgraph.runtime.report import StepReport
-from optgraph.runtime.state.train_state import TrainState
+from optgraph.runtime.state.train_state import TrainState, bound_state
 from optgraph.verify.reference import schedule_factor
 
 
@@ -35,12 +35,13 @@ class Optimizer:
         data = {name: parameter.data for name, parameter in parameters.items()}
         trainable = {name: x for name, x in data.items() if parameters[name].requires_grad}
         frozen = {name: x for name, x in data.items() if name not in trainable}
-        self._spec = spec = read_manifest(manifest, held_tensors(trainable, frozen))
+        self._spec = spec = read_manifest(manifest, host_tensors(trainable, frozen))
         if not spec.optimizer:
             raise OptgraphError("the manifest has no `optimizer`")
         known = {tensor.name for tensor in (*spec.parameters, *spec.frozen, *spec.running)}
         bound = {name: x for name, x in data.items() if name in known}
         self._state = compile_spec(spec).bind(bound, threads=threads)
+        self._bound = bound_state(self._state)
         # BatchNorm's statistics are among these. Each is kept with its last value that was finite.
         vectors = (x for x in frozen.values() if x.ndim == 1 and x.dtype.kind == "f")
         self._statistics = [(x, x.copy()) for x in vectors if spec.skip_nonfinite]
@@ -69,7 +70,7 @@ class Optimizer:
             raise OptgraphError(
                 "there are no gradients yet; make a Module of this checkpoint state"
             )
-        report = self._state._step(grads, self._fixed_rate(), grad_scale, stats, loss, summed=count)
+        report = self._bound.step(grads, self._fixed_rate(), grad_scale, stats, loss, summed=count)
         for live, kept in self._statistics:
             if not report.applied:
                 np.copyto(live, kept, where=~np.isfinite(live))
@@ -89,7 +90,7 @@ class Optimizer:
         if learning_rate is None:
             self._state.metadata.pop(FIXED_RATE, None)
         else:
-            self._state._lr_factor(learning_rate)
+            self._bound.lr_factor(learning_rate)
             self._state.metadata[FIXED_RATE] = repr(values.number(learning_rate))
 
     def _fixed_rate(self) -> float | None:

@@ -127,8 +127,8 @@ class Base(Saving):
         # With no history, and usable afterwards even if this is under inference_mode.
         with torch.inference_mode(False), torch.no_grad():
             _loading.count_first_steps(self.param_groups, states, sharded=False)
-            binding = Binding(description, members, states, shared, self._lent)
-        self._lent.clear()
+            binding = Binding(description, members, states, shared, self._in_state_dict)
+        self._in_state_dict.clear()
         self._bound_outline: list[Any] = self._outline(members)
         self._binding, self._is_new = binding, False
         return binding, binding.find(members, states, shared)

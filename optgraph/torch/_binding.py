@@ -29,9 +29,9 @@ from optgraph.runtime.backends.cpu import CpuBackend
 from optgraph.runtime.report import StepReport
 from optgraph.runtime.state.stepper import Stepper
 from optgraph.torch import _numbers, _ranks, _state, _tensors
+from optgraph.torch._addresses import TensorAddresses, may_write
 from optgraph.torch._counters import Counters
 from optgraph.torch._describing import Description
-from optgraph.torch._memory import Memory, may_write
 from optgraph.torch._pages import prefer_huge_pages
 from optgraph.torch._state import States
 from optgraph.torch._tensors import is_sharded, local, plain
@@ -55,11 +55,11 @@ class Binding:
         members: list[Any],
         states: States,
         shared: dict[str, Any],
-        lent: set[int],
+        in_state_dict: set[int],
     ) -> None:
         """`members` are the model's tensors, in the order in which each step will list them.
 
-        State whose `id` is in `lent` is replaced by a copy.
+        State whose `id` is in `in_state_dict` is replaced by a copy.
         """
         self.device, device = description.device, find_device(description.device)
         self.spec, backends = compile_for(description)
@@ -70,7 +70,7 @@ class Binding:
         _state.complete(description, states, shared)
         slots = _state.slots_of(description, states, shared)
         _state.drop_strays(description, slots, shared)
-        _state.fit(description, slots, lent)
+        _state.fit(description, slots, in_state_dict)
         prefer_huge_pages(local(slot.tensor) for slot in slots)
         layouts |= {slot.wanted.name: _layout(slot.tensor, slot.label, device) for slot in slots}
         homes = [states[description.tensors[p.name]] for p in description.trained]
@@ -102,7 +102,9 @@ class Binding:
         copies = {inputs[n]: _layout(copy, "", device) for n, copy in self._copies.items()}
         self.stepper = self._make_stepper(layouts | copies, device, backends)
         backend = cast(Compiled, self.stepper.backend)
-        self._memory = Memory(layouts, self.find(members, states, shared), backend.target)
+        self._addresses = TensorAddresses(
+            layouts, self.find(members, states, shared), backend.target
+        )
         self._is_sharded = any(map(is_sharded, model.values()))
         if self._is_sharded and _ranks.is_distributed():
             backend.combine_sums(functools.partial(_ranks.sum_over_ranks, description.tensors))
@@ -123,7 +125,7 @@ class Binding:
             ):
                 return None
             tensors = self.find(members, states, shared)
-            moved = self._memory.changes(tensors)
+            moved = self._addresses.changes(tensors)
         except (LookupError, TypeError, AttributeError, RuntimeError):
             return None  # something is no longer there, or no longer a plain tensor
         others = self._counters.of_others.items()
@@ -132,7 +134,7 @@ class Binding:
         if moved:
             if self._copies:
                 return None
-            self.stepper.relocate(moved, self._memory.spans)
+            self.stepper.relocate(moved, self._addresses.spans)
         return tensors
 
     def send(self, groups: Sequence[Mapping[str, Any]], shared: Mapping[str, Any]) -> None:

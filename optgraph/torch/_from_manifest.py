@@ -9,7 +9,7 @@ from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError
 from optgraph.format.spec import Spec
 from optgraph.manifest.document import Document
-from optgraph.manifest.host import held_tensors
+from optgraph.manifest.host import host_tensors
 from optgraph.manifest.resolve import ManifestSource, read_document, read_manifest
 from optgraph.manifest.torch_names import match_names, switches_of
 from optgraph.runtime.report import StepReport
@@ -154,6 +154,6 @@ def _resolve(model: Any, manifest: Document, first_names: dict[int, str]) -> Spe
     ties = {n: names[id(x)] for n, x in tensors.items() if id(x) in names and n not in owners}
     persistent = set(map(id, model.state_dict(keep_vars=True).values()))
     buffers = {name: buffer for name, buffer in model.named_buffers() if id(buffer) in persistent}
-    held = held_tensors({n: p for n, p in owners.items() if p.requires_grad}, buffers, ties)
-    idle = held_tensors({}, {name: p for name, p in owners.items() if not p.requires_grad})
-    return read_manifest(manifest, replace(held, idle=idle.frozen, is_loaded=True))
+    host = host_tensors({n: p for n, p in owners.items() if p.requires_grad}, buffers, ties)
+    idle = host_tensors({}, {name: p for name, p in owners.items() if not p.requires_grad})
+    return read_manifest(manifest, replace(host, idle=idle.frozen, is_loaded=True))

@@ -91,7 +91,7 @@ class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
         self._binding = None
         self._step_lock, self._ema_swap, self._membership = new_lock(), Swap(), Membership()
         # The `id`s of the tensors that an early `state_dict` holds, which a step must not change.
-        self._lent = set[int]()
+        self._in_state_dict = set[int]()
         self._is_new = False
 
     @property

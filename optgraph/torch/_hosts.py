@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from optgraph.runtime.report import StepReport
-from optgraph.runtime.state.train_state import GRAD_SCALE
+from optgraph.runtime.state.bound import GRAD_SCALE
 
 REJECTED = StepReport(False, None, None)
 

@@ -33,7 +33,7 @@ class Saving(Grouped):
                     refuse_lazy(name, parameter)
             # torch has no state yet for these, so its dict would reset them when loaded later.
             if unstarted := _state.unstarted(self._states, self._shared):
-                self._lent |= unstarted
+                self._in_state_dict |= unstarted
                 self._binding = None
             was_new, self._is_new = self._is_new, False
             try:

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from optgraph.base.errors import OptgraphError, listing
-from optgraph.runtime.averages.swap import Blocks
+from optgraph.runtime.averages.swap import NestedSwap
 from optgraph.torch._tensors import has_values, local, require_memory
 
 _CASTS = (torch.float16, torch.bfloat16, torch.float32)
 
 
-class Swap(Blocks):
+class Swap(NestedSwap):
     def __init__(self) -> None:
         super().__init__()
         #: The tensors' own values while the average stands in.

@@ -1,6 +1,5 @@
 """`optgraph verify`: from what users name to the graphs and back ends that `verify` compares."""
 
-import importlib
 import importlib.util
 import os
 from collections.abc import Mapping
@@ -21,6 +20,7 @@ from optgraph.format.contract import owner_of
 from optgraph.format.folder import GRAPH, read_folder
 from optgraph.format.spec import Tensor
 from optgraph.runtime.arrays.devices import CPU
+from optgraph.runtime.backends import onnxruntime
 from optgraph.verify.backends import Check, backend_runner, measure, with_shapes
 from optgraph.verify.comparison import Comparison
 from optgraph.verify.equivalence import PROOF_SECONDS, compare
@@ -108,9 +108,7 @@ def _run_everything(
         "tvm": backend_runner(small, kernels, threads),
     }
     if importlib.util.find_spec("onnxruntime"):
-        runners["onnxruntime"] = importlib.import_module(
-            "optgraph.runtime.backends.onnxruntime"
-        ).runner(graph, threads)
+        runners["onnxruntime"] = onnxruntime.runner(graph, threads)
     else:
         notes.append("onnxruntime is not installed, so it was not checked.")
     interface = Interface(plain, "the plain graph")

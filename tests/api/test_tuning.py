@@ -86,7 +86,7 @@ def test_the_winner_is_kept_for_later_compiles_of_a_like_step(monkeypatch):
     assert "1.25 times as fast" in run_command("tune", "m.json")
     program = optgraph.compile(MANIFEST | {"optimizer": {"kind": "adamw", "lr": 0.5}})
     assert "<8 x float>" in program._kernels().sources[program._plan().sweeps[0].kernel]
-    backend = bound(MANIFEST)[1]._seat.core.backend
+    backend = bound(MANIFEST)[1]._state.backend
     assert backend._tables.tasks_in(backend._block)[:, Task.COUNT].max() == 4 * CHUNK
 
     larger = {"a": {"shape": [10**8], "dtype": "bfloat16"}, "b": [3]}
@@ -116,7 +116,7 @@ def test_a_damaged_schedule_is_ignored(text):
 
 def test_threads_that_are_given_win():
     compiled(MANIFEST)._tuning(CPU).save(Schedule(threads=1))
-    pools = (bound(MANIFEST, threads=n)[1]._seat.core.backend._pool for n in (None, 2))
+    pools = (bound(MANIFEST, threads=n)[1]._state.backend._pool for n in (None, 2))
     assert [len(pool._helpers) for pool in pools] == [0, 1]
 
 

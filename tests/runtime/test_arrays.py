@@ -77,7 +77,7 @@ def two_steps(backend, make_parameter, make_gradient):
         state.step({name: make_gradient(g) for name, g in random_grads(program, step).items()})
     given = params["a"]
     live = given.detach().numpy() if torch.is_tensor(given) else np.from_dlpack(given)
-    assert (live == state._seat.core.arrays["param/a"]).all()
+    assert (live == state._state.arrays["param/a"]).all()
     assert state.slots["a"]["m"].strides == live.strides
     return contents(state)
 
@@ -261,7 +261,7 @@ def test_a_step_allocates_nothing_in_proportion_to_the_model(make):
 @pytest.mark.parametrize("make", [np.copy, torch.tensor])
 def test_usual_gradients_are_found_natively(make, monkeypatch):
     program, state = bound(MANIFEST)
-    monkeypatch.setattr(state._seat.core.gradients, "_find_others", None)
+    monkeypatch.setattr(state._state.gradients, "_find_others", None)
     assert state.step({"a": make(random_grads(program, 0)["a"]), "b": None}).grad_norm > 0
 
 

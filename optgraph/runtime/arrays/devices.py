@@ -10,7 +10,6 @@ from optgraph.base.errors import OptgraphError, brief
 from optgraph.format.spec import Tensor
 from optgraph.runtime.arrays import layout
 from optgraph.runtime.arrays.cuda import DeviceArray, cuda_device
-from optgraph.runtime.records.record import tensor_of
 
 
 class Device(Protocol):
@@ -77,7 +76,7 @@ def find_device(wanted: Any) -> Device:
 
 def copies_on(device: Device, sources: Mapping[str, Array]) -> dict[str, Array]:
     """Independent copies, each with the axis order of its source."""
-    tensors = [tensor_of(name, source) for name, source in sources.items()]
+    tensors = [layout.tensor_of(name, source) for name, source in sources.items()]
     made = device.allocate(tensors, [layout.axis_order(source) for source in sources.values()])
     for target, source in zip(made, sources.values(), strict=True):
         device.write(target, source)

@@ -37,6 +37,10 @@ def view(
     return np.asarray(_Foreign(interface, owner)).view(dtype)
 
 
+def tensor_of(name: str, array: Array) -> Tensor:
+    return Tensor(name, array.shape, array.dtype.name)
+
+
 def span(array: Array) -> tuple[int, int]:
     """The first address that an array touches, and the one after its last."""
     if not array.size:

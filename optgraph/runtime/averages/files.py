@@ -13,11 +13,12 @@ from optgraph.base.files import as_path, writing
 from optgraph.format import values
 from optgraph.format.contract import Count, tensor_name
 from optgraph.format.spec import Spec, Tensor
+from optgraph.runtime.arrays.layout import tensor_of
 from optgraph.runtime.arrays.views import as_array, is_integer, is_writable
 from optgraph.runtime.records import matching, tensor_file
 from optgraph.runtime.records.info import Info
 from optgraph.runtime.records.matching import LoadReport, kind_of
-from optgraph.runtime.records.record import Record, require_kind, tensor_of, write_record
+from optgraph.runtime.records.record import Record, require_kind, write_record
 
 
 def float_views(

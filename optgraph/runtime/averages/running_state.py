@@ -15,6 +15,7 @@ from optgraph.format import values
 from optgraph.format.contract import Role
 from optgraph.format.spec import Tensor
 from optgraph.runtime.arrays.devices import copies_on, device_of, find_device
+from optgraph.runtime.arrays.layout import tensor_of
 from optgraph.runtime.arrays.views import as_array, checked_array
 from optgraph.runtime.records import matching
 from optgraph.runtime.records.info import Info
@@ -22,7 +23,6 @@ from optgraph.runtime.records.record import (
     open_record,
     read_arrays,
     require_kind,
-    tensor_of,
     write_record,
 )
 

@@ -22,7 +22,7 @@ def assign(targets: Mapping[str, Array], sources: Mapping[str, Array]) -> None:
             target[...] = sources[name]
 
 
-class Blocks:
+class NestedSwap:
     """The open blocks of `applied()`. They may nest or overlap, and the last to end restores."""
 
     def __init__(self) -> None:
@@ -64,7 +64,7 @@ class Blocks:
                     restore()
 
 
-class Swap(Blocks):
+class Swap(NestedSwap):
     def __init__(self) -> None:
         super().__init__()
         # Copies, not an exchange: the average of a 16-bit weight does not fit in its place.

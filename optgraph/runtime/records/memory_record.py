@@ -7,9 +7,10 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, brief
+from optgraph.runtime.arrays.layout import tensor_of
 from optgraph.runtime.arrays.views import as_array
 from optgraph.runtime.records.info import Info
-from optgraph.runtime.records.record import FORMAT, tensor_of
+from optgraph.runtime.records.record import FORMAT
 
 _INFO = "info"
 

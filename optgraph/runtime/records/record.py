@@ -18,6 +18,7 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.base.files import as_path, writing
 from optgraph.format.spec import Tensor
+from optgraph.runtime.arrays.layout import tensor_of
 from optgraph.runtime.records import tensor_file
 from optgraph.runtime.records.info import Info
 from optgraph.runtime.records.tensor_file import PIECE_BYTES, Stored, pieces, raw
@@ -44,10 +45,6 @@ class Record(Protocol):
     def tensors(self) -> Mapping[str, Tensor]: ...
     def verify(self) -> None: ...
     def read_into(self, targets: Mapping[str, Array]) -> None: ...
-
-
-def tensor_of(name: str, array: Array) -> Tensor:
-    return Tensor(name, array.shape, array.dtype.name)
 
 
 def read_arrays(record: Record, names: Iterable[str]) -> dict[str, Array]:

@@ -40,10 +40,11 @@ class Binding:
     arrays: dict[str, Array]
     # The user's own objects, under every name that they have.
     given: dict[str, Any]
+    device: Device
 
 
-class Anchor:
-    """Notices if torch has given a bound tensor other memory, which a step would not update."""
+class TorchTensors:
+    """The bound tensors that are torch's, which may give them memory that a step would miss."""
 
     def __init__(self, spec: Spec, given: Mapping[str, Any], target: str | None) -> None:
         updated = {tensor.name: tensor for tensor in (*spec.parameters, *spec.running)}
@@ -90,18 +91,16 @@ def small_arrays(spec: Spec, device: Device) -> dict[str, Array]:
     )
 
 
-def device_for(spec: Spec, params: Mapping[str, Any]) -> Device:
+def _device_for(spec: Spec, given: Mapping[str, Any]) -> Device:
     """Where the first of the tensors that a step updates is."""
-    given, updated = (
-        require_mapping(params, "params"),
-        {t.name for t in (*spec.parameters, *spec.running)},
-    )
+    updated = {tensor.name for tensor in (*spec.parameters, *spec.running)}
     name = next((name for name in given if spec.ties.get(name, name) in updated), None)
     return CPU if name is None else device_of(as_array(given[name], f"the parameter {name!r}"))
 
 
-def bind_arrays(spec: Spec, params: Mapping[str, Any], device: Device) -> Binding:
+def bind_arrays(spec: Spec, params: Mapping[str, Any], device: Device | None = None) -> Binding:
     given = dict(require_mapping(params, "params"))
+    device = device or _device_for(spec, given)
     views = _views(spec, given, device)
     _check_disjoint(views, {tensor.name for tensor in spec.frozen})
 
@@ -126,7 +125,7 @@ def bind_arrays(spec: Spec, params: Mapping[str, Any], device: Device) -> Bindin
     by_owner = {spec.ties.get(name, name): value for name, value in given.items()}
     owners = {name: name for name in by_owner} | spec.ties
     named = {name: by_owner[owner] for name, owner in owners.items() if owner in by_owner}
-    return Binding(arrays, named | given)
+    return Binding(arrays, named | given, device)
 
 
 def _views(spec: Spec, given: Mapping[str, Any], device: Device) -> dict[str, Array]:

@@ -10,62 +10,69 @@ from optgraph.base.signals import uninterrupted
 from optgraph.format import contract, values
 from optgraph.format.contract import WEIGHTS, Count, Role, owner_of, role_of, tensor_name
 from optgraph.format.spec import Tensor
+from optgraph.runtime.arrays.layout import tensor_of
 from optgraph.runtime.records import matching
 from optgraph.runtime.records.info import Change, Info, describe
 from optgraph.runtime.records.matching import LoadReport, kind_of
 from optgraph.runtime.records.precision import ConvertedRecord
-from optgraph.runtime.records.record import Record, read_arrays, require_kind, tensor_of
+from optgraph.runtime.records.record import Record, read_arrays, require_kind
 from optgraph.runtime.report import History
-from optgraph.runtime.state.core import Core
+from optgraph.runtime.state.bound import BoundState
 
 
-def capture(core: Core, params: bool = True) -> tuple[dict[str, Array], Info]:
+def capture(state: BoundState, params: bool = True) -> tuple[dict[str, Array], Info]:
     """Views, not copies, of everything that a run needs to go on."""
-    spec = core.spec
+    spec = state.spec
     arrays = {
-        name: x for name, x in core.lasting().items() if params or role_of(name) is not Role.PARAM
+        name: x
+        for name, x in state.persistent().items()
+        if params or role_of(name) is not Role.PARAM
     }
-    for index, total in core.gradients.sums().items():
+    for index, total in state.gradients.sums().items():
         arrays[Role.GRAD.of(spec.parameters[index].name)] = total
-    for name, replicas in core.statistics.queued().items():
+    for name, replicas in state.statistics.queued().items():
         arrays[Role.STAT.of(name)] = np.stack(list(map(np.asarray, replicas)))
-    loss, lr = core.history.last()
+    loss, lr = state.history.last()
     changes = tuple(
-        Change(key, None if group is None else spec.groups[group].name, core.hyper.get(key, group))
-        for key, group in core.hyper.changed
+        Change(key, None if group is None else spec.groups[group].name, state.hyper.get(key, group))
+        for key, group in state.hyper.changed
     )
     return arrays, describe(
         spec,
         omits=() if params else ("param",),
         changes=changes,
-        micro_batches=core.gradients.micro_batches,
+        micro_batches=state.gradients.micro_batches,
         loss=loss,
         lr=lr,
-        metadata=dict(core.metadata),
+        metadata=dict(state.metadata),
     )
 
 
 def restore(
-    core: Core, record: Record, strict: bool = True, params: bool = True, convert: bool = False
+    state: BoundState,
+    record: Record,
+    strict: bool = True,
+    params: bool = True,
+    convert: bool = False,
 ) -> LoadReport:
     require_kind(record, "state")
-    record = ConvertedRecord(record, core.spec) if convert else record
-    core.swap.refuse("load")
-    core.anchor.check()
-    load = _Load(core, record, params)
+    record = ConvertedRecord(record, state.spec) if convert else record
+    state.swap.refuse("load")
+    state.torch_tensors.check()
+    load = _Load(state, record, params)
     if not convert and load.differs_in_precision(strict):
         load.problems.append("its precision differs; convert=True rounds or widens it")
     matching.refuse_unless_fitting(record, load.problems, load.report, strict)
     record.verify()
-    differences = matching.manifest_differences(record.info, describe(core.spec))
+    differences = matching.manifest_differences(record.info, describe(state.spec))
     matching.warn_of_differences(record, list(differences))
     load.commit()
     return load.report
 
 
 class _Load:
-    def __init__(self, core: Core, record: Record, params: bool) -> None:
-        self.core, self.record, self.spec, self.info = core, record, core.spec, record.info
+    def __init__(self, state: BoundState, record: Record, params: bool) -> None:
+        self.state, self.record, self.spec, self.info = state, record, state.spec, record.info
         spec, info, stored = self.spec, self.info, record.tensors
         left_out = {*info.omits, *(() if params else ("param",))}
 
@@ -138,7 +145,7 @@ class _Load:
         for change in self.info.changes:
             index, known = places.get(change.group, (None, {}))
             if change.key in known:
-                changes[change.key, index] = self.core.hyper.checked(
+                changes[change.key, index] = self.state.hyper.checked(
                     change.key, change.value, index
                 )
             else:
@@ -151,31 +158,31 @@ class _Load:
         return changes
 
     def commit(self) -> None:
-        core, record, arrays = self.core, self.record, self.core.arrays
+        state, record, arrays = self.state, self.record, self.state.arrays
         present = [name for name in self.wanted if name in record.tensors]
         small = read_arrays(
             record, (n for n in present if n in (Count.STEPS, Count.RUNNING, *self.stats))
         )
-        sums = core.gradients.reserve(list(self.sums.values()))
+        sums = state.gradients.reserve(list(self.sums.values()))
         targets = {name: arrays[name] for name in present if name in arrays and name not in small}
         targets |= zip(self.sums, sums, strict=True)
         had_average = bool(arrays.get(Count.EMA, 0))
 
         with uninterrupted():
-            core.half_loaded = True
-            core.anchor.mark_written()
+            state.half_loaded = True
+            state.torch_tensors.mark_written()
             record.read_into(targets)
             for name in self.unstarted:
                 arrays[name][...] = 0
             self._set_counters(small, {*targets, *self.unstarted})
             self._fill_gaps(set(targets), had_average)
-            core.gradients.resume(list(self.sums.values()), self.info.micro_batches)
-            core.statistics.requeue({r.name: small[name] for name, r in self.stats.items()})
+            state.gradients.resume(list(self.sums.values()), self.info.micro_batches)
+            state.statistics.requeue({r.name: small[name] for name, r in self.stats.items()})
             if "settings" not in self.info.omits:
-                core.hyper.reset(self.changes)
-                core.history = History(self.spec.default_group, self.info.loss, self.info.lr)
-                core.metadata = dict(self.info.metadata)
-            core.half_loaded = False
+                state.hyper.reset(self.changes)
+                state.history = History(self.spec.default_group, self.info.loss, self.info.lr)
+                state.metadata = dict(self.info.metadata)
+            state.half_loaded = False
 
     def _set_counters(self, small: dict[str, Array], loaded: set[str]) -> None:
         """A counter goes with the moments that it counts."""
@@ -185,15 +192,15 @@ class _Load:
                 tensor_name(slot, p.name) for slot in self._moments(p.group) if slot != "vmax"
             }
             if p.name in steps and moments <= loaded:
-                self.core.arrays[Count.STEPS][index] = steps[p.name]
+                self.state.arrays[Count.STEPS][index] = steps[p.name]
         updates = dict(zip(self.info.running, small.get(Count.RUNNING, ()), strict=False))
         for index, running in enumerate(self.spec.running):
             if running.name in updates and Role.RUNNING.of(running.name) in loaded:
-                self.core.arrays[Count.RUNNING][index] = updates[running.name]
+                self.state.arrays[Count.RUNNING][index] = updates[running.name]
 
     def _fill_gaps(self, loaded: set[str], had_average: bool) -> None:
         """State that the record lacks must not be left contradicting what it gave."""
-        arrays = self.core.arrays
+        arrays = self.state.arrays
         now_has_average = Count.EMA in loaded and bool(arrays[Count.EMA])
         for name in loaded:
             master = tensor_name("master", owner_of(name))

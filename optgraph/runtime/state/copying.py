@@ -13,41 +13,46 @@ from optgraph.runtime.averages.swap import assign
 from optgraph.runtime.records.matching import kind_of
 from optgraph.runtime.records.memory_record import MemoryRecord
 from optgraph.runtime.state import checkpoint
-from optgraph.runtime.state.core import Core
+from optgraph.runtime.state.binding import bind_arrays
+from optgraph.runtime.state.bound import BoundState
 
 
-def fork(core: Core, device: Device) -> Core:
-    arrays, info = checkpoint.capture(core)
+def fork(state: BoundState, device: Device) -> BoundState:
+    arrays, info = checkpoint.capture(state)
     bound = {
         owner_of(name): array
         for name, array in arrays.items()
-        if role_of(name) in WEIGHTS and owner_of(name) in core.given
+        if role_of(name) in WEIGHTS and owner_of(name) in state.given
     }
-    params = copies_on(device, bound | core.untrained())
-    copy = Core(core.spec, params, device, core.backends, core.threads)
+    params = copies_on(device, bound | state.untrained())
+    copy = BoundState(
+        state.spec, bind_arrays(state.spec, params, device), state.backends, state.threads
+    )
     checkpoint.restore(copy, MemoryRecord(arrays, info), params=False)
     return copy
 
 
-def _model(core: Core) -> dict[str, Array]:
-    lasting = core.lasting()
+def _model(state: BoundState) -> dict[str, Array]:
+    persistent = state.persistent()
     return {
-        name: lasting[name] for name in lasting if kind_of(name) in ("param", "master", "running")
+        name: persistent[name]
+        for name in persistent
+        if kind_of(name) in ("param", "master", "running")
     }
 
 
-def snapshot(core: Core) -> dict[str, Array]:
-    return copies_on(CPU, _model(core))
+def snapshot(state: BoundState) -> dict[str, Array]:
+    return copies_on(CPU, _model(state))
 
 
-def restore_snapshot(core: Core, saved: Mapping[str, Any]) -> None:
-    core.check_writable("restore a snapshot")
-    targets = _model(core)
+def restore_snapshot(state: BoundState, saved: Mapping[str, Any]) -> None:
+    state.check_writable("restore a snapshot")
+    targets = _model(state)
     if different := sorted(targets.keys() ^ require_mapping(saved, "a snapshot").keys(), key=str):
         raise OptgraphError(f"not a snapshot of this state: only one has {listing(different)}")
     sources = {
         name: checked_array(saved[name], f"{name!r} of the snapshot", x.shape, x.dtype.name)
         for name, x in targets.items()
     }
-    core.anchor.mark_written()
+    state.torch_tensors.mark_written()
     assign(targets, sources)

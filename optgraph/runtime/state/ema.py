@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -20,31 +20,31 @@ from optgraph.runtime.averages import files as averages
 from optgraph.runtime.averages.swap import assign
 from optgraph.runtime.records.precision import ConvertedRecord
 from optgraph.runtime.records.record import Record, open_record
-from optgraph.runtime.state.core import Seat
+from optgraph.runtime.state.bound import BoundState
 
 
 class StateEma:
     """The average of a state's weights. Until its first update it reads as the weights."""
 
-    __slots__ = ("_lock", "_seat", "_step")
+    __slots__ = ("_lock", "_state")
 
-    def __init__(self, seat: Seat, step: Callable[[], object]) -> None:
-        self._seat, self._lock, self._step = seat, seat.lock, step
+    def __init__(self, state: BoundState) -> None:
+        self._state, self._lock = state, state.lock
 
     @property
     def decay(self) -> float:
-        return self._seat.core.hyper.get("ema_decay")
+        return self._state.hyper.get("ema_decay")
 
     @decay.setter
     def decay(self, value: float) -> None:
         with self._lock:
-            self._seat.core.hyper.set({"ema_decay": value})
+            self._state.hyper.set({"ema_decay": value})
 
     def update(self) -> None:
         """For a manifest with no optimizer. With one, each step has already done this."""
-        if self._seat.core.spec.optimizer:
+        if self._state.spec.optimizer:
             raise OptgraphError("state.step() updates the EMA; another update would count twice")
-        self._step()
+        self._state.step(None, None, 1.0, None, None)
 
     def get_params(self) -> dict[str, Array]:
         """Copies of the averages, by every name of the tensors that are not frozen."""
@@ -55,7 +55,7 @@ class StateEma:
     def copy_to(self, params: Mapping[str, Any]) -> None:
         """Write the average into these arrays. Frozen and running tensors get their own values."""
         with self._lock:
-            self._seat.core.check_writable("copy the average")
+            self._state.check_writable("copy the average")
             model = self._with_ties(self._model())
             assign(self._views(params, model, writable=True), model)
             mark_written(dict(params.items()).values())
@@ -63,35 +63,32 @@ class StateEma:
     def copy_from(self, params: Mapping[str, Any]) -> None:
         """Set the average. This counts as its first update if there has been none."""
         with self._lock:
-            core = self._seat.core
-            core.check_writable("set the average")
+            state = self._state
+            state.check_writable("set the average")
             views = self._views(params, self._with_ties(self._model()), writable=False)
-            sources = {core.spec.ties.get(name, name): view for name, view in views.items()}
+            sources = {state.spec.ties.get(name, name): view for name, view in views.items()}
             with uninterrupted():
                 assign(self._slots(), sources)
-                core.arrays[Count.EMA][...] = max(1, int(core.arrays[Count.EMA]))
+                state.arrays[Count.EMA][...] = max(1, int(state.arrays[Count.EMA]))
 
     def applied(self) -> AbstractContextManager[None]:
         """Inside the block the parameters hold the average. Afterwards they are as they were."""
 
         def prepare() -> tuple[dict[str, Any], dict[str, Array]]:
-            if self._seat.core is not core:
-                raise OptgraphError("the state has moved since applied() was called")
             average = self._average()
-            return {name: core.given[name] for name in average}, average
+            return {name: self._state.given[name] for name in average}, average
 
-        core = self._seat.core
-        return core.swap.applied(self._lock, prepare)
+        return self._state.swap.applied(self._lock, prepare)
 
     def export(self, path: str | os.PathLike[str], dtype: Any = None) -> None:
         """Write the averaged model as a `.safetensors` file, in `dtype` if one is given."""
         with self._lock:
-            core = self._seat.core
+            state = self._state
             model = self._model()
-            tensors = (*core.spec.frozen, *core.spec.running)
+            tensors = (*state.spec.frozen, *state.spec.running)
             if absent := [tensor.name for tensor in tensors if tensor.name not in model]:
                 raise OptgraphError(f"the model would lack {listing(absent)}; bind them too")
-            if left := [n for n in core.given if n not in model and n not in core.spec.ties]:
+            if left := [n for n in state.given if n not in model and n not in state.spec.ties]:
                 message = f"the export leaves out {listing(left)}, whose dtypes optgraph lacks"
                 warnings.warn(message, OptgraphWarning, stacklevel=2)
             averages.export_weights(path, model, dtype)
@@ -107,55 +104,55 @@ class StateEma:
                 for name, array in self._average().items()
             }
             averages.save_average(
-                path, average, self._seat.core.arrays[Count.EMA], self._current_spec()
+                path, average, self._state.arrays[Count.EMA], self._current_spec()
             )
 
     def load(self, path: str | os.PathLike[str], *, convert: bool = False) -> None:
         """Take the average and its counter from the record of an EMA or of a whole state."""
         with self._lock, open_record(path) as stored:
-            core, slots = self._seat.core, self._slots()
-            record: Record = ConvertedRecord(stored, core.spec) if convert else stored
-            core.check_writable("load")
+            state, slots = self._state, self._slots()
+            record: Record = ConvertedRecord(stored, state.spec) if convert else stored
+            state.check_writable("load")
             keys = averages.check_average(record, slots, self._current_spec())
             with uninterrupted():
-                core.half_loaded = True
+                state.half_loaded = True
                 record.read_into(
-                    {keys[n]: x for n, x in slots.items()} | {Count.EMA: core.arrays[Count.EMA]}
+                    {keys[n]: x for n, x in slots.items()} | {Count.EMA: state.arrays[Count.EMA]}
                 )
-                core.half_loaded = False
+                state.half_loaded = False
 
     def _current_spec(self) -> Spec:
-        core = self._seat.core
-        return replace(core.spec, hyper={key: core.hyper.get(key) for key in core.spec.hyper})
+        state = self._state
+        return replace(state.spec, hyper={key: state.hyper.get(key) for key in state.spec.hyper})
 
     def _slots(self) -> dict[str, Array]:
-        core = self._seat.core
-        return {p.name: core.arrays[tensor_name("ema", p.name)] for p in core.spec.parameters}
+        state = self._state
+        return {p.name: state.arrays[tensor_name("ema", p.name)] for p in state.spec.parameters}
 
     def _average(self) -> dict[str, Array]:
-        core = self._seat.core
-        lasting = core.lasting()
-        slot = "ema" if lasting[Count.EMA] else "param"
-        return {p.name: lasting[tensor_name(slot, p.name)] for p in core.spec.parameters}
+        state = self._state
+        persistent = state.persistent()
+        slot = "ema" if persistent[Count.EMA] else "param"
+        return {p.name: persistent[tensor_name(slot, p.name)] for p in state.spec.parameters}
 
     def _model(self) -> dict[str, Array]:
-        core = self._seat.core
+        state = self._state
         # One that was neither bound nor updated is a placeholder for the framework's own.
         running = {
-            r.name: core.arrays[Role.RUNNING.of(r.name)]
-            for index, r in enumerate(core.spec.running)
-            if r.name in core.given or core.arrays[Count.RUNNING][index]
+            r.name: state.arrays[Role.RUNNING.of(r.name)]
+            for index, r in enumerate(state.spec.running)
+            if r.name in state.given or state.arrays[Count.RUNNING][index]
         }
-        return self._average() | running | core.untrained()
+        return self._average() | running | state.untrained()
 
     def _with_ties(self, arrays: dict[str, Array]) -> dict[str, Array]:
-        ties = self._seat.core.spec.ties
+        ties = self._state.spec.ties
         return arrays | {name: arrays[owner] for name, owner in ties.items() if owner in arrays}
 
     def _views(
         self, params: Mapping[str, Any], model: Mapping[str, Array], writable: bool
     ) -> dict[str, Array]:
-        spec = self._seat.core.spec
+        spec = self._state.spec
         unbound = {*(t.name for t in (*spec.frozen, *spec.running)), *spec.excluded} - model.keys()
         params = require_mapping(params, "params")
         owners = {name: spec.ties.get(name, name) for name in params}

@@ -20,7 +20,7 @@ from optgraph.runtime.arrays.views import checked_array, view_like
 
 
 @dataclass
-class Found:
+class LocatedGradients:
     """One call's gradients, all checked."""
 
     # Where each lies, if it can be read in place; else 0.
@@ -62,11 +62,11 @@ class Gradients:
         self._any_pending = False
         self.micro_batches = 0
 
-    def find(self, grads: Mapping[str, Any], accumulating: bool) -> Found:
+    def find(self, grads: Mapping[str, Any], accumulating: bool) -> LocatedGradients:
         """Check the gradients and make room for them, so that nothing fails after this."""
         given = grads.copy() if type(grads) is dict else dict(require_mapping(grads, "grads"))
         settled = self._locator.locate(given)
-        found = Found(self._locator.addresses, {}, [given])
+        found = LocatedGradients(self._locator.addresses, {}, [given])
         if settled < len(given):
             self._find_others(given, found)
         if accumulating or found.scattered:
@@ -98,7 +98,7 @@ class Gradients:
         self.pending[indices] = self._any_pending = True
         self.micro_batches = micro_batches
 
-    def accumulate(self, found: Found) -> None:
+    def accumulate(self, found: LocatedGradients) -> None:
         for index in np.flatnonzero(found.addresses).tolist():
             self.add(index, self._in_place(index, found))
         self._add_scattered(found)
@@ -108,7 +108,7 @@ class Gradients:
         self._device.write(self._buffers[index], gradient, add=bool(self.pending[index]))
         self.pending[index] = self._any_pending = True
 
-    def take(self, found: Found | None) -> tuple[Array, Array, int]:
+    def take(self, found: LocatedGradients | None) -> tuple[Array, Array, int]:
         """The step's addresses, which of them are widened sums, and its count of micro-batches."""
         if found is not None and not self.micro_batches:
             if not found.scattered:
@@ -127,7 +127,7 @@ class Gradients:
             self.pending[:] = self._any_pending = False
         self.micro_batches = 0
 
-    def _find_others(self, given: dict[Any, Any], found: Found) -> None:
+    def _find_others(self, given: dict[Any, Any], found: LocatedGradients) -> None:
         located = found.addresses.tolist()
         views: dict[int, list[Array]] = {}
         for name, value in given.items():
@@ -161,10 +161,10 @@ class Gradients:
         in_state = before > 0 and self._spans[before - 1, 1] > start
         return is_dense(view, self._orders[index]) and not in_state
 
-    def _in_place(self, index: int, found: Found) -> Array:
+    def _in_place(self, index: int, found: LocatedGradients) -> Array:
         return view_like(self._views[index], int(found.addresses[index]), self._dtypes[index])
 
-    def _add_scattered(self, found: Found) -> None:
+    def _add_scattered(self, found: LocatedGradients) -> None:
         for index, parts in found.scattered.items():
             for part in parts:
                 self.add(index, part)

@@ -7,34 +7,34 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, brief, suggestion
 from optgraph.base.names import unknown
 from optgraph.format.contract import Role
-from optgraph.runtime.state.core import Seat
+from optgraph.runtime.state.bound import BoundState
 
 
 class UnknownSetting(OptgraphError, AttributeError):
     pass
 
 
-def _set(seat: Seat, settings: Mapping[str, Any], group: int | None = None) -> None:
-    with seat.lock:
-        seat.core.hyper.set(settings, group)
+def _set(state: BoundState, settings: Mapping[str, Any], group: int | None = None) -> None:
+    with state.lock:
+        state.hyper.set(settings, group)
 
 
 class GroupSettings:
     """A group's numeric settings as attributes: `lr`, `betas`, `eps`, `weight_decay` and so on."""
 
-    _seat: Seat
+    _state: BoundState
     _index: int
 
-    def __init__(self, seat: Seat, index: int) -> None:
-        vars(self).update(_seat=seat, _index=index)
+    def __init__(self, state: BoundState, index: int) -> None:
+        vars(self).update(_state=state, _index=index)
 
     @property
     def name(self) -> str:
-        return self._seat.core.spec.groups[self._index].name
+        return self._state.spec.groups[self._index].name
 
     @property
     def tensors(self) -> tuple[str, ...]:
-        return tuple(p.name for p in self._seat.core.spec.parameters if p.group == self._index)
+        return tuple(p.name for p in self._state.spec.parameters if p.group == self._index)
 
     def __getattr__(self, key: str) -> Any:
         if key.startswith("_"):
@@ -42,14 +42,14 @@ class GroupSettings:
         self._require(key)
         if key == "betas":
             return self.beta1, self.beta2
-        return self._seat.core.hyper.get(key, self._index)
+        return self._state.hyper.get(key, self._index)
 
     def __setattr__(self, key: str, value: Any) -> None:
         self._require(key)
         if key != "betas":
-            _set(self._seat, {key: value}, self._index)
+            _set(self._state, {key: value}, self._index)
         elif isinstance(value, list | tuple) and len(value) == 2:
-            _set(self._seat, {"beta1": value[0], "beta2": value[1]}, self._index)
+            _set(self._state, {"beta1": value[0], "beta2": value[1]}, self._index)
         else:
             raise OptgraphError(f"betas of the group {self.name!r}: expected two numbers")
 
@@ -64,11 +64,11 @@ class GroupSettings:
         return ["name", "tensors", *self._keys()]
 
     def __repr__(self) -> str:
-        keys = self._seat.core.spec.groups[self._index].hyper
+        keys = self._state.spec.groups[self._index].hyper
         return f"Group({self.name!r}{''.join(f', {key}={getattr(self, key)}' for key in keys)})"
 
     def _keys(self) -> list[str]:
-        keys = list(self._seat.core.spec.groups[self._index].hyper)
+        keys = list(self._state.spec.groups[self._index].hyper)
         return [*keys, "betas"] if {"beta1", "beta2"} <= {*keys} else keys
 
     def _require(self, key: str) -> None:
@@ -80,26 +80,26 @@ class GroupSettings:
 class SharedSettings(Mapping[str, float]):
     """The numbers of the schedule, the clip and the EMA, by their names in the graph."""
 
-    def __init__(self, seat: Seat) -> None:
-        self._seat = seat
+    def __init__(self, state: BoundState) -> None:
+        self._state = state
 
     def __getitem__(self, key: str) -> float:
-        return self._seat.core.hyper.get(self._known(key))
+        return self._state.hyper.get(self._known(key))
 
     def __setitem__(self, key: str, value: float) -> None:
-        _set(self._seat, {self._known(key): value})
+        _set(self._state, {self._known(key): value})
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._seat.core.spec.hyper)
+        return iter(self._state.spec.hyper)
 
     def __len__(self) -> int:
-        return len(self._seat.core.spec.hyper)
+        return len(self._state.spec.hyper)
 
     def __repr__(self) -> str:
         return repr(dict(self))
 
     def _known(self, key: str) -> str:
-        if not isinstance(key, str) or key not in self._seat.core.spec.hyper:
+        if not isinstance(key, str) or key not in self._state.spec.hyper:
             raise unknown("hyperparameter", key, self)
         return key
 
@@ -107,8 +107,8 @@ class SharedSettings(Mapping[str, float]):
 class RunningSlot:
     """One running state of a `TrainState`."""
 
-    def __init__(self, seat: Seat, name: str) -> None:
-        self._seat, self._name = seat, name
+    def __init__(self, state: BoundState, name: str) -> None:
+        self._state, self._name = state, name
 
     @property
     def name(self) -> str:
@@ -116,44 +116,44 @@ class RunningSlot:
 
     def value(self) -> Array:
         """A copy of the present value."""
-        with self._seat.lock:
-            self._seat.core.check_readable()
-            return self._seat.core.arrays[Role.RUNNING.of(self._name)].copy()
+        with self._state.lock:
+            self._state.check_readable()
+            return self._state.arrays[Role.RUNNING.of(self._name)].copy()
 
     def report(self, stat: Any) -> None:
         """Queue a copy of one replica's statistic for the next step. Any thread may call this."""
-        with self._seat.lock:
-            self._seat.core.statistics.put(self._name, stat)
+        with self._state.lock:
+            self._state.statistics.put(self._name, stat)
 
 
 class Metadata(MutableMapping[str, str]):
     """Your own strings, saved with the state. Checked now, so that a later save cannot fail."""
 
-    def __init__(self, seat: Seat) -> None:
-        self._seat = seat
+    def __init__(self, state: BoundState) -> None:
+        self._state = state
 
     def __getitem__(self, key: str) -> str:
-        if key not in self._seat.core.metadata:
+        if key not in self._state.metadata:
             raise unknown("metadata", key, self)
-        return self._seat.core.metadata[key]
+        return self._state.metadata[key]
 
     def __setitem__(self, key: str, value: str) -> None:
         for text in (key, value):
             if not isinstance(text, str) or text != text.encode(errors="replace").decode():
                 raise OptgraphError(f"metadata[{key!r}]: expected text, got {brief(text)}")
-        with self._seat.lock:
-            self._seat.core.metadata[key] = value
+        with self._state.lock:
+            self._state.metadata[key] = value
 
     def __delitem__(self, key: str) -> None:
-        with self._seat.lock:
+        with self._state.lock:
             self[key]
-            del self._seat.core.metadata[key]
+            del self._state.metadata[key]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(list(self._seat.core.metadata))
+        return iter(list(self._state.metadata))
 
     def __len__(self) -> int:
-        return len(self._seat.core.metadata)
+        return len(self._state.metadata)
 
     def __repr__(self) -> str:
-        return repr(self._seat.core.metadata)
+        return repr(self._state.metadata)

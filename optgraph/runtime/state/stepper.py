@@ -11,7 +11,7 @@ from optgraph.format.spec import Spec
 from optgraph.runtime.arrays.devices import Device
 from optgraph.runtime.backends.backend import Backend, Batch, Compiled
 from optgraph.runtime.report import History, StepReport
-from optgraph.runtime.state.gradients import Found, Gradients
+from optgraph.runtime.state.gradients import Gradients, LocatedGradients
 from optgraph.runtime.state.statistics import Statistics
 
 
@@ -39,7 +39,7 @@ class Stepper:
 
     def run(
         self,
-        found: Found | None,
+        found: LocatedGradients | None,
         scale: float,
         stats: Mapping[str, list[Array]],
         loss: Any,

@@ -9,20 +9,16 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.base.names import Named
 from optgraph.base.signals import uninterrupted
-from optgraph.format import contract, values
 from optgraph.format.contract import Count
-from optgraph.runtime.arrays.devices import CPU, find_device
+from optgraph.runtime.arrays.devices import find_device
 from optgraph.runtime.records.matching import LoadReport
 from optgraph.runtime.records.memory_record import MemoryRecord, as_dict
 from optgraph.runtime.records.record import open_record, write_record
 from optgraph.runtime.report import StepReport
 from optgraph.runtime.state import checkpoint, copying
-from optgraph.runtime.state.core import Core, Seat
+from optgraph.runtime.state.bound import BoundState
 from optgraph.runtime.state.ema import StateEma
 from optgraph.runtime.state.handles import GroupSettings, Metadata, RunningSlot, SharedSettings
-
-# The reciprocal must be a normal float32.
-GRAD_SCALE = values.Range(1e-30, 1e30)
 
 
 class TrainState:
@@ -32,75 +28,73 @@ class TrainState:
     threads take turns.
     """
 
-    def __init__(self, core: Core) -> None:
-        self._seat = Seat(core)
-        self._spec, self._lock = core.spec, self._seat.lock
-        self._default_group = core.spec.default_group
+    def __init__(self, state: BoundState) -> None:
+        self._state, self._spec, self._lock = state, state.spec, state.lock
 
     @property
     def params(self) -> Mapping[str, Any]:
         """The arrays that each step updates in place: those that were bound, until a move."""
-        return Named("parameter", self._seat.core.given)
+        return Named("parameter", self._state.given)
 
     @property
     def slots(self) -> Mapping[str, Mapping[str, Array]]:
         """Live views of each parameter's state: `m`, `v`, `vmax`, `master`, `ema`."""
-        return self._seat.core.slots
+        return self._state.slots
 
     @functools.cached_property
     def groups(self) -> Mapping[str, GroupSettings]:
         """Each group's numeric settings, as attributes that can be assigned to."""
         groups = enumerate(self._spec.groups)
-        return Named("group", {group.name: GroupSettings(self._seat, n) for n, group in groups})
+        return Named("group", {group.name: GroupSettings(self._state, n) for n, group in groups})
 
     @property
     def hyper(self) -> SharedSettings:
         """The settings that no group owns, such as `clip_norm` and `ema_decay`. Assignable."""
-        return SharedSettings(self._seat)
+        return SharedSettings(self._state)
 
     @functools.cached_property
     def running(self) -> Mapping[str, RunningSlot]:
         names = (running.name for running in self._spec.running)
-        return Named("running state", {name: RunningSlot(self._seat, name) for name in names})
+        return Named("running state", {name: RunningSlot(self._state, name) for name in names})
 
     @property
     def ema(self) -> StateEma:
         if not self._spec.ema:
             raise OptgraphError("the manifest has no `ema`")
-        return StateEma(self._seat, self.step)
+        return StateEma(self._state)
 
     @property
     def metadata(self) -> MutableMapping[str, str]:
         """Your own strings, which are saved and loaded with the state."""
-        return Metadata(self._seat)
+        return Metadata(self._state)
 
     @property
     def step_count(self) -> int:
         """How many steps have been applied."""
-        return int(self._seat.core.arrays[Count.APPLIED])
+        return int(self._state.arrays[Count.APPLIED])
 
     @property
     def skip_count(self) -> int:
         """How many steps have been skipped."""
-        return int(self._seat.core.arrays.get(Count.SKIPPED, 0))
+        return int(self._state.arrays.get(Count.SKIPPED, 0))
 
     @property
     def loss(self) -> float | None:
         """The last loss that was given to an applied step."""
         with self._lock:
-            return self._seat.core.history.last()[0]
+            return self._state.history.last()[0]
 
     @property
     def lr(self) -> float | None:
         """The rate of the group `default` in the last applied step."""
         with self._lock:
-            return self._seat.core.history.last()[1]
+            return self._state.history.last()[1]
 
     def accumulate(self, grads: Mapping[str, Any]) -> None:
         """Add a micro-batch. The next step uses the mean of them all."""
         with self._lock:
-            gradients = self._seat.core.gradients
-            self._seat.core.swap.refuse("accumulate")
+            gradients = self._state.gradients
+            self._state.swap.refuse("accumulate")
             found = gradients.find(grads, accumulating=True)
             with uninterrupted():
                 gradients.accumulate(found)
@@ -125,12 +119,12 @@ class TrainState:
             stats: For each running state, an array or a list with one for each replica.
             loss: Kept as `state.loss`, and given to a custom rule that reads it.
         """
-        return self._step(grads, lr, grad_scale, stats, loss)
+        return self._state.step(grads, lr, grad_scale, stats, loss)
 
     def save(self, path: str | os.PathLike[str], *, params: bool = True) -> None:
         """Write a record, which replaces any file at `path` only once it is whole on the disk."""
         with self._lock:
-            write_record(path, *checkpoint.capture(self._seat.core, params))
+            write_record(path, *checkpoint.capture(self._state, params))
 
     def load(
         self,
@@ -147,12 +141,12 @@ class TrainState:
         With `convert=True`, a record of another precision is rounded or widened to this one.
         """
         with self._lock, open_record(path) as record:
-            return checkpoint.restore(self._seat.core, record, strict, params, convert)
+            return checkpoint.restore(self._state, record, strict, params, convert)
 
     def state_dict(self, *, params: bool = True) -> dict[str, Any]:
         """What `save` writes, in memory: copies of the arrays, and the rest under "info"."""
         with self._lock:
-            return as_dict(*checkpoint.capture(self._seat.core, params))
+            return as_dict(*checkpoint.capture(self._state, params))
 
     def load_state_dict(
         self,
@@ -165,35 +159,35 @@ class TrainState:
         """As `load`, from what `state_dict` gave."""
         record = MemoryRecord.from_dict(state_dict)
         with self._lock:
-            return checkpoint.restore(self._seat.core, record, strict, params, convert)
+            return checkpoint.restore(self._state, record, strict, params, convert)
 
     def snapshot(self) -> Mapping[str, Array]:
         """A copy of the model alone: trained parameters, their masters and running states."""
         with self._lock:
-            return copying.snapshot(self._seat.core)
+            return copying.snapshot(self._state)
 
     def restore(self, snapshot: Mapping[str, Array]) -> None:
         """Put a snapshot back. Moments, EMA and counters stay as they are."""
         with self._lock:
-            copying.restore_snapshot(self._seat.core, snapshot)
+            copying.restore_snapshot(self._state, snapshot)
 
     def to(self, device: Any) -> Self:
         """Move in place. After a move `params` are the live arrays, and the bound ones rest."""
         target = find_device(device)
         with self._lock:
-            if target.name != self._seat.core.device.name:
-                self._seat.core.check_writable("move")
-                self._seat.core = copying.fork(self._seat.core, target)
+            if target.name != self._state.device.name:
+                self._state.check_writable("move")
+                self._state.replace_with(copying.fork(self._state, target))
         return self
 
     def fork(self, device: Any = None) -> "TrainState":
         """An independent copy, with parameters of its own, by default on the same device."""
         with self._lock:
-            target = self._seat.core.device if device is None else find_device(device)
-            return TrainState(copying.fork(self._seat.core, target))
+            target = self._state.device if device is None else find_device(device)
+            return TrainState(copying.fork(self._state, target))
 
     def devices(self) -> list[str]:
-        return [self._seat.core.device.name]
+        return [self._state.device.name]
 
     def num_params(self) -> int:
         """The elements of the trained parameters and running states. A tied tensor counts once."""
@@ -202,54 +196,7 @@ class TrainState:
     def __reduce__(self) -> Any:
         raise OptgraphError("a state cannot be pickled or copied so; use state_dict() or fork()")
 
-    def _step(
-        self,
-        grads: Mapping[str, Any] | None,
-        lr: float | None,
-        grad_scale: float,
-        stats: Mapping[str, Any] | None,
-        loss: float | None,
-        summed: int = 1,
-    ) -> StepReport:
-        """For hosts: how many batches each gradient sums."""
-        with self._lock:
-            core, gradients = self._seat.core, self._seat.core.gradients
-            lr_factor, scale = self._lr_factor(lr), self._grad_scale(grad_scale)
-            loss = core.checked_loss(loss)
-            given_stats = {} if stats is None else core.statistics.check(stats)
-            core.check_writable("step")
-            found = None if grads is None else gradients.find(grads, gradients.micro_batches > 0)
-            with uninterrupted():
-                report = core.run(found, scale * summed, given_stats, loss, lr_factor)
-                # To read a GPU's report would be to wait for it.
-                if core.device is not CPU or report.applied:
-                    core.anchor.mark_written()
-                return report
 
-    def _lr_factor(self, lr: float | None) -> float:
-        if lr is None:
-            return contract.FOLLOW_SCHEDULE
-        if not self._spec.optimizer:
-            raise OptgraphError("lr was given, but the manifest has no optimizer")
-        rate = self._seat.core.hyper.checked("lr", lr, None)
-        base = self._seat.core.hyper.get("lr", self._default_group)
-        if rate and not base:
-            raise OptgraphError(
-                "lr scales every group by its ratio to the rate of the group 'default', which "
-                "is 0; set state.groups[name].lr instead"
-            )
-        return rate and rate / base
-
-    def _grad_scale(self, grad_scale: float) -> float:
-        if type(grad_scale) is float and grad_scale == 1:
-            return grad_scale
-        try:
-            scale = GRAD_SCALE(grad_scale)
-        except ValueError as error:
-            raise OptgraphError(f"grad_scale: {error}") from None
-        if scale != 1 and not (self._spec.skip_nonfinite or self._spec.skip_declined):
-            raise OptgraphError(
-                "grad_scale: scaled gradients overflow now and then, which would ruin the "
-                "parameters; set `skip_nonfinite: true` in the manifest, or `false` to accept that"
-            )
-        return scale
+def bound_state(state: TrainState) -> BoundState:
+    """For the rest of optgraph. A method would be public."""
+    return state._state

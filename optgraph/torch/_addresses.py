@@ -12,7 +12,7 @@ from optgraph.runtime.arrays.views import as_array, is_writable
 from optgraph.torch._tensors import PLAIN, plain
 
 
-class Memory:
+class TensorAddresses:
     """Takes lists of tensors in a fixed order: those in `layouts`, then the step counters."""
 
     def __init__(

@@ -1,0 +1,149 @@
+"""The state behind a `TrainState` or an `EMA`, for the modules that step, save and move it."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from optgraph.base import dtypes
+from optgraph.base.dtypes import Array
+from optgraph.base.errors import OptgraphError
+from optgraph.base.locks import new_lock
+from optgraph.base.names import Named
+from optgraph.base.signals import uninterrupted
+from optgraph.format import contract, values
+from optgraph.format.contract import CUSTOM_SLOT, Role
+from optgraph.format.spec import Spec
+from optgraph.runtime.arrays.devices import CPU, Device
+from optgraph.runtime.arrays.views import as_array
+from optgraph.runtime.averages.swap import Swap
+from optgraph.runtime.backends.backend import BackendFactory
+from optgraph.runtime.report import StepReport
+from optgraph.runtime.state.binding import Binding, TorchTensors
+from optgraph.runtime.state.hyper import Hyperparameters
+from optgraph.runtime.state.stepper import Stepper
+
+# The reciprocal must be a normal float32.
+GRAD_SCALE = values.Range(1e-30, 1e30)
+
+
+class BoundState(Stepper):
+    """Arrays on one device and the step over them. Hold `lock` around every use."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        binding: Binding,
+        backends: Callable[[Device], BackendFactory],
+        threads: int,
+    ) -> None:
+        self.backends, self.threads = backends, threads
+        arrays, device = binding.arrays, binding.device
+        super().__init__(spec, arrays, device, backends(device)(arrays, threads))
+        self.given = binding.given
+        self.torch_tensors = TorchTensors(spec, self.given, self.backend.target)
+        self.hyper = Hyperparameters(spec, self.arrays)
+        self.lock, self.swap = new_lock(), Swap()
+        self._default_group = spec.default_group
+        self.metadata: dict[str, str] = {}
+        # Set while a load is writing, and left set if the disk fails under it.
+        self.half_loaded = False
+
+    @functools.cached_property
+    def slots(self) -> Named[Named[Array]]:
+        slots = {
+            p.name: Named(
+                f"slot of {p.name!r} named",
+                {
+                    slot.removeprefix(CUSTOM_SLOT): self.arrays[
+                        contract.tensor_name(slot, p.name)
+                    ].view()
+                    for slot in p.slots
+                },
+            )
+            for p in self.spec.parameters
+        }
+        slots |= {name: slots[owner] for name, owner in self.spec.ties.items() if owner in slots}
+        return Named("parameter with state named", slots)
+
+    def replace_with(self, other: "BoundState") -> None:
+        """Take over all that `other` has, in one assignment, so that handles follow."""
+        other.lock, other.swap = self.lock, self.swap
+        self.__dict__ = other.__dict__
+
+    def persistent(self) -> dict[str, Array]:
+        """The state's tensors and counters; the true weights even while the average stands in."""
+        self.check_readable()
+        names = [tensor.name for tensor in contract.state_tensors(self.spec)]
+        names += contract.counters(self.spec)
+        originals = {Role.PARAM.of(n): x for n, x in self.swap.originals.items()}
+        return {name: originals.get(name, self.arrays[name]) for name in names}
+
+    def untrained(self) -> dict[str, Array]:
+        """The frozen, excluded and int64 tensors that were bound, as they are now."""
+        names = {*(tensor.name for tensor in self.spec.frozen), *self.spec.excluded}
+        return {
+            name: as_array(value, f"the parameter {name!r}")
+            for name, value in self.given.items()
+            if name in names or dtypes.name_of(value) == "int64"
+        }
+
+    def check_readable(self) -> None:
+        self.torch_tensors.check()
+        if self.half_loaded:
+            raise OptgraphError("a load failed part-way, after its checks; load a record again")
+
+    def check_writable(self, action: str) -> None:
+        self.swap.refuse(action)
+        self.check_readable()
+
+    def step(
+        self,
+        grads: Mapping[str, Any] | None,
+        lr: float | None,
+        grad_scale: float,
+        stats: Mapping[str, Any] | None,
+        loss: float | None,
+        summed: int = 1,
+    ) -> StepReport:
+        """As `TrainState.step`. `summed` is how many batches a host has added in each gradient."""
+        with self.lock:
+            gradients = self.gradients
+            lr_factor, scale = self.lr_factor(lr), self._grad_scale(grad_scale)
+            loss = self.checked_loss(loss)
+            given_stats = {} if stats is None else self.statistics.check(stats)
+            self.check_writable("step")
+            found = None if grads is None else gradients.find(grads, gradients.micro_batches > 0)
+            with uninterrupted():
+                report = self.run(found, scale * summed, given_stats, loss, lr_factor)
+                # To read a GPU's report would be to wait for it.
+                if self.device is not CPU or report.applied:
+                    self.torch_tensors.mark_written()
+                return report
+
+    def lr_factor(self, lr: float | None) -> float:
+        if lr is None:
+            return contract.FOLLOW_SCHEDULE
+        if not self.spec.optimizer:
+            raise OptgraphError("lr was given, but the manifest has no optimizer")
+        rate = self.hyper.checked("lr", lr, None)
+        base = self.hyper.get("lr", self._default_group)
+        if rate and not base:
+            raise OptgraphError(
+                "lr scales every group by its ratio to the rate of the group 'default', which "
+                "is 0; set state.groups[name].lr instead"
+            )
+        return rate and rate / base
+
+    def _grad_scale(self, grad_scale: float) -> float:
+        if type(grad_scale) is float and grad_scale == 1:
+            return grad_scale
+        try:
+            scale = GRAD_SCALE(grad_scale)
+        except ValueError as error:
+            raise OptgraphError(f"grad_scale: {error}") from None
+        if scale != 1 and not (self.spec.skip_nonfinite or self.spec.skip_declined):
+            raise OptgraphError(
+                "grad_scale: scaled gradients overflow now and then, which would ruin the "
+                "parameters; set `skip_nonfinite: true` in the manifest, or `false` to accept that"
+            )
+        return scale
