@@ -13,8 +13,8 @@ from optgraph.base.signals import uninterrupted
 from optgraph.format import values
 from optgraph.format.contract import Count, Role, tensor_name
 from optgraph.manifest.torch_names import match_names
-from optgraph.runtime.arrays.views import as_array, is_integer, mark_written
-from optgraph.runtime.averages import files as averages
+from optgraph.runtime.arrays.views import as_array, float_views, is_integer, mark_written
+from optgraph.runtime.averages import ema_files
 from optgraph.runtime.averages.swap import assign
 from optgraph.torch import _export, _numbers
 from optgraph.torch._describing import Description
@@ -154,7 +154,7 @@ class Average:
                 )
             else:
                 weights = _export.of_model(model, by_id, self.applied)
-            averages.export_weights(path, _export.as_arrays(weights), dtype)
+            ema_files.export_weights(path, _export.as_arrays(weights), dtype)
 
     def _beside_weights(self) -> dict[int, tuple[Any, Any]]:
         """By each tensor's `id`: its own values, even inside `applied()`, and its average."""
@@ -215,9 +215,7 @@ class Average:
         like = {name: as_array(local(ours[name]), repr(name)) for name in names.values()}
         covered = {spec.ties.get(name, name) for name in like}
         required = [p.name for p in spec.parameters if p.name not in covered]
-        views = averages.float_views(
-            {names[n]: x for n, x in given.items()}, like, required, writable
-        )
+        views = float_views({names[n]: x for n, x in given.items()}, like, required, writable)
         if not writable:
             views = {spec.ties.get(name, name): view for name, view in views.items()}
         return views, like

@@ -76,6 +76,8 @@ def test_copies_check_everything_first():
         state.ema.copy_to(target)
     with pytest.raises(OptgraphError, match="lacks 'b'"):
         state.ema.copy_from({"a": target["a"]})
+    with pytest.raises(OptgraphError, match="lacks 'b'"):
+        state.ema.copy_from({"a": target["a"], "b": np.arange(40)})
     assert not target["a"].any() and state.slots["a"]["ema"].all()
     state.ema.copy_to(target | {"b": np.zeros(40, "f"), "batches": np.array(3)})
     np.testing.assert_array_equal(target["a"], state.slots["a"]["ema"])
@@ -235,3 +237,15 @@ def test_the_decay_can_be_changed():
     assert alone.get_params()[0] == state.ema.get_params()["p"] == alone.decay == 0.25
     with pytest.raises(OptgraphError, match="ema_decay"):
         alone.decay = 2
+
+
+def test_alone_it_follows_arrays_that_change_in_kind():
+    (ema := EMA(0.5)).update({"w": np.zeros((2, 3), BFLOAT16)})
+    expected, values = np.zeros((2, 3)), np.arange(6.0).reshape(2, 3)
+    strided = np.repeat(values.astype(BFLOAT16), 2, axis=1)[:, ::2]
+    for given in (strided, np.asfortranarray(values, "f"), values, values.astype("f")):
+        given.flags.writeable = False
+        ema.update({"w": given, "batches": np.array(3)})
+        expected = (expected + values) / 2
+        np.testing.assert_array_equal(ema.get_params()["w"], expected)
+    assert ema.get_params()["w"].dtype == np.float64

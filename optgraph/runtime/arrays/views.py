@@ -3,14 +3,14 @@
 import errno
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
-from optgraph.base.errors import OptgraphError
+from optgraph.base.errors import OptgraphError, listing
 from optgraph.runtime.arrays import dlpack, layout
 from optgraph.runtime.arrays.cuda import CudaDevice, DeviceArray
 from optgraph.runtime.arrays.devices import CPU, Device, device_of, find_device
@@ -99,6 +99,27 @@ def checked_array(
     if array.dtype != dtypes.NUMPY[dtype]:
         raise OptgraphError(f"{what} has the dtype {array.dtype}, expected {dtype}")
     return array
+
+
+def float_views(
+    given: Mapping[str, Any], like: Mapping[str, Array], required: Iterable[str], writable: bool
+) -> dict[str, Array]:
+    """Checked views of a user's arrays, of any floating-point type. Integers are left out."""
+    given = {name: value for name, value in given.items() if not is_integer(value)}
+    if unknown := [name for name in given if name not in like]:
+        raise OptgraphError(f"the average has no tensor {listing(unknown)}")
+    if missing := [name for name in required if name not in given]:
+        raise OptgraphError(f"params lacks {listing(missing)}")
+    views = {name: as_array(value, f"the parameter {name!r}") for name, value in given.items()}
+    for name, view in views.items():
+        if view.shape != like[name].shape or view.dtype not in dtypes.FLOATS.values():
+            raise OptgraphError(
+                f"the parameter {name!r} is {view.dtype} {list(view.shape)}, "
+                f"expected floating-point {list(like[name].shape)}"
+            )
+        if writable and not is_writable(view):
+            raise OptgraphError(f"the parameter {name!r} is read-only")
+    return views
 
 
 def is_integer(value: Any) -> bool:

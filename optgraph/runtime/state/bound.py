@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from optgraph.base import dtypes
@@ -11,8 +12,8 @@ from optgraph.base.locks import new_lock
 from optgraph.base.names import Named
 from optgraph.base.signals import uninterrupted
 from optgraph.format import contract, values
-from optgraph.format.contract import CUSTOM_SLOT, Role
-from optgraph.format.spec import Spec
+from optgraph.format.contract import Role
+from optgraph.format.spec import Parameter, Spec
 from optgraph.runtime.arrays.devices import CPU, Device
 from optgraph.runtime.arrays.views import as_array
 from optgraph.runtime.averages.swap import Swap
@@ -50,18 +51,11 @@ class BoundState(Stepper):
 
     @functools.cached_property
     def slots(self) -> Named[Named[Array]]:
-        slots = {
-            p.name: Named(
-                f"slot of {p.name!r} named",
-                {
-                    slot.removeprefix(CUSTOM_SLOT): self.arrays[
-                        contract.tensor_name(slot, p.name)
-                    ].view()
-                    for slot in p.slots
-                },
-            )
-            for p in self.spec.parameters
-        }
+        def of(p: Parameter) -> dict[str, Array]:
+            names = (contract.tensor_name(slot, p.name) for slot in p.slots)
+            return {contract.slot_of(name): self.arrays[name].view() for name in names}
+
+        slots = {p.name: Named(f"slot of {p.name!r} named", of(p)) for p in self.spec.parameters}
         slots |= {name: slots[owner] for name, owner in self.spec.ties.items() if owner in slots}
         return Named("parameter with state named", slots)
 
@@ -70,13 +64,21 @@ class BoundState(Stepper):
         other.lock, other.swap = self.lock, self.swap
         self.__dict__ = other.__dict__
 
+    def current_spec(self) -> Spec:
+        """With the settings that no group owns as they are now."""
+        return replace(self.spec, hyper={key: self.hyper.get(key) for key in self.spec.hyper})
+
+    def averages(self) -> dict[str, Array]:
+        names = (parameter.name for parameter in self.spec.parameters)
+        return {name: self.arrays[contract.tensor_name("ema", name)] for name in names}
+
     def persistent(self) -> dict[str, Array]:
         """The state's tensors and counters; the true weights even while the average stands in."""
         self.check_readable()
         names = [tensor.name for tensor in contract.state_tensors(self.spec)]
         names += contract.counters(self.spec)
         originals = {Role.PARAM.of(n): x for n, x in self.swap.originals.items()}
-        return {name: originals.get(name, self.arrays[name]) for name in names}
+        return {n: originals.get(n, self.arrays[n]) for n in names if n in self.arrays}
 
     def untrained(self) -> dict[str, Array]:
         """The frozen, excluded and int64 tensors that were bound, as they are now."""

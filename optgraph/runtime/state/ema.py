@@ -4,7 +4,6 @@ import os
 import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,8 @@ from optgraph.base.errors import OptgraphError, OptgraphWarning, listing
 from optgraph.base.names import require_mapping
 from optgraph.base.signals import uninterrupted
 from optgraph.format.contract import Count, Role, tensor_name
-from optgraph.format.spec import Spec
-from optgraph.runtime.arrays.views import mark_written
-from optgraph.runtime.averages import files as averages
+from optgraph.runtime.arrays.views import float_views, is_integer, mark_written
+from optgraph.runtime.averages import ema_files
 from optgraph.runtime.averages.swap import assign
 from optgraph.runtime.records.precision import ConvertedRecord
 from optgraph.runtime.records.record import Record, open_record
@@ -68,7 +66,7 @@ class StateEma:
             views = self._views(params, self._with_ties(self._model()), writable=False)
             sources = {state.spec.ties.get(name, name): view for name, view in views.items()}
             with uninterrupted():
-                assign(self._slots(), sources)
+                assign(state.averages(), sources)
                 state.arrays[Count.EMA][...] = max(1, int(state.arrays[Count.EMA]))
 
     def applied(self) -> AbstractContextManager[None]:
@@ -91,43 +89,29 @@ class StateEma:
             if left := [n for n in state.given if n not in model and n not in state.spec.ties]:
                 message = f"the export leaves out {listing(left)}, whose dtypes optgraph lacks"
                 warnings.warn(message, OptgraphWarning, stacklevel=2)
-            averages.export_weights(path, model, dtype)
+            ema_files.export_weights(path, model, dtype)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a record of the average alone."""
         with self._lock:
-            slots = self._slots()
+            state, slots = self._state, self._state.averages()
             average = {
-                name: array
-                if array.dtype == slots[name].dtype
-                else np.asarray(array, slots[name].dtype)
-                for name, array in self._average().items()
+                name: x if x.dtype == slots[name].dtype else np.asarray(x, slots[name].dtype)
+                for name, x in self._average().items()
             }
-            averages.save_average(
-                path, average, self._state.arrays[Count.EMA], self._current_spec()
-            )
+            ema_files.save_average(path, average, state.arrays[Count.EMA], state.current_spec())
 
     def load(self, path: str | os.PathLike[str], *, convert: bool = False) -> None:
         """Take the average and its counter from the record of an EMA or of a whole state."""
         with self._lock, open_record(path) as stored:
-            state, slots = self._state, self._slots()
+            state = self._state
             record: Record = ConvertedRecord(stored, state.spec) if convert else stored
             state.check_writable("load")
-            keys = averages.check_average(record, slots, self._current_spec())
+            targets = ema_files.check_average(record, state.arrays, state.current_spec())
             with uninterrupted():
                 state.half_loaded = True
-                record.read_into(
-                    {keys[n]: x for n, x in slots.items()} | {Count.EMA: state.arrays[Count.EMA]}
-                )
+                record.read_into(targets)
                 state.half_loaded = False
-
-    def _current_spec(self) -> Spec:
-        state = self._state
-        return replace(state.spec, hyper={key: state.hyper.get(key) for key in state.spec.hyper})
-
-    def _slots(self) -> dict[str, Array]:
-        state = self._state
-        return {p.name: state.arrays[tensor_name("ema", p.name)] for p in state.spec.parameters}
 
     def _average(self) -> dict[str, Array]:
         state = self._state
@@ -157,6 +141,6 @@ class StateEma:
         params = require_mapping(params, "params")
         owners = {name: spec.ties.get(name, name) for name in params}
         given = {name: params[name] for name, owner in owners.items() if owner not in unbound}
-        covered = set(owners.values())
+        covered = {owner for name, owner in owners.items() if not is_integer(params[name])}
         required = [p.name for p in spec.parameters if p.name not in covered]
-        return averages.float_views(given, model, required, writable)
+        return float_views(given, model, required, writable)

@@ -1,5 +1,10 @@
-"""Find each step's gradients in memory, and sum those that a kernel cannot read where they are."""
+"""Find each step's gradients in memory, and sum those that a kernel cannot read where they are.
 
+The fast path is the locator's one native call, which accepts only an array that is exactly as
+expected. All others, and all errors, take the general path, `_find_others`.
+"""
+
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -36,18 +41,22 @@ class Gradients:
         self, spec: Spec, arrays: Mapping[str, Array], device: Device, target: str | None
     ) -> None:
         self._spec, self._device = spec, device
-        self._parameters = [p for p in spec.parameters if p.grad_dtype]
-        self._dtypes = [p.grad_dtype for p in spec.parameters if p.grad_dtype]
-        self._views = [arrays[Role.PARAM.of(p.name)] for p in self._parameters]
+        # An average that has no parameters bound is given those at each step instead.
+        is_unbound = any(Role.PARAM.of(p.name) not in arrays for p in spec.parameters[:1])
+        self._what, like = ("the parameter", "ema") if is_unbound else ("the gradient of", "param")
+        self._parameters = [p for p in spec.parameters if p.grad_dtype or is_unbound]
+        self._dtypes = [p.grad_dtype or p.dtype for p in self._parameters]
+        self._buffer_dtypes = [x if is_unbound else dtypes.arithmetic_type(x) for x in self._dtypes]
+        self._views = [arrays[contract.tensor_name(like, p.name)] for p in self._parameters]
         self._orders = [axis_order(view) for view in self._views]
         self._indices = {p.name: index for index, p in enumerate(self._parameters)}
         self._indices |= {n: self._indices[o] for n, o in spec.ties.items() if o in self._indices}
         frozen = {tensor.name for tensor in spec.frozen}
         self._ignored = frozen | {name for name, owner in spec.ties.items() if owner in frozen}
-        self._narrow = np.array([dtypes.is_narrow(dtype) for dtype in self._dtypes], np.bool_)
+        self._narrow = np.array(list(map(operator.ne, self._dtypes, self._buffer_dtypes)), bool)
 
         # A gradient that is part of the state would change while the step reads it.
-        written = (arrays[tensor.name] for tensor in contract.state_tensors(spec))
+        written = (arrays[t.name] for t in contract.state_tensors(spec) if t.name in arrays)
         spans = sorted((a.ctypes.data, a.ctypes.data + a.nbytes) for a in written if a.size)
         self._spans = np.array(spans, np.int64).reshape(-1, 2)
         names = (parameter.name for parameter in self._parameters)
@@ -81,8 +90,7 @@ class Gradients:
     def reserve(self, indices: list[int]) -> list[Array]:
         if missing := [index for index in indices if index not in self._buffers]:
             tensors = [
-                Tensor("", self._parameters[i].shape, dtypes.arithmetic_type(self._dtypes[i]))
-                for i in missing
+                Tensor("", self._parameters[i].shape, self._buffer_dtypes[i]) for i in missing
             ]
             made = self._device.allocate(tensors, [self._orders[index] for index in missing])
             self._buffers.update(zip(missing, made, strict=True))
@@ -141,7 +149,7 @@ class Gradients:
             parameter = self._parameters[index]
             if located[index] and name == parameter.name:
                 continue
-            what = f"the gradient of {name!r}"
+            what = f"{self._what} {name!r}"
             view = checked_array(value, what, parameter.shape, self._dtypes[index], self._device)
             parts = views.setdefault(
                 index, [self._in_place(index, found)] if located[index] else []

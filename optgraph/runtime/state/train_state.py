@@ -28,8 +28,8 @@ class TrainState:
     threads take turns.
     """
 
-    def __init__(self, state: BoundState) -> None:
-        self._state, self._spec, self._lock = state, state.spec, state.lock
+    def __init__(self, core: BoundState) -> None:
+        self._state, self._spec, self._lock = core, core.spec, core.lock
 
     @property
     def params(self) -> Mapping[str, Any]:

@@ -1,6 +1,6 @@
-"""What `state.ema` and the stand-alone `EMA` have in common."""
+"""Records of an average, and its export as a model file."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import ml_dtypes
@@ -14,32 +14,10 @@ from optgraph.format import values
 from optgraph.format.contract import Count, tensor_name
 from optgraph.format.spec import Spec, Tensor
 from optgraph.runtime.arrays.layout import tensor_of
-from optgraph.runtime.arrays.views import as_array, is_integer, is_writable
 from optgraph.runtime.records import matching, tensor_file
 from optgraph.runtime.records.info import Info
 from optgraph.runtime.records.matching import LoadReport, kind_of
 from optgraph.runtime.records.record import Record, require_kind, write_record
-
-
-def float_views(
-    given: Mapping[str, Any], like: Mapping[str, Array], required: Iterable[str], writable: bool
-) -> dict[str, Array]:
-    """Checked views of a user's arrays, of any floating-point type. Integers are left out."""
-    given = {name: value for name, value in given.items() if not is_integer(value)}
-    if unknown := [name for name in given if name not in like]:
-        raise OptgraphError(f"the average has no tensor {listing(unknown)}")
-    if missing := [name for name in required if name not in given]:
-        raise OptgraphError(f"params lacks {listing(missing)}")
-    views = {name: as_array(value, f"the parameter {name!r}") for name, value in given.items()}
-    for name, view in views.items():
-        if view.shape != like[name].shape or view.dtype not in dtypes.FLOATS.values():
-            raise OptgraphError(
-                f"the parameter {name!r} is {view.dtype} {list(view.shape)}, "
-                f"expected floating-point {list(like[name].shape)}"
-            )
-        if writable and not is_writable(view):
-            raise OptgraphError(f"the parameter {name!r} is read-only")
-    return views
 
 
 def _settings(schedule: str | None, hyper: Mapping[str, float]) -> dict[str, Any]:
@@ -65,25 +43,26 @@ def stored_average(record: Record) -> dict[str, Tensor]:
     return {name: record.tensors[key] for name, key in names.items() if key in record.tensors}
 
 
-def check_average(record: Record, average: Mapping[str, Array], spec: Spec) -> dict[str, str]:
-    """Refuse a record that does not fit `average`. Returns each tensor's name in the record."""
+def check_average(record: Record, arrays: Mapping[str, Array], spec: Spec) -> dict[str, Array]:
+    """Refuse a record that does not fit a state's `arrays`. Returns those to read it into."""
     stored_average(record)
-    keys = {name: tensor_name("ema", name) for name in average}
-    wanted = {key: tensor_of(key, average[name]) for name, key in keys.items()}
+    keys = [*(tensor_name("ema", p.name) for p in spec.parameters), Count.EMA]
+    targets = {key: arrays[key] for key in keys}
+    wanted = {key: tensor_of(key, x) for key, x in targets.items()}
     report = LoadReport(
         [key for key in wanted if key not in record.tensors],
         [key for key in record.tensors if kind_of(key) == "ema" and key not in wanted],
     )
     problems = [f"the record lacks {key!r}" for key in report.missing]
     problems += [f"there is no place for {key!r}" for key in report.extra]
-    problems += matching.mismatches(record, wanted | {Count.EMA: Tensor(Count.EMA, (), "int64")})
+    problems += matching.mismatches(record, wanted)
     matching.refuse_unless_fitting(record, problems, report, strict=False)
     record.verify()
     info = record.info
     then = info.hyper | {c.key: c.value for c in info.changes if c.group is None}
     differences = matching.differing(_settings(info.ema, then), _settings(spec.ema, spec.hyper))
     matching.warn_of_differences(record, list(differences))
-    return keys
+    return targets
 
 
 def export_weights(path: Any, weights: Mapping[str, Array], dtype: Any) -> None:
