@@ -2,7 +2,8 @@
 
 from hypothesis import strategies as st
 
-from optgraph.manifest.conventions import CONVENTIONS
+from optgraph.compiler.optimizers import OPTIMIZERS
+from optgraph.compiler.optimizers.record import SettingError
 
 # Large enough that no tensor is one number, which can cancel and leave no scale to judge by.
 SHAPES = st.sampled_from([[15], [16], [17], [0], [3, 0], [5, 7], [2, 1, 3, 4], [32769]])
@@ -13,31 +14,28 @@ def optional(**keys):
     return st.fixed_dictionaries({}, optional=keys)
 
 
-ADAM = optional(
-    convention=st.sampled_from(sorted(CONVENTIONS)),
-    lr=st.sampled_from([0.1, 0.01]),
-    betas=st.sampled_from([[0.5, 0.6], [0, 0.9]]),
-    eps=st.sampled_from([1e-3, 0.1]),
-    amsgrad=st.sampled_from([True, "corrected"]),
-    maximize=st.booleans(),
-    bias_correction=st.booleans(),
-    eps_mode=st.sampled_from(["raw", "corrected"]),
-    decay_scaled_by_lr=st.booleans(),
-)
-DECAY = st.sampled_from(
-    [
-        {"decay": "l2", "weight_decay": 0.1, "cautious": False},
-        {"decay": "before", "weight_decay": 0.1, "cautious": True},
-        {"decay": "after", "weight_decay": 0.1, "cautious": False},
-    ]
-)
-SGD = st.sampled_from(
-    [
-        {"momentum": 0, "dampening": 0, "nesterov": False, "weight_decay": 0.1},
-        {"momentum": 0.9, "dampening": 0.3, "nesterov": False},
-        {"momentum": 0.5, "dampening": 0, "nesterov": True, "maximize": True},
-    ]
-)
+def examples(optimizer):
+    """For each of its settings, the values to try."""
+    numbers = {key: getattr(x, "examples", None) for key, x in optimizer.settings.items()}
+    return {"convention": list(optimizer.conventions)} | numbers | optimizer.choices()
+
+
+def is_valid(optimizer, given):
+    try:
+        optimizer.resolve(given)
+    except SettingError:
+        return False
+    return True
+
+
+def settings_of(optimizer, inherited):
+    keys = {key: st.sampled_from(values) for key, values in examples(optimizer).items()}
+    # An "off" is false in a manifest.
+    drawn = optional(**keys).map(lambda own: {k: x != "off" and x for k, x in own.items()})
+    return drawn.filter(lambda own: is_valid(optimizer, inherited | own))
+
+
+BUILT_IN = [kind for kind in OPTIMIZERS if kind != "custom"]
 EMA = st.builds(
     lambda schedule, more: {"schedule": schedule, **more},
     st.sampled_from(["constant", "ratio", "warm", "power", "debiased", "swa"]),
@@ -72,9 +70,9 @@ def manifests(draw):
     parameters = {
         f"t{n}": tensor for n, tensor in enumerate(draw(st.lists(tensors, min_size=1, max_size=3)))
     }
-    kind = draw(st.sampled_from(["adam", "adamw", "adamw", "sgd"]))
-    settings = SGD if kind == "sgd" else st.builds(lambda a, b: a | b, ADAM, DECAY)
-    manifest = {"parameters": parameters, "optimizer": {"kind": kind, **draw(settings)}}
+    kind = draw(st.sampled_from(BUILT_IN))
+    shared = draw(settings_of(OPTIMIZERS[kind], {}))
+    manifest = {"parameters": parameters, "optimizer": {"kind": kind, **shared}}
     if draw(st.booleans()):
-        manifest["groups"] = [{"match": "t0", **draw(settings)}]
+        manifest["groups"] = [{"match": "t0", **draw(settings_of(OPTIMIZERS[kind], shared))}]
     return manifest | draw(REST)

@@ -49,5 +49,5 @@ def test_the_code_on_each_page_runs(page, tmp_path, monkeypatch):
 def test_every_manifest_key_is_documented():
     text = (ROOT / "docs/manifest.md").read_text()
     sections = [value for value in vars(schema).values() if isinstance(value, type)]
-    keys = {key for s in sections if issubclass(s, schema.Section) for key in s.model_fields}
+    keys = {key for s in sections if issubclass(s, schema.Section) for key in s.known_keys()}
     assert not {key for key in keys if f"`{key}`" not in text}

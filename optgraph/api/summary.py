@@ -2,7 +2,6 @@
 
 import itertools
 from collections import Counter
-from dataclasses import asdict
 from typing import Any
 
 from optgraph.api.program import Program
@@ -59,7 +58,7 @@ def summarize(program: Program) -> dict[str, Any]:
         "tensors": len(spec.parameters),
         "elements": elements,
         "groups": [
-            asdict(group) | {"tensors": names, "elements": sum(map(sizes.__getitem__, names))}
+            group.as_json() | {"tensors": names, "elements": sum(map(sizes.__getitem__, names))}
             for group, names in zip(spec.groups, members, strict=True)
         ],
         "frozen": [tensor.name for tensor in spec.frozen],

@@ -16,6 +16,7 @@ from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.bench.floor import floor_step
+from optgraph.compiler import optimizers
 from optgraph.format.spec import Spec
 
 OURS, FLOOR = "optgraph", "floor"
@@ -39,7 +40,8 @@ class Timing:
 def fitting_peers(program: Program) -> list[str]:
     """Those that are installed and have such a step."""
     spec = program._artifact.spec
-    packages = {"onnxruntime", *["torch"] * (bool(spec.parameters) and spec.optimizer != "custom")}
+    in_torch = not spec.optimizer or optimizers.find(spec.optimizer).torch_arguments
+    packages = {"onnxruntime", *["torch"] * bool(spec.parameters and in_torch)}
     return [peer for peer, x in PEERS.items() if x in packages and importlib.util.find_spec(x)]
 
 

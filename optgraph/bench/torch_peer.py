@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from optgraph.base.dtypes import Array
+from optgraph.compiler import optimizers
 from optgraph.format.spec import Group, Spec
 
 
@@ -26,8 +27,10 @@ def torch_step(
             ]
         )
     ]
-    kinds = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
-    optimizer = kinds[spec.optimizer](groups, fused=fused or None) if spec.optimizer else None
+    name = spec.optimizer and optimizers.find(spec.optimizer).torch_name
+    optimizer = (
+        getattr(torch.optim, name)(groups, **({"fused": True} if fused else {})) if name else None
+    )
     averages = [weight.clone() for weight in weights] if spec.ema else []
     foreach = fused or None
 
@@ -54,9 +57,6 @@ def _tensor(array: Array) -> Any:
 
 def _settings(group: Group) -> dict[str, Any]:
     settings: dict[str, Any] = dict(group.hyper)
-    if group.rule and group.rule.kind == "adam":
+    if "beta1" in settings:
         settings["betas"] = (settings.pop("beta1"), settings.pop("beta2"))
-        settings["amsgrad"] = group.rule.amsgrad != "off"
-    elif group.rule:
-        settings["nesterov"] = group.rule.nesterov
-    return settings
+    return settings | (optimizers.find(group.rule.kind).to_torch(group.rule) if group.rule else {})

@@ -98,12 +98,9 @@ def _settings(hyper: dict[str, float]) -> str:
 
 
 def _group_settings(group: dict[str, Any]) -> str:
+    from optgraph.compiler import optimizers
+
     rule = group["rule"]
     if rule is None:
         return ""
-    switches = [key for key in ("maximize", "cautious", "nesterov") if rule[key]]
-    switches += [f"no {key}" for key in ("bias_correction", "decay_scaled_by_lr") if not rule[key]]
-    if rule["kind"] == "adam":
-        keys = ("decay", "eps_mode", "amsgrad")
-        switches += [f"{key} {rule[key]}" for key in keys if rule[key] != "off"]
-    return ", ".join([_settings(group["hyper"]), *switches])
+    return ", ".join([_settings(group["hyper"]), *optimizers.find(rule["kind"]).describe(rule)])

@@ -9,12 +9,13 @@ import numpy as np
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing
+from optgraph.compiler.optimizers.adam import Adam
 from optgraph.convert.adam_state import warn
-from optgraph.convert.torch_state import AVERAGED, COPIES, COUNTERS, SHARED
+from optgraph.convert.torch_state import ADAM_KEYS, AVERAGED, COPIES, COUNTERS, SHARED
 from optgraph.format import contract
 from optgraph.format.contract import Count, slot_of
 from optgraph.format.spec import DEFAULT_GROUP, Group, Spec
-from optgraph.manifest.torch_names import ADAM_KEYS, match_names, switches_of
+from optgraph.manifest.torch_names import match_names
 from optgraph.runtime.records.info import Info
 from optgraph.runtime.records.record import Record, read_arrays, require_kind
 from optgraph.verify.reference import schedule_factor
@@ -124,12 +125,14 @@ def _torch_group(record: Record, group: Group) -> dict[str, Any]:
         )
     decays = bool(hyper.get("weight_decay"))
     beyond_torch = {
-        "eps_mode: raw": rule.eps_mode == "raw",
-        "amsgrad: corrected": rule.amsgrad == "corrected",
-        "bias_correction: false": not rule.bias_correction,
-        "cautious": decays and rule.cautious,
-        "decay: after": decays and rule.decay == "after",
-        "decay_scaled_by_lr: false": decays and rule.decay != "l2" and not rule.decay_scaled_by_lr,
+        "eps_mode: raw": rule["eps_mode"] == "raw",
+        "amsgrad: corrected": rule["amsgrad"] == "corrected",
+        "bias_correction: false": not rule["bias_correction"],
+        "cautious": decays and rule["cautious"],
+        "decay: after": decays and rule["decay"] == "after",
+        "decay_scaled_by_lr: false": decays
+        and rule["decay"] != "l2"
+        and not rule["decay_scaled_by_lr"],
     }
     if used := [setting for setting, is_used in beyond_torch.items() if is_used]:
         raise OptgraphError(
@@ -141,7 +144,7 @@ def _torch_group(record: Record, group: Group) -> dict[str, Any]:
         "betas": (hyper["beta1"], hyper["beta2"]),
         "eps": hyper["eps"],
         "weight_decay": hyper.get("weight_decay", 0.0),
-        **switches_of(rule),
+        **Adam().to_torch(rule),
         "foreach": None,
         "fused": None,
         "capturable": False,

@@ -11,16 +11,17 @@ import numpy as np
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, brief, listing
+from optgraph.compiler.optimizers.adam import Adam
 from optgraph.convert import torch_naming
 from optgraph.convert.adam_state import AdamState, Moments, warn
 from optgraph.convert.unpickling import Unread
 from optgraph.format import values
 from optgraph.format.contract import Count, is_tensor, owner_of, slot_of, tensor_name
-from optgraph.format.spec import Group, Rule, Spec
-from optgraph.manifest.torch_names import ADAM_KEYS
+from optgraph.format.spec import Group, Spec
 from optgraph.verify.reference import schedule_factor
 
 # What optgraph's own optimizers add: to a parameter's state, to the first group, and in that.
+ADAM_KEYS = {name: slot.torch_name for name, slot in Adam.slots.items()}
 COPIES = ("master", "ema")
 SHARED = "optgraph"
 COUNTERS = (Count.APPLIED, Count.SKIPPED, Count.EMA)
@@ -111,13 +112,7 @@ def _group(index: int, entry: Mapping[str, Any]) -> Group:
     amsgrad, rule = False if "correct_bias" in entry else entry["amsgrad"], None
     # Before torch 2.7 a file does not say whether it is Adam's or AdamW's.
     if "decoupled_weight_decay" in entry:
-        rule = Rule(
-            "adam",
-            ("m", "v", "vmax") if amsgrad else ("m", "v"),
-            "before" if entry["decoupled_weight_decay"] else "l2",
-            maximize=bool(entry.get("maximize")),
-            amsgrad="raw" if amsgrad else "off",
-        )
+        rule = Adam().resolve(Adam().from_torch({**entry, "amsgrad": amsgrad}))[0]
     return Group(f"group{index}", rule, hyper)
 
 

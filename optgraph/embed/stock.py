@@ -38,7 +38,8 @@ def _beyond_stock(spec: Spec) -> Iterator[str]:
     rule, decays = group.rule, bool(group.hyper.get("weight_decay"))
     assert rule
     used = {spec.groups[p.group].name: spec.groups[p.group] for p in spec.parameters}.values()
-    is_raw = rule.eps_mode == "raw" or not rule.bias_correction
+    switches = rule.as_json()
+    is_raw = switches["eps_mode"] == "raw" or not switches["bias_correction"]
     features = {
         "groups with different settings": any(
             (g.rule, g.hyper) != (rule, group.hyper) for g in used
@@ -51,13 +52,13 @@ def _beyond_stock(spec: Spec) -> Iterator[str]:
             {p.dtype, *p.slots.values()} != {"float32"} for p in spec.parameters
         ),
         f"the optimizer {rule.kind}": rule.kind not in ("adam", "sgd"),
-        "amsgrad": rule.amsgrad != "off",
-        "cautious": rule.cautious,
-        "maximize": rule.maximize,
+        "amsgrad": switches["amsgrad"] != "off",
+        "cautious": switches["cautious"],
+        "maximize": switches["maximize"],
         "momentum": "momentum" in group.hyper,
-        "decay_scaled_by_lr: false": decays and not rule.decay_scaled_by_lr,
-        f"decay: {rule.decay} with this eps_mode or kind": decays
-        and rule.decay != ("after" if is_raw else "before"),
+        "decay_scaled_by_lr: false": decays and not switches["decay_scaled_by_lr"],
+        f"decay: {switches['decay']} with this eps_mode or kind": decays
+        and switches["decay"] != ("after" if is_raw else "before"),
     }
     return (name for name, is_used in features.items() if is_used)
 
@@ -70,6 +71,7 @@ def stock_model(spec: Spec) -> onnx.ModelProto:
     group, nodes = _only_group(spec), Nodes("stock")
     rule, hyper = group.rule, group.hyper
     assert rule
+    switches = rule.as_json()
     rate = _scheduled_rate(spec, nodes) if spec.schedule else "learning_rate"
     signal, gradients = [], "gradients"
     if spec.skip_nonfinite:
@@ -90,8 +92,8 @@ def stock_model(spec: Spec) -> onnx.ModelProto:
         updated = nodes.add(
             "com.microsoft.AdamWOptimizer",
             *(rate, "step", "params", gradients, *sequences[2:], *signal),
-            adam_mode=int(rule.eps_mode == "raw" or not rule.bias_correction),
-            correct_bias=int(rule.bias_correction),
+            adam_mode=int(switches["eps_mode"] == "raw" or not switches["bias_correction"]),
+            correct_bias=int(switches["bias_correction"]),
             alpha=hyper["beta1"],
             beta=hyper["beta2"],
             epsilon=hyper["eps"],

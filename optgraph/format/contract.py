@@ -73,6 +73,11 @@ class Hyper:
     LOSS = Role.HYPER.of("loss")
 
 
+def slot_name(word: str) -> str:
+    """The key in `Parameter.slots` of the state that an optimizer calls `word`."""
+    return word if word in _NAMED_SLOTS else CUSTOM_SLOT + word
+
+
 def tensor_name(slot: str, owner: str) -> str:
     """`slot` is a key of `Parameter.slots`, or what `slot_of` gave."""
     return f"{slot}/{owner}"

@@ -7,30 +7,57 @@ needs a default that keeps the old meaning.
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from optgraph.base import dtypes
 
 DEFAULT_GROUP = "default"
 
 
-@dataclass(frozen=True)
-class Rule:
-    """Which update formula a group uses."""
+# Format 1 of records and folders writes these switches for every rule, and reads them if absent.
+_FORMAT_1: dict[str, Any] = {"decay": "none", "maximize": False, "eps_mode": "corrected"}
+_FORMAT_1 |= {"amsgrad": "off", "cautious": False, "bias_correction": True}
+_FORMAT_1 |= {"decay_scaled_by_lr": True, "nesterov": False}
 
-    kind: str  # adam | sgd | custom
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """Which update formula a group uses. Its optimizer's file says what the switches mean."""
+
+    kind: str
     slots: tuple[str, ...]
-    decay: str
-    maximize: bool = False
-    eps_mode: str = "corrected"
-    amsgrad: str = "off"
-    cautious: bool = False
-    bias_correction: bool = True
-    decay_scaled_by_lr: bool = True
-    nesterov: bool = False
+    switches: dict[str, bool | int | float | str] = field(default_factory=dict)
     # Of a custom rule: its ONNX model in base64, and the rows of each slot, 0 if it has none.
     graph: str | None = None
     rows: tuple[int, ...] = ()
     reads_loss: bool = False
+
+    def __getitem__(self, switch: str) -> Any:
+        return self.switches[switch]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Rule) and self.as_json() == other.as_json()
+
+    def __hash__(self) -> int:
+        return hash((self.kind, self.slots))
+
+    def as_json(self) -> dict[str, Any]:
+        own = {key: value for key, value in vars(self).items() if key != "switches"}
+        return {"kind": self.kind, "slots": self.slots} | _FORMAT_1 | self.switches | own
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
+        """In JSON the switches stand beside the other fields."""
+        from pydantic_core import core_schema as core
+
+        def nested(content: Any) -> Any:
+            if not isinstance(content, dict):
+                return content
+            switches = {k: x for k, x in content.items() if k not in cls.__annotations__}
+            return content | {"switches": _FORMAT_1 | switches}
+
+        flat = core.plain_serializer_function_ser_schema(cls.as_json)
+        return core.no_info_before_validator_function(nested, handler(source), serialization=flat)
 
 
 @dataclass(frozen=True)
@@ -38,6 +65,9 @@ class Group:
     name: str
     rule: Rule | None
     hyper: dict[str, float]
+
+    def as_json(self) -> dict[str, Any]:
+        return vars(self) | {"rule": self.rule and self.rule.as_json()}
 
 
 @dataclass(frozen=True)

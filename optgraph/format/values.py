@@ -1,4 +1,4 @@
-"""Read single values as people write them, and the range of every hyperparameter.
+"""Read single values as people write them, and the ranges of a step's shared numbers.
 
 The manifest and the setters of a running state both check through here. Each function raises
 `ValueError` with the cause; its caller adds the place.
@@ -6,7 +6,7 @@ The manifest and the setters of a running state both check through here. Each fu
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,12 +77,6 @@ POSITIVE_COUNT = Range(1, 2**53, whole=True)
 
 RANGES = {
     "lr": NOT_NEGATIVE,
-    "beta1": BETA,
-    "beta2": BETA,
-    "eps": NOT_NEGATIVE,
-    "weight_decay": NOT_NEGATIVE,
-    "momentum": FRACTION,
-    "dampening": FRACTION,
     "warmup_steps": COUNT,
     "total_steps": POSITIVE_COUNT,
     "min_factor": FRACTION,
@@ -131,6 +125,16 @@ def choice(value: Any, options: Sequence[str]) -> str:
         hint = suggestion(word, options) if word else ""
         raise ValueError(f"expected one of {', '.join(options)}, got {brief(value)}{hint}")
     return word
+
+
+def word_or(value: Any, words: Sequence[str], read: Callable[[Any], Any]) -> Any:
+    if isinstance(value, str) and value.strip().lower() in words:
+        return value.strip().lower()
+    try:
+        return read(value)
+    except ValueError as error:
+        others = f" (also allowed: {', '.join(words)})" if words else ""
+        raise ValueError(f"{error}{others}") from None
 
 
 def dtype(value: Any) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from optgraph.base import files
 from optgraph.base.errors import OptgraphError, listing, suggestion
+from optgraph.compiler.optimizers.record import LR
 from optgraph.format import values
 from optgraph.format.contract import CUSTOM_SLOT
 from optgraph.format.spec import Rule
@@ -67,7 +68,6 @@ def read_rule(document: Document, optimizer: schema.Optimizer) -> Rule:
     return Rule(
         "custom",
         tuple(CUSTOM_SLOT + name for name in states),
-        "none",
         graph=base64.b64encode(model.SerializeToString(deterministic=True)).decode(),
         rows=tuple(int(rows.get(name, 0)) for name in states),
         reads_loss="loss" in inputs,
@@ -82,4 +82,8 @@ def numbers(
     for key in (own := own | (given.get("hyperparameters") or {})).keys() - declared.keys():
         hint = suggestion(key, declared)
         document.fail([*location, key], f"is not among the custom rule's hyperparameters{hint}")
-    return {"lr": given.get("lr", 1e-3)} | declared | {k: values.number(x) for k, x in own.items()}
+    return (
+        {"lr": given.get("lr", LR.default)}
+        | declared
+        | {k: values.number(x) for k, x in own.items()}
+    )

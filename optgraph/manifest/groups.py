@@ -4,14 +4,12 @@ import warnings
 from typing import Any
 
 from optgraph.base.errors import OptgraphWarning, listing, suggestion
+from optgraph.compiler import optimizers
+from optgraph.compiler.optimizers.record import SettingError
 from optgraph.format.spec import DEFAULT_GROUP, Group, Rule
 from optgraph.manifest import custom, patterns, schema
-from optgraph.manifest.conventions import CONVENTIONS
 from optgraph.manifest.document import Document, Location
 from optgraph.manifest.tensors import Tensors
-
-_SHARED = {"convention", "lr", "weight_decay", "maximize"}
-_SGD_ONLY = {"momentum", "dampening", "nesterov"}
 
 
 def resolve_groups(
@@ -19,7 +17,7 @@ def resolve_groups(
 ) -> tuple[tuple[Group, ...], dict[str, int | None]]:
     """The groups that are not frozen, `default` last, and each parameter's index among them."""
     optimizer, entries = manifest.optimizer, manifest.groups or []
-    shared = _settings(optimizer) if optimizer else {}
+    shared = optimizer.settings() if optimizer else {}
     own_rule = (
         custom.read_rule(document, optimizer) if optimizer and optimizer.kind == "custom" else None
     )
@@ -33,15 +31,8 @@ def resolve_groups(
             declared = optimizer.hyperparameters or {}
             settings = {key: x for key, x in shared.items() if key != "hyperparameters"} | own
             return Group(name, own_rule, custom.numbers(document, location, declared, settings))
-        for key in {"graph", "hidden_states", "memory_buffers", "hyperparameters"} & {
-            *optimizer.model_fields_set,
-            *own,
-        }:
-            document.fail(
-                [*location, key], f"is a setting of a custom rule, not of {optimizer.kind}"
-            )
-        rule = _sgd if optimizer.kind == "sgd" else _adam
-        return Group(name, *rule(document, location, optimizer.kind, shared | own))
+        given = {key: x for key, x in optimizer.given().items() if key != "kind"} | own
+        return Group(name, *_built_in(document, location, optimizer.kind, given))
 
     default = make(DEFAULT_GROUP, {}, ["optimizer"])
     groups: list[Group] = []
@@ -58,7 +49,7 @@ def resolve_groups(
         selected = _select(document, location, entry, tensors, owner_of, candidates)
         free = [tensor for tensor in selected if tensor not in placed]
         if entry.frozen:
-            for key in [*_settings(entry), *["precision"] * bool(entry.precision)]:
+            for key in [*entry.settings(), *["precision"] * bool(entry.precision)]:
                 document.fail([*location, key], "has no effect on a frozen group")
             if taken := sorted(tensor for tensor in selected if placed.get(tensor) is not None):
                 document.fail(
@@ -67,7 +58,7 @@ def resolve_groups(
                     "the first match wins, so move this group up",
                 )
         else:
-            groups.append(make(name, _settings(entry), location))
+            groups.append(make(name, entry.settings(), location))
         if not free:
             cause = "earlier groups have taken all that it matches" if selected else "none fits"
             problem = f"the group {name!r} has no tensors: {cause}"
@@ -77,9 +68,17 @@ def resolve_groups(
     return (*groups, default), {name: placed.get(name, len(groups)) for name in tensors.parameters}
 
 
-def _settings(section: schema.Settings) -> dict[str, Any]:
-    given = section.given()
-    return {key: given[key] for key in schema.Settings.model_fields if key in given}
+def _built_in(
+    document: Document, location: Location, kind: str, given: dict[str, Any]
+) -> tuple[Rule, dict[str, float]]:
+    for key in sorted(given):
+        if kind not in (owners := optimizers.owners_of(key)):
+            owner = owners[0] if owners else "a custom rule"
+            document.fail([*location, key], f"is a setting of {owner}, not of {kind}")
+    try:
+        return optimizers.find(kind).resolve(given)
+    except SettingError as error:
+        document.fail([*location, error.args[0]], error.args[1])
 
 
 def _select(
@@ -103,63 +102,3 @@ def _select(
     if entry.ndim is None:
         return selected
     return {name for name in selected if len(tensors.parameters[name].shape) in entry.ndim}
-
-
-def _adam(
-    document: Document, location: Location, kind: str, given: dict[str, Any]
-) -> tuple[Rule, dict[str, float]]:
-    for key in sorted(given.keys() & _SGD_ONLY):
-        document.fail([*location, key], f"is a setting of sgd, not of {kind}")
-    convention = CONVENTIONS[given.get("convention", "torch")]
-    decay, weight_decay = convention.adamw if kind == "adamw" else convention.adam
-    decay = given.get("decay", decay)
-    amsgrad = given.get("amsgrad", False)
-    rule = Rule(
-        kind="adam",
-        slots=("m", "v", "vmax") if amsgrad else ("m", "v"),
-        decay=decay,
-        maximize=given.get("maximize", False),
-        eps_mode=given.get("eps_mode", convention.eps_mode),
-        amsgrad={False: "off", True: convention.amsgrad}.get(amsgrad, amsgrad),
-        cautious=given.get("cautious", False),
-        bias_correction=given.get("bias_correction", True),
-        decay_scaled_by_lr=given.get("decay_scaled_by_lr", convention.decay_scaled_by_lr),
-    )
-    if rule.cautious and decay != "before":
-        document.fail([*location, "cautious"], f"needs `decay: before`, but the decay is {decay}")
-    beta1, beta2 = given.get("betas", (0.9, 0.999))
-    hyper = {
-        "lr": given.get("lr", 1e-3),
-        "beta1": beta1,
-        "beta2": beta2,
-        "eps": given.get("eps", convention.eps),
-    }
-    if decay != "none":
-        hyper["weight_decay"] = given.get("weight_decay", float(weight_decay))
-    elif given.get("weight_decay"):
-        document.fail(
-            [*location, "weight_decay"],
-            "has no effect, because the decay is `none`; use `kind: adamw` or set `decay`",
-        )
-    return rule, hyper
-
-
-def _sgd(
-    document: Document, location: Location, kind: str, given: dict[str, Any]
-) -> tuple[Rule, dict[str, float]]:
-    for key in sorted(given.keys() - _SHARED - _SGD_ONLY):
-        document.fail([*location, key], f"is a setting of adam, not of {kind}")
-    if given.get("convention", "torch") != "torch":
-        document.fail([*location, "convention"], "sgd has only the torch convention")
-    momentum, dampening = given.get("momentum", 0.0), given.get("dampening", 0.0)
-    rule = Rule(
-        kind="sgd",
-        slots=("m",) if momentum else (),
-        decay="l2",
-        maximize=given.get("maximize", False),
-        nesterov=given.get("nesterov", False),
-    )
-    if rule.nesterov and (dampening or not momentum):
-        document.fail([*location, "nesterov"], "needs a momentum above 0 and no dampening")
-    hyper = {"lr": given.get("lr", 1e-3), "weight_decay": given.get("weight_decay", 0.0)}
-    return rule, hyper | ({"momentum": momentum, "dampening": dampening} if momentum else {})

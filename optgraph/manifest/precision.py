@@ -8,6 +8,7 @@ import ml_dtypes
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphWarning
+from optgraph.compiler import optimizers
 from optgraph.format.spec import Group, Parameter, Spec, Tensor
 from optgraph.manifest import schema
 from optgraph.manifest.document import Document
@@ -56,8 +57,11 @@ def _problems(spec: Spec) -> Iterator[tuple[tuple[str, ...], str]]:
     kinds = {(p.group, p.dtype, *p.slots.items()): p for p in spec.parameters}
     for parameter in kinds.values():
         group = spec.groups[parameter.group]
-        if group.rule and group.rule.kind == "adam" and parameter.slots["m"] != "float64":
-            for key, problem in _of_adam(group.hyper):
+        if group.rule and any(
+            optimizers.find(group.rule.kind).slot(slot).holds == "square" and dtype != "float64"
+            for slot, dtype in parameter.slots.items()
+        ):
+            for key, problem in _of_adaptive_rule(group.hyper):
                 yield key, f"in the group {group.name!r}, {problem}"
         if parameter.slots.get("ema") == "float16" != parameter.dtype:
             yield (
@@ -74,8 +78,8 @@ def _problems(spec: Spec) -> Iterator[tuple[tuple[str, ...], str]]:
             )
 
 
-def _of_adam(hyper: Mapping[str, float]) -> Iterator[tuple[tuple[str, ...], str]]:
-    if 1 - (beta := max(hyper["beta1"], hyper["beta2"])) < _LOST / _TOLERABLE_LAG:
+def _of_adaptive_rule(hyper: Mapping[str, float]) -> Iterator[tuple[tuple[str, ...], str]]:
+    if 1 - (beta := max(hyper.get("beta1", 0), hyper.get("beta2", 0))) < _LOST / _TOLERABLE_LAG:
         yield (
             ("optimizer", "betas"),
             f"a moment can stall: {_lag(beta)}; set `precision.moments: float64`",
@@ -86,7 +90,7 @@ def _of_adam(hyper: Mapping[str, float]) -> Iterator[tuple[tuple[str, ...], str]
             f"training can stall: a step is about lr = {hyper['lr']:g}, and float32 loses a change "
             f"under {_LOST:.2g} of a weight, so those over {hyper['lr'] / _LOST:.2g} may not move",
         )
-    if 0 < hyper["eps"] < float(_FLOAT32.smallest_normal):
+    if 0 < hyper.get("eps", 0) < float(_FLOAT32.smallest_normal):
         yield (
             ("optimizer", "eps"),
             f"eps = {hyper['eps']:g} underflows: float32's smallest normal number is "

@@ -1,22 +1,17 @@
 """The keys of a manifest and the type of each. `None` means that a key was not given."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    PlainValidator,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, PlainValidator, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from optgraph.base.errors import OptgraphError, brief, suggestion
+from optgraph.compiler.optimizers import OPTIMIZERS, owners_of
 from optgraph.format import limits, values
 from optgraph.format.values import RANGES
-from optgraph.manifest.conventions import CONVENTIONS
 from optgraph.manifest.document import Document
 
 _MOST_ERRORS_SHOWN = 8
@@ -35,15 +30,7 @@ def _one_or_many(read: Callable[[Any], Any]) -> PlainValidator:
 
 
 def _word_or(words: tuple[str, ...], read: Callable[[Any], Any]) -> PlainValidator:
-    def read_either(value: Any) -> Any:
-        if isinstance(value, str) and value.strip().lower() in words:
-            return value.strip().lower()
-        try:
-            return read(value)
-        except ValueError as error:
-            raise ValueError(f"{error} (also allowed: {', '.join(words)})") from None
-
-    return PlainValidator(read_either)
+    return PlainValidator(lambda value: values.word_or(value, words, read))
 
 
 def _ranged(key: str) -> PlainValidator:
@@ -86,15 +73,23 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _check_keys(cls, content: Any) -> Any:
+    def _check_keys(cls, content: Any, info: Any) -> Any:
         if not isinstance(content, dict):
             if cls.shorthand is None or content is None:
-                keys = ", ".join(cls.model_fields)
+                keys = ", ".join(cls.known_keys())
                 raise ValueError(f"expected a mapping with keys among {keys}; got {brief(content)}")
-            return {cls.shorthand: content}
+            content = {cls.shorthand: content}
         for key in content:
-            if key not in cls.__pydantic_fields__:
-                raise _UnknownKey(key, list(cls.model_fields))
+            if key not in cls.__pydantic_fields__ and key not in cls.known_keys():
+                raise _UnknownKey(key, cls.known_keys())
+        return cls._prepared(content, info.context)
+
+    @classmethod
+    def known_keys(cls) -> list[str]:
+        return list(cls.model_fields)
+
+    @classmethod
+    def _prepared(cls, content: dict[str, Any], context: dict[str, Any]) -> dict[str, Any]:
         return content
 
     def given(self) -> dict[str, Any]:
@@ -126,29 +121,35 @@ class Running(Section):
 
 
 class Settings(Section):
-    """What the optimizer and each group may set."""
+    """What the optimizer and each group may set. The further keys are the optimizers' own."""
 
-    convention: Annotated[str | None, _one_of(*CONVENTIONS)] = None
-    lr: Annotated[float | None, _ranged("lr")] = None
-    betas: Annotated[tuple[float, float] | None, PlainValidator(values.pair)] = None
-    eps: Annotated[float | None, _ranged("eps")] = None
-    weight_decay: Annotated[float | None, _ranged("weight_decay")] = None
-    amsgrad: Annotated[bool | str | None, _word_or(("raw", "corrected"), values.flag)] = None
-    cautious: Flag = None
-    maximize: Flag = None
-    eps_mode: Annotated[str | None, _one_of("corrected", "raw")] = None
-    decay: Annotated[str | None, _one_of("none", "l2", "before", "after")] = None
-    bias_correction: Flag = None
-    decay_scaled_by_lr: Flag = None
-    momentum: Annotated[float | None, _ranged("momentum")] = None
-    dampening: Annotated[float | None, _ranged("dampening")] = None
-    nesterov: Flag = None
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, Annotated[Any, PlainValidator(lambda read: read())]]
     hyperparameters: dict[str, Annotated[float, PlainValidator(values.number)]] | None = None
+
+    @classmethod
+    def known_keys(cls) -> list[str]:
+        settings = (key for optimizer in OPTIMIZERS.values() for key in optimizer.settings)
+        return ["convention", *dict.fromkeys(settings), *cls.model_fields]
+
+    @classmethod
+    def _prepared(cls, content: dict[str, Any], context: dict[str, Any]) -> dict[str, Any]:
+        """Each setting with its reader, which is the kind's own if the kind has the setting."""
+        kind = context.setdefault("kind", str(content.get("kind")).strip().lower())
+        for key in (content := dict(content)).keys() - cls.model_fields:
+            owners = owners_of(key)
+            owner = OPTIMIZERS[kind if kind in owners else owners[0]]
+            content[key] = functools.partial(owner.read, key, content[key])
+        return content
+
+    def settings(self) -> dict[str, Any]:
+        given = self.given()
+        return {key: given[key] for key in Settings.known_keys() if key in given}
 
 
 class Optimizer(Settings):
     shorthand = "kind"
-    kind: Annotated[str, _one_of("adam", "adamw", "sgd", "custom")]
+    kind: Annotated[str, PlainValidator(lambda kind: values.choice(kind, list(OPTIMIZERS)))]
     graph: Annotated[
         Any, PlainValidator(lambda x: x if hasattr(x, "opset_import") else _path(x))
     ] = None
@@ -226,7 +227,7 @@ def validate(document: Document) -> Manifest:
         if sum(len(table) for table in tables if isinstance(table, dict)) > limits.MAX_TENSORS:
             document.fail([], limits.TOO_MANY_TENSORS)
     try:
-        return Manifest.model_validate(content)
+        return Manifest.model_validate(content, context={})
     except ValidationError as failure:
         errors = failure.errors()
     lines = [_describe(document, error) for error in errors[:_MOST_ERRORS_SHOWN]]

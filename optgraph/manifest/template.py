@@ -8,6 +8,7 @@ from pathlib import Path
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, OptgraphWarning
+from optgraph.compiler.optimizers import OPTIMIZERS
 from optgraph.manifest.model_files import VARIANCE_NAMES, StoredTensor, read_all
 
 # Constants that transformers saves among the weights: causal masks and rotary frequencies.
@@ -49,8 +50,8 @@ def write_template(model: Path, folder: Path, shapes: bool = False) -> str:
 {tensors}
 
 optimizer:
-  kind: adamw                 # adam | adamw | sgd
-  convention: torch           # torch | burn | keras | optax | onnx | onnxruntime | transformers
+  kind: adamw                 # {" | ".join(kind for kind in OPTIMIZERS if kind != "custom")}
+  convention: torch           # {" | ".join(OPTIMIZERS["adamw"].conventions)}
   lr: 1e-4
   betas: [0.9, 0.999]
   weight_decay: 0.01

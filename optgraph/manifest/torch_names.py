@@ -1,12 +1,8 @@
-"""What PyTorch calls a rule's state and switches, and what its wrappers call a model's tensors."""
+"""What PyTorch's wrappers call a model's tensors."""
 
 import collections
 import re
 from collections.abc import Callable, Iterable
-
-from optgraph.format.spec import Rule
-
-ADAM_KEYS = {"m": "exp_avg", "v": "exp_avg_sq", "vmax": "max_exp_avg_sq"}
 
 # Of torch.compile, activation checkpointing and FSDP1, which may wrap any part of a model.
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
@@ -15,14 +11,6 @@ _PARALLEL = "module."
 # PEFT's live names hold the adapter's name, which its files leave out.
 _ADAPTER = re.compile(r"(\.lora_\w+|\.modules_to_save)\.(?!weight$|bias$)[^.]+")
 _INCIDENTAL = {"module", "default", "base_layer", "modules_to_save"}
-
-
-def switches_of(rule: Rule) -> dict[str, bool]:
-    own = {
-        "adam": {"amsgrad": rule.amsgrad != "off", "decoupled_weight_decay": rule.decay != "l2"},
-        "sgd": {"nesterov": rule.nesterov},
-    }
-    return own.get(rule.kind, {}) | {"maximize": rule.maximize}
 
 
 def uncompiled(name: str) -> str:

@@ -1,6 +1,10 @@
-"""optgraph as a PyTorch optimizer."""
+"""optgraph as a PyTorch optimizer: `Optimizer`, and a class for each kind, such as `AdamW`."""
 
-from optgraph.torch._drop_in import SGD, Adam, AdamW
+from optgraph.compiler import optimizers as _optimizers
+from optgraph.torch._drop_in import __getattr__ as __getattr__
 from optgraph.torch._from_manifest import Optimizer
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer"]
+__all__ = ["Optimizer"]
+__all__ += [x.torch_name for x in _optimizers.OPTIMIZERS.values() if x.torch_name]
+# So that `dir` shows them. `__getattr__` serves those that are registered later.
+globals().update({name: __getattr__(name) for name in __all__[1:]})

@@ -18,6 +18,7 @@ from optgraph.base.cores import available_cores
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.base.signals import uninterrupted
+from optgraph.compiler import optimizers
 from optgraph.format import contract
 from optgraph.format.contract import Role, owner_of
 from optgraph.format.spec import Spec, Tensor
@@ -144,7 +145,7 @@ class Binding:
             numbers = _numbers.read(groups[place], keys)
             if numbers != self._sent.get(place):
                 named = dict(zip(keys, numbers, strict=True))
-                _numbers.check(named, self.spec.optimizer == "custom")
+                _numbers.check(named, optimizers.find(self.spec.optimizer))
                 self._sent.pop(place, None)
                 for key, value in named.items():
                     arrays[Role.HYPER.of(key)][rows] = value

@@ -1,6 +1,7 @@
-"""`Adam`, `AdamW` and `SGD`, with torch's arguments."""
+"""A class with torch's arguments for each optimizer's record."""
 
 import functools
+import inspect
 import math
 import sys
 from dataclasses import replace
@@ -8,6 +9,8 @@ from typing import Any
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError
+from optgraph.compiler.optimizers import OPTIMIZERS
+from optgraph.compiler.optimizers.record import Optimizer, SettingError
 from optgraph.format import values
 from optgraph.format.spec import Parameter, Spec
 from optgraph.manifest.resolve import read_manifest
@@ -19,6 +22,14 @@ from optgraph.torch._tensors import has_values, needs_state
 _NOT_FOR_GROUPS = ("max_grad_norm", "ema_decay", "skip_nonfinite")
 # No finite norm exceeds this, so with it the norm is only reported.
 NO_LIMIT = sys.float_info.max
+_TORCH_DEFAULTS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
+_DOCSTRING = """{} as one fused step, with torch's arguments. `foreach` and `fused` are ignored.
+
+Args:
+    max_grad_norm: Clip to this global norm, without writing to the gradients.
+    ema_decay: Keep an average of the weights, as `.ema`.
+    skip_nonfinite: Skip a step whose gradients are not finite. By default only with a clip.
+"""
 
 
 def _resolved(manifest: dict[str, Any], dtype: str = "float32") -> Spec:
@@ -36,7 +47,9 @@ def _one_of_a_kind(rule: tuple[tuple[str, Any], ...], has_ema: bool, dtype: str)
 
 
 class _DropIn(Base):
-    _KIND: str
+    _RECORD: Optimizer
+    _FIXED: dict[str, Any]
+    _SWITCHES = _NOT_FOR_GROUPS
 
     def __init__(
         self,
@@ -46,7 +59,11 @@ class _DropIn(Base):
         ema_decay: float | None,
         skip_nonfinite: bool | None,
     ) -> None:
-        settings: dict[str, Any] = {"optimizer": self._KIND}
+        try:
+            self._RECORD.settle(self._RECORD.defaults() | defaults, defaults)
+        except SettingError as error:
+            raise OptgraphError(" ".join(error.args)) from None
+        settings: dict[str, Any] = {"optimizer": self._RECORD.formula}
         if max_grad_norm is not None:
             limit = NO_LIMIT if max_grad_norm == math.inf else max_grad_norm
             settings["clip"] = {"norm": _numbers.checked("max_grad_norm", limit, values.number)}
@@ -56,21 +73,26 @@ class _DropIn(Base):
             settings["skip_nonfinite"] = bool(
                 _numbers.checked("skip_nonfinite", skip_nonfinite, values.flag)
             )
-        _numbers.make_plain(defaults)
+        _numbers.make_plain(defaults, self._RECORD)
         super().__init__(params, defaults, settings)
 
     @functools.cached_property
     def _overall_spec(self) -> Spec:
         return _resolved({key: x for key, x in self._settings.items() if key != "model"})
 
-    def _rule(self, group: dict[str, Any]) -> dict[str, Any]:
-        """A group's switches, as a manifest says them."""
-        raise NotImplementedError
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # As in torch, whatever the optimizer that was saved.
+        for group in self.param_groups:
+            group |= self._FIXED
+
+    def _outline(self, members: list[Any]) -> list[Any]:
+        return [*super()._outline(members), *map(self._RECORD.from_torch, self.param_groups)]
 
     def _check_group(self, group: dict[str, Any]) -> None:
         super()._check_group(group)
         _refuse_misplaced(group)
-        _numbers.make_plain(group)
+        _numbers.make_plain(group, self._RECORD)
         for parameter in group["params"]:
             _is_float("a parameter", parameter)
 
@@ -85,7 +107,7 @@ class _DropIn(Base):
         )
         for place, group in enumerate(self.param_groups):
             _refuse_misplaced(group)
-            rule = tuple(({"kind": self._KIND} | self._rule(group)).items())
+            rule = tuple(({"kind": self._RECORD.formula} | self._RECORD.from_torch(group)).items())
             kind = functools.partial(_one_of_a_kind, rule, has_ema)
             groups.append(replace(kind("float32").groups[0], name=f"group{place}"))
             for parameter, name in zip(group["params"], names, strict=False):
@@ -122,129 +144,41 @@ def _is_float(what: str, parameter: Any) -> bool:
     return is_float
 
 
-class Adam(_DropIn):
-    """`torch.optim.Adam` as one fused step. `foreach` and `fused` are accepted and ignored.
+@functools.cache
+def drop_in(record: Optimizer) -> type[_DropIn]:
+    """An optimizer's class. One whose record is a subclass has a class that is a subclass too."""
+    signature, own = _signature(record), record.torch_defaults
 
-    Args:
-        max_grad_norm: Clip to this global norm, without writing to the gradients.
-        ema_decay: Keep an average of the weights, as `.ema`.
-        skip_nonfinite: Skip a step whose gradients are not finite. By default only with a clip.
-    """
+    def __init__(self: _DropIn, *arguments: Any, **options: Any) -> None:
+        (given := signature.bind(self, *arguments, **options)).apply_defaults()
+        (_, _), (_, params), *rest = given.arguments.items()
+        defaults = own | dict(rest)
+        overall = [defaults.pop(key) for key in _NOT_FOR_GROUPS]
+        _DropIn.__init__(self, params, defaults, *overall)
 
-    _KIND = "adam"
-    _SWITCHES = ("amsgrad", "maximize", "decoupled_weight_decay", *_NOT_FOR_GROUPS)
-
-    def __init__(
-        self,
-        params: Any,
-        lr: Any = 1e-3,
-        betas: tuple[Any, Any] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        amsgrad: bool = False,
-        *,
-        foreach: bool | None = None,
-        maximize: bool = False,
-        capturable: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        decoupled_weight_decay: bool = False,
-        max_grad_norm: float | None = None,
-        ema_decay: float | None = None,
-        skip_nonfinite: bool | None = None,
-    ) -> None:
-        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        defaults |= {"amsgrad": amsgrad, "maximize": maximize, "foreach": foreach, "fused": fused}
-        defaults |= {"capturable": capturable, "differentiable": differentiable}
-        defaults["decoupled_weight_decay"] = decoupled_weight_decay
-        super().__init__(params, defaults, max_grad_norm, ema_decay, skip_nonfinite)
-
-    def _rule(self, group: dict[str, Any]) -> dict[str, Any]:
-        switches = {key: bool(group.get(key)) for key in ("amsgrad", "maximize")}
-        return switches | {"decay": "before" if group.get("decoupled_weight_decay") else "l2"}
+    __init__.__signature__ = signature  # type: ignore[attr-defined]
+    parent = next((x for x in OPTIMIZERS.values() if type(x) is type(record).__base__), None)
+    members = {"__init__": __init__, "__module__": __name__, "_RECORD": record}
+    members["__doc__"] = _DOCSTRING.format(record.torch_name)
+    members["_FIXED"] = {key: x for key, x in own.items() if key not in signature.parameters}
+    return type(record.torch_name, (drop_in(parent) if parent else _DropIn,), members)
 
 
-class AdamW(Adam):
-    """`torch.optim.AdamW` as one fused step. It takes the further arguments of `Adam`."""
-
-    def __init__(
-        self,
-        params: Any,
-        lr: Any = 1e-3,
-        betas: tuple[Any, Any] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        amsgrad: bool = False,
-        *,
-        maximize: bool = False,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        ema_decay: float | None = None,
-        skip_nonfinite: bool | None = None,
-    ) -> None:
-        super().__init__(
-            params,
-            lr,
-            betas,
-            eps,
-            weight_decay,
-            amsgrad,
-            maximize=maximize,
-            foreach=foreach,
-            capturable=capturable,
-            differentiable=differentiable,
-            fused=fused,
-            decoupled_weight_decay=True,
-            max_grad_norm=max_grad_norm,
-            ema_decay=ema_decay,
-            skip_nonfinite=skip_nonfinite,
-        )
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        # As in torch, whatever the optimizer that was saved.
-        for group in self.param_groups:
-            group["decoupled_weight_decay"] = True
+def _signature(record: Optimizer) -> inspect.Signature:
+    defaults = _TORCH_DEFAULTS | record.defaults() | record.torch_defaults
+    defaults |= dict.fromkeys(_NOT_FOR_GROUPS)
+    first, _, rest = (record.torch_arguments or " ".join(record.settings)).partition("*")
+    new = inspect.Parameter
+    return inspect.Signature(
+        [new(key, new.POSITIONAL_OR_KEYWORD) for key in ("self", "params")]
+        + [new(key, new.POSITIONAL_OR_KEYWORD, default=defaults[key]) for key in first.split()]
+        + [new(x, new.KEYWORD_ONLY, default=defaults[x]) for x in (*rest.split(), *_NOT_FOR_GROUPS)]
+    )
 
 
-class SGD(_DropIn):
-    """`torch.optim.SGD` as one fused step. It takes the further arguments of `Adam`."""
-
-    _KIND = "sgd"
-    _SWITCHES = ("momentum", "nesterov", "maximize", *_NOT_FOR_GROUPS)
-
-    def __init__(
-        self,
-        params: Any,
-        lr: Any = 1e-3,
-        momentum: float = 0,
-        dampening: float = 0,
-        weight_decay: Any = 0,
-        nesterov: bool = False,
-        *,
-        maximize: bool = False,
-        foreach: bool | None = None,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        ema_decay: float | None = None,
-        skip_nonfinite: bool | None = None,
-    ) -> None:
-        if nesterov and (dampening or not momentum):
-            raise OptgraphError("nesterov needs a momentum above 0 and no dampening")
-        defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "nesterov": nesterov}
-        defaults |= {"weight_decay": weight_decay, "maximize": maximize, "fused": fused}
-        defaults |= {"foreach": foreach, "differentiable": differentiable}
-        super().__init__(params, defaults, max_grad_norm, ema_decay, skip_nonfinite)
-
-    def _rule(self, group: dict[str, Any]) -> dict[str, Any]:
-        # Any momentum but 0 gives the same program; the true one is sent with each step.
-        moves = bool(group.get("momentum"))
-        switches = {
-            "nesterov": moves and bool(group.get("nesterov")),
-            "maximize": bool(group.get("maximize")),
-        }
-        return switches | {"momentum": 0.9 * moves}
+def __getattr__(name: str) -> Any:
+    """A class by its name, for `optgraph.torch` and for pickles."""
+    for record in OPTIMIZERS.values():
+        if record.torch_name == name:
+            return drop_in(record)
+    raise AttributeError(f"module 'optgraph.torch' has no attribute {name!r}")

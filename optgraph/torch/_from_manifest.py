@@ -7,11 +7,12 @@ import torch
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError
+from optgraph.compiler import optimizers
 from optgraph.format.spec import Spec
 from optgraph.manifest.document import Document
 from optgraph.manifest.host import host_tensors
 from optgraph.manifest.resolve import ManifestSource, read_document, read_manifest
-from optgraph.manifest.torch_names import match_names, switches_of
+from optgraph.manifest.torch_names import match_names
 from optgraph.runtime.report import StepReport
 from optgraph.torch import _numbers
 from optgraph.torch._base import Base
@@ -68,7 +69,8 @@ class Optimizer(Base):
 
     def _fixed_switches(self) -> list[dict[str, bool]]:
         rules = {group.name: group.rule for group in self._overall_spec.groups if group.rule}
-        return [switches_of(rules[group["name"]]) for group in self.param_groups]
+        record = optimizers.find(self._overall_spec.optimizer)
+        return [record.to_torch(rules[group["name"]]) for group in self.param_groups]
 
     def _members(self) -> list[Any]:
         homes = self._settings.get("statistics", {}).values()

@@ -7,28 +7,24 @@ import numpy as np
 import torch
 
 from optgraph.base.errors import OptgraphError, brief
+from optgraph.compiler.optimizers.record import Number, Optimizer
 from optgraph.format import values
 
 _BETAS = {"beta1": 0, "beta2": 1}
-# torch allows more of these than a manifest does.
-_RANGES: dict[str, Any] = values.RANGES | {
-    "momentum": values.NOT_NEGATIVE,
-    "dampening": values.number,
-}
-_KEYS = ("lr", "eps", "weight_decay", "momentum", "dampening")
 
 
-def make_plain(group: dict[str, Any]) -> None:
+def make_plain(group: dict[str, Any], record: Optimizer) -> None:
     """So that a `state_dict` holds no objects of a configuration library, and loads safely.
 
     Tensors and arrays stay, since their owners change them in place.
     """
 
     def plain(key: str, value: Any) -> Any:
-        number = checked(key, value, _RANGES[key])
+        number = checked(key, value, _range(record, key))
         return value if isinstance(value, torch.Tensor | np.ndarray) else number
 
-    group |= {key: plain(key, group[key]) for key in _KEYS if key in group}
+    keys = {key for key, x in record.settings.items() if isinstance(x, Number)} - {"betas"}
+    group |= {key: plain(key, value) for key, value in group.items() if key in keys}
     if "betas" in group:
         # As in torch, a group's own list can still be assigned to.
         kind = list if type(group["betas"]) is list and "params" in group else tuple
@@ -55,9 +51,13 @@ def read(group: Mapping[str, Any], keys: Sequence[str]) -> list[float]:
     ]
 
 
-def check(numbers: Mapping[str, float], is_custom: bool) -> None:
+def check(numbers: Mapping[str, float], record: Optimizer) -> None:
     for key, value in numbers.items():
-        checked(key, value, values.number if is_custom and key != "lr" else _RANGES[key])
+        checked(key, value, _range(record, key))
+
+
+def _range(record: Optimizer, key: str) -> Any:
+    return record.torch_ranges.get(key) or record.range_of(key)
 
 
 def _beta(group: Mapping[str, Any], key: str) -> Any:

@@ -13,10 +13,11 @@ import torch
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, OptgraphWarning, brief, listing
+from optgraph.compiler import optimizers
 from optgraph.format import contract
 from optgraph.format.contract import Count, Role, owner_of, role_of, slot_of
 from optgraph.format.spec import Parameter, Spec, Tensor
-from optgraph.manifest.torch_names import ADAM_KEYS, match_names
+from optgraph.manifest.torch_names import match_names
 from optgraph.runtime.arrays.layout import overlaps
 from optgraph.torch import _tensors
 from optgraph.torch._describing import Description
@@ -24,7 +25,6 @@ from optgraph.torch._tensors import is_sharded, is_shared, local
 
 States: TypeAlias = MutableMapping[Any, dict[str, Any]]
 
-_KEYS = {"adam": ADAM_KEYS, "adamw": ADAM_KEYS, "sgd": {"m": "momentum_buffer"}}
 # These follow the weights, and so can start again from them.
 _COPIES = ("master", "ema")
 
@@ -35,7 +35,7 @@ class MissingAttributeError(OptgraphError, AttributeError):
 
 def key_of(spec: Spec, slot: str) -> str:
     """A slot's name in `optimizer.state`, which is torch's own where torch has one."""
-    return _KEYS.get(spec.optimizer or "", {}).get(slot, slot.removeprefix(contract.CUSTOM_SLOT))
+    return optimizers.find(spec.optimizer).slot(slot).torch_name
 
 
 @dataclass(frozen=True)
@@ -212,7 +212,8 @@ def _steps(spec: Spec, parameter: Parameter, state: Mapping[str, Any]) -> int:
         # torch's SGD counts no steps. Its first is the one that makes the buffer, however late.
         has_buffer = state.get("momentum_buffer") is not None
         return int(state.get("step", has_buffer)) * (has_buffer or "m" not in parameter.slots)
-    keys = [key_of(spec, slot) for slot in parameter.slots if slot not in (*_COPIES, "vmax")]
+    slots = (optimizers.find(spec.optimizer).slot(x) for x in parameter.slots if x not in _COPIES)
+    keys = [slot.torch_name for slot in slots if not slot.may_restart]
     steps = int(state.get("step", 0))
     lacking = [key for key in (*keys, "step") if state.get(key) is None]
     if lacking and (steps or set(keys) - set(lacking)):

@@ -91,9 +91,9 @@ def measure(
 ) -> tuple[int, tuple[Largest, ...]]:
     """Every step starts from the reference's state, so that errors do not add up."""
     reference = backend_runner(spec, lambda arrays, _: ReferenceBackend(spec, arrays), 1)
-    rules = {p.name: rule for p in spec.parameters if (rule := spec.groups[p.group].rule)}
-    leaning = {name: -1 if x.maximize else 1 for name, x in rules.items() if x.decay == "l2"}
-    cautious = {name for name, rule in rules.items() if rule.cautious}
+    rules = {p.name: rule.as_json() for p in spec.parameters if (rule := spec.groups[p.group].rule)}
+    leaning = {name: -1 if x["maximize"] else 1 for name, x in rules.items() if x["decay"] == "l2"}
+    cautious = {name for name, rule in rules.items() if rule["cautious"]}
     run, steps = Run(interface, seed, leaning), list(scenarios(interface))
     largest: dict[tuple[str, str, str], Largest] = {}
     for scenario in steps:

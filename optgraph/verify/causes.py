@@ -1,18 +1,18 @@
 """Say in words why two steps differ, where that can be told."""
 
-import itertools
 import zlib
 from collections.abc import Iterator
 
 import numpy as np
 
 from optgraph.base.dtypes import Array
+from optgraph.compiler.optimizers import OPTIMIZERS
+from optgraph.compiler.optimizers.record import Switch
 from optgraph.format import contract
 from optgraph.format.contract import NEXT, Role, owner_of, role_of, tensor_name
 from optgraph.format.spec import Rule
 from optgraph.verify.expressions import Expr, Leaf
 from optgraph.verify.intervals import Evaluation
-from optgraph.verify.reference import apply_rule
 from optgraph.verify.tolerances import TOLERANCES
 from optgraph.verify.tracing import Trace
 
@@ -20,46 +20,19 @@ from optgraph.verify.tracing import Trace
 _PROBE = {"lr": 0.5, "beta1": 0.75, "beta2": 0.875, "eps": 0.25, "weight_decay": 0.375}
 _PROBE |= {"momentum": 0.5, "dampening": 0.25, "clip_norm": 1e30, "clip_value": 1e30}
 _STEP = 2
-_PHRASES: dict[str, dict[object, str]] = {
-    "kind": {"adam": "the rule is Adam", "sgd": "the rule is SGD"},
-    "decay": {
-        "none": "there is no weight decay",
-        "l2": "the weight decay is added to the gradient",
-        "before": "the weight decay comes before the update",
-        "after": "the weight decay comes after the update",
-    },
-    "eps_mode": {
-        "corrected": "eps is added after the bias correction",
-        "raw": "eps is added before the bias correction",
-    },
-    "amsgrad": {
-        "off": "amsgrad is off",
-        "raw": "amsgrad keeps the maximum of v",
-        "corrected": "amsgrad keeps the maximum of the corrected v",
-    },
-    "cautious": {False: "the weight decay is not cautious", True: "the weight decay is cautious"},
-    "bias_correction": {True: "the bias is corrected", False: "the bias is not corrected"},
-    "decay_scaled_by_lr": {
-        True: "the weight decay is multiplied by the rate",
-        False: "the weight decay is not multiplied by the rate",
-    },
-    "maximize": {False: "the loss is minimised", True: "the loss is maximised"},
-    "nesterov": {False: "the momentum is plain", True: "the momentum is Nesterov's"},
-}
-_SWITCHES = {
-    "adam": [key for key in _PHRASES if key not in ("kind", "nesterov")],
-    "sgd": ["maximize", "nesterov"],
-}
 
 
 def rule_differences(a: Trace, b: Trace, tensor: str) -> Iterator[str]:
     """The switches in which the known rules that behave like A and like B differ."""
     first, second = _recognise(a, tensor), _recognise(b, tensor)
-    if first and second:
-        for key in _SWITCHES[first.kind] if first.kind == second.kind else ["kind"]:
-            mine, theirs = (_PHRASES[key][getattr(rule, key)] for rule in (first, second))
-            if mine != theirs:
-                yield f"{theirs} in B; {mine} in A"
+    if not (first and second):
+        return
+    mine, theirs = OPTIMIZERS[first.kind], OPTIMIZERS[second.kind]
+    if mine is not theirs:
+        yield f"the rule is {theirs.torch_name} in B; the rule is {mine.torch_name} in A"
+    for key, switch in mine.settings.items() if mine is theirs else ():
+        if isinstance(switch, Switch) and first[key] != second[key]:
+            yield f"{switch.phrases[second[key]]} in B; {switch.phrases[first[key]]} in A"
 
 
 def _probe(name: str) -> Array:
@@ -80,26 +53,24 @@ def _draw(expr: Expr) -> Array:
 
 
 def _recognise(trace: Trace, tensor: str) -> Rule | None:
-    slots = ("m", "v", "vmax", "master", "param")
-    found = {s: x for s in slots if (x := trace.outputs.get((NEXT + tensor_name(s, tensor), None)))}
-    if "param" not in found or any(
-        name.startswith(NEXT + contract.CUSTOM_SLOT) for name, _ in trace.outputs
-    ):
+    outputs = {name.removeprefix(NEXT): x for (name, _), x in trace.outputs.items()}
+    found = {
+        contract.slot_of(n): x
+        for n, x in outputs.items()
+        if contract.is_tensor(n) and owner_of(n) == tensor
+    }
+    if "param" not in found:
         return None
     result = found.get("master", found["param"])
     seen = Evaluation(_draw, "float32")([result])[0].middle
-    moments = tuple(slot for slot in found if slot not in ("master", "param"))
+    moments = found.keys() - {"master", "param", "ema"}
     p, g = _probe(Role.PARAM.of(tensor)), _probe(Role.GRAD.of(tensor))
-    kind = "adam" if "v" in moments else "sgd"
-    for choices in itertools.product(*(_PHRASES[key] for key in _SWITCHES[kind])):
-        switches = {"decay": "l2"} | dict(zip(_SWITCHES[kind], choices, strict=True))
-        rule = Rule(kind, moments, **switches)  # type: ignore[arg-type]
-        if (rule.amsgrad != "off") != ("vmax" in moments) or (
-            kind == "adam" and "m" not in moments
-        ):
+    for rule, numbers in (variant for x in OPTIMIZERS.values() for variant in x.variants()):
+        if {slot.removeprefix(contract.CUSTOM_SLOT) for slot in rule.slots} != moments:
             continue
         state = {slot: _probe(tensor_name(slot, tensor)) for slot in moments}
-        expected = apply_rule(rule, p, g, state, _PROBE | {"step": _STEP})
+        hyper = dict.fromkeys(numbers, 1.0) | _PROBE | {"step": _STEP}
+        expected = OPTIMIZERS[rule.kind].reference(rule, p, g, state, hyper)
         if np.abs(seen - expected).max() <= TOLERANCES[result.dtype] * np.abs(expected).max():
             return rule
     return None

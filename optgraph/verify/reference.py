@@ -1,6 +1,7 @@
 """The step in float64 NumPy, straight from the equations.
 
 This is the one deliberate second copy of the mathematics. It shares no code with the rules.
+Each optimizer's and each codec's part of it stands in that one's file.
 """
 
 import math
@@ -10,11 +11,11 @@ import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
+from optgraph.compiler import optimizers
 from optgraph.compiler.ir.rounding import number_of
-from optgraph.format.contract import Count, Role, owner_of, role_of, tensor_name
+from optgraph.format.contract import CUSTOM_SLOT, Count, Role, owner_of, role_of, tensor_name
 from optgraph.format.spec import Parameter, Rule, Spec
 from optgraph.runtime.backends.backend import Batch
-from optgraph.verify.custom_reference import run_custom
 from optgraph.verify.stochastic import fractions, rounded
 from optgraph.verify.tolerances import EPS_THAT_BOUNDS, EPS_THAT_HIDES, LIMITS
 
@@ -123,67 +124,27 @@ def _update(
 ) -> None:
     name = parameter.name
     p = _value(Role.PARAM, name, state)
-    slots = {slot: state[tensor_name(slot, name)].astype(np.float64) for slot in rule.slots}
-    p = apply_rule(rule, p, g, slots, h)
-    for slot, value in slots.items():
-        wide = _flushed(rule, slot, parameter.slots[slot], value, h)
+    optimizer, words = optimizers.find(rule.kind), [x.removeprefix(CUSTOM_SLOT) for x in rule.slots]
+    slots = {
+        word: state[tensor_name(slot, name)].astype(np.float64)
+        for word, slot in zip(words, rule.slots, strict=True)
+    }
+    p = optimizer.reference(rule, p, g, slots, h)
+    for word, slot in zip(words, rule.slots, strict=True):
+        wide = _flushed(optimizer.slot(slot).holds, parameter.slots[slot], slots[word], h)
         state[tensor_name(slot, name)][...] = _rounded(parameter, slot, wide, state)
     _store(Role.PARAM, name, state, _rounded(parameter, "param", p, state))
 
 
-def _flushed(rule: Rule, slot: str, dtype: str, value: Array, h: dict[str, float]) -> Array:
+def _flushed(holds: str, dtype: str, value: Array, h: dict[str, float]) -> Array:
     """A subnormal moment is 0 if eps hides it. If eps is tiny, a 16-bit v is never 0."""
     wide = np.array(value, dtypes.arithmetic_type(dtype))
-    eps, is_adam = h.get("eps", h.get("epsilon", math.inf)), rule.kind == "adam"
-    if eps >= EPS_THAT_HIDES[wide.dtype.name] ** (2 if is_adam and slot == "m" else 1):
+    eps = h.get("eps", h.get("epsilon", math.inf))
+    if eps >= EPS_THAT_HIDES[wide.dtype.name] ** (2 if holds == "mean" else 1):
         wide[np.abs(wide) < np.finfo(wide.dtype).smallest_normal] = 0
-    if is_adam and slot != "m" and dtypes.is_narrow(dtype) and eps < EPS_THAT_BOUNDS:
+    if holds == "square" and dtypes.is_narrow(dtype) and eps < EPS_THAT_BOUNDS:
         np.maximum(wide, float(LIMITS[dtype].smallest_subnormal), out=wide)
     return wide
-
-
-def apply_rule(
-    rule: Rule, p: Array, g: Array, slots: dict[str, Array], h: dict[str, float]
-) -> Array:
-    """The next `p`. Replaces each of `slots` by its next value."""
-    if rule.graph:
-        return run_custom(rule, p, g, slots, h)
-    if rule.maximize:
-        g = -g
-    if rule.decay == "l2":
-        g = g + h["weight_decay"] * p
-    return (_adam if rule.kind == "adam" else _sgd)(rule, p, g, slots, h)
-
-
-def _adam(rule: Rule, p: Array, g: Array, slots: dict[str, Array], h: dict[str, float]) -> Array:
-    b1, b2, lr = h["beta1"], h["beta2"], h["lr"]
-    c1, c2 = (1 - b1 ** h["step"], 1 - b2 ** h["step"]) if rule.bias_correction else (1, 1)
-    m = slots["m"] = b1 * slots["m"] + (1 - b1) * g
-    v = slots["v"] = b2 * slots["v"] + (1 - b2) * g * g
-    w = v / c2
-    if rule.amsgrad == "raw":
-        slots["vmax"] = np.maximum(slots["vmax"], v)
-        w = slots["vmax"] / c2
-    if rule.amsgrad == "corrected":
-        w = slots["vmax"] = np.maximum(slots["vmax"], v / c2)
-    e = h["eps"] if rule.eps_mode == "corrected" else h["eps"] / math.sqrt(c2)
-    u = (m / c1) / (np.sqrt(w) + e)
-    k = h.get("weight_decay", 0) * (lr if rule.decay_scaled_by_lr else 1)
-    mask = (p >= 0) == (m >= 0) if rule.cautious else 1
-    result: Array = p - lr * u
-    if rule.decay == "before":
-        result = p * (1 - k * mask) - lr * u
-    if rule.decay == "after":
-        result = (p - lr * u) * (1 - k)
-    return result
-
-
-def _sgd(rule: Rule, p: Array, g: Array, slots: dict[str, Array], h: dict[str, float]) -> Array:
-    if "m" in slots:
-        plain = h["step"] == 1 or h["momentum"] == 0
-        m = slots["m"] = h["momentum"] * slots["m"] + (1 if plain else 1 - h["dampening"]) * g
-        g = g + h["momentum"] * m if rule.nesterov else m
-    return p - h["lr"] * g
 
 
 def _clip(

@@ -8,6 +8,7 @@ import math
 from collections.abc import Container
 from fractions import Fraction
 
+from optgraph.compiler import optimizers
 from optgraph.format import values
 from optgraph.format.contract import CUSTOM_SLOT, split_name
 from optgraph.verify.expressions import Expr, Leaf, cone
@@ -98,7 +99,7 @@ class Formula:
 
     def _restrict(self, x: str, leaf: Leaf) -> None:
         kind, key = split_name(leaf.input)
-        allowed = _RANGES.get(key) if kind == "hyper" else None
+        allowed = (_RANGES.get(key) or optimizers.common_range(key)) if kind == "hyper" else None
         if kind in ("count", "replicas"):
             allowed = values.COUNT
         elif kind in ("v", "vmax") and not leaf.input.startswith(CUSTOM_SLOT):

@@ -204,7 +204,7 @@ def test_groups_first_match_wins_and_inherits(read):
     }
     assert [tensor.name for tensor in spec.frozen] == ["ice.w"]
     keras = spec.groups[1]
-    assert (keras.hyper["lr"], keras.hyper["eps"], keras.rule.eps_mode) == (0.5, 1e-7, "raw")
+    assert (keras.hyper["lr"], keras.hyper["eps"], keras.rule["eps_mode"]) == (0.5, 1e-7, "raw")
 
 
 def test_a_group_left_with_nothing_warns(read):

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 
 import optgraph
 from optgraph import OptgraphError, OptgraphWarning
-from optgraph.manifest.conventions import CONVENTIONS
+from optgraph.compiler.optimizers.adam import Adam
 from tests.strategies import manifests
 from tests.support import (
     ROOT,
@@ -29,7 +29,7 @@ TENSORS = {
     for dtype in ("float32", "float64", "float16", "bfloat16")
 }
 RULES = [
-    *({"kind": "adamw", "convention": name, "weight_decay": 0.1} for name in CONVENTIONS),
+    *({"kind": "adamw", "convention": name, "weight_decay": 0.1} for name in Adam.conventions),
     {"kind": "adam", "amsgrad": True, "weight_decay": 0.1},
     {"kind": "adamw", "amsgrad": "corrected", "cautious": True, "maximize": True},
     {"kind": "sgd"},

@@ -14,9 +14,8 @@ from hypothesis import given, settings
 from optgraph import OptgraphError
 from optgraph.compiler.graph import step as step_graph
 from optgraph.compiler.ir.symbolic import equal, sqrt, where
-from optgraph.compiler.rules import UPDATE_RULES
+from optgraph.compiler.optimizers.adam import Adam
 from optgraph.format import contract
-from optgraph.manifest.conventions import CONVENTIONS
 from optgraph.runtime.backends.onnxruntime import runner
 from optgraph.testing import assert_equivalent
 from optgraph.verify.interface import Interface
@@ -63,7 +62,7 @@ def test_conventions_are_told_apart_just_where_they_differ(kind):
         "adam": [{"torch", "burn"}, {"onnxruntime", "transformers"}],
         "adamw": [{"torch", "burn", "optax"}, {"onnxruntime", "transformers"}],
     }
-    for a, b in itertools.combinations(CONVENTIONS, 2):
+    for a, b in itertools.combinations(Adam.conventions, 2):
         result = compare_steps(manifest(a), manifest(b))
         if any({a, b} <= same for same in alike[kind]):
             assert result.verdict == "proved", (a, b)
@@ -150,7 +149,7 @@ def textbook_adamw(rule, *, p, g, t, m, v, lr, beta1, beta2, eps, weight_decay):
 def test_the_textbooks_adamw_is_proved_equal(dtype, monkeypatch):
     manifest = changed(parameters={"a": {"shape": [3, 4], "dtype": dtype}})
     ours = compiled(manifest)
-    monkeypatch.setitem(UPDATE_RULES, "adam", textbook_adamw)
+    monkeypatch.setattr(Adam, "update", staticmethod(textbook_adamw))
     theirs = ir.to_proto(plain_graph(manifest))
     assert compare_steps(ours, theirs).verdict == compare_steps(theirs, ours).verdict == "proved"
     result = compare_steps(ours, theirs, seconds=0)
@@ -167,7 +166,7 @@ def test_a_difference_that_no_case_meets_is_not_proved_away(monkeypatch):
         }
 
     ours = compiled(BASE)
-    monkeypatch.setitem(UPDATE_RULES, "adam", with_a_trap)
+    monkeypatch.setattr(Adam, "update", staticmethod(with_a_trap))
     with pytest.raises(AssertionError, match="agrees: no proof"):
         assert_equivalent(ours, ir.to_proto(plain_graph(BASE)), require_proof=True)
 

@@ -15,6 +15,8 @@ from optgraph.format import contract
 IR_VERSION = 10
 OPSET = 18
 
+_Rule = Callable[..., dict[str, Symbol]]
+
 
 @dataclass(frozen=True)
 class _Traced:
@@ -48,9 +50,7 @@ class Builder:
         value.type = ir.TensorType(onnx_type(symbol.dtype))
         self.graph.outputs.append(value)
 
-    def call(
-        self, rule: Callable[..., dict[str, Symbol]], *switches: Hashable, **given: Symbol | None
-    ) -> dict[str, Symbol]:
+    def call(self, rule: _Rule, *switches: Hashable, **given: Symbol | None) -> dict[str, Symbol]:
         """Apply a rule through a local function, traced once for each signature."""
         inputs = {name: symbol for name, symbol in given.items() if symbol is not None}
         key = (rule, switches, tuple((n, s.dtype, s.is_tensor) for n, s in inputs.items()))
@@ -93,10 +93,7 @@ class Builder:
         )
 
     def _trace(
-        self,
-        rule: Callable[..., dict[str, Symbol]],
-        switches: tuple[Hashable, ...],
-        inputs: dict[str, Symbol],
+        self, rule: _Rule, switches: tuple[Hashable, ...], inputs: dict[str, Symbol]
     ) -> _Traced:
         self._name_uses[rule.__name__] += 1
         uses = self._name_uses[rule.__name__]

@@ -2,12 +2,14 @@
 
 import functools
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from optgraph.base import dtypes
+from optgraph.compiler import optimizers
 from optgraph.compiler.graph.builder import Builder
 from optgraph.compiler.ir.rounding import number_of
 from optgraph.compiler.ir.symbolic import (
@@ -23,7 +25,6 @@ from optgraph.compiler.ir.symbolic import (
     unstack,
     where,
 )
-from optgraph.compiler.rules import UPDATE_RULES
 from optgraph.compiler.rules.clip import norm_factor, scale_gradient, sum_of_squares
 from optgraph.compiler.rules.ema import ema, ema_schedule
 from optgraph.compiler.rules.running import replica_squares, running_average
@@ -47,6 +48,12 @@ from optgraph.format.contract import (
     tensor_name,
 )
 from optgraph.format.spec import Parameter, Spec
+
+_FLUSHES: dict[str, Callable[..., dict[str, Symbol]]] = {
+    "moment": write_moment,
+    "mean": write_mean,
+    "square": write_square,
+}
 
 
 def build_step(spec: Spec) -> ir.Model:
@@ -199,32 +206,26 @@ class _Step:
         p = call(read_parameter, dtype, **stored)["p"]
         g = call(scale_gradient, dtype, grad=grad, factor=factor, limit=limit)["g"]
         before = self._read(parameter, *rule.slots)
-        moments = {key: moment.astype(dtype) for key, moment in before.items()}
-        loss = {"loss": self.hyper["loss"]} if rule.reads_loss else {}
         # A user's names must not meet `p`, `g` or `t`.
         prefix = CUSTOM_SLOT if rule.graph else ""
-        settings = {prefix + key: x for key, x in (update.groups[parameter.group] | loss).items()}
-        t = gather(update.t, row)
-        result = call(UPDATE_RULES[rule.kind], rule, p=p, g=g, t=t, **moments, **settings)
+        words = {key: prefix + key.removeprefix(CUSTOM_SLOT) for key in before}
+        moments = {words[key]: moment.astype(dtype) for key, moment in before.items()}
+        hyper = update.groups[parameter.group]
+        loss = {"loss": self.hyper["loss"]} if rule.reads_loss else {}
+        settings = {prefix + key: x for key, x in (hyper | loss).items()}
+        optimizer, t = optimizers.find(rule.kind), gather(update.t, row)
+        result = call(optimizer.update, rule, p=p, g=g, t=t, **moments, **settings)
 
         new = call(write_parameter, active=active, p=p, new=result["p"], **stored)
+        eps = hyper.get("eps", hyper.get("epsilon"))
         for key, moment in before.items():
-            new[key] = self._moment(
-                parameter, key, update, active=active, new=result[key], old=moment
-            )
+            holds, next_moment = optimizer.slot(key).holds, result[words[key]]
+            stored_as = [parameter.slots[key]] if holds == "square" else []
+            new[key] = call(
+                _FLUSHES[holds], *stored_as, eps=eps, active=active, new=next_moment, old=moment
+            )["moment"]
         written = {slot: self._write(index, slot, new) for slot in (*stored, *rule.slots)}
         return written["param"] if "param" in parameter.rounded else new["value"]
-
-    def _moment(self, parameter: Parameter, key: str, update: _Update, **given: Symbol) -> Symbol:
-        call, rule = self.builder.call, self.spec.groups[parameter.group].rule
-        assert rule
-        hyper = update.groups[parameter.group]
-        eps = hyper.get("eps", hyper.get("epsilon"))
-        if rule.kind != "adam":
-            return call(write_moment, eps=eps, **given)["moment"]
-        if key == "m":
-            return call(write_mean, eps=eps, **given)["moment"]
-        return call(write_square, parameter.slots[key], eps=eps, **given)["moment"]
 
     def _read(self, parameter: Parameter, *slots: str) -> dict[str, Symbol]:
         """A memory buffer comes row by row, and what is rounded stochastically as float32."""

@@ -14,13 +14,15 @@ Kernels and `verify` know these functions by their bodies, and have quicker form
 import functools
 import math
 import zlib
+from typing import TYPE_CHECKING
 
 import ml_dtypes
-import onnx
-from onnx import helper, numpy_helper
 
 from optgraph.base import dtypes
 from optgraph.format.contract import DOMAIN
+
+if TYPE_CHECKING:
+    import onnx
 
 NAMES = {dtype: f"stochastic_{dtype}" for dtype in ("bfloat16", "float16")}
 # The first with bitwise operators.
@@ -53,8 +55,10 @@ def _rounds(given: str, result: str, rounds: tuple[tuple[int, int], ...]) -> str
 
 
 @functools.cache
-def definition(dtype: str) -> onnx.FunctionProto:
+def definition(dtype: str) -> "onnx.FunctionProto":
     """Shared, so not to be changed."""
+    import onnx
+
     limits = ml_dtypes.finfo(dtypes.FLOATS[dtype])
     whole = {"none": 0, "one": 1, "words": 2**32, "stride": STRIDE}
     whole |= {f"shift_{shift}": 2**shift for shift, _ in (*MIX, *SCRAMBLE)}
@@ -110,13 +114,13 @@ def definition(dtype: str) -> onnx.FunctionProto:
             sign = Sign(wide)
             signed = Mul(sign, rounded)
             single = Cast<to = {onnx.TensorProto.FLOAT}>(signed)
-            y = Cast<to = {helper.np_dtype_to_tensor_dtype(dtypes.FLOATS[dtype])}>(single)
+            y = Cast<to = {onnx.helper.np_dtype_to_tensor_dtype(dtypes.FLOATS[dtype])}>(single)
         }}
     """)
     return function
 
 
-def defined_in(model: onnx.ModelProto) -> dict[str, str]:
+def defined_in(model: "onnx.ModelProto") -> dict[str, str]:
     """The dtype that each such function of a model rounds to. An edited one is not among them."""
     return {
         function.name: dtype
@@ -127,8 +131,10 @@ def defined_in(model: onnx.ModelProto) -> dict[str, str]:
     }
 
 
-def canonical(function: onnx.FunctionProto) -> list[object]:
+def canonical(function: "onnx.FunctionProto") -> list[object]:
     """A function's work without its names."""
+    from onnx import helper, numpy_helper
+
     numbers = {name: number for number, name in enumerate(function.input)}
     work: list[object] = [len(numbers)]
     for node in function.node:

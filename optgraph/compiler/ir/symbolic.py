@@ -3,6 +3,8 @@
 A symbol is either a tensor, with a value for each element, or a scalar. Scalars compute in
 float64. Where one meets a tensor it is rounded, once, to the tensor's type; so the way a rule
 brackets its scalars decides what is computed in float64.
+
+ONNX is imported only once a node is made: a training process reads the rules' files without it.
 """
 
 from __future__ import annotations
@@ -11,18 +13,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-import onnx_ir as ir
 
 from optgraph.base import dtypes
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 Operand: TypeAlias = "Symbol | float"
 
 
 def onnx_type(dtype: str) -> ir.DataType:
-    return ir.DataType.from_numpy(dtypes.NUMPY[dtype])
+    from onnx_ir import DataType
+
+    return DataType.from_numpy(dtypes.NUMPY[dtype])
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,6 +139,8 @@ class Symbol:
 
 
 def constant(graph: ir.Graph, value: Any, dtype: str) -> Symbol:
+    import onnx_ir as ir
+
     node = ir.node("Constant", [], {"value": ir.tensor(np.array(value, dtypes.NUMPY[dtype]))})
     graph.append(node)
     return Symbol(graph, node.outputs[0], dtype, False)
@@ -146,6 +154,8 @@ def apply(
     **attributes: int,
 ) -> Symbol:
     """One ONNX operator. The result is like the first input unless told otherwise."""
+    import onnx_ir as ir
+
     node = ir.node(op, [symbol.value for symbol in inputs], attributes)
     inputs[0].graph.append(node)
     if is_tensor is None:

@@ -1,1 +1,33 @@
-"""The optimizers, a file each."""
+"""The optimizers, a file each, and their registry."""
+
+from optgraph.base.errors import OptgraphError, listing
+from optgraph.compiler import extensions
+from optgraph.compiler.optimizers import adam, custom, sgd
+from optgraph.compiler.optimizers.record import Optimizer
+from optgraph.format.values import Range
+
+OPTIMIZERS: dict[str, Optimizer] = {}
+
+
+def register(optimizer: type[Optimizer]) -> None:
+    extensions.add(OPTIMIZERS, optimizer.kind, optimizer())
+
+
+def find(kind: str | None) -> Optimizer:
+    if kind is None or kind not in OPTIMIZERS:
+        raise OptgraphError(f"unknown optimizer {kind!r}; there are {listing([*OPTIMIZERS], 99)}")
+    return OPTIMIZERS[kind]
+
+
+def owners_of(setting: str) -> list[str]:
+    return [kind for kind, x in OPTIMIZERS.items() if setting in ("convention", *x.settings)]
+
+
+def common_range(key: str) -> Range | None:
+    """Of a number in a graph whose optimizer is not known. None unless all that have it agree."""
+    ranges = {r for x in OPTIMIZERS.values() if isinstance(r := x.range_of(key), Range)}
+    return ranges.pop() if len(ranges) == 1 else None
+
+
+for _optimizer in (adam.Adam, adam.AdamW, sgd.SGD, custom.Custom):
+    register(_optimizer)

@@ -8,7 +8,16 @@
 `e` is eps, or eps / sqrt(c2) where a library adds eps before it corrects the bias.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from optgraph.base.dtypes import Array
 from optgraph.compiler.ir.symbolic import Symbol, equal, maximum, sqrt, where
+from optgraph.compiler.optimizers import record
+from optgraph.compiler.optimizers.record import Number, Optimizer, SettingError, Slot, Switch
+from optgraph.format import values
 from optgraph.format.spec import Rule
 
 
@@ -27,9 +36,9 @@ def adam(
     eps: Symbol,
     weight_decay: Symbol | None = None,
 ) -> dict[str, Symbol]:
-    if rule.maximize:
+    if rule["maximize"]:
         g = -g
-    if weight_decay is not None and rule.decay == "l2":
+    if weight_decay is not None and rule["decay"] == "l2":
         g = g + weight_decay * p
 
     m = beta1 * m + (1 - beta1) * g
@@ -37,12 +46,12 @@ def adam(
     slots = {"m": m, "v": v}
 
     one = lr.constant(1)
-    c1, c2 = (1 - beta1**t, 1 - beta2**t) if rule.bias_correction else (one, one)
-    e = eps if rule.eps_mode == "corrected" else eps / sqrt(c2)
+    c1, c2 = (1 - beta1**t, 1 - beta2**t) if rule["bias_correction"] else (one, one)
+    e = eps if rule["eps_mode"] == "corrected" else eps / sqrt(c2)
 
     # The variance is w / c. Keeping c out of the root saves a division for each element.
     w, c = v, c2
-    if vmax is not None and rule.amsgrad == "raw":
+    if vmax is not None and rule["amsgrad"] == "raw":
         w = slots["vmax"] = maximum(vmax, v)
     elif vmax is not None:
         w = slots["vmax"] = maximum(vmax, (1 / c2) * v)
@@ -50,10 +59,130 @@ def adam(
     change = (lr * sqrt(c) / c1) * (m / (sqrt(w) + e * sqrt(c)))
 
     # The decay joins the change, since on its own 1 - k can round to 1.
-    if weight_decay is not None and rule.decay in ("before", "after"):
-        k = lr * weight_decay if rule.decay_scaled_by_lr else weight_decay
-        decay = k * (p if rule.decay == "before" else p - change)
-        if rule.cautious:
+    if weight_decay is not None and rule["decay"] in ("before", "after"):
+        k = lr * weight_decay if rule["decay_scaled_by_lr"] else weight_decay
+        decay = k * (p if rule["decay"] == "before" else p - change)
+        if rule["cautious"]:
             decay = where(equal(p >= 0, m >= 0), decay, 0)
         change = change + decay
     return {"p": p - change, **slots}
+
+
+def _reference(rule: Rule, p: Array, g: Array, slots: dict[str, Array], h: dict[str, float]) -> Any:
+    b1, b2, lr = h["beta1"], h["beta2"], h["lr"]
+    g = -g if rule["maximize"] else g
+    if rule["decay"] == "l2":
+        g = g + h["weight_decay"] * p
+    c1, c2 = (1 - b1 ** h["step"], 1 - b2 ** h["step"]) if rule["bias_correction"] else (1, 1)
+    m = slots["m"] = b1 * slots["m"] + (1 - b1) * g
+    v = slots["v"] = b2 * slots["v"] + (1 - b2) * g * g
+    w = v / c2
+    if rule["amsgrad"] == "raw":
+        slots["vmax"] = np.maximum(slots["vmax"], v)
+        w = slots["vmax"] / c2
+    if rule["amsgrad"] == "corrected":
+        w = slots["vmax"] = np.maximum(slots["vmax"], v / c2)
+    e = h["eps"] if rule["eps_mode"] == "corrected" else h["eps"] / np.sqrt(c2)
+    u = (m / c1) / (np.sqrt(w) + e)
+    k = h.get("weight_decay", 0) * (lr if rule["decay_scaled_by_lr"] else 1)
+    mask = (p >= 0) == (m >= 0) if rule["cautious"] else 1
+    if rule["decay"] == "before":
+        return p * (1 - k * mask) - lr * u
+    return (p - lr * u) * (1 - k if rule["decay"] == "after" else 1)
+
+
+class Adam(Optimizer):
+    kind = formula = "adam"
+    update, reference = staticmethod(adam), staticmethod(_reference)
+    settings = {
+        "lr": record.LR,
+        "betas": Number((0.9, 0.999), values.BETA, ((0.5, 0.6), (0, 0.9))),
+        "eps": Number(1e-8, values.NOT_NEGATIVE, (1e-3, 0.1)),
+        "weight_decay": record.WEIGHT_DECAY,
+        "decay": Switch(
+            {
+                "l2": "the weight decay is added to the gradient",
+                "none": "there is no weight decay",
+                "before": "the weight decay comes before the update",
+                "after": "the weight decay comes after the update",
+            }
+        ),
+        "eps_mode": Switch(
+            {
+                "corrected": "eps is added after the bias correction",
+                "raw": "eps is added before the bias correction",
+            }
+        ),
+        "amsgrad": Switch(
+            {
+                "off": "amsgrad is off",
+                "raw": "amsgrad keeps the maximum of v",
+                "corrected": "amsgrad keeps the maximum of the corrected v",
+            },
+            lambda value: values.word_or(value, ("raw", "corrected"), values.flag),
+        ),
+        "maximize": record.MAXIMIZE,
+        "cautious": Switch(
+            {False: "the weight decay is not cautious", True: "the weight decay is cautious"}
+        ),
+        "bias_correction": Switch(
+            {True: "the bias is corrected", False: "the bias is not corrected"}
+        ),
+        "decay_scaled_by_lr": Switch(
+            {
+                True: "the weight decay is multiplied by the rate",
+                False: "the weight decay is not multiplied by the rate",
+            }
+        ),
+    }
+    slots = {
+        "m": Slot("exp_avg", "mean"),
+        "v": Slot("exp_avg_sq", "square"),
+        "vmax": Slot("max_exp_avg_sq", "square", needs="amsgrad", may_restart=True),
+    }
+    conventions = {
+        "torch": {},
+        "burn": {"eps": 1e-5},
+        "keras": {"eps": 1e-7, "eps_mode": "raw", "decay": "before"},
+        "optax": {"decay": "none"},
+        "onnx": {"eps": 1e-6, "eps_mode": "raw", "decay_scaled_by_lr": False},
+        "onnxruntime": {"eps": 1e-6, "eps_mode": "raw", "decay": "after"},
+        "transformers": {"eps": 1e-6, "eps_mode": "raw", "decay": "after"},
+    }
+    torch_name = "Adam"
+    torch_arguments = """lr betas eps weight_decay amsgrad
+        * foreach maximize capturable differentiable fused decoupled_weight_decay"""
+    torch_defaults = {"amsgrad": False, "decoupled_weight_decay": False}
+
+    def settle(self, settings: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        decay, amsgrad = settings["decay"], settings["amsgrad"]
+        if settings["cautious"] and decay != "before":
+            raise SettingError("cautious", f"needs `decay: before`, but the decay is {decay}")
+        if decay == "none" and settings.pop("weight_decay") and "weight_decay" in given:
+            problem = "has no effect, because the decay is `none`; use `kind: adamw` or set `decay`"
+            raise SettingError("weight_decay", problem)
+        usual = "corrected" if given.get("convention") == "optax" else "raw"
+        return settings | {"amsgrad": {False: "off", True: usual}.get(amsgrad, amsgrad)}
+
+    def from_torch(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        switches = {key: bool(group.get(key)) for key in ("amsgrad", "maximize")}
+        return switches | {"decay": "before" if group.get("decoupled_weight_decay") else "l2"}
+
+    def to_torch(self, rule: Rule) -> dict[str, Any]:
+        own = {"amsgrad": rule["amsgrad"] != "off", "decoupled_weight_decay": rule["decay"] != "l2"}
+        return own | {"maximize": rule["maximize"]}
+
+
+class AdamW(Adam):
+    kind = "adamw"
+    conventions = Adam.conventions | {
+        "torch": {"decay": "before", "weight_decay": 0.01},
+        "burn": Adam.conventions["burn"] | {"decay": "before", "weight_decay": 1e-4},
+        "keras": Adam.conventions["keras"] | {"weight_decay": 0.004},
+        "optax": {"decay": "before", "weight_decay": 1e-4},
+        "onnx": Adam.conventions["onnx"] | {"decay": "after"},
+    }
+    torch_name = "AdamW"
+    torch_arguments = """lr betas eps weight_decay amsgrad
+        * maximize foreach capturable differentiable fused"""
+    torch_defaults = {"amsgrad": False, "decoupled_weight_decay": True}

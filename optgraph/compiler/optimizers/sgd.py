@@ -5,7 +5,14 @@ m = momentum m + (1 - dampening) g      the first m is g itself
 p = p - lr m                            with Nesterov: p - lr (g + momentum m)
 """
 
+from collections.abc import Mapping
+from typing import Any
+
+from optgraph.base.dtypes import Array
 from optgraph.compiler.ir.symbolic import Symbol, equal, where
+from optgraph.compiler.optimizers import record
+from optgraph.compiler.optimizers.record import Number, Optimizer, SettingError, Slot, Switch
+from optgraph.format import values
 from optgraph.format.spec import Rule
 
 
@@ -21,7 +28,7 @@ def sgd(
     momentum: Symbol | None = None,
     dampening: Symbol | None = None,
 ) -> dict[str, Symbol]:
-    if rule.maximize:
+    if rule["maximize"]:
         g = -g
     g = g + weight_decay * p
     if m is None or momentum is None or dampening is None:
@@ -29,4 +36,43 @@ def sgd(
 
     undamped = equal(t, 1) | equal(momentum, 0)
     m = momentum * m + where(undamped, 1, 1 - dampening) * g
-    return {"p": p - lr * (g + momentum * m if rule.nesterov else m), "m": m}
+    return {"p": p - lr * (g + momentum * m if rule["nesterov"] else m), "m": m}
+
+
+def _reference(rule: Rule, p: Array, g: Array, slots: dict[str, Array], h: dict[str, float]) -> Any:
+    g = (-g if rule["maximize"] else g) + h["weight_decay"] * p
+    if "m" in slots:
+        plain = h["step"] == 1 or h["momentum"] == 0
+        m = slots["m"] = h["momentum"] * slots["m"] + (1 if plain else 1 - h["dampening"]) * g
+        g = g + h["momentum"] * m if rule["nesterov"] else m
+    return p - h["lr"] * g
+
+
+class SGD(Optimizer):
+    kind = formula = "sgd"
+    update, reference = staticmethod(sgd), staticmethod(_reference)
+    settings = {
+        "lr": record.LR,
+        "weight_decay": record.WEIGHT_DECAY,
+        "momentum": Number(0, values.FRACTION, (0.9, 0.5)),
+        "dampening": Number(0, values.FRACTION, (0.3,)),
+        "maximize": record.MAXIMIZE,
+        "nesterov": Switch({False: "the momentum is plain", True: "the momentum is Nesterov's"}),
+    }
+    slots = {"m": Slot("momentum_buffer", needs="momentum")}
+    torch_name = "SGD"
+    torch_arguments = """lr momentum dampening weight_decay nesterov
+        * maximize foreach differentiable fused"""
+    torch_ranges = {"momentum": values.NOT_NEGATIVE, "dampening": values.number}
+
+    def settle(self, settings: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        if settings["nesterov"] and (settings["dampening"] or not settings["momentum"]):
+            raise SettingError("nesterov", "needs a momentum above 0 and no dampening")
+        if not settings["momentum"]:
+            del settings["momentum"], settings["dampening"]
+        return settings | {"decay": "l2"}
+
+    def from_torch(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        moves = bool(group.get("momentum"))
+        own = {"momentum": 0.9 * moves, "nesterov": moves and bool(group.get("nesterov"))}
+        return own | {"maximize": bool(group.get("maximize"))}

@@ -53,7 +53,7 @@ class _Node(NamedTuple):
     attributes: dict[str, Any]
 
 
-def custom(rule: Rule, *, p: Symbol, g: Symbol, t: Symbol, **given: Symbol) -> dict[str, Symbol]:
+def retrace(rule: Rule, *, p: Symbol, g: Symbol, t: Symbol, **given: Symbol) -> dict[str, Symbol]:
     """Row `i` of a memory buffer comes and goes as the slot `NAME.i`."""
     assert rule.graph
     model = onnx.ModelProto.FromString(base64.b64decode(rule.graph))

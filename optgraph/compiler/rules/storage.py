@@ -49,7 +49,9 @@ def write_moment(
     return {"moment": where(active, where(abs(new) < least, 0, new), old)}
 
 
-def write_mean(*, active: Symbol, new: Symbol, old: Symbol, eps: Symbol) -> dict[str, Symbol]:
+def write_mean(
+    *, active: Symbol, new: Symbol, old: Symbol, eps: Symbol | None = None
+) -> dict[str, Symbol]:
     """Adam's m. No root is taken of it, so a far smaller `eps` hides a subnormal one."""
     new = new.astype(old.dtype)
     least = _least(old.dtype, eps, _hides_a_root(old.dtype) ** 2)
@@ -57,13 +59,13 @@ def write_mean(*, active: Symbol, new: Symbol, old: Symbol, eps: Symbol) -> dict
 
 
 def write_square(
-    stored: str, *, active: Symbol, new: Symbol, old: Symbol, eps: Symbol
+    stored: str, *, active: Symbol, new: Symbol, old: Symbol, eps: Symbol | None = None
 ) -> dict[str, Symbol]:
     """Adam's v and vmax, which are never negative. They will be rounded to `stored`."""
     new = new.astype(old.dtype)
     least = _least(old.dtype, eps, _hides_a_root(old.dtype))
     instead: Operand = 0
-    if dtypes.is_narrow(stored):
+    if dtypes.is_narrow(stored) and eps is not None:
         # Rounded to 0, v would leave m to be divided by eps alone.
         smallest = float(ml_dtypes.finfo(dtypes.FLOATS[stored]).smallest_subnormal)
         instead = where(eps < _BOUNDS_THE_UPDATE, smallest, 0)

@@ -60,7 +60,7 @@ class Info:
     def as_json(self) -> dict[str, Any]:
         """Lists of pairs where order matters, which not every reader of JSON objects keeps."""
         ordered = {key: list(map(list, getattr(self, key).items())) for key in _ORDERED}
-        return asdict(self) | ordered
+        return asdict(self) | ordered | {"groups": [group.as_json() for group in self.groups]}
 
     @staticmethod
     def from_json(content: Any) -> "Info":

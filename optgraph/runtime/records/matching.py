@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 from optgraph.base.errors import OptgraphError, OptgraphWarning, listing
@@ -94,5 +93,5 @@ def manifest_differences(then: Info, now: Info) -> Iterator[str]:
         if old.rule and new.rule:
             yield from [f"the rule's graph{owner} has changed"] * (old.rule.graph != new.rule.graph)
             yield from differing(
-                asdict(replace(old.rule, graph=new.rule.graph)), asdict(new.rule), owner
+                old.rule.as_json(), new.rule.as_json() | {"graph": old.rule.graph}, owner
             )

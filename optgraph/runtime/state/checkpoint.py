@@ -7,6 +7,7 @@ import numpy as np
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.signals import uninterrupted
+from optgraph.compiler import optimizers
 from optgraph.format import contract, values
 from optgraph.format.contract import WEIGHTS, Count, Role, owner_of, role_of, tensor_name
 from optgraph.format.spec import Tensor
@@ -100,7 +101,7 @@ class _Load:
         ]
 
         self.problems = list(matching.mismatches(record, self.wanted))
-        kinds = {kind.removesuffix("w") for kind in (info.optimizer, spec.optimizer) if kind}
+        kinds = {optimizers.find(kind).formula for kind in (info.optimizer, spec.optimizer) if kind}
         if len(kinds) > 1:
             self.problems.append(f"the optimizer was {info.optimizer}, and is {spec.optimizer}")
         if not set(info.tensors.values()) <= set(range(len(info.groups))):
@@ -189,7 +190,9 @@ class _Load:
         steps = dict(zip(self.info.tensors, small.get(Count.STEPS, ()), strict=False))
         for index, p in enumerate(self.spec.parameters):
             moments = {
-                tensor_name(slot, p.name) for slot in self._moments(p.group) if slot != "vmax"
+                tensor_name(slot, p.name)
+                for slot in self._moments(p.group)
+                if not optimizers.find(self.spec.optimizer).slot(slot).may_restart
             }
             if p.name in steps and moments <= loaded:
                 self.state.arrays[Count.STEPS][index] = steps[p.name]

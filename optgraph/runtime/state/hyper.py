@@ -6,6 +6,7 @@ from typing import Any
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.base.signals import uninterrupted
+from optgraph.compiler import optimizers
 from optgraph.format import contract, values
 from optgraph.format.contract import Role
 from optgraph.format.spec import Spec
@@ -45,8 +46,9 @@ class Hyperparameters:
 
     def checked(self, key: str, value: Any, group: int | None) -> float:
         try:
-            is_users = self.spec.optimizer == "custom" and group is not None and key != "lr"
-            return values.number(value) if is_users else values.RANGES[key](value)
+            if group is None:
+                return values.RANGES[key](value)
+            return optimizers.find(self.spec.optimizer).range_of(key)(value)
         except ValueError as error:
             owner = "" if group is None else f" of the group {self.spec.groups[group].name!r}"
             raise OptgraphError(f"{key}{owner}: {error}") from None

@@ -10,7 +10,6 @@ import onnx.inliner
 from onnx import TensorProto, numpy_helper
 
 from optgraph.base.dtypes import Array
-from optgraph.format.contract import CUSTOM_SLOT
 from optgraph.format.spec import Rule
 
 
@@ -49,7 +48,7 @@ def run_custom(
     graph, evaluator = _evaluator(rule.graph)
     given: dict[str, Any] = {**numbers, "param": p.ravel(), "grad": g.ravel()}
     for (slot, value), rows in zip(slots.items(), rule.rows, strict=True):
-        given[slot.removeprefix(CUSTOM_SLOT)] = value.reshape(rows, -1) if rows else value.ravel()
+        given[slot] = value.reshape(rows, -1) if rows else value.ravel()
     feeds = {}
     for value in (value for value in graph.input if value.name in given):
         declared = value.type.tensor_type
@@ -60,6 +59,6 @@ def run_custom(
         )
     results = dict(zip(evaluator.output_names, evaluator.run(None, feeds), strict=True))
     for slot, value in slots.items():
-        slots[slot] = results["next_" + slot.removeprefix(CUSTOM_SLOT)].reshape(value.shape)
+        slots[slot] = results[f"next_{slot}"].reshape(value.shape)
     result: Array = results["next_param"].reshape(p.shape)
     return result

@@ -1,0 +1,171 @@
+"""What an optimizer's file says. Nothing else knows its settings, its state or its equations."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from optgraph.base.dtypes import Array
+from optgraph.base.errors import OptgraphError
+from optgraph.compiler.ir.symbolic import Symbol
+from optgraph.format import contract, values
+from optgraph.format.spec import Rule
+
+
+class SettingError(OptgraphError):
+    """Its arguments are a setting's key, and why the other settings rule its value out."""
+
+
+@dataclass(frozen=True)
+class Number:
+    """An input of the graph, so it can change while training. `betas` is beta1 and beta2."""
+
+    default: Any
+    allowed: values.Range
+    # Ordinary values, for tests and probes.
+    examples: tuple[Any, ...]
+
+    def read(self, value: Any) -> Any:
+        return values.pair(value) if isinstance(self.default, tuple) else self.allowed(value)
+
+
+@dataclass(frozen=True)
+class Switch:
+    """A choice that shapes the graph."""
+
+    # Its values, the default first, each with what `verify` says of a step that has it.
+    phrases: dict[Any, str]
+    reader: Callable[[Any], Any] | None = None
+
+    @property
+    def default(self) -> Any:
+        return next(iter(self.phrases))
+
+    def read(self, value: Any) -> Any:
+        if self.reader or isinstance(self.default, bool):
+            return (self.reader or values.flag)(value)
+        return values.choice(value, list(self.phrases))
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A tensor of state that starts as zeros. One named v or vmax must never be negative."""
+
+    torch_name: str
+    # A "square" has its root taken, and a "mean" is divided by that root.
+    holds: Literal["moment", "mean", "square"] = "moment"
+    # It exists only while this setting is not 0 or "off".
+    needs: str | None = None
+    # Whether it may start from zeros at a late step.
+    may_restart: bool = False
+
+
+LR = Number(1e-3, values.RANGES["lr"], (0.1, 0.01))
+WEIGHT_DECAY = Number(0, values.NOT_NEGATIVE, (0.1,))
+MAXIMIZE = Switch({False: "the loss is minimised", True: "the loss is maximised"})
+
+
+class Optimizer:
+    kind: ClassVar[str]
+    # `Rule.kind`. A subclass that only changes defaults inherits it, and shares its records.
+    formula: ClassVar[str]
+    settings: ClassVar[dict[str, Number | Switch]]
+    slots: ClassVar[dict[str, Slot]] = {}
+    # Each library's defaults, where they are not those of `settings`.
+    conventions: ClassVar[dict[str, dict[str, Any]]] = {"torch": {}}
+
+    # Its class in `optgraph.torch`. For one that `torch.optim` has too, torch's order of arguments.
+    torch_name: ClassVar[str] = ""
+    torch_arguments: ClassVar[str] = ""
+    # Of a parameter group, where they are not settings' defaults. One that is no argument is fixed.
+    torch_defaults: ClassVar[dict[str, Any]] = {}
+    # Where torch allows more than a manifest does.
+    torch_ranges: ClassVar[dict[str, Callable[[Any], float]]] = {}
+
+    # From the rule and, by name, the parameter `p`, the gradient `g`, the step number `t` and each
+    # slot and number that the group has, to the next `p` and the next value of each slot.
+    update: Callable[..., dict[str, Symbol]]
+    # The same in float64 NumPy, with no code in common: from the rule, `p`, `g`, the slots, and the
+    # numbers with "step" among them, to the next `p`. It replaces each slot by its next value.
+    reference: Callable[[Rule, Array, Array, dict[str, Array], dict[str, float]], Array]
+
+    def settle(self, settings: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """Refuse settings that conflict, and leave out numbers that the rule will not read."""
+        return settings
+
+    def read(self, key: str, value: Any) -> Any:
+        """A manifest's value of a setting. Raises `ValueError`."""
+        if key != "convention":
+            return self.settings[key].read(value)
+        if len(self.conventions) == 1 and str(value).strip().lower() != "torch":
+            raise ValueError(f"{self.kind} has only the torch convention")
+        return values.choice(value, list(self.conventions))
+
+    def defaults(self, convention: str = "torch") -> dict[str, Any]:
+        return {key: x.default for key, x in self.settings.items()} | self.conventions[convention]
+
+    def resolve(self, given: Mapping[str, Any]) -> tuple[Rule, dict[str, float]]:
+        """A group's rule and its numbers."""
+        own = {key: x for key, x in given.items() if key != "convention"}
+        settings = self.settle(self.defaults(given.get("convention", "torch")) | own, given)
+        slots = tuple(
+            contract.slot_name(name)
+            for name, slot in self.slots.items()
+            if not slot.needs or settings.get(slot.needs, 0) not in (0, "off")
+        )
+        switches, numbers = dict[str, Any](), dict[str, float]()
+        for key, value in settings.items():
+            if not isinstance(self.settings.get(key), Number):
+                switches[key] = value
+            elif isinstance(value, tuple):
+                numbers |= {f"{key[:-1]}{n}": float(x) for n, x in enumerate(value, 1)}
+            else:
+                numbers[key] = float(value)
+        return Rule(self.formula, slots, switches), numbers
+
+    def slot(self, name: str) -> Slot:
+        """By its name in the graph or in a rule. A user's rule has none but plain ones."""
+        word = name.removeprefix(contract.CUSTOM_SLOT)
+        return self.slots.get(word) or Slot(word)
+
+    def range_of(self, key: str) -> Callable[[Any], float]:
+        """The check of a number, by its name in the graph."""
+        setting = self.settings.get(key) or self.settings.get(f"{key[:-1]}s")
+        return setting.allowed if isinstance(setting, Number) else values.number
+
+    def choices(self) -> dict[str, list[Any]]:
+        """The settings that shape the graph, and a value for each form."""
+        needed = {slot.needs for slot in self.slots.values()}
+        return {
+            key: list(x.phrases) if isinstance(x, Switch) else [0, x.examples[0]]
+            for key, x in self.settings.items()
+            if isinstance(x, Switch) or key in needed
+        }
+
+    def variants(self) -> Iterator[tuple[Rule, dict[str, float]]]:
+        choices = self.choices()
+        for chosen in itertools.product(*choices.values()):
+            try:
+                yield self.resolve(dict(zip(choices, chosen, strict=True)))
+            except SettingError:
+                continue
+
+    def describe(self, rule: Mapping[str, Any]) -> list[str]:
+        """Its flags that are not as usual, and then its other switches."""
+        usual = {key: x.default for key, x in self.settings.items() if isinstance(x, Switch)}
+        flags = [key for key, x in usual.items() if isinstance(x, bool) and rule[key] != x]
+        words = [key for key, x in usual.items() if isinstance(x, str) and rule[key] != "off"]
+        return [key if rule[key] else f"no {key}" for key in flags] + [
+            f"{x} {rule[x]}" for x in words
+        ]
+
+    def from_torch(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        """A parameter group's choices. Its true numbers are sent with each step."""
+        chosen = {key: group.get(key, self.settings[key].default) for key in self.choices()}
+        for key, value in chosen.items():
+            if isinstance(setting := self.settings[key], Number):
+                chosen[key] = setting.examples[0] if value else 0
+        return chosen
+
+    def to_torch(self, rule: Rule) -> dict[str, Any]:
+        return {key: rule[key] for key, x in self.settings.items() if isinstance(x, Switch)}
