@@ -1,13 +1,11 @@
 """For your own tests."""
 
-from optgraph.verify import steps as _verification
+from optgraph.verify.steps import Step, compare_steps
 
 __all__ = ["assert_equivalent"]
 
 
-def assert_equivalent(
-    a: _verification.Step, b: _verification.Step, *, require_proof: bool = False
-) -> None:
+def assert_equivalent(a: Step, b: Step, *, require_proof: bool = False) -> None:
     """Fail, with the cause and a counterexample, unless two steps mean the same.
 
     Each is a manifest (a path or a dict), a compiled folder, an `.onnx` file, a `Program`, an
@@ -18,6 +16,6 @@ def assert_equivalent(
         require_proof: Also fail if the steps merely agree on every case that was tried.
     """
     __tracebackhide__ = True
-    result = _verification.compare_steps(a, b)
+    result = compare_steps(a, b)
     if result.verdict == "differs" or (require_proof and result.verdict != "proved"):
         raise AssertionError(str(result))

@@ -2,7 +2,11 @@
 
 import difflib
 import itertools
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+Value = TypeVar("Value")
 
 
 class OptgraphError(Exception):
@@ -11,6 +15,18 @@ class OptgraphError(Exception):
 
 class OptgraphWarning(UserWarning):
     """Something that is allowed but probably not what was meant."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, OptgraphWarning, stacklevel=2)
+
+
+def checked(what: str, value: Any, read: Callable[[Any], Value]) -> Value:
+    """An argument, through one of the readers in `format.values`, which raise `ValueError`."""
+    try:
+        return read(value)
+    except ValueError as error:
+        raise OptgraphError(f"{what}: {error}") from None
 
 
 def suggestion(word: object, valid: Iterable[str]) -> str:

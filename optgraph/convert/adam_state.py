@@ -1,6 +1,5 @@
 """Adam's state as other libraries keep it, and as a record."""
 
-import warnings
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
-from optgraph.base.errors import OptgraphError, OptgraphWarning, listing, suggestion
+from optgraph.base.errors import OptgraphError, listing, suggestion, warn
 from optgraph.format import contract
 from optgraph.format.contract import Count, tensor_name
 from optgraph.format.spec import Group, Parameter, Spec
@@ -57,10 +56,6 @@ class AdamState:
         """The masters or the averages, by name."""
         own = {name: x.copies[slot] for name, x in self.tensors.items() if slot in x.copies}
         return own | (self.buffer_averages if slot == "ema" else {})
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, OptgraphWarning, stacklevel=2)
 
 
 def fit_to_manifest(state: AdamState, spec: Spec, source: Path) -> AdamState:

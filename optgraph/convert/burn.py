@@ -2,7 +2,6 @@
 
 import gzip
 import struct
-import warnings
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +13,7 @@ import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
-from optgraph.base.errors import OptgraphError, OptgraphWarning, listing
+from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.convert.adam_state import AdamState, Moments
 from optgraph.format import values
 from optgraph.format.spec import DEFAULT_GROUP, Group
@@ -130,11 +129,9 @@ def _state(path: Path, tensors: dict[str, Moments]) -> AdamState:
     if not tensors:
         raise OptgraphError(f"{path}: holds no optimizer state")
     if any(moments.slots["v"].dtype == np.float16 for moments in tensors.values()):
-        warnings.warn(
+        warn(
             f"{path}: its moments are float16, in which a v below 3e-8 has become 0; "
-            "the first steps may be too large",
-            OptgraphWarning,
-            stacklevel=1,
+            "the first steps may be too large"
         )
     # burn keeps its hyperparameters in the program, not in the file.
     named = {values.name(name): moments for name, moments in tensors.items()}

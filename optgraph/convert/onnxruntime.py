@@ -1,13 +1,12 @@
 """Records to and from the checkpoints of onnxruntime-training."""
 
-import warnings
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.base.errors import OptgraphError, OptgraphWarning, listing
+from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.convert.adam_state import AdamState, Moments
 from optgraph.embed.checkpoint import Checkpoint, StockState
 from optgraph.embed.state import (
@@ -109,7 +108,7 @@ def _stock(record: Record, arrays: dict[str, Array], template: Checkpoint) -> St
     if absent := [name for name in template.trainable if tensor_name("m", name) not in arrays]:
         raise OptgraphError(f"{record.label}: has no moments for {listing(absent)}")
     if "ema" in slots:
-        warnings.warn("the stock optimizer has no place for the EMA", OptgraphWarning, stacklevel=1)
+        warn("the stock optimizer has no place for the EMA")
     moments = {
         name: {
             key: arrays[tensor_name(slot, name)].astype(np.float32) for slot, key in MOMENTS.items()

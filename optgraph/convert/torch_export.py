@@ -8,9 +8,9 @@ import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
-from optgraph.base.errors import OptgraphError, listing
+from optgraph.base.errors import OptgraphError, listing, warn
+from optgraph.compiler.graph.schedule import factor_after
 from optgraph.compiler.optimizers.adam import Adam
-from optgraph.convert.adam_state import warn
 from optgraph.convert.torch_state import ADAM_KEYS, AVERAGED, COPIES, COUNTERS, SHARED
 from optgraph.format import contract
 from optgraph.format.contract import Count, slot_of
@@ -18,7 +18,6 @@ from optgraph.format.spec import DEFAULT_GROUP, Group, Spec
 from optgraph.manifest.torch_names import match_names
 from optgraph.runtime.records.info import Info
 from optgraph.runtime.records.record import Record, read_arrays, require_kind
-from optgraph.verify.reference import schedule_factor
 
 _KEYS = ADAM_KEYS | {slot: slot for slot in COPIES}
 
@@ -42,9 +41,9 @@ def to_state_dict(record: Record, spec: Spec | None) -> dict[str, Any]:
         warn(f"torch's optimizer file has no place for: {', '.join(left)}")
 
     changes = {(change.group, change.key): change.value for change in info.changes}
-    shared = {key: np.array(changes.get((None, key), x)) for key, x in info.hyper.items()}
+    shared = {key: changes.get((None, key), x) for key, x in info.hyper.items()}
     done = int(arrays[Count.APPLIED])
-    factor = schedule_factor(info.schedule, done, shared)
+    factor = factor_after(info.schedule, done, shared)
     steps = dict(zip(info.tensors, arrays[Count.STEPS].tolist(), strict=True))
     state: dict[int, dict[str, Any]] = {}
     groups: list[dict[str, Any]] = []
@@ -53,7 +52,7 @@ def to_state_dict(record: Record, spec: Spec | None) -> dict[str, Any]:
         names = {next(numbers): name for name in order if info.tensors[name] == index}
         hyper = {key: changes.get((group.name, key), x) for key, x in group.hyper.items()}
         if group.name == DEFAULT_GROUP and info.lr is not None and done:
-            planned = hyper["lr"] * schedule_factor(info.schedule, done - 1, shared)
+            planned = hyper["lr"] * factor_after(info.schedule, done - 1, shared)
             if not math.isclose(info.lr, planned, rel_tol=1e-6):
                 warn(
                     f"the last step had the rate {info.lr:g}, but the file has the settings' rates"
@@ -76,7 +75,7 @@ def to_state_dict(record: Record, spec: Spec | None) -> dict[str, Any]:
 
 
 def _shared_state(
-    info: Info, arrays: dict[str, Array], hyper: dict[str, Array], state: dict[int, dict[str, Any]]
+    info: Info, arrays: dict[str, Array], hyper: dict[str, float], state: dict[int, dict[str, Any]]
 ) -> dict[str, Any]:
     """What optgraph's own optimizers keep for no parameter. torch's pass it through."""
     in_state = {id(own["ema"]) for own in state.values() if "ema" in own}

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from optgraph.base.errors import OptgraphError
-from optgraph.convert.adam_state import Moments, warn
+from optgraph.base.errors import OptgraphError, warn
+from optgraph.convert.adam_state import Moments
 from optgraph.format.spec import Parameter, Spec
 from optgraph.manifest.torch_names import match_names, uncompiled, unwrapped
 

@@ -10,15 +10,15 @@ import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
-from optgraph.base.errors import OptgraphError, brief, listing
+from optgraph.base.errors import OptgraphError, brief, listing, warn
+from optgraph.compiler.graph.schedule import factor_after
 from optgraph.compiler.optimizers.adam import Adam
 from optgraph.convert import torch_naming
-from optgraph.convert.adam_state import AdamState, Moments, warn
+from optgraph.convert.adam_state import AdamState, Moments
 from optgraph.convert.unpickling import Unread
 from optgraph.format import values
 from optgraph.format.contract import Count, is_tensor, owner_of, slot_of, tensor_name
 from optgraph.format.spec import Group, Spec
-from optgraph.verify.reference import schedule_factor
 
 # What optgraph's own optimizers add: to a parameter's state, to the first group, and in that.
 ADAM_KEYS = {name: slot.torch_name for name, slot in Adam.slots.items()}
@@ -203,8 +203,7 @@ def _warn_of_others(keys: set[Any], source: Path) -> None:
 
 
 def _warn_of_scheduler(entries: Any, steps: int, spec: Spec | None, source: Path) -> None:
-    hyper = {key: np.array(value) for key, value in spec.hyper.items()} if spec else {}
-    factor = schedule_factor(spec.schedule if spec else None, steps, hyper)
+    factor = factor_after(spec.schedule, steps, spec.hyper) if spec else 1
     for entry in entries:
         now, first = _number(entry, "lr"), _first_rate(entry)
         if "initial_lr" in entry and not math.isclose(now, first * factor, rel_tol=1e-6):

@@ -1,7 +1,6 @@
 """`optgraph embed`: from a manifest and onnxruntime-training's artifacts to new artifacts."""
 
 import functools
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import onnx
 
 from optgraph.api.loading import compile_spec
-from optgraph.base.errors import OptgraphError, OptgraphWarning, listing
+from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.base.files import make_folder, read_graph, writing
 from optgraph.embed import native, portable, stock, wiring
 from optgraph.embed.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
@@ -92,11 +91,9 @@ def _stock_files(spec: Spec, checkpoint: Checkpoint) -> dict[str, _File]:
             f"the stock optimizer cannot freeze {listing(frozen)}, which have gradients"
         )
     if (lr := spec.groups[spec.parameters[0].group].hyper["lr"]) != stock.STARTING_RATE:
-        warnings.warn(
+        warn(
             f"the stock optimizer starts at a rate of {stock.STARTING_RATE} whatever its "
-            f"files say, so the host must call set_learning_rate({lr})",
-            OptgraphWarning,
-            stacklevel=1,
+            f"files say, so the host must call set_learning_rate({lr})"
         )
     return {OPTIMIZER: stock.stock_model(spec), CHECKPOINT: checkpoint}
 

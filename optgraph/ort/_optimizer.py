@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from optgraph.api.loading import compile_spec
-from optgraph.base.errors import OptgraphError, brief
+from optgraph.base.errors import OptgraphError, brief, checked
+from optgraph.compiler.graph.schedule import factor_after
 from optgraph.embed.state import FIXED_RATE, PREFIX
 from optgraph.format import values
 from optgraph.manifest.host import host_tensors
@@ -14,7 +15,6 @@ from optgraph.manifest.resolve import ManifestSource, read_manifest
 from optgraph.ort._training import CheckpointState
 from optgraph.runtime.report import StepReport
 from optgraph.runtime.state.train_state import TrainState, bound_state
-from optgraph.verify.reference import schedule_factor
 
 
 class Optimizer:
@@ -60,10 +60,7 @@ class Optimizer:
         loss: float | None = None,
     ) -> StepReport:
         """One step on the module's gradients, which are the sum over this many `batches`."""
-        try:
-            count = int(values.POSITIVE_COUNT(batches))
-        except ValueError as error:
-            raise OptgraphError(f"batches: {error}") from None
+        count = int(checked("batches", batches, values.POSITIVE_COUNT))
         # Each new Module brings new gradient buffers.
         grads = {name: parameter.grad for name, parameter in self._trained.items()}
         if any(grad is None for grad in grads.values()):
@@ -81,8 +78,8 @@ class Optimizer:
         """The rate that the group `default` will have in the next step."""
         if (rate := self._fixed_rate()) is not None:
             return rate
-        state, hyper = self._state, {key: np.array(x) for key, x in self._state.hyper.items()}
-        factor = schedule_factor(self._spec.schedule, state.step_count, hyper)
+        state = self._state
+        factor = factor_after(self._spec.schedule, state.step_count, state.hyper)
         return float(state.groups["default"].lr * factor)
 
     def set_learning_rate(self, learning_rate: float | None) -> None:

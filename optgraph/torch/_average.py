@@ -17,8 +17,8 @@ from optgraph.runtime.arrays.views import as_array, float_views, is_integer, mar
 from optgraph.runtime.averages import ema_files
 from optgraph.runtime.averages.swap import assign
 from optgraph.torch import _export, _numbers
-from optgraph.torch._describing import Description
 from optgraph.torch._fsdp import reshard
+from optgraph.torch._grouped import Grouped, Internals, internals_of
 from optgraph.torch._tensors import is_sharded, local, require_memory
 
 
@@ -30,64 +30,60 @@ class Average:
 
     __slots__ = ("_optimizer",)
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: Grouped) -> None:
         self._optimizer = optimizer
 
     @property
     def decay(self) -> float:
-        optimizer = self._optimizer
-        return float(optimizer._shared.get("ema_decay", optimizer._overall_spec.hyper["ema_decay"]))
+        return float(self._own.shared.get("ema_decay", self._own.spec.hyper["ema_decay"]))
 
     @decay.setter
     def decay(self, value: float) -> None:
-        spec, decay = (
-            self._optimizer._overall_spec,
-            _numbers.checked("ema_decay", value, values.FRACTION),
-        )
+        spec, decay = self._own.spec, _numbers.checked("ema_decay", value, values.FRACTION)
         if problem := values.conflict(spec.hyper | {"ema_decay": decay}, spec.ema):
             raise OptgraphError(problem)
-        self._optimizer._shared["ema_decay"] = decay
+        self._own.shared["ema_decay"] = decay
 
     def include_buffers(self, model: torch.nn.Module) -> None:
         """Average the floating-point buffers of its `state_dict` too."""
         _export.require_module(model)
-        optimizer, persistent = self._optimizer, model.state_dict(keep_vars=True)
-        optimizer._ema_swap.refuse("include buffers")
-        kept, known = set(map(id, persistent.values())), optimizer._buffers
+        own, persistent = self._own, model.state_dict(keep_vars=True)
+        own.swap.refuse("include buffers")
+        kept, known = set(map(id, persistent.values())), own.buffers
         for name, buffer in model.named_buffers():
             path, _, key = name.rpartition(".")
             home = model.get_submodule(path), key
             if buffer.is_floating_point() and id(buffer) in kept and home not in known.values():
                 # Two models' buffers may have one name.
                 known[f"{name} ({len(known)})" if name in known else name] = home
-        if set(map(id, optimizer._parameters())) <= set(map(id, model.parameters())):
-            optimizer._settings.setdefault("model", _export.unwrap(model))
+        if set(map(id, own.parameters())) <= set(map(id, model.parameters())):
+            own.settings.setdefault("model", _export.unwrap(model))
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Inside the block the model holds the average. Afterwards it is exactly as it was."""
-        optimizer, names = self._optimizer, dict[int, str]()
+        own, names = self._own, dict[int, str]()
 
         def averaged() -> dict[str, Any]:
-            description = self._described()
-            names.update({id(tensor): name for name, tensor in description.tensors.items()})
-            return self._averages(description)
+            current = CurrentAverages(self._optimizer)
+            names.update({id(tensor): name for name, tensor in current.tensors.items()})
+            return current.values()
 
         def model() -> dict[str, Any]:
             # A parameter keeps its identity, and a buffer its place.
-            whole = optimizer._settings.get("model", torch.nn.Module())
-            buffers = optimizer._averaged_buffers()
+            whole = own.settings.get("model", torch.nn.Module())
+            buffers = own.averaged_buffers()
             included = set(map(id, buffers.values()))
             found = {
                 f"{n} of the model": x for n, x in whole.named_buffers() if id(x) not in included
             }
-            for parameter in (*optimizer._parameters(), *whole.parameters()):
+            for parameter in (*own.parameters(), *whole.parameters()):
                 found[names.get(id(parameter)) or f"at {id(parameter)}"] = parameter
             return {name: x for name, x in buffers.items() if x is not None} | found
 
-        parameters = optimizer._parameters()
+        parameters = own.parameters()
         reshard(parameters)
-        with optimizer._ema_swap.applied(optimizer._step_lock, averaged, model):
+        with own.swap.applied(own.lock, averaged, model):
             try:
                 yield
             finally:
@@ -95,27 +91,27 @@ class Average:
 
     def get_params(self) -> dict[str, Any]:
         """Copies of the averages, sharded as their parameters are."""
-        with self._optimizer._step_lock:
-            found = self._averages(self._described())
+        with self._own.lock:
+            found = CurrentAverages(self._optimizer).values()
             return {name: average.detach().clone() for name, average in found.items()}
 
     def copy_to(self, params: Mapping[str, Any]) -> None:
         """Write the average into these tensors, such as another model's `named_parameters`."""
         params = dict(params)
-        with self._optimizer._step_lock:
-            self._optimizer._ema_swap.refuse("copy the average")
-            targets, sources = self._paired(self._described(), params, writable=True)
+        with self._own.lock:
+            self._own.swap.refuse("copy the average")
+            targets, sources = CurrentAverages(self._optimizer).paired(params, writable=True)
             assign(targets, sources)
             mark_written(params.values())
         reshard(params.values())
 
     def copy_from(self, params: Mapping[str, Any]) -> None:
         """Set the average. This counts as its first update if there has been none."""
-        with self._optimizer._step_lock:
-            self._optimizer._ema_swap.refuse("set the average")
-            description, shared = self._described(), self._optimizer._shared
-            sources = self._paired(description, dict(params), writable=False)[0]
-            slots = {n: as_array(local(x), repr(n)) for n, x in self._slots(description).items()}
+        with self._own.lock:
+            self._own.swap.refuse("set the average")
+            current, shared = CurrentAverages(self._optimizer), self._own.shared
+            sources = current.paired(dict(params), writable=False)[0]
+            slots = {n: as_array(local(x), repr(n)) for n, x in current.slots().items()}
             with uninterrupted():
                 assign(slots, sources)
                 shared[Count.EMA].clamp_(min=1)
@@ -132,78 +128,78 @@ class Average:
         With `model`, the file is that model's whole `state_dict`, or a PEFT model's adapter.
         Without, it has the parameters that the optimizer knows by name, and their model's buffers.
         """
-        optimizer = self._optimizer
-        with optimizer._step_lock:
-            if any(map(is_sharded, parameters := optimizer._parameters())):
+        with self._own.lock:
+            own = self._own
+            if any(map(is_sharded, parameters := own.parameters())):
                 raise OptgraphError(
                     "the model is sharded; save its state inside ema.applied() instead"
                 )
-            description = self._described()
-            tensors = description.tensors
-            by_id = {id(tensors[name]): x for name, x in self._averages(description).items()}
+            current = CurrentAverages(self._optimizer)
+            by_id = {id(current.tensors[name]): x for name, x in current.values().items()}
             if model is None:
-                has_names = all(x.get("param_names") for x in optimizer.param_groups if x["params"])
-                named = (
-                    dict(zip(optimizer._parameter_names(), parameters, strict=True))
-                    if has_names
-                    else {}
-                )
-                known = tensors | self._running(description)
-                weights = _export.of_optimizer(
-                    known, named, by_id, optimizer._settings.get("model")
-                )
+                has_names = all(x.get("param_names") for x in own.groups if x["params"])
+                pairs = zip(own.parameter_names(), parameters, strict=True)
+                named = dict(pairs) if has_names else {}
+                known = current.tensors | current.running()
+                weights = _export.of_optimizer(known, named, by_id, own.settings.get("model"))
             else:
                 weights = _export.of_model(model, by_id, self.applied)
             ema_files.export_weights(path, _export.as_arrays(weights), dtype)
 
-    def _beside_weights(self) -> dict[int, tuple[Any, Any]]:
-        """By each tensor's `id`: its own values, even inside `applied()`, and its average."""
-        description, originals = self._described(), self._optimizer._ema_swap.originals
-        tensors = description.tensors
-        return {
-            id(tensors[name]): (originals.get(name, tensors[name]).detach(), average.detach())
-            for name, average in self._averages(description).items()
-        }
+    @property
+    def _own(self) -> Internals:
+        return internals_of(self._optimizer)
 
-    def _described(self) -> Description:
-        description: Description | None = self._optimizer._completed()
+
+class CurrentAverages:
+    """An optimizer's averages beside its tensors, as they are now. Never kept."""
+
+    def __init__(self, optimizer: Grouped) -> None:
+        self._own = internals_of(optimizer)
+        description = self._own.completed()
         if description is None:
             raise OptgraphError("the optimizer has no parameter with values yet")
-        return description
+        self._description = description
+        self.spec, self.tensors = description.spec, description.tensors
 
-    def _slots(self, description: Description) -> dict[str, Any]:
-        states, shared, tensors = (
-            self._optimizer._states,
-            self._optimizer._shared,
-            description.tensors,
-        )
-        slots = {p.name: states.get(tensors[p.name], {}).get("ema") for p in description.trained}
-        slots |= {name: shared.get(tensor_name("ema", name)) for name in description.buffers}
+    def slots(self) -> dict[str, Any]:
+        states, shared, tensors = self._own.states, self._own.shared, self.tensors
+        trained, buffers = self._description.trained, self._description.buffers
+        slots = {p.name: states.get(tensors[p.name], {}).get("ema") for p in trained}
+        slots |= {name: shared.get(tensor_name("ema", name)) for name in buffers}
         # One that joined inside `applied()` has none yet.
         return {
             name: tensors[name] if slots[name] is None else slots[name]
-            for name in (p.name for p in description.spec.parameters)
+            for name in (p.name for p in self.spec.parameters)
         }
 
-    def _averages(self, description: Description) -> dict[str, Any]:
-        if not self._optimizer._shared.get(Count.EMA):
-            return {p.name: description.tensors[p.name] for p in description.spec.parameters}
-        slots = self._slots(description)
+    def values(self) -> dict[str, Any]:
+        """The slots, or the weights until the first update."""
+        if not self._own.shared.get(Count.EMA):
+            return {p.name: self.tensors[p.name] for p in self.spec.parameters}
+        slots = self.slots()
         for name, average in slots.items():
             require_memory(average, f"the average of {name!r}")
         return slots
 
-    def _running(self, description: Description) -> dict[str, Any]:
+    def running(self) -> dict[str, Any]:
         """The running states that only the optimizer keeps."""
-        names = (r.name for r in description.spec.running if r.name not in description.tensors)
-        return {name: self._optimizer._shared[Role.RUNNING.of(name)] for name in names}
+        names = (r.name for r in self.spec.running if r.name not in self.tensors)
+        return {name: self._own.shared[Role.RUNNING.of(name)] for name in names}
 
-    def _paired(
-        self, description: Description, params: dict[str, Any], writable: bool
+    def beside_weights(self) -> dict[int, tuple[Any, Any]]:
+        """By each tensor's `id`: its own values, even inside `applied()`, and its average."""
+        tensors, originals = self.tensors, self._own.swap.originals
+        return {
+            id(tensors[name]): (originals.get(name, tensors[name]).detach(), average.detach())
+            for name, average in self.values().items()
+        }
+
+    def paired(
+        self, params: dict[str, Any], writable: bool
     ) -> tuple[dict[str, Array], dict[str, Array]]:
         """Checked views of a user's tensors and of ours, both by our names."""
-        spec = description.spec
-        ours = description.tensors | self._running(description) | self._averages(description)
+        spec, ours = self.spec, self.tensors | self.running() | self.values()
         ours |= {name: ours[owner] for name, owner in spec.ties.items() if owner in ours}
         given = {
             n: local(x) for n, x in params.items() if not is_integer(x) and n not in spec.excluded

@@ -32,7 +32,6 @@ _TWO_SCHEDULES = (
 
 
 class Base(Saving):
-    _step_supports_amp_scaling = _hosts.TakesScale()
     _report: StepReport | None
 
     def __init__(self, params: Any, defaults: dict[str, Any], settings: dict[str, Any]) -> None:
@@ -105,6 +104,15 @@ class Base(Saving):
         # To torch.compile it is one opaque call.
         opaque: Callable[..., Any] = torch.compiler.disable(either)
         return opaque
+
+    def _takes_scale(self, is_direct: bool) -> bool:
+        # GradScaler refuses to unscale float16 gradients itself.
+        if is_direct or any(p.dtype == torch.float16 for p in self._parameters()):
+            return True
+        self._report = _hosts.REJECTED  # unless `step` is called
+        return False
+
+    _step_supports_amp_scaling = _hosts.TakesScale(_takes_scale)
 
     def _start(self) -> None:
         super()._start()

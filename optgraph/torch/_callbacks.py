@@ -8,13 +8,14 @@ import torch
 import xxhash
 from torch.utils.weak import WeakIdKeyDictionary
 
-from optgraph.base.errors import OptgraphError, listing
+from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.base.signals import uninterrupted
 from optgraph.manifest.torch_names import match_names
+from optgraph.torch._average import CurrentAverages
 from optgraph.torch._base import Base
 from optgraph.torch._drop_in import NO_LIMIT
 from optgraph.torch._fsdp import reshard
-from optgraph.torch._state import warn
+from optgraph.torch._grouped import internals_of
 from optgraph.torch._swap import write
 from optgraph.torch._tensors import local
 
@@ -49,7 +50,7 @@ def trained_weights(model: Any, optimizers: Iterable[Any]) -> dict[str, Any]:
 
 def leave_average(model: Any, optimizers: Iterable[Any]) -> None:
     """Training has ended. From here on, whatever is done with the model is done with its EMA."""
-    reshard(p for optimizer in averaging(optimizers) for p in optimizer._parameters())
+    reshard(p for optimizer in averaging(optimizers) for p in internals_of(optimizer).parameters())
     pairs, tensors = _pairs(model, optimizers), _tensors(model)
     trained = {name: local(own).to("cpu", copy=True) for name, (own, _) in pairs.items()}
     with uninterrupted():
@@ -83,7 +84,7 @@ def _tensors(model: Any) -> dict[str, Any]:
 def _pairs(model: Any, optimizers: Iterable[Any]) -> dict[str, tuple[Any, Any]]:
     pairs: dict[int, tuple[Any, Any]] = {}
     for optimizer in averaging(optimizers):
-        pairs |= optimizer.ema._beside_weights()
+        pairs |= CurrentAverages(optimizer).beside_weights()
     return {name: pairs[id(x)] for name, x in _tensors(model).items() if id(x) in pairs}
 
 
@@ -104,11 +105,15 @@ def unwrapped(wrapper: Any, key: str = "optimizer") -> Any:
 
 def takes_over_clip(optimizer: Base, setting: str, limit: float, default: float | None) -> bool:
     """Whether the optimizer clips. Warns if that overrides a limit which the user has chosen."""
-    hyper = optimizer._overall_spec.hyper
+    hyper = internals_of(optimizer).spec.hyper
     own = hyper.get("clip_norm", hyper.get("clip_value", NO_LIMIT))
     if own != NO_LIMIT and limit and limit not in (own, default):
         warn(f"{setting}={limit:g} is ignored, since the optimizer clips to {own:g} itself")
     return own != NO_LIMIT
+
+
+def has_schedule(optimizer: Base) -> bool:
+    return bool(internals_of(optimizer).spec.schedule)
 
 
 def undo_scheduler(optimizer: Base) -> None:

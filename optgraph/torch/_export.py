@@ -11,10 +11,9 @@ from torch import nn
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
-from optgraph.base.errors import OptgraphError, brief, listing
+from optgraph.base.errors import OptgraphError, brief, listing, warn
 from optgraph.manifest.torch_names import uncompiled, unwrapped
 from optgraph.runtime.arrays.views import as_array
-from optgraph.torch._state import warn
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 

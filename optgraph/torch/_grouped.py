@@ -1,6 +1,8 @@
 """An optimizer's groups and state, kept in line with the model as it is now."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,6 +20,25 @@ from optgraph.torch._swap import Swap
 from optgraph.torch._tensors import needs_state
 
 _UNSUPPORTED = ("differentiable", "capturable")
+
+
+@dataclass(frozen=True)
+class Internals:
+    """What the average and the callbacks use of an optimizer. A load replaces its state."""
+
+    spec: Spec
+    lock: AbstractContextManager[Any]
+    swap: Swap
+    settings: dict[str, Any]
+    states: States
+    shared: dict[str, Any]
+    buffers: dict[str, tuple[Any, str]]
+    groups: list[dict[str, Any]]
+    parameters: Callable[[], list[Any]]
+    parameter_names: Callable[[], list[str]]
+    averaged_buffers: Callable[[], dict[str, Any]]
+    # Makes the state that is missing.
+    completed: Callable[[], Description | None]
 
 
 class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
@@ -78,6 +99,22 @@ class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
     def _overall_spec(self) -> Spec:
         """Has the settings that no group owns, such as the clip and the EMA."""
         raise NotImplementedError
+
+    def _internals(self) -> Internals:
+        return Internals(
+            self._overall_spec,
+            self._step_lock,
+            self._ema_swap,
+            self._settings,
+            self._states,
+            self._shared,
+            self._buffers,
+            self.param_groups,
+            self._parameters,
+            self._parameter_names,
+            self._averaged_buffers,
+            self._completed,
+        )
 
     def _describe(self) -> Description | None:
         raise NotImplementedError
@@ -154,3 +191,8 @@ class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
         keys = (*_UNSUPPORTED, *self._SWITCHES)
         groups = [[len(x["params"]), *map(bool, map(x.get, keys))] for x in self.param_groups]
         return [groups, *(x is None for x in members[sum(group[0] for group in groups) :])]
+
+
+def internals_of(optimizer: Grouped) -> Internals:
+    """For the rest of this package. A method would be public."""
+    return optimizer._internals()  # noqa: SLF001

@@ -2,11 +2,9 @@
 
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
-
-import torch
 
 from optgraph.runtime.report import StepReport
 from optgraph.runtime.state.bound import GRAD_SCALE
@@ -23,6 +21,10 @@ class TakesScale:
     scale to itself. All of these get the answer of torch's default optimizers.
     """
 
+    def __init__(self, decide: Callable[[Any, bool], bool]) -> None:
+        """`decide` is given the optimizer, and whether the scaler calls its step directly."""
+        self._decide = decide
+
     def __get__(self, optimizer: Any, owner: Any = None) -> bool:
         asker = sys._getframe(1)
         is_scaler = _module_of(asker) == "torch.amp.grad_scaler"
@@ -34,11 +36,7 @@ class TakesScale:
             and not optimizer._optimizer_step_pre_hooks
             and not sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
         )
-        # GradScaler refuses to unscale float16 gradients itself.
-        if is_direct or any(p.dtype == torch.float16 for p in optimizer._parameters()):
-            return True
-        optimizer._report = REJECTED  # unless `step` is called
-        return False
+        return self._decide(optimizer, is_direct)
 
 
 def forget_scale(optimizer: Any) -> None:

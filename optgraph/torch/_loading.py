@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from optgraph.base import dtypes
-from optgraph.base.errors import OptgraphError, listing
+from optgraph.base.errors import OptgraphError, checked, listing, warn
 from optgraph.format import values
 from optgraph.format.contract import Count
 from optgraph.manifest.torch_names import match_names
 from optgraph.torch._describing import Description
-from optgraph.torch._state import Slot, States, key_of, warn
+from optgraph.torch._state import Slot, States, key_of
 from optgraph.torch._tensors import is_sharded
 
 # In the first group of a state_dict: what belongs to no parameter. torch passes it through.
@@ -122,10 +122,8 @@ def shared_state(groups: Groups, live: Mapping[str, Any], states: States) -> dic
     shared = {key: live[key] for key in live.keys() & {"ema_decay"}}
     for group in groups:
         shared |= group.pop(SHARED, None) or {}
-    try:
-        shared |= {key: values.FRACTION(shared[key]) for key in shared.keys() & {"ema_decay"}}
-    except ValueError as error:
-        raise OptgraphError(f"the state's ema_decay: {error}") from None
+    if "ema_decay" in shared:
+        shared["ema_decay"] = checked("the state's ema_decay", shared["ema_decay"], values.FRACTION)
     # torch's optimizers advance only the parameters' own counters.
     steps = [state.get("step", 0) for state in states.values()]
     shared[Count.APPLIED] = max([int(shared.get(Count.APPLIED, 0)), *steps])

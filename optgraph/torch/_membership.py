@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from optgraph.torch._state import States, warn
+from optgraph.base.errors import warn
+from optgraph.torch._state import States
 from optgraph.torch._tensors import is_sharded
 
 

@@ -4,7 +4,6 @@ A parameter's state is in `state[parameter]`, as in torch. The rest is in one mo
 under the graph's names.
 """
 
-import warnings
 from collections.abc import Collection, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -12,7 +11,7 @@ from typing import Any, TypeAlias
 import torch
 
 from optgraph.base import dtypes
-from optgraph.base.errors import OptgraphError, OptgraphWarning, brief, listing
+from optgraph.base.errors import OptgraphError, brief, listing, warn
 from optgraph.compiler import optimizers
 from optgraph.format import contract
 from optgraph.format.contract import Count, Role, owner_of, role_of, slot_of
@@ -186,10 +185,6 @@ def drop_strays(description: Description, slots: Iterable[Slot], shared: dict[st
         )
     for key in strays:
         del shared[key]
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, OptgraphWarning, stacklevel=2)
 
 
 def _averages(shared: Mapping[str, Any]) -> bool:

@@ -5,10 +5,9 @@ import importlib
 import importlib.util
 from typing import Any
 
-from optgraph.base.errors import OptgraphError
+from optgraph.base.errors import OptgraphError, warn
 from optgraph.torch import _callbacks
-from optgraph.torch._callbacks import averaged, averaging
-from optgraph.torch._state import warn
+from optgraph.torch._callbacks import averaged, averaging, has_schedule
 from optgraph.torch._tensors import is_sharded
 
 __all__ = ["OptgraphCallback"]
@@ -55,7 +54,7 @@ class OptgraphCallback(*_BASES):  # type: ignore[misc]
             )
         for config in list(trainer.lr_scheduler_configs):
             optimizer = config.scheduler.optimizer
-            if optimizer in optimizers and optimizer._overall_spec.schedule:
+            if optimizer in optimizers and has_schedule(optimizer):
                 if not module.automatic_optimization:
                     raise OptgraphError(
                         "the manifest has a `schedule` and the module a scheduler; drop one of them"
@@ -79,7 +78,7 @@ class OptgraphCallback(*_BASES):  # type: ignore[misc]
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
         ours = _callbacks.ours_among(trainer.optimizers) if trainer.loggers else ()
-        for number, optimizer in enumerate(x for x in ours if x._overall_spec.schedule):
+        for number, optimizer in enumerate(x for x in ours if has_schedule(x)):
             if optimizer.report and optimizer.report.lr is not None:
                 module.log(f"lr-{number}" if number else "lr", optimizer.report.lr)
 

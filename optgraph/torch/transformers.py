@@ -8,11 +8,10 @@ from typing import Any
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback
 
-from optgraph.base.errors import OptgraphError, brief
+from optgraph.base.errors import OptgraphError, brief, warn
 from optgraph.torch import _callbacks
 from optgraph.torch._base import Base
-from optgraph.torch._callbacks import averaged, averaging, unwrapped
-from optgraph.torch._state import warn
+from optgraph.torch._callbacks import averaged, averaging, has_schedule, unwrapped
 
 __all__ = ["OptgraphCallback"]
 
@@ -48,7 +47,7 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
                 "under FSDP, load_best_model_at_end cannot load an average; turn it off, and open "
                 f"the folder {_AVERAGE} of trainer.state.best_model_checkpoint afterwards"
             )
-        if optimizer._overall_spec.schedule:
+        if has_schedule(optimizer):
             self._hold_still(unwrapped(given["lr_scheduler"], "scheduler"), args)
             _callbacks.undo_scheduler(optimizer)
         limit = args.max_grad_norm
@@ -60,7 +59,7 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         (optimizer,) = self._optimizers
         scheduler, report = unwrapped(given["lr_scheduler"], "scheduler"), optimizer.report
-        if optimizer._overall_spec.schedule and report and report.lr is not None:
+        if has_schedule(optimizer) and report and report.lr is not None:
             # What the trainer logs.
             scheduler._last_lr = [report.lr] * len(optimizer.param_groups)
 

@@ -72,7 +72,7 @@ class Interface:
 
     def rename_groups_after(self, other: "Interface") -> None:
         """A group is known by its members, whatever its name."""
-        mine, theirs = self._members(), other._members()
+        mine, theirs = self.members(), other.members()
         names = {members: name for name, members in theirs.items() if members}
         renamed = [names.get(mine[name], name) for name in self.groups]
         if len(set(renamed)) == len(renamed):
@@ -100,7 +100,7 @@ class Interface:
             for entry, value in zip(self.keys(name), array.flat, strict=True)
         }
 
-    def _members(self) -> dict[str, frozenset[str]]:
+    def members(self) -> dict[str, frozenset[str]]:
         members: dict[str, set[str]] = {name: set() for name in self.groups}
         for tensor, group in self.group_of().items():
             members[group].add(tensor)

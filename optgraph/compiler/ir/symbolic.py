@@ -59,16 +59,16 @@ class Symbol:
         return _binary("Mul", other, self)
 
     def __truediv__(self, other: Operand) -> Symbol:
-        return _binary("Div", self._floating(), other)
+        return _binary("Div", floating(self), other)
 
     def __rtruediv__(self, other: float) -> Symbol:
-        return _binary("Div", other, self._floating())
+        return _binary("Div", other, floating(self))
 
     def __pow__(self, other: Operand) -> Symbol:
-        return _binary("Pow", self._floating(), other)
+        return _binary("Pow", floating(self), other)
 
     def __rpow__(self, other: float) -> Symbol:
-        return _binary("Pow", other, self._floating())
+        return _binary("Pow", other, floating(self))
 
     def __neg__(self) -> Symbol:
         return apply("Neg", _number(self))
@@ -134,8 +134,9 @@ class Symbol:
         """A constant in the same graph, by default of the same type."""
         return constant(self.graph, value, dtype or self.dtype)
 
-    def _floating(self) -> Symbol:
-        return self if self.dtype in dtypes.FLOATS else self.astype("float64")
+
+def floating(x: Symbol) -> Symbol:
+    return x if x.dtype in dtypes.FLOATS else x.astype("float64")
 
 
 def constant(graph: ir.Graph, value: Any, dtype: str) -> Symbol:
@@ -207,7 +208,7 @@ def _binary(op: str, a: Operand, b: Operand, dtype: str | None = None) -> Symbol
 def _unary(op: str, x: Symbol) -> Symbol:
     if not isinstance(x, Symbol):
         raise TypeError(f"{op.lower()} takes a symbol; for the number {x!r}, use the math module")
-    return apply(op, x._floating())
+    return apply(op, floating(x))
 
 
 def where(condition: Symbol, a: Operand, b: Operand) -> Symbol:

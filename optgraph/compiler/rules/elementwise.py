@@ -20,7 +20,7 @@ def _divide(a: Symbol, b: Symbol) -> Symbol:
 
 
 def _power(a: Symbol, b: Symbol) -> Symbol:
-    return (a ** b._floating()).astype("int64") if a.dtype == "int64" else a ** b._floating()
+    return (a ** s.floating(b)).astype("int64") if a.dtype == "int64" else a ** s.floating(b)
 
 
 def _modulo(a: Symbol, b: Symbol, fmod: int = 0) -> Symbol:

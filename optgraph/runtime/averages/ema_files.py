@@ -8,7 +8,7 @@ import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
-from optgraph.base.errors import OptgraphError, listing
+from optgraph.base.errors import OptgraphError, checked, listing
 from optgraph.base.files import as_path, writing
 from optgraph.format import values
 from optgraph.format.contract import Count, tensor_name
@@ -67,10 +67,7 @@ def check_average(record: Record, arrays: Mapping[str, Array], spec: Spec) -> di
 
 def export_weights(path: Any, weights: Mapping[str, Array], dtype: Any) -> None:
     """A model file as transformers writes them, streamed."""
-    try:
-        wanted = None if dtype is None else values.dtype(dtype)
-    except ValueError as error:
-        raise OptgraphError(f"dtype: {error}") from None
+    wanted = None if dtype is None else checked("dtype", dtype, values.dtype)
     if "__metadata__" in weights:
         raise OptgraphError("safetensors does not allow a tensor named '__metadata__'")
     if odd := [name for name, x in weights.items() if x.dtype.name not in tensor_file.CODES]:

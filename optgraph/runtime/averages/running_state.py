@@ -8,7 +8,7 @@ import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
-from optgraph.base.errors import OptgraphError, brief
+from optgraph.base.errors import OptgraphError, brief, checked
 from optgraph.base.locks import new_lock
 from optgraph.base.signals import uninterrupted
 from optgraph.format import values
@@ -56,10 +56,7 @@ class RunningState:
     """
 
     def __init__(self, value: Any, name: str | None = None) -> None:
-        try:
-            self._name = None if name is None else values.name(name)
-        except ValueError as error:
-            raise OptgraphError(f"name: {error}") from None
+        self._name = None if name is None else checked("name", name, values.name)
         self._label = "the running state" + ("" if name is None else f" {name!r}")
         self._value = as_array(value, self._label).copy()
         if self._value.dtype not in dtypes.FLOATS.values():

@@ -7,7 +7,7 @@ from typing import Any
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
-from optgraph.base.errors import OptgraphError
+from optgraph.base.errors import OptgraphError, checked
 from optgraph.base.locks import new_lock
 from optgraph.base.names import Named
 from optgraph.base.signals import uninterrupted
@@ -139,10 +139,7 @@ class BoundState(Stepper):
     def _grad_scale(self, grad_scale: float) -> float:
         if type(grad_scale) is float and grad_scale == 1:
             return grad_scale
-        try:
-            scale = GRAD_SCALE(grad_scale)
-        except ValueError as error:
-            raise OptgraphError(f"grad_scale: {error}") from None
+        scale = checked("grad_scale", grad_scale, GRAD_SCALE)
         if scale != 1 and not (self.spec.skip_nonfinite or self.spec.skip_declined):
             raise OptgraphError(
                 "grad_scale: scaled gradients overflow now and then, which would ruin the "

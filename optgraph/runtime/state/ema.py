@@ -1,7 +1,6 @@
 """`state.ema`."""
 
 import os
-import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.base.errors import OptgraphError, OptgraphWarning, listing
+from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.base.names import require_mapping
 from optgraph.base.signals import uninterrupted
 from optgraph.format.contract import Count, Role, tensor_name
@@ -87,8 +86,7 @@ class StateEma:
             if absent := [tensor.name for tensor in tensors if tensor.name not in model]:
                 raise OptgraphError(f"the model would lack {listing(absent)}; bind them too")
             if left := [n for n in state.given if n not in model and n not in state.spec.ties]:
-                message = f"the export leaves out {listing(left)}, whose dtypes optgraph lacks"
-                warnings.warn(message, OptgraphWarning, stacklevel=2)
+                warn(f"the export leaves out {listing(left)}, whose dtypes optgraph lacks")
             ema_files.export_weights(path, model, dtype)
 
     def save(self, path: str | os.PathLike[str]) -> None:

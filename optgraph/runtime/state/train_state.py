@@ -199,4 +199,4 @@ class TrainState:
 
 def bound_state(state: TrainState) -> BoundState:
     """For the rest of optgraph. A method would be public."""
-    return state._state
+    return state._state  # noqa: SLF001
