@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from optgraph.api.loading import compile_spec
 from optgraph.api.program import Program
+from optgraph.compiler import codecs
 from optgraph.format.contract import owner_of, with_owner
 from optgraph.format.folder import spec_as_json
 from optgraph.format.plan import Call, Plan
@@ -56,7 +57,7 @@ def backends_for(spec: Spec, device: Device) -> BackendFactory:
 def _anonymous(spec: Spec) -> Spec:
     """Without all that a plan does not depend on."""
     # A name seeds its tensor's stochastic rounding, and must not meet a running state's.
-    keeps_names = spec.running or any(p.rounded for p in spec.parameters)
+    keeps_names = spec.running or codecs.rounded(spec.parameters)
     return replace(
         spec,
         parameters=tuple(

@@ -6,8 +6,9 @@ from typing import Any
 
 from optgraph.api.program import Program
 from optgraph.base import dtypes
+from optgraph.compiler import codecs
 from optgraph.format import contract
-from optgraph.format.contract import CUSTOM_SLOT, owner_of, slot_of
+from optgraph.format.contract import owner_of, slot_of
 
 
 def summarize(program: Program) -> dict[str, Any]:
@@ -70,7 +71,5 @@ def summarize(program: Program) -> dict[str, Any]:
         "bytes_per_parameter": {
             key: elements and total / elements for key, total in totals.items()
         },
-        "rounded_stochastically": list(
-            dict.fromkeys(s.removeprefix(CUSTOM_SLOT) for p in spec.parameters for s in p.rounded)
-        ),
+        "rounded_stochastically": codecs.rounded(spec.parameters),
     }

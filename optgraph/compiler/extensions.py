@@ -3,19 +3,16 @@
 Importing such a module registers it, so another process needs only these names.
 """
 
-from typing import Any
-
 from optgraph.base.errors import OptgraphError
 
 _modules: dict[str, None] = {}
 
 
-def add(registry: dict[str, Any], name: str, record: object) -> None:
-    """Register a record, and remember the module that defines its class."""
+def note(record: object) -> None:
+    """Remember the module that defines a record's class."""
     module = type(record).__module__
-    if name in registry or module == "__main__":
-        raise OptgraphError(f"{name!r} needs a name of its own, and a module that can be imported")
-    registry[name] = record
+    if module == "__main__":
+        raise OptgraphError(f"define {type(record).__name__} in a module that can be imported")
     if module.partition(".")[0] != "optgraph":
         _modules[module] = None
 

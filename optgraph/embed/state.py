@@ -8,6 +8,7 @@ import numpy as np
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
+from optgraph.compiler import codecs
 from optgraph.embed.checkpoint import Checkpoint
 from optgraph.format import contract
 from optgraph.format.contract import HAS_GRAD, Count, Role, role_of, tensor_name
@@ -47,7 +48,7 @@ def initial_state(spec: Spec, checkpoint: Checkpoint) -> dict[str, Array]:
             array = state[tensor_name(slot, p.name)] = np.zeros(
                 p.shape_of(slot), dtypes.NUMPY[dtype]
             )
-            if slot == "master":
+            if codecs.is_copy(slot):
                 array[...] = checkpoint.trainable[p.name]
             elif stock and slot in MOMENTS and p.name in stock.moments:
                 array[...] = stock.moments[p.name][MOMENTS[slot]]

@@ -9,8 +9,6 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from optgraph.base import dtypes
-
 DEFAULT_GROUP = "default"
 
 
@@ -86,17 +84,10 @@ class Parameter(Tensor):
     group: int
     # None without an optimizer.
     grad_dtype: str | None
-    # The dtype of each tensor of state: the rule's slots, master and ema.
+    # The dtype of each tensor of state: the rule's slots, the ema, and the codecs' parts.
     slots: dict[str, str]
     # Of the slots that are memory buffers, shaped [rows, *shape].
     rows: dict[str, int] = field(default_factory=dict)
-
-    @property
-    def rounded(self) -> list[str]:
-        """The slots, `param` among them, that a step rounds stochastically to 16 bits."""
-        is_own_master = self.grad_dtype and "master" not in self.slots
-        written = ({"param": self.dtype} if is_own_master else {}) | self.slots
-        return [slot for slot, dtype in written.items() if dtypes.is_narrow(dtype)]
 
     def parts(self, slot: str) -> list[str]:
         """The slot, or a name for each of its rows."""

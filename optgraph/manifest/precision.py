@@ -1,5 +1,6 @@
 """The types in which a parameter's state is stored, and settings that those types cannot carry."""
 
+import itertools
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,8 +8,8 @@ from typing import Any
 import ml_dtypes
 
 from optgraph.base import dtypes
-from optgraph.base.errors import OptgraphWarning
-from optgraph.compiler import optimizers
+from optgraph.base.errors import OptgraphError, OptgraphWarning
+from optgraph.compiler import codecs, optimizers
 from optgraph.format.spec import Group, Parameter, Spec, Tensor
 from optgraph.manifest import schema
 from optgraph.manifest.document import Document
@@ -35,16 +36,22 @@ def with_state(
     def stored(wanted: str) -> str:
         return wanted if dtypes.is_narrow(wanted) else dtypes.arithmetic_type(tensor.dtype, wanted)
 
-    slots, grad_dtype = {}, None
-    if group.rule:
+    slots, rows, grad_dtype = dict[str, str](), dict[str, int](), None
+    if rule := group.rule:
         grad_dtype = tensor.dtype if precision.grads == "same" else precision.grads
         if precision.master and dtypes.is_narrow(tensor.dtype):
-            slots["master"] = "float32"
-        slots |= dict.fromkeys(group.rule.slots, stored(precision.moments))
+            codec = codecs.CODECS.get(str(precision.master), codecs.MASTER)
+            if codec.dtype not in (None, tensor.dtype):
+                found = f"{tensor.name!r} is {tensor.dtype}"
+                raise OptgraphError(f"`master: {codec.name}` is for {codec.dtype}, and {found}")
+            slots |= codec.beside("param")
+        codec = codecs.CODECS.get(precision.moments, codecs.PLAIN)
+        for slot, count in itertools.zip_longest(rule.slots, rule.rows):
+            own = {slot: codec.dtype or stored(precision.moments)} | codec.beside(slot)
+            slots |= own
+            rows |= dict.fromkeys(own if count else (), count)
     if has_ema:
         slots["ema"] = stored(precision.ema)
-    counts = zip(group.rule.slots, group.rule.rows, strict=False) if group.rule else ()
-    rows = {slot: count for slot, count in counts if count}
     return Parameter(**vars(tensor), group=index, grad_dtype=grad_dtype, slots=slots, rows=rows)
 
 

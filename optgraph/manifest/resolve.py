@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from optgraph.base.errors import OptgraphError, brief
+from optgraph.compiler import codecs
 from optgraph.format import values
 from optgraph.format.spec import Spec
 from optgraph.manifest import document as documents
@@ -65,7 +66,7 @@ def resolve(document: Document, host: HostTensors | None) -> Spec:
     hyper = _schedule(document, manifest.schedule) | clip_hyper | _ema(document, manifest.ema)
     if problem := values.conflict(hyper, ema):
         document.fail(["ema" if problem.startswith("the EMA") else "schedule"], problem)
-    if any(parameter.rounded for parameter in parameters):
+    if codecs.rounded(parameters):
         hyper["seed"] = precisions[-1].seed
     skip = manifest.skip_nonfinite
     spec = Spec(

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, PlainValidator, ValidationError, mod
 from pydantic_core import ErrorDetails
 
 from optgraph.base.errors import OptgraphError, brief, suggestion
+from optgraph.compiler.codecs import CODECS
 from optgraph.compiler.optimizers import OPTIMIZERS, owners_of
 from optgraph.format import limits, values
 from optgraph.format.values import RANGES
@@ -31,6 +32,13 @@ def _one_or_many(read: Callable[[Any], Any]) -> PlainValidator:
 
 def _word_or(words: tuple[str, ...], read: Callable[[Any], Any]) -> PlainValidator:
     return PlainValidator(lambda value: values.word_or(value, words, read))
+
+
+def _codec_or(key: str, read: Callable[[Any], Any]) -> PlainValidator:
+    def read_either(value: Any) -> Any:
+        return values.word_or(value, [name for name, x in CODECS.items() if key in x.keys], read)
+
+    return PlainValidator(read_either)
 
 
 def _ranged(key: str) -> PlainValidator:
@@ -158,9 +166,9 @@ class Optimizer(Settings):
 
 
 class GroupPrecision(Section):
-    master: Flag = True
+    master: Annotated[bool | str, _codec_or("master", values.flag)] = True
     grads: Annotated[str, _word_or(("same",), values.dtype)] = "same"
-    moments: Annotated[str, PlainValidator(_moment_dtype)] = "float32"
+    moments: Annotated[str, _codec_or("moments", _moment_dtype)] = "float32"
     ema: Annotated[str, PlainValidator(values.dtype)] = "float32"
 
 

@@ -8,6 +8,7 @@ import torch
 from optgraph.format import contract
 from optgraph.format.contract import Count
 from optgraph.format.spec import Spec
+from optgraph.torch._state import follows_weights
 from optgraph.torch._tensors import is_shared
 
 
@@ -45,5 +46,5 @@ class Counters:
 
 def _is_shared(state: dict[str, Any]) -> bool:
     """To share one view is to share the whole block, so the moments decide too."""
-    tensors = (x for key, x in state.items() if torch.is_tensor(x) and key not in ("ema", "master"))
+    tensors = (x for key, x in state.items() if torch.is_tensor(x) and not follows_weights(key))
     return all(map(is_shared, tensors))

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from optgraph.base import dtypes
+from optgraph.compiler import codecs
+from optgraph.format.contract import tensor_name
 from optgraph.format.spec import Parameter, Spec, Tensor
 from optgraph.torch._tensors import has_values, local
 
@@ -66,7 +68,8 @@ def describe(
     for name, buffer in averaged.items():
         dtype, like = dtypes.name_of(buffer), parameters[0]
         wide = dtypes.arithmetic_type(dtype)
-        slots = {slot: wide for slot in like.slots if slot != "master"}
+        stored = codecs.storages(Spec((like,), ()))
+        slots = {slot: wide for slot in like.slots if tensor_name(slot, like.name) in stored}
         parameters.append(
             replace(
                 like,
@@ -83,7 +86,7 @@ def describe(
         frozen=tuple(tensor for tensor in frozen if tensor.name not in averaged),
         # GradScaler finds the overflows where the step does not.
         skip_declined=True,
-        hyper=({"seed": 0.0} if any(p.rounded for p in parameters) else {}) | spec.hyper,
+        hyper=({"seed": 0.0} if codecs.rounded(parameters) else {}) | spec.hyper,
     )
     known = [tensor.name for tensor in (*spec.parameters, *spec.frozen, *spec.running)]
     everything = {**tensors, **averaged}

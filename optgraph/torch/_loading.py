@@ -5,6 +5,7 @@ from typing import Any
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, checked, listing, warn
+from optgraph.compiler import codecs
 from optgraph.format import values
 from optgraph.format.contract import Count
 from optgraph.manifest.torch_names import match_names
@@ -134,11 +135,12 @@ def warn_of_rounding(slots: Sequence[Slot], states: States) -> None:
     """As in torch, a load casts. Unlike there, it says so when digits are lost."""
     narrow = (slot for slot in slots if dtypes.is_narrow(slot.wanted.dtype))
     rounded = [slot.key for slot in narrow if getattr(slot.tensor, "itemsize", 0) > 2]
-    kept = {id(slot.home) for slot in slots if slot.key == "master"}
+    kept = {(id(slot.home), slot.key) for slot in slots}
     rounded += [
-        "master"
+        key
         for parameter, state in states.items()
-        if "master" in state and id(state) not in kept and parameter.itemsize == 2
+        for key in _weight_parts(state)
+        if (id(state), key) not in kept and parameter.itemsize == 2
     ]
     if rounded:
         warn(
@@ -147,11 +149,16 @@ def warn_of_rounding(slots: Sequence[Slot], states: States) -> None:
         )
 
 
-def drop_masters(description: Description, states: States) -> None:
+def drop_weight_parts(description: Description, states: States) -> None:
     """Those of another precision."""
     for parameter in description.trained:
-        if "master" not in (key_of(description.spec, slot) for slot in parameter.slots):
-            states[description.tensors[parameter.name]].pop("master", None)
+        state = states[description.tensors[parameter.name]]
+        for key in _weight_parts(state) - {key_of(description.spec, x) for x in parameter.slots}:
+            del state[key]
+
+
+def _weight_parts(state: Mapping[Any, Any]) -> set[str]:
+    return {key for key in state if codecs.is_weight_part(str(key))}
 
 
 def count_averages(states: States) -> int:

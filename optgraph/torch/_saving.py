@@ -92,7 +92,7 @@ class Saving(Grouped):
                 if description:
                     _state.fit(description, slots, {id(slot.tensor) for slot in slots} - ours)
                     _state.complete(description, self._states, self._shared)
-                    _loading.drop_masters(description, self._states)
+                    _loading.drop_weight_parts(description, self._states)
 
         with (
             self.register_load_state_dict_pre_hook(set_aside),

@@ -12,7 +12,7 @@ import torch
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, brief, listing, warn
-from optgraph.compiler import optimizers
+from optgraph.compiler import codecs, optimizers
 from optgraph.format import contract
 from optgraph.format.contract import Count, Role, owner_of, role_of, slot_of
 from optgraph.format.spec import Parameter, Spec, Tensor
@@ -24,12 +24,14 @@ from optgraph.torch._tensors import is_sharded, is_shared, local
 
 States: TypeAlias = MutableMapping[Any, dict[str, Any]]
 
-# These follow the weights, and so can start again from them.
-_COPIES = ("master", "ema")
-
 
 class MissingAttributeError(OptgraphError, AttributeError):
     pass
+
+
+def follows_weights(slot: str) -> bool:
+    """And so can start again from them."""
+    return slot == "ema" or codecs.is_weight_part(slot)
 
 
 def key_of(spec: Spec, slot: str) -> str:
@@ -106,7 +108,7 @@ def check(
         elif not isinstance(tensor, torch.Tensor):
             raise MissingAttributeError(f"{slot.label} is {brief(tensor)}, not a tensor")
         elif problem := _misfit(slot):
-            if slot.kind == "running" or (has_stepped and slot.kind not in _COPIES):
+            if slot.kind == "running" or (has_stepped and not follows_weights(slot.kind)):
                 raise OptgraphError(
                     f"{slot.label} {problem}; if the parameter was resized, resize its state "
                     "too, or delete optimizer.state[parameter] to start it afresh"
@@ -130,7 +132,7 @@ def complete(description: Description, states: States, shared: dict[str, Any]) -
         for slot, tensor in zip(fresh, made, strict=True):
             if slot.owner not in tensors:
                 tensor.fill_(initial[slot.owner])
-            elif slot.kind == "master" or (slot.kind == "ema" and _averages(shared)):
+            elif codecs.is_copy(slot.kind) or (slot.kind == "ema" and _averages(shared)):
                 _tensors.require_memory(slot.like, f"the parameter {slot.owner!r}")
                 local(tensor).copy_(local(slot.like))
         for parameter in description.trained:
@@ -203,11 +205,14 @@ def _misfit(slot: Slot) -> str | None:
 
 def _steps(spec: Spec, parameter: Parameter, state: Mapping[str, Any]) -> int:
     """Refuses a moment that would restart from zero at a late step, and give huge updates."""
-    if spec.optimizer == "sgd":
-        # torch's SGD counts no steps. Its first is the one that makes the buffer, however late.
-        has_buffer = state.get("momentum_buffer") is not None
-        return int(state.get("step", has_buffer)) * (has_buffer or "m" not in parameter.slots)
-    slots = (optimizers.find(spec.optimizer).slot(x) for x in parameter.slots if x not in _COPIES)
+    optimizer = optimizers.find(spec.optimizer)
+    parts = {x for one in codecs.CODECS.values() for s in parameter.slots for x in one.beside(s)}
+    if strays := sorted({key_of(spec, x) for x in parts - parameter.slots.keys()} & state.keys()):
+        raise OptgraphError(f"{parameter.name!r} has {listing(strays)}, of another precision")
+    slots = [optimizer.slot(x) for x in parameter.slots if not follows_weights(x)]
+    if optimizer.torch_first_step:
+        has_begun = state.get(optimizer.torch_first_step) is not None
+        return int(state.get("step", has_begun)) * (has_begun or not slots)
     keys = [slot.torch_name for slot in slots if not slot.may_restart]
     steps = int(state.get("step", 0))
     lacking = [key for key in (*keys, "step") if state.get(key) is None]
@@ -223,8 +228,9 @@ def _settle_counter(spec: Spec, parameter: Parameter, state: dict[str, Any]) -> 
     steps = _steps(spec, parameter, state)
     if not torch.is_tensor(state.get("step")) or int(state["step"]) != steps:
         state["step"] = torch.tensor(steps, device="cpu")
-    if spec.optimizer == "sgd" and "m" not in parameter.slots and not steps:
-        state.pop("momentum_buffer", None)  # never filled, though steps will now be counted
+    if not steps and all(map(follows_weights, parameter.slots)):
+        # It was never filled, though steps will now be counted.
+        state.pop(optimizers.find(spec.optimizer).torch_first_step, None)
 
 
 def _strays(slots: Iterable[Slot], shared: Mapping[str, Any]) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from optgraph.base.dtypes import Array
+from optgraph.compiler import codecs
 from optgraph.format import contract
 from optgraph.format.contract import GIVEN, HAS_GRAD, NEXT, Role, role_of, slot_of, tensor_name
 from optgraph.format.spec import Spec
@@ -142,6 +143,7 @@ def _coarsest(interface: Interface, name: str, owner: str | None) -> str:
     inputs = interface.inputs
     types = [(inputs.get(name) or interface.outputs[name]).dtype]
     if slot_of(name) == "ema" and owner is not None:
-        weights = inputs.get(tensor_name("master", owner)) or inputs[Role.PARAM.of(owner)]
-        types.append(weights.dtype)
+        weight = inputs[Role.PARAM.of(owner)]
+        codec = codecs.storage(weight.name, weight.dtype, inputs).codec
+        types.append("float32" if codec.parts and codec.is_exact else weight.dtype)
     return max(types, key=lambda dtype: TOLERANCES.get(dtype, 0))

@@ -7,8 +7,9 @@ import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
+from optgraph.compiler import codecs
 from optgraph.format import contract
-from optgraph.format.contract import HAS_GRAD, WEIGHTS, Role, owner_of, role_of, split_name
+from optgraph.format.contract import HAS_GRAD, Role, owner_of, role_of, slot_of
 from optgraph.verify.expressions import Expr, Leaf
 from optgraph.verify.interface import Interface
 from optgraph.verify.intervals import MOST_REPLICAS
@@ -106,11 +107,7 @@ class Cases:
         return _stored(np.where(self._position < WITH_DEFAULTS, default, others), expr.dtype)
 
     def _tensor(self, name: str, dtype: str, row: str | None = None) -> Array:
-        (slot, owner), rng, size = (
-            split_name(name),
-            self._generator(name + (row or "")),
-            self._sizes[name],
-        )
+        slot, size, rng = slot_of(name), self._sizes[name], self._generator(name + (row or ""))
         shape = (COUNT, MOST_REPLICAS if slot == "stat" else 1, 1 if size == 1 else 2)
         # Two digits, so that a counterexample can be followed by hand.
         values = rng.integers(10, 200, shape) / 100 * rng.choice([-1, 1], shape)
@@ -125,12 +122,11 @@ class Cases:
             is_hit = self._poisoned & (rng.random(shape) < 0.5 / self._owners)
             values = np.where(self._subnormal, 0, values)
             return np.where(is_hit, rng.choice([np.nan, np.inf, -np.inf], shape), values)
-        if slot in ("param", "running", "ema", "master"):
+        if slot in ("param", "running", "ema") or codecs.is_copy(slot):
             values = _stored(
                 values * self._pick(rng, [1, 1, 1, 1e-3, 1e-9, 0, 30, 1e4], ordinary=[1]), dtype
             )
-            copied = [role.of(owner) for role in WEIGHTS if slot == "master"]
-            for source in filter(self._inputs.__contains__, copied):
+            if source := codecs.whole_of(name, self._inputs):
                 rounded = self._tensor(source, self._inputs[source].dtype)
                 # A master that rounds to its parameter, unless that has been edited.
                 is_edited = self._pick(rng, [0, 0, 0, 1], ordinary=[0]) > 0

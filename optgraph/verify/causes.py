@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from optgraph.base.dtypes import Array
+from optgraph.compiler import codecs
 from optgraph.compiler.optimizers import OPTIMIZERS
 from optgraph.compiler.optimizers.record import Switch
 from optgraph.format import contract
@@ -38,7 +39,7 @@ def rule_differences(a: Trace, b: Trace, tensor: str) -> Iterator[str]:
 def _probe(name: str) -> Array:
     slot, owner = contract.split_name(name)
     rng = np.random.default_rng(
-        zlib.crc32(f"{'param' if slot == 'master' else slot}{owner}".encode())
+        zlib.crc32(f"{'param' if codecs.is_copy(slot) else slot}{owner}".encode())
     )
     values = rng.integers(-31, 32, (64, 1, 1)) / 16
     return values**2 if slot in ("v", "vmax") else values
@@ -61,9 +62,9 @@ def _recognise(trace: Trace, tensor: str) -> Rule | None:
     }
     if "param" not in found:
         return None
-    result = found.get("master", found["param"])
+    result = found[next(filter(codecs.is_copy, found), "param")]
     seen = Evaluation(_draw, "float32")([result])[0].middle
-    moments = found.keys() - {"master", "param", "ema"}
+    moments = {x for x in found if not codecs.is_copy(x)} - {"param", "ema"}
     p, g = _probe(Role.PARAM.of(tensor)), _probe(Role.GRAD.of(tensor))
     for rule, numbers in (variant for x in OPTIMIZERS.values() for variant in x.variants()):
         if {slot.removeprefix(contract.CUSTOM_SLOT) for slot in rule.slots} != moments:

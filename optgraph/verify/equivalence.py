@@ -8,6 +8,7 @@ import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
+from optgraph.compiler import codecs
 from optgraph.format import contract
 from optgraph.format.contract import GIVEN, HAS_GRAD, NEXT, Role, owner_of, role_of
 from optgraph.verify import causes
@@ -23,7 +24,7 @@ from optgraph.verify.tracing import Trace, Untraceable
 PROOF_SECONDS = 15.0
 _MOST_REASONS = 6
 # Causes before their effects.
-_SLOT_ORDER = {"master": 1, "param": 2, "running": 2, "ema": 3}
+_SLOT_ORDER = dict.fromkeys(codecs.MASTER.parts, 1) | {"param": 2, "running": 2, "ema": 3}
 _SHARED_CAUSES = {
     "lr": "the rate schedule differs",
     "grad_norm": "the gradients' norm differs",

@@ -4,17 +4,19 @@ This is the one deliberate second copy of the mathematics. It shares no code wit
 Each optimizer's and each codec's part of it stands in that one's file.
 """
 
+import functools
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
-from optgraph.compiler import optimizers
+from optgraph.compiler import codecs, optimizers
 from optgraph.compiler.ir.rounding import number_of
 from optgraph.format.contract import CUSTOM_SLOT, Count, Role, owner_of, role_of, tensor_name
-from optgraph.format.spec import Parameter, Rule, Spec
+from optgraph.format.spec import Parameter, Rule, Spec, Tensor
 from optgraph.runtime.backends.backend import Batch
 from optgraph.verify.stochastic import fractions, rounded
 from optgraph.verify.tolerances import EPS_THAT_BOUNDS, EPS_THAT_HIDES, LIMITS
@@ -57,6 +59,7 @@ def reference_step(spec: Spec, state: Mapping[str, Array], given: Mapping[str, A
         return
     state[Count.APPLIED][...] += 1
 
+    values = _Values(spec, state)
     decay = _ema_decay(spec.ema, int(state[Count.EMA]) + 1, hyper) if spec.ema else None
     for index, parameter in enumerate(spec.parameters):
         group = spec.groups[parameter.group]
@@ -66,14 +69,11 @@ def reference_step(spec: Spec, state: Mapping[str, Array], given: Mapping[str, A
             settings = {key: hyper[key][parameter.group] for key in group.hyper}
             settings |= {"lr": state["lr"][parameter.group], "step": state[Count.STEPS][index]}
             settings |= {"loss": hyper["loss"]} if "loss" in hyper else {}
-            _update(group.rule, parameter, state, g, settings)
+            _update(group.rule, parameter, values, g, settings)
         if decay is not None:
-            s = state[tensor_name("ema", parameter.name)]
-            p = _value(Role.PARAM, parameter.name, state)
-            old = s.astype(np.float64)
+            old, p = values.read("ema", parameter), values.read("param", parameter)
             new = p if decay == 0 else old + (1 - decay) * (p - old)
-            new = np.where(np.isinf(old) & (decay != 0), old + p, new)
-            s[...] = _rounded(parameter, "ema", new, state)
+            values.write("ema", parameter, np.where(np.isinf(old) & (decay != 0), old + p, new))
     if spec.ema:
         state[Count.EMA][...] += 1
 
@@ -83,9 +83,9 @@ def reference_step(spec: Spec, state: Mapping[str, Array], given: Mapping[str, A
             state[Count.RUNNING][index] += 1
             cumulative = running.momentum is None
             a = 1 / state[Count.RUNNING][index] if cumulative else hyper["running_momentum"][index]
-            r, mean = _value(Role.RUNNING, running.name, state), _mean(replicas.astype(np.float64))
+            r, mean = values.read("running", running), _mean(replicas.astype(np.float64))
             new = np.where(np.isinf(r), r + mean, (1 - a) * r + a * mean)
-            _store(Role.RUNNING, running.name, state, mean if a == 1 else new)
+            values.write("running", running, mean if a == 1 else new)
 
 
 def _mean(rows: Array) -> Array:
@@ -95,45 +95,42 @@ def _mean(rows: Array) -> Array:
     return result
 
 
-def _value(role: Role, name: str, state: Mapping[str, Array]) -> Array:
-    param = state[role.of(name)]
-    master = state.get(tensor_name("master", name), param)
-    unedited = master.astype(param.dtype) == param
-    return np.where(unedited, master.astype(np.float64), param.astype(np.float64))
+class _Values:
+    """A state's tensors as float64 values, whatever their storage."""
 
+    def __init__(self, spec: Spec, state: Mapping[str, Array]) -> None:
+        self._state, self._storages = state, codecs.storages(spec)
 
-def _store(role: Role, name: str, state: Mapping[str, Array], value: Array) -> None:
-    if tensor_name("master", name) in state:
-        state[tensor_name("master", name)][...] = value
-        value = state[tensor_name("master", name)]
-    state[role.of(name)][...] = value
+    def read(self, slot: str, owner: Tensor) -> Array:
+        codec, names = self._storages[tensor_name(slot, owner.name)]
+        return codec.decode_array(*(self._state[name] for name in names)).astype(np.float64)
 
+    def write(self, slot: str, owner: Tensor, value: Array) -> None:
+        codec, names = self._storages[tensor_name(slot, owner.name)]
+        stochastic = functools.partial(self._round, slot, owner)
+        parts = codec.encode_array(value, self._state[names[0]].dtype.name, stochastic)
+        for name, part in zip(names, parts, strict=True):
+            self._state[name][...] = part
 
-def _rounded(parameter: Parameter, slot: str, value: Array, state: Mapping[str, Array]) -> Array:
-    if slot not in parameter.rounded:
-        return value
-    step = state[Count.APPLIED] if parameter.grad_dtype else state[Count.EMA] + 1
-    key = state[Role.HYPER.of("seed")], number_of(parameter.name), step
-    rows = np.array([[number_of(part)] for part in parameter.parts(slot)])
-    drawn = fractions(*key, rows, np.arange(parameter.size)).reshape(parameter.shape_of(slot))
-    return rounded(value, parameter.slots.get(slot, parameter.dtype), drawn)
+    def _round(self, slot: str, parameter: Any, value: Array, dtype: str) -> Array:
+        step = self._state[Count.APPLIED] if parameter.grad_dtype else self._state[Count.EMA] + 1
+        key = self._state[Role.HYPER.of("seed")], number_of(parameter.name), step
+        rows = np.array([[number_of(part)] for part in parameter.parts(slot)])
+        drawn = fractions(*key, rows, np.arange(parameter.size)).reshape(parameter.shape_of(slot))
+        return rounded(value, dtype, drawn)
 
 
 def _update(
-    rule: Rule, parameter: Parameter, state: Mapping[str, Array], g: Array, h: dict[str, float]
+    rule: Rule, parameter: Parameter, values: _Values, g: Array, h: dict[str, float]
 ) -> None:
-    name = parameter.name
-    p = _value(Role.PARAM, name, state)
-    optimizer, words = optimizers.find(rule.kind), [x.removeprefix(CUSTOM_SLOT) for x in rule.slots]
-    slots = {
-        word: state[tensor_name(slot, name)].astype(np.float64)
-        for word, slot in zip(words, rule.slots, strict=True)
-    }
-    p = optimizer.reference(rule, p, g, slots, h)
-    for word, slot in zip(words, rule.slots, strict=True):
+    optimizer = optimizers.find(rule.kind)
+    words = {slot.removeprefix(CUSTOM_SLOT): slot for slot in rule.slots}
+    slots = {word: values.read(slot, parameter) for word, slot in words.items()}
+    p = optimizer.reference(rule, values.read("param", parameter), g, slots, h)
+    values.write("param", parameter, p)
+    for word, slot in words.items():
         wide = _flushed(optimizer.slot(slot).holds, parameter.slots[slot], slots[word], h)
-        state[tensor_name(slot, name)][...] = _rounded(parameter, slot, wide, state)
-    _store(Role.PARAM, name, state, _rounded(parameter, "param", p, state))
+        values.write(slot, parameter, wide)
 
 
 def _flushed(holds: str, dtype: str, value: Array, h: dict[str, float]) -> Array:

@@ -8,8 +8,9 @@ import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
+from optgraph.compiler import codecs
 from optgraph.format import contract
-from optgraph.format.contract import HAS_GRAD, Role, owner_of, role_of, slot_of
+from optgraph.format.contract import HAS_GRAD, Role, owner_of, role_of
 from optgraph.verify.cases import HYPERPARAMETERS, milestones
 from optgraph.verify.interface import Interface
 from optgraph.verify.tolerances import LIMITS
@@ -126,10 +127,7 @@ class Run:
                 scale = weights * (role_of(name) in contract.WEIGHTS)
                 zeros = np.zeros(tensor.shape, dtypes.NUMPY[tensor.dtype])
                 state[name] = self._normal(tensor.shape, tensor.dtype, scale) if scale else zeros
-        for name, master in state.items():
-            if slot_of(name) == "master":
-                owner = owner_of(name)
-                master[...] = state.get(Role.PARAM.of(owner), state.get(Role.RUNNING.of(owner)))
+        codecs.restart(state, state)
 
     def _normal(self, shape: tuple[int, ...], dtype: str, scale: float) -> Array:
         scale = min(scale, float(LIMITS[dtype].max) / 8)

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from optgraph.base import dtypes
-from optgraph.compiler import optimizers
+from optgraph.compiler import codecs, optimizers
 from optgraph.compiler.graph.builder import Builder
 from optgraph.compiler.ir.rounding import number_of
 from optgraph.compiler.ir.symbolic import (
@@ -34,6 +34,7 @@ from optgraph.compiler.rules.storage import (
     write_mean,
     write_moment,
     write_parameter,
+    write_part,
     write_square,
 )
 from optgraph.format import contract
@@ -45,6 +46,7 @@ from optgraph.format.contract import (
     Role,
     owner_of,
     role_of,
+    slot_of,
     tensor_name,
 )
 from optgraph.format.spec import Parameter, Spec
@@ -75,6 +77,7 @@ class _Step:
         self.spec = spec
         self.builder = builder = Builder()
         self.outputs: dict[str, Symbol] = {}
+        self.storages = codecs.storages(spec)
 
         self.shapes = {tensor.name: tensor.shape for tensor in contract.state_tensors(spec)}
         self.inputs = {
@@ -106,6 +109,7 @@ class _Step:
             if role_of(name) is Role.HYPER
         }
         self.index = functools.cache(lambda index: constant(builder.graph, index, "int64"))
+        self._rows = functools.cache(unstack)
         self._key = functools.cache(self._rounding_key)
 
     def build(self) -> ir.Model:
@@ -188,7 +192,7 @@ class _Step:
             value = self._optimize(index, parameter, update)
         if average:
             s = self.builder.call(ema, s=self._read(parameter, "ema")["ema"], p=value, **average)
-            self._write(index, "ema", {"ema": s["s"]})
+            self._write(index, "ema", {"ema": s["s"]}, average["due"])
 
     def _optimize(self, index: int, parameter: Parameter, update: _Update) -> Symbol:
         """Gives the parameter's value from here on."""
@@ -198,12 +202,15 @@ class _Step:
         dtype = dtypes.arithmetic_type(
             parameter.dtype, grad.dtype, *(parameter.slots[slot] for slot in rule.slots)
         )
-        stored = self._read(parameter, "param", *parameter.slots.keys() & {"master"})
+        codec, names = self.storages[Role.PARAM.of(parameter.name)]
+        # What an inexact codec holds is read as a plain value, and encoded at the end.
+        exact = codec if codec.is_exact else codecs.PLAIN
+        stored = self._stored(names) if codec.is_exact else self._read(parameter, "param")
         active = gather(update.active, row)
         factor = gather(update.factor, row) if self.spec.clip == "tensor" else update.factor
         limit = self.hyper.get("clip_value")
 
-        p = call(read_parameter, dtype, **stored)["p"]
+        p = call(read_parameter, exact, dtype, **stored)["p"]
         g = call(scale_gradient, dtype, grad=grad, factor=factor, limit=limit)["g"]
         before = self._read(parameter, *rule.slots)
         # A user's names must not meet `p`, `g` or `t`.
@@ -216,7 +223,7 @@ class _Step:
         optimizer, t = optimizers.find(rule.kind), gather(update.t, row)
         result = call(optimizer.update, rule, p=p, g=g, t=t, **moments, **settings)
 
-        new = call(write_parameter, active=active, p=p, new=result["p"], **stored)
+        new = call(write_parameter, exact, active=active, p=p, new=result["p"], **stored)
         eps = hyper.get("eps", hyper.get("epsilon"))
         for key, moment in before.items():
             holds, next_moment = optimizer.slot(key).holds, result[words[key]]
@@ -224,30 +231,48 @@ class _Step:
             new[key] = call(
                 _FLUSHES[holds], *stored_as, eps=eps, active=active, new=next_moment, old=moment
             )["moment"]
-        written = {slot: self._write(index, slot, new) for slot in (*stored, *rule.slots)}
-        return written["param"] if "param" in parameter.rounded else new["value"]
+        for slot in rule.slots if codec.is_exact else ("param", *rule.slots):
+            self._write(index, slot, new, active)
+        if codec.is_exact:
+            self.outputs.update(zip(names, map(new.__getitem__, stored), strict=True))
+            return new["value"]
+        written = [self.outputs[name] for name in names]
+        return codec.decode(*written) if codec.parts else written[0]
+
+    def _stored(self, names: list[str]) -> dict[str, Symbol]:
+        """A weight's tensors, as arguments of a rule."""
+        return {slot_of(x) if n else "param": self.inputs[x] for n, x in enumerate(names)}
+
+    def _by_row(self, parameter: Parameter, slot: str) -> dict[str, list[Symbol]]:
+        """The tensors of a value, or of each row of a memory buffer."""
+        stored = [self.inputs[x] for x in self.storages[tensor_name(slot, parameter.name)].names]
+        rows = [
+            self._rows(x, parameter.rows[slot]) if slot in parameter.rows else [x] for x in stored
+        ]
+        return {key: row for key, *row in zip(parameter.parts(slot), *rows, strict=True)}
 
     def _read(self, parameter: Parameter, *slots: str) -> dict[str, Symbol]:
-        """A memory buffer comes row by row, and what is rounded stochastically as float32."""
-        parts = {}
-        for slot in slots:
-            stored, count = self.inputs[tensor_name(slot, parameter.name)], parameter.rows.get(slot)
-            rows = unstack(stored, count) if count else [stored]
-            for key, row in zip(parameter.parts(slot), rows, strict=True):
-                parts[key] = row.astype("float32") if slot in parameter.rounded else row
-        return parts
+        return {
+            key: self.storages[tensor_name(slot, parameter.name)].codec.decode(*stored)
+            for slot in slots
+            for key, stored in self._by_row(parameter, slot).items()
+        }
 
-    def _write(self, index: int, slot: str, parts: dict[str, Symbol]) -> Symbol:
-        parameter = self.spec.parameters[index]
-        name, rows = tensor_name(slot, parameter.name), []
-        for part in parameter.parts(slot):
-            row = parts[part]
-            if slot in parameter.rounded:
-                dtype, number = self.inputs[name].dtype, self.index(number_of(part))
-                row = self.builder.round_stochastically(row, dtype, self._key(index), number)
-            rows.append(row)
-        self.outputs[name] = stack(rows) if slot in parameter.rows else rows[0]
-        return self.outputs[name]
+    def _write(self, index: int, slot: str, values: dict[str, Symbol], active: Symbol) -> None:
+        parameter, rows = self.spec.parameters[index], []
+        codec, names = self.storages[tensor_name(slot, parameter.name)]
+        for key, old in self._by_row(parameter, slot).items():
+            stochastic = functools.partial(self._round, index, key)
+            new = codec.encode(values[key], old[0].dtype, stochastic)
+            keep = functools.partial(self.builder.call, write_part, active=active)
+            kept = (keep(new=x, old=y)["part"] for x, y in zip(new, old, strict=True))
+            rows.append(tuple(kept) if codec.parts else new)
+        for name, *parts in zip(names, *rows, strict=True):
+            self.outputs[name] = stack(parts) if slot in parameter.rows else parts[0]
+
+    def _round(self, index: int, slot: str, x: Symbol, dtype: str) -> Symbol:
+        number = self.index(number_of(slot))
+        return self.builder.round_stochastically(x, dtype, self._key(index), number)
 
     def _rounding_key(self, index: int) -> tuple[Symbol, Symbol, Symbol]:
         seed, tensors = self._seed_and_tensors
@@ -270,15 +295,13 @@ class _Step:
             a = where(cumulative, a, self.hyper["running_momentum"])
         call = self.builder.call
         for index, (running, stat) in enumerate(zip(self.spec.running, self.stats, strict=True)):
-            names = {"param": Role.RUNNING.of(running.name)}
-            if running.has_master:
-                names["master"] = tensor_name("master", running.name)
-            stored = {key: self.inputs[name] for key, name in names.items()}
+            codec, names = self.storages[Role.RUNNING.of(running.name)]
+            stored = self._stored(names)
             count, weight, active = (gather(x, self.index(index)) for x in (replicas, a, due))
-            r = call(read_parameter, dtypes.arithmetic_type(running.dtype), **stored)["p"]
+            r = call(read_parameter, codec, dtypes.arithmetic_type(running.dtype), **stored)["p"]
             blended = call(running_average, r=r, stat=stat, replicas=count, a=weight)["r"]
-            new = call(write_parameter, active=active, p=r, new=blended, **stored)
-            self.outputs |= {name: new[key] for key, name in names.items()}
+            new = call(write_parameter, codec, active=active, p=r, new=blended, **stored)
+            self.outputs.update(zip(names, map(new.__getitem__, stored), strict=True))
 
 
 def _metadata(spec: Spec) -> dict[str, str]:

@@ -10,7 +10,10 @@ OPTIMIZERS: dict[str, Optimizer] = {}
 
 
 def register(optimizer: type[Optimizer]) -> None:
-    extensions.add(OPTIMIZERS, optimizer.kind, optimizer())
+    if optimizer.kind in OPTIMIZERS:
+        raise OptgraphError(f"there is an optimizer {optimizer.kind!r} already")
+    extensions.note(record := optimizer())
+    OPTIMIZERS[optimizer.kind] = record
 
 
 def find(kind: str | None) -> Optimizer:

@@ -81,6 +81,8 @@ class Optimizer:
     torch_defaults: ClassVar[dict[str, Any]] = {}
     # Where torch allows more than a manifest does.
     torch_ranges: ClassVar[dict[str, Callable[[Any], float]]] = {}
+    # Where torch counts no steps: the key of state that its first step makes, however late.
+    torch_first_step: ClassVar[str] = ""
 
     # From the rule and, by name, the parameter `p`, the gradient `g`, the step number `t` and each
     # slot and number that the group has, to the next `p` and the next value of each slot.

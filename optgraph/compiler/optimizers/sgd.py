@@ -64,6 +64,7 @@ class SGD(Optimizer):
     torch_arguments = """lr momentum dampening weight_decay nesterov
         * maximize foreach differentiable fused"""
     torch_ranges = {"momentum": values.NOT_NEGATIVE, "dampening": values.number}
+    torch_first_step = "momentum_buffer"
 
     def settle(self, settings: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
         if settings["nesterov"] and (settings["dampening"] or not settings["momentum"]):

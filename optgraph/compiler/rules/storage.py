@@ -1,40 +1,38 @@
-"""Between stored tensors and the values that rules compute with: masters and rounding."""
+"""Which value a step stores: the old one if it is idle, and 0 for a subnormal moment."""
 
 import math
 
 import ml_dtypes
 
 from optgraph.base import dtypes
-from optgraph.compiler.ir.symbolic import Operand, Symbol, equal, where
+from optgraph.compiler.codecs.record import Codec
+from optgraph.compiler.ir.symbolic import Operand, Symbol, where
 
 # About 1e-18. At the usual betas, a gradient whose v is too small for bfloat16 is below this.
 _BOUNDS_THE_UPDATE = 2.0**-60
 
 
-def read_parameter(dtype: str, *, param: Symbol, master: Symbol | None = None) -> dict[str, Symbol]:
-    """The master, except where the parameter is no longer its rounding and so was edited."""
-    if master is None:
-        return {"p": param.astype(dtype)}
-    wide = param.astype(master.dtype)
-    rounded = master.astype(param.dtype).astype(master.dtype)
-    return {"p": where(equal(rounded, wide), master, wide).astype(dtype)}
+def read_parameter(codec: Codec, dtype: str, **stored: Symbol) -> dict[str, Symbol]:
+    return {"p": codec.decode(*stored.values()).astype(dtype)}
 
 
 def write_parameter(
-    *, active: Symbol, p: Symbol, new: Symbol, param: Symbol, master: Symbol | None = None
+    codec: Codec, *, active: Symbol, p: Symbol, new: Symbol, **stored: Symbol
 ) -> dict[str, Symbol]:
-    """Store `new` if the rule is `active`. Also gives the parameter's `value` from here on."""
+    """Store `new` by an exact codec, if `active`. Also gives the `value` from here on."""
     # Choices are made in the wider type, because onnxruntime has no bfloat16 Where.
-    wide = param.astype(dtypes.arithmetic_type(param.dtype))
-    new = new.astype(wide.dtype)
-    stored = where(active, new, wide).astype(param.dtype)
-    if master is None:
-        return {"param": stored, "value": stored.astype(wide.dtype)}
-    return {
-        "param": stored,
-        "master": where(active, new, master),
-        "value": where(active, new, p.astype(wide.dtype)),
-    }
+    wide = {key: x.astype(dtypes.arithmetic_type(x.dtype)) for key, x in stored.items()}
+    new = new.astype(wide["param"].dtype)
+    parts = zip(stored, codec.encode(new, stored["param"].dtype, Symbol.astype), strict=True)
+    kept = {key: where(active, x, wide[key]).astype(stored[key].dtype) for key, x in parts}
+    value = where(active, new, p.astype(new.dtype)) if codec.parts else kept["param"]
+    return kept | {"value": value.astype(new.dtype)}
+
+
+def write_part(*, active: Symbol, new: Symbol, old: Symbol) -> dict[str, Symbol]:
+    """Encoding what was decoded need not give the same parts, so an idle step keeps the old."""
+    wide = dtypes.arithmetic_type(old.dtype)
+    return {"part": where(active, new.astype(wide), old.astype(wide)).astype(old.dtype)}
 
 
 def write_moment(

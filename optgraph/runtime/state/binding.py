@@ -10,8 +10,9 @@ import numpy as np
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing, suggestion
 from optgraph.base.names import require_mapping
+from optgraph.compiler import codecs
 from optgraph.format import contract
-from optgraph.format.contract import Role, owner_of, slot_of, tensor_name
+from optgraph.format.contract import Role, owner_of, slot_of
 from optgraph.format.spec import Spec, Tensor
 from optgraph.runtime.arrays.devices import CPU, Device, copies_on, device_of
 from optgraph.runtime.arrays.layout import (
@@ -117,10 +118,7 @@ def bind_arrays(spec: Spec, params: Mapping[str, Any], device: Device | None = N
     for running in spec.running:
         if (name := Role.RUNNING.of(running.name)) in made:
             arrays[name][...] = running.initial
-    for role, tensors in ((Role.PARAM, spec.parameters), (Role.RUNNING, spec.running)):
-        for tensor in tensors:
-            if (master := tensor_name("master", tensor.name)) in made:
-                arrays[master][...] = arrays[role.of(tensor.name)]
+    codecs.restart(made, arrays)
 
     by_owner = {spec.ties.get(name, name): value for name, value in given.items()}
     owners = {name: name for name in by_owner} | spec.ties

@@ -7,9 +7,9 @@ import numpy as np
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.signals import uninterrupted
-from optgraph.compiler import optimizers
+from optgraph.compiler import codecs, optimizers
 from optgraph.format import contract, values
-from optgraph.format.contract import WEIGHTS, Count, Role, owner_of, role_of, tensor_name
+from optgraph.format.contract import Count, Role, role_of, tensor_name
 from optgraph.format.spec import Tensor
 from optgraph.runtime.arrays.layout import tensor_of
 from optgraph.runtime.records import matching
@@ -97,7 +97,7 @@ class _Load:
             for p in spec.parameters
             if "unstarted" in info.omits and p.name in info.tensors
             for slot in self._moments(p.group)
-            if tensor_name("m", p.name) not in stored
+            if tensor_name(self._moments(p.group)[0], p.name) not in stored
         ]
 
         self.problems = list(matching.mismatches(record, self.wanted))
@@ -119,7 +119,8 @@ class _Load:
         stored, (missing, extra) = self.record.tensors, self.report
         if any(stored.get(name, x).dtype != x.dtype for name, x in self.wanted.items()):
             return True
-        return strict and {*map(kind_of, missing), *map(kind_of, extra)} == {"master"}
+        odd, known = [*missing, *extra], {*stored, *self.state.arrays}
+        return bool(strict and odd) and all(codecs.whole_of(name, known) for name in odd)
 
     def _moments(self, group: int) -> tuple[str, ...]:
         rule = self.spec.groups[group].rule
@@ -205,10 +206,7 @@ class _Load:
         """State that the record lacks must not be left contradicting what it gave."""
         arrays = self.state.arrays
         now_has_average = Count.EMA in loaded and bool(arrays[Count.EMA])
-        for name in loaded:
-            master = tensor_name("master", owner_of(name))
-            if role_of(name) in WEIGHTS and master in arrays and master not in loaded:
-                arrays[master][...] = arrays[name]
+        codecs.restart((x for x in arrays.keys() - loaded if codecs.whole_of(x, loaded)), arrays)
         for parameter in self.spec.parameters if now_has_average and not had_average else ():
             if (ema := tensor_name("ema", parameter.name)) not in loaded:
                 arrays[ema][...] = arrays[Role.PARAM.of(parameter.name)]

@@ -6,6 +6,7 @@ from typing import Any
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.base.names import require_mapping
+from optgraph.compiler import codecs
 from optgraph.format.contract import WEIGHTS, owner_of, role_of
 from optgraph.runtime.arrays.devices import CPU, Device, copies_on
 from optgraph.runtime.arrays.views import checked_array
@@ -37,7 +38,7 @@ def _model(state: BoundState) -> dict[str, Array]:
     return {
         name: persistent[name]
         for name in persistent
-        if kind_of(name) in ("param", "master", "running")
+        if kind_of(name) in ("param", "running") or codecs.is_weight_part(kind_of(name))
     }
 
 

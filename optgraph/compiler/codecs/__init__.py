@@ -1,0 +1,85 @@
+"""The storage formats, a file each, and their registry. Tensors go by their names in the graph."""
+
+from collections.abc import Container, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from optgraph.base import dtypes
+from optgraph.base.errors import OptgraphError, listing
+from optgraph.compiler import extensions
+from optgraph.compiler.codecs import master, plain, stochastic
+from optgraph.compiler.codecs.record import Codec
+from optgraph.format import contract
+from optgraph.format.contract import CUSTOM_SLOT, WEIGHTS, Role, slot_of, tensor_name
+from optgraph.format.spec import Parameter, Spec
+
+PLAIN, STOCHASTIC, MASTER = plain.Plain(), stochastic.Stochastic(), master.Master()
+CODECS: dict[str, Codec] = {codec.name: codec for codec in (PLAIN, STOCHASTIC, MASTER)}
+
+
+class Storage(NamedTuple):
+    codec: Codec
+    # The value's own tensor, and then the parts.
+    names: list[str]
+
+
+def register(codec: type[Codec]) -> None:
+    is_taken = any(x.name == codec.name or x.parts.keys() & codec.parts for x in CODECS.values())
+    if is_taken or not (codec.parts and codec.dtype):
+        raise OptgraphError(f"the codec {codec.name!r} needs a dtype, and its own name and parts")
+    extensions.note(record := codec())
+    CODECS[codec.name] = record
+
+
+def storage(name: str, dtype: str, among: Container[str]) -> Storage:
+    """How a value is stored, which shows in the tensors that are beside it."""
+    owner = contract.owner_of(name)
+    for codec in CODECS.values():
+        parts = [tensor_name(x, owner) for x in codec.beside(name.removesuffix(f"/{owner}"))]
+        if parts and all(part in among for part in parts):
+            return Storage(codec, [name, *parts])
+    is_rounded = dtypes.is_narrow(dtype) and contract.role_of(name) is not Role.RUNNING
+    return Storage(STOCHASTIC if is_rounded else PLAIN, [name])
+
+
+def storages(spec: Spec) -> dict[str, Storage]:
+    types = {tensor.name: tensor.dtype for tensor in contract.state_tensors(spec)}
+    found = {
+        name: storage(name, x, types) for name, x in types.items() if not whole_of(name, types)
+    }
+    if strays := types.keys() - {name for x in found.values() for name in x.names}:
+        raise OptgraphError(f"no known storage format has {listing(sorted(strays))}")
+    return found
+
+
+def rounded(parameters: Iterable[Parameter]) -> list[str]:
+    """The slots, `param` among them, that a step rounds stochastically."""
+    slots = []
+    for p in {(p.dtype, p.grad_dtype, *p.slots.items()): p for p in parameters}.values():
+        for name, (codec, _) in storages(Spec((p,), ())).items():
+            is_written = p.grad_dtype or contract.role_of(name) is Role.SLOT
+            slots += [slot_of(name)] if codec.is_random and is_written else []
+    return list(dict.fromkeys(slots))
+
+
+def whole_of(name: str, among: Container[str]) -> str | None:
+    """The value's own tensor, if `name` is a part and that tensor is there."""
+    slot, owner = contract.split_name(name)
+    word, dot, _ = slot.partition(".")
+    slots = [x.value for x in WEIGHTS] if is_copy(slot) else [word, CUSTOM_SLOT + word] * len(dot)
+    return next((x for slot in slots if (x := tensor_name(slot, owner)) in among), None)
+
+
+def is_copy(slot: str) -> bool:
+    """Whether a part starts as its weight, and not as zeros."""
+    return slot in MASTER.parts
+
+
+def is_weight_part(slot: str) -> bool:
+    return is_copy(slot) or slot.removeprefix(CUSTOM_SLOT).startswith("param.")
+
+
+def restart(parts: Iterable[str], arrays: Mapping[str, Any]) -> None:
+    """Make these parts add nothing to their values' own tensors. Other names are passed over."""
+    for name in parts:
+        if whole := whole_of(name, arrays):
+            arrays[name][...] = arrays[whole] if is_copy(slot_of(name)) else 0

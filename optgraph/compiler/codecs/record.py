@@ -1,0 +1,37 @@
+"""What a storage format's file says. A rule sees float values, and never a format."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+from optgraph.base.dtypes import Array
+from optgraph.compiler.ir.symbolic import Symbol
+from optgraph.format.contract import CUSTOM_SLOT
+
+
+class Codec:
+    """A value is stored as its own tensor and the codec's `parts`, always in this order."""
+
+    # Its word in a manifest, the keys of `precision` that take it, and the own tensor's dtype.
+    name: ClassVar[str]
+    keys: ClassVar[tuple[str, ...]] = ()
+    dtype: ClassVar[str | None] = None
+    # With their dtypes. A file's codec is known by them, so no two codecs have the same. They
+    # start as zeros, with which the value must be that of its own tensor.
+    parts: ClassVar[dict[str, str]] = {}
+    # Whether `decode` gives back just what was encoded, and whether `encode` draws random bits.
+    is_exact: ClassVar[bool] = False
+    is_random: ClassVar[bool] = False
+
+    # From the stored tensors to a value of float32 or wider.
+    decode: Callable[..., Symbol]
+    # From a value, its own tensor's dtype, and a function that rounds stochastically to a dtype,
+    # to the stored tensors. Each may be left wider, to be rounded to nearest.
+    encode: Callable[..., tuple[Symbol, ...]]
+    # The same two in NumPy, for records of another precision and for the reference.
+    decode_array: Callable[..., Array]
+    encode_array: Callable[..., tuple[Array, ...]]
+
+    def beside(self, slot: str) -> dict[str, str]:
+        """The slots of its parts, where it stores `slot`. No state of a rule has a dot."""
+        word = slot.removeprefix(CUSTOM_SLOT)
+        return {f"{CUSTOM_SLOT}{word}.{part}": dtype for part, dtype in self.parts.items()}
