@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 
 from optgraph.base.errors import OptgraphError
 from optgraph.format import limits
-from optgraph.manifest import json_reader, yaml_reader
 from optgraph.manifest.containers import TextError
 
 Location = Sequence[str | int]
@@ -74,6 +73,8 @@ def from_mapping(content: Mapping[Any, Any]) -> Document:
 
 
 def from_file(path: Path) -> Document:
+    from optgraph.manifest import json_reader, yaml_reader  # a dict's reader never pays for YAML
+
     if path.name == "step.onnx":
         raise OptgraphError(f"{path}: is a step graph; give its manifest, or the folder it is in")
     if path.name.lower().endswith((".safetensors", ".safetensors.index.json", ".onnx")):

@@ -27,7 +27,7 @@ def precision_of(manifest: schema.Manifest, group: str) -> schema.Precision:
     for index, entry in enumerate(manifest.groups or ()):
         if entry.precision and (entry.name or f"group{index}") == group:
             own = entry.precision.given()
-    return (manifest.precision or schema.Precision()).model_copy(update=own)
+    return schema.Precision(**(manifest.precision or schema.Precision()).given() | own)
 
 
 def with_state(

@@ -91,7 +91,7 @@ def resolve(document: Document, host: HostTensors | None) -> Spec:
 
 def _check_sections(document: Document, manifest: schema.Manifest) -> None:
     for key in ("optimizer", "ema", "schedule", "clip"):
-        if key in manifest.model_fields_set and getattr(manifest, key) is None and document.path:
+        if key in manifest.given() and getattr(manifest, key) is None and document.path:
             document.fail([key], "is empty; indent its settings under it, or remove it")
     for key in ("schedule", "clip"):
         if getattr(manifest, key) and not manifest.optimizer:
@@ -102,7 +102,7 @@ def _schedule(document: Document, schedule: schema.Schedule | None) -> dict[str,
     if schedule is None:
         return {}
     if schedule.kind == "constant":
-        for key in sorted(schedule.model_fields_set & {"total_steps", "min_factor"}):
+        for key in sorted(schedule.given().keys() & {"total_steps", "min_factor"}):
             document.fail(["schedule", key], "has no effect on a constant schedule")
         return {"warmup_steps": schedule.warmup_steps}
     if schedule.total_steps is None:
@@ -121,7 +121,7 @@ def _clip(document: Document, clip: schema.Clip | None) -> tuple[str | None, dic
         return clip.scope, {"clip_norm": clip.norm, "clip_eps": clip.eps}
     if clip.value is None or clip.norm is not None:
         document.fail(["clip"], "give either `norm` or `value`")
-    for key in sorted(clip.model_fields_set & {"scope", "eps"}):
+    for key in sorted(clip.given().keys() & {"scope", "eps"}):
         document.fail(["clip", key], "has no effect on a clip by value")
     return "value", {"clip_value": clip.value}
 
@@ -130,7 +130,7 @@ def _ema(document: Document, ema: schema.Ema | None) -> dict[str, float]:
     if ema is None:
         return {}
     used = {"warm": {"gamma", "power"}, "power": {"gamma", "sigma_rel"}}.get(ema.schedule, set())
-    for key in sorted(ema.model_fields_set & {"gamma", "power", "sigma_rel"} - used):
+    for key in sorted(ema.given().keys() & {"gamma", "power", "sigma_rel"} - used):
         document.fail(["ema", key], f"has no effect on the {ema.schedule} schedule")
     # These two schedules tend to 1 by design, so by default nothing caps them.
     default_decay = 1.0 if ema.schedule in ("swa", "power") else 0.999
@@ -143,7 +143,7 @@ def _ema(document: Document, ema: schema.Ema | None) -> dict[str, float]:
     if ema.schedule == "warm":
         hyper |= {"ema_gamma": ema.gamma or 1.0, "ema_power": ema.power}
     if ema.schedule == "power":
-        if ema.gamma and "sigma_rel" in ema.model_fields_set:
+        if ema.gamma and "sigma_rel" in ema.given():
             document.fail(["ema", "sigma_rel"], "sets gamma; give only one of the two")
         hyper["ema_gamma"] = ema.gamma or _power_exponent(ema.sigma_rel)
     return hyper

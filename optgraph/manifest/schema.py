@@ -1,48 +1,38 @@
-"""The keys of a manifest and the type of each. `None` means that a key was not given."""
+"""The keys of a manifest and the reader of each. `None` means that a key was not given."""
 
 import functools
 import os
+import typing
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar
-
-from pydantic import BaseModel, ConfigDict, PlainValidator, ValidationError, model_validator
-from pydantic_core import ErrorDetails
+from typing import Annotated, Any, ClassVar, TypeAlias
 
 from optgraph.base.errors import OptgraphError, brief, suggestion
 from optgraph.compiler.codecs import CODECS
 from optgraph.compiler.optimizers import OPTIMIZERS, owners_of
 from optgraph.format import limits, values
 from optgraph.format.values import RANGES
-from optgraph.manifest.document import Document
+from optgraph.manifest.document import Document, Location
 
 _MOST_ERRORS_SHOWN = 8
 _ROWS = values.Range(1, limits.MAX_ROWS, whole=True)
+_Reader: TypeAlias = Callable[[Any], Any]
+_annotations: Callable[..., dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 
-def _one_of(*options: str) -> PlainValidator:
-    return PlainValidator(lambda value: values.choice(value, options))
+def _one_of(*options: str) -> _Reader:
+    return lambda value: values.choice(value, options)
 
 
-def _one_or_many(read: Callable[[Any], Any]) -> PlainValidator:
-    def read_all(value: Any) -> tuple[Any, ...]:
-        return tuple(map(read, value if isinstance(value, list) else [value]))
-
-    return PlainValidator(read_all)
+def _one_or_many(read: _Reader) -> _Reader:
+    return lambda value: tuple(map(read, value if isinstance(value, list) else [value]))
 
 
-def _word_or(words: tuple[str, ...], read: Callable[[Any], Any]) -> PlainValidator:
-    return PlainValidator(lambda value: values.word_or(value, words, read))
+def _word_or(word: str, read: _Reader) -> _Reader:
+    return lambda value: values.word_or(value, [word], read)
 
 
-def _codec_or(key: str, read: Callable[[Any], Any]) -> PlainValidator:
-    def read_either(value: Any) -> Any:
-        return values.word_or(value, [name for name, x in CODECS.items() if key in x.keys], read)
-
-    return PlainValidator(read_either)
-
-
-def _ranged(key: str) -> PlainValidator:
-    return PlainValidator(lambda value: RANGES[key](value))
+def _codec_or(key: str, read: _Reader) -> _Reader:
+    return lambda value: values.word_or(value, [n for n in CODECS if key in CODECS[n].keys], read)
 
 
 def _moment_dtype(value: Any) -> str:
@@ -60,54 +50,36 @@ def _path(value: Any) -> str:
     return str(value)
 
 
-Flag = Annotated[bool | None, PlainValidator(values.flag)]
-Name = Annotated[str | None, PlainValidator(values.name)]
+Flag = Annotated[bool | None, values.flag]
+Name = Annotated[str | None, values.name]
 Patterns = Annotated[tuple[str, ...] | None, _one_or_many(values.name)]
-Shape = Annotated[tuple[int, ...] | None, PlainValidator(values.shape)]
-Dtype = Annotated[str | None, PlainValidator(values.dtype)]
+Shape = Annotated[tuple[int, ...] | None, values.shape]
+Dtype = Annotated[str | None, values.dtype]
 
 
-class _UnknownKey(ValueError):
-    def __init__(self, key: str, valid: list[str]) -> None:
-        hint = suggestion(key, valid) or f"; the keys here are {', '.join(valid)}"
-        super().__init__(f"unknown key {brief(key)}{hint}")
-        self.key = key
+class Section:
+    """A mapping. Each key is annotated with its reader, or with the sections that it holds."""
 
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
     # The key that a value stands for when it is given in place of the whole mapping.
     shorthand: ClassVar[str | None] = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _check_keys(cls, content: Any, info: Any) -> Any:
-        if not isinstance(content, dict):
-            if cls.shorthand is None or content is None:
-                keys = ", ".join(cls.known_keys())
-                raise ValueError(f"expected a mapping with keys among {keys}; got {brief(content)}")
-            content = {cls.shorthand: content}
-        for key in content:
-            if key not in cls.__pydantic_fields__ and key not in cls.known_keys():
-                raise _UnknownKey(key, cls.known_keys())
-        return cls._prepared(content, info.context)
+    def __init__(self, **given: Any) -> None:
+        vars(self).update(given)
 
     @classmethod
-    def known_keys(cls) -> list[str]:
-        return list(cls.model_fields)
-
-    @classmethod
-    def _prepared(cls, content: dict[str, Any], context: dict[str, Any]) -> dict[str, Any]:
-        return content
+    def known_keys(cls, kind: str = "") -> dict[str, Any]:
+        """With their annotations. `kind` is the manifest's optimizer."""
+        hints = _annotations(cls, include_extras=True)
+        return {key: hint for key, hint in hints.items() if key != "shorthand"}
 
     def given(self) -> dict[str, Any]:
-        return {key: value for key, value in self if key in self.model_fields_set}
+        return vars(self)
 
 
 class ModelFile(Section):
     shorthand = "path"
-    path: Annotated[str, PlainValidator(_path)]
-    prefix: Annotated[str, PlainValidator(lambda text: text and values.name(text))] | None = None
+    path: Annotated[str, _path]
+    prefix: Annotated[str, lambda text: text and values.name(text)] | None = None
     exclude: Patterns = None
 
 
@@ -122,58 +94,48 @@ class Running(Section):
     shorthand = "shape"
     shape: Shape = None
     dtype: Dtype = None
-    momentum: Annotated[
-        float | str | None, _word_or(("cumulative",), RANGES["running_momentum"])
-    ] = None
-    initial: Annotated[float | None, PlainValidator(values.number)] = None
+    momentum: Annotated[float | str | None, _word_or("cumulative", RANGES["running_momentum"])] = (
+        None
+    )
+    initial: Annotated[float | None, values.number] = None
 
 
 class Settings(Section):
     """What the optimizer and each group may set. The further keys are the optimizers' own."""
 
-    model_config = ConfigDict(extra="allow")
-    __pydantic_extra__: dict[str, Annotated[Any, PlainValidator(lambda read: read())]]
-    hyperparameters: dict[str, Annotated[float, PlainValidator(values.number)]] | None = None
+    hyperparameters: dict[str, Annotated[float, values.number]] | None = None
 
     @classmethod
-    def known_keys(cls) -> list[str]:
-        settings = (key for optimizer in OPTIMIZERS.values() for key in optimizer.settings)
-        return ["convention", *dict.fromkeys(settings), *cls.model_fields]
-
-    @classmethod
-    def _prepared(cls, content: dict[str, Any], context: dict[str, Any]) -> dict[str, Any]:
-        """Each setting with its reader, which is the kind's own if the kind has the setting."""
-        kind = context.setdefault("kind", str(content.get("kind")).strip().lower())
-        for key in (content := dict(content)).keys() - cls.model_fields:
-            owners = owners_of(key)
-            owner = OPTIMIZERS[kind if kind in owners else owners[0]]
-            content[key] = functools.partial(owner.read, key, content[key])
-        return content
+    def known_keys(cls, kind: str = "") -> dict[str, Any]:
+        """A setting that the kind lacks is read as another's, and refused with the groups."""
+        hints = {}
+        for key in ("convention", *(key for x in OPTIMIZERS.values() for key in x.settings)):
+            owner = OPTIMIZERS[kind if kind in owners_of(key) else owners_of(key)[0]]
+            hints[key] = Annotated[Any, functools.partial(owner.read, key)]
+        return hints | super().known_keys()
 
     def settings(self) -> dict[str, Any]:
-        given = self.given()
-        return {key: given[key] for key in Settings.known_keys() if key in given}
+        others = super().known_keys().keys() - {"hyperparameters"}
+        return {key: value for key, value in self.given().items() if key not in others}
 
 
 class Optimizer(Settings):
     shorthand = "kind"
-    kind: Annotated[str, PlainValidator(lambda kind: values.choice(kind, list(OPTIMIZERS)))]
-    graph: Annotated[
-        Any, PlainValidator(lambda x: x if hasattr(x, "opset_import") else _path(x))
-    ] = None
+    kind: Annotated[str, lambda kind: values.choice(kind, list(OPTIMIZERS))]
+    graph: Annotated[Any, lambda x: x if hasattr(x, "opset_import") else _path(x)] = None
     hidden_states: Patterns = None
-    memory_buffers: dict[str, Annotated[float, PlainValidator(lambda x: _ROWS(x))]] | None = None
+    memory_buffers: dict[str, Annotated[float, _ROWS]] | None = None
 
 
 class GroupPrecision(Section):
     master: Annotated[bool | str, _codec_or("master", values.flag)] = True
-    grads: Annotated[str, _word_or(("same",), values.dtype)] = "same"
+    grads: Annotated[str, _word_or("same", values.dtype)] = "same"
     moments: Annotated[str, _codec_or("moments", _moment_dtype)] = "float32"
-    ema: Annotated[str, PlainValidator(values.dtype)] = "float32"
+    ema: Annotated[str, values.dtype] = "float32"
 
 
 class Precision(GroupPrecision):
-    seed: Annotated[float, _ranged("seed")] = 0.0
+    seed: Annotated[float, RANGES["seed"]] = 0.0
 
 
 class Group(Settings):
@@ -187,30 +149,30 @@ class Group(Settings):
 class Schedule(Section):
     shorthand = "kind"
     kind: Annotated[str, _one_of("constant", "linear", "cosine")]
-    warmup_steps: Annotated[float, _ranged("warmup_steps")] = 0.0
-    total_steps: Annotated[float | None, _ranged("total_steps")] = None
-    min_factor: Annotated[float, _ranged("min_factor")] = 0.0
+    warmup_steps: Annotated[float, RANGES["warmup_steps"]] = 0.0
+    total_steps: Annotated[float | None, RANGES["total_steps"]] = None
+    min_factor: Annotated[float, RANGES["min_factor"]] = 0.0
 
 
 class Clip(Section):
-    norm: Annotated[float | None, _ranged("clip_norm")] = None
-    value: Annotated[float | None, _ranged("clip_value")] = None
+    norm: Annotated[float | None, RANGES["clip_norm"]] = None
+    value: Annotated[float | None, RANGES["clip_value"]] = None
     scope: Annotated[str, _one_of("global", "tensor")] = "global"
-    eps: Annotated[float, _ranged("clip_eps")] = 1e-6
+    eps: Annotated[float, RANGES["clip_eps"]] = 1e-6
 
 
 class Ema(Section):
     schedule: Annotated[str, _one_of("constant", "ratio", "warm", "power", "debiased", "swa")] = (
         "constant"
     )
-    decay: Annotated[float | None, _ranged("ema_decay")] = None
-    min_decay: Annotated[float, _ranged("ema_min_decay")] = 0.0
-    update_after_step: Annotated[float, _ranged("ema_update_after_step")] = 0.0
-    update_every: Annotated[float, _ranged("ema_update_every")] = 1.0
-    gamma: Annotated[float | None, _ranged("ema_gamma")] = None
-    power: Annotated[float, _ranged("ema_power")] = 2 / 3
+    decay: Annotated[float | None, RANGES["ema_decay"]] = None
+    min_decay: Annotated[float, RANGES["ema_min_decay"]] = 0.0
+    update_after_step: Annotated[float, RANGES["ema_update_after_step"]] = 0.0
+    update_every: Annotated[float, RANGES["ema_update_every"]] = 1.0
+    gamma: Annotated[float | None, RANGES["ema_gamma"]] = None
+    power: Annotated[float, RANGES["ema_power"]] = 2 / 3
     # Past 0.2886 the profile's exponent would be negative.
-    sigma_rel: Annotated[float, PlainValidator(lambda x: values.Range(1e-4, 0.2886)(x))] = 0.1
+    sigma_rel: Annotated[float, values.Range(1e-4, 0.2886)] = 0.1
 
 
 class Manifest(Section):
@@ -230,27 +192,60 @@ def validate(document: Document) -> Manifest:
     content = document.content
     if content is None:
         document.fail([], "the manifest is empty; `optgraph init MODEL` writes one")
+    kind = None
     if isinstance(content, dict):
         tables = [content.get("parameters"), content.get("running_state")]
         if sum(len(table) for table in tables if isinstance(table, dict)) > limits.MAX_TENSORS:
             document.fail([], limits.TOO_MANY_TENSORS)
-    try:
-        return Manifest.model_validate(content, context={})
-    except ValidationError as failure:
-        errors = failure.errors()
-    lines = [_describe(document, error) for error in errors[:_MOST_ERRORS_SHOWN]]
-    if len(errors) > len(lines):
-        lines.append(f"and {len(errors) - len(lines)} more")
-    raise OptgraphError("\n".join(lines))
+        kind = content.get("optimizer")
+    reading = _Reading(str(kind.get("kind") if isinstance(kind, dict) else kind).strip().lower())
+    manifest: Manifest = reading.read(Manifest, content, ())
+    lines = [document.describe(*mistake) for mistake in reading.mistakes[:_MOST_ERRORS_SHOWN]]
+    if unshown := len(reading.mistakes) - len(lines):
+        lines.append(f"and {unshown} more")
+    if lines:
+        raise OptgraphError("\n".join(lines))
+    return manifest
 
 
-def _describe(document: Document, error: ErrorDetails) -> str:
-    location, cause = error["loc"], error.get("ctx", {}).get("error")
-    if isinstance(cause, _UnknownKey):
-        return document.describe([*location, cause.key], str(cause))
-    if error["type"] == "missing":
-        return document.describe(location[:-1], f"needs the key {location[-1]!r}")
-    expected = {"dict_type": "a mapping of names", "list_type": "a list"}.get(error["type"])
-    if expected:
-        return document.describe(location, f"expected {expected}, got {brief(error['input'])}")
-    return document.describe(location, str(cause or error["msg"]))
+class _Reading:
+    """Goes on past a mistake, so that one error can list them all."""
+
+    def __init__(self, kind: str) -> None:
+        self.mistakes: list[tuple[Location, str]] = []
+        self._keys: _Reader = functools.cache(lambda section: section.known_keys(kind))
+
+    def read(self, hint: Any, value: Any, place: Location) -> Any:
+        origin, inner = typing.get_origin(hint), typing.get_args(hint)
+        try:
+            if origin is Annotated:
+                return inner[1](value)
+            if origin is None:
+                return self._section(hint, value, place)
+            if origin not in (list, dict):  # `X | None`
+                return None if value is None else self.read(inner[0], value, place)
+            if not isinstance(value, origin):
+                expected = "a list" if origin is list else "a mapping of names"
+                raise ValueError(f"expected {expected}, got {brief(value)}")
+            if origin is list:
+                return [self.read(inner[0], x, (*place, n)) for n, x in enumerate(value)]
+            return {key: self.read(inner[1], x, (*place, key)) for key, x in value.items()}
+        except ValueError as error:
+            self.mistakes.append((place, str(error)))
+
+    def _section(self, section: type[Section], content: Any, place: Location) -> Section | None:
+        hints = self._keys(section)
+        if not isinstance(content, dict):
+            if section.shorthand is None or content is None:
+                keys = ", ".join(hints)
+                raise ValueError(f"expected a mapping with keys among {keys}; got {brief(content)}")
+            content = {section.shorthand: content}
+        if (key := next((key for key in content if key not in hints), None)) is not None:
+            hint = suggestion(key, hints) or f"; the keys here are {', '.join(hints)}"
+            self.mistakes.append(((*place, key), f"unknown key {brief(key)}{hint}"))
+            return None
+        for key in _annotations(section, include_extras=True).keys() - content.keys():
+            if not hasattr(section, key):
+                self.mistakes.append((place, f"needs the key {key!r}"))
+        given = (key for key in hints if key in content)
+        return section(**{x: self.read(hints[x], content[x], (*place, x)) for x in given})
