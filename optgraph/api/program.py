@@ -21,6 +21,7 @@ from optgraph.format.artifact import Artifact, CudaKernels, Kernels, tvm_version
 from optgraph.format.folder import write_folder
 from optgraph.format.plan import Plan, Schedule
 from optgraph.format.spec import Spec
+from optgraph.reference.step import ReferenceBackend
 from optgraph.runtime.arrays.cuda import CudaDevice
 from optgraph.runtime.arrays.devices import CPU, Device, find_device
 from optgraph.runtime.backends.backend import BackendFactory
@@ -30,7 +31,6 @@ from optgraph.runtime.backends.library import host_target
 from optgraph.runtime.state.binding import bind_arrays
 from optgraph.runtime.state.bound import BoundState
 from optgraph.runtime.state.train_state import TrainState
-from optgraph.verify.reference import ReferenceBackend
 
 BACKENDS = ("tvm", "onnxruntime", "reference")
 _THREADS = values.Range(1, 4096, whole=True)

@@ -15,6 +15,7 @@ FLOATS: dict[str, np.dtype[Any]] = {
     "float64": np.dtype(np.float64),
 }
 NUMPY: dict[str, np.dtype[Any]] = FLOATS | {"int64": np.dtype(np.int64), "bool": np.dtype(np.bool_)}
+LIMITS = {name: ml_dtypes.finfo(dtype) for name, dtype in FLOATS.items()}
 SAFETENSORS = {
     "F16": "float16",
     "BF16": "bfloat16",

@@ -11,11 +11,11 @@ from optgraph.compiler import codecs
 from optgraph.format import contract
 from optgraph.format.contract import GIVEN, HAS_GRAD, NEXT, Role, role_of, slot_of, tensor_name
 from optgraph.format.spec import Spec
+from optgraph.reference.step import ReferenceBackend
 from optgraph.runtime.backends.backend import BackendFactory, Batch
 from optgraph.verify.comparison import Comparison, json_safe
 from optgraph.verify.execution import Runner, errors
 from optgraph.verify.interface import Interface, owner_and_slot
-from optgraph.verify.reference import ReferenceBackend
 from optgraph.verify.scenarios import Run, scenarios
 from optgraph.verify.tolerances import TOLERANCES
 

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from optgraph.base import dtypes
-from optgraph.base.dtypes import Array
+from optgraph.base.dtypes import LIMITS, Array
 from optgraph.compiler import codecs
 from optgraph.format import contract
 from optgraph.format.contract import HAS_GRAD, Role, owner_of, role_of, slot_of
+from optgraph.reference.step import EPS_THAT_BOUNDS, EPS_THAT_HIDES
 from optgraph.verify.expressions import Expr, Leaf
 from optgraph.verify.interface import Interface
 from optgraph.verify.intervals import MOST_REPLICAS
-from optgraph.verify.tolerances import EPS_THAT_BOUNDS, EPS_THAT_HIDES, LIMITS
 
 COUNT = 2048
 # The first cases are ordinary, and up to the second bound each graph has its own defaults.

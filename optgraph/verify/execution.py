@@ -8,7 +8,7 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 
 from optgraph.base import dtypes
-from optgraph.base.dtypes import Array
+from optgraph.base.dtypes import LIMITS, Array
 from optgraph.base.errors import OptgraphError
 from optgraph.format import contract
 from optgraph.format.contract import NEXT, Role, owner_of, role_of
@@ -17,7 +17,7 @@ from optgraph.verify.comparison import Comparison, Counterexample, shortest
 from optgraph.verify.interface import Interface, owner_and_slot
 from optgraph.verify.scenarios import Run, more_scenarios
 from optgraph.verify.shrinking import shrink
-from optgraph.verify.tolerances import LIMITS, MOST_ROUNDED_APART, TOLERANCES
+from optgraph.verify.tolerances import MOST_ROUNDED_APART, TOLERANCES
 
 # A step as a pure function, from the graph's inputs to its outputs.
 Runner: TypeAlias = Callable[[Mapping[str, Array]], Mapping[str, Array]]

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optgraph.base import dtypes
-from optgraph.base.dtypes import Array
+from optgraph.base.dtypes import LIMITS, Array
+from optgraph.reference.stochastic import fractions, rounded
 from optgraph.verify.expressions import Expr, cone
-from optgraph.verify.stochastic import fractions, rounded
-from optgraph.verify.tolerances import LIMITS, rounding_error
+from optgraph.verify.tolerances import rounding_error
 
 MOST_REPLICAS = 3
 

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from optgraph.base import dtypes
-from optgraph.base.dtypes import Array
+from optgraph.base.dtypes import LIMITS, Array
 from optgraph.compiler import codecs
 from optgraph.format import contract
 from optgraph.format.contract import HAS_GRAD, Role, owner_of, role_of
 from optgraph.verify.cases import HYPERPARAMETERS, milestones
 from optgraph.verify.interface import Interface
-from optgraph.verify.tolerances import LIMITS
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,6 @@
 """Every tolerance, by dtype."""
 
-import ml_dtypes
-
-from optgraph.base import dtypes
+from optgraph.base.dtypes import LIMITS
 
 # Of a whole tensor, relative to its largest value: the rounding of a few dozen operations, or
 # for the 16-bit types one unit in the last place. Other types must match exactly.
@@ -10,13 +8,6 @@ TOLERANCES = {"float64": 1e-12, "float32": 4e-6, "float16": 2**-10, "bfloat16": 
 # The share of a 16-bit tensor's elements whose last place may differ. Float32's errors move about
 # one in a thousand across a boundary, and other random bits one in three.
 MOST_ROUNDED_APART = 1 / 16
-
-LIMITS = {name: ml_dtypes.finfo(dtype) for name, dtype in dtypes.FLOATS.items()}
-
-# From this eps on a subnormal moment is stored as 0, and from its square on Adam's m.
-EPS_THAT_HIDES = {"float32": 2.0**-40, "float64": 2.0**-459}
-# Under this eps, Adam's v is never rounded to 0 in 16 bits.
-EPS_THAT_BOUNDS = 2.0**-60
 
 
 def rounding_error(dtype: str) -> tuple[float, float]:

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 import optgraph
 from optgraph import custom
 from optgraph.base import dtypes
-from optgraph.verify.tolerances import LIMITS
+from optgraph.base.dtypes import LIMITS
 from tests.support import LEAN, assert_close, compiled, one_tensor
 
 # More than a vector, so that a kernel's loop and its tail both run.

@@ -13,7 +13,7 @@ from optgraph.api.program import Program
 from optgraph.base import dtypes
 from optgraph.compiler.ir import rounding
 from optgraph.format.artifact import Artifact
-from optgraph.verify.stochastic import fractions, rounded
+from optgraph.reference.stochastic import fractions, rounded
 from tests.rules.custom_rules import RULES
 from tests.support import (
     BFLOAT16,

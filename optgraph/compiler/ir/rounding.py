@@ -16,8 +16,6 @@ import math
 import zlib
 from typing import TYPE_CHECKING
 
-import ml_dtypes
-
 from optgraph.base import dtypes
 from optgraph.format.contract import DOMAIN
 
@@ -59,7 +57,7 @@ def definition(dtype: str) -> "onnx.FunctionProto":
     """Shared, so not to be changed."""
     import onnx
 
-    limits = ml_dtypes.finfo(dtypes.FLOATS[dtype])
+    limits = dtypes.LIMITS[dtype]
     whole = {"none": 0, "one": 1, "words": 2**32, "stride": STRIDE}
     whole |= {f"shift_{shift}": 2**shift for shift, _ in (*MIX, *SCRAMBLE)}
     whole |= {f"factor_{factor}": factor for _, factor in MIX if factor > 1}

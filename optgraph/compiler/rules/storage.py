@@ -2,8 +2,6 @@
 
 import math
 
-import ml_dtypes
-
 from optgraph.base import dtypes
 from optgraph.compiler.codecs.record import Codec
 from optgraph.compiler.ir.symbolic import Operand, Symbol, where
@@ -65,7 +63,7 @@ def write_square(
     instead: Operand = 0
     if dtypes.is_narrow(stored) and eps is not None:
         # Rounded to 0, v would leave m to be divided by eps alone.
-        smallest = float(ml_dtypes.finfo(dtypes.FLOATS[stored]).smallest_subnormal)
+        smallest = float(dtypes.LIMITS[stored].smallest_subnormal)
         instead = where(eps < _BOUNDS_THE_UPDATE, smallest, 0)
         least = instead + least
     return {"moment": where(active, where(new < least, instead, new), old)}
@@ -73,11 +71,11 @@ def write_square(
 
 def _hides_a_root(dtype: str) -> float:
     """The eps in whose last place the root of a subnormal number is lost: 9e-13 in float32."""
-    limits = ml_dtypes.finfo(dtypes.FLOATS[dtype])
+    limits = dtypes.LIMITS[dtype]
     return math.sqrt(limits.smallest_normal) / float(limits.eps)
 
 
 def _least(dtype: str, eps: Symbol | None, enough: float) -> Operand:
     """The smallest size that is kept. It is a scalar, so the choice costs an element nothing."""
-    normal = float(ml_dtypes.finfo(dtypes.FLOATS[dtype]).smallest_normal)
+    normal = float(dtypes.LIMITS[dtype].smallest_normal)
     return normal if eps is None else where(eps >= enough, normal, 0)

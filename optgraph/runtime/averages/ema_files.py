@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from optgraph.base import dtypes
@@ -90,4 +89,4 @@ def export_weights(path: Any, weights: Mapping[str, Array], dtype: Any) -> None:
 def _overflows(values: Array, rounded: Array) -> bool:
     """A mask of the lowest number may become one of -inf, as it does in torch."""
     lost = values[np.isinf(rounded) & np.isfinite(values)]
-    return bool((lost != ml_dtypes.finfo(values.dtype).min).any())
+    return bool((lost != dtypes.LIMITS[values.dtype.name].min).any())

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from optgraph.base import dtypes
-from optgraph.base.dtypes import Array
+from optgraph.base.dtypes import LIMITS, Array
 from optgraph.compiler.ir import rounding
-from optgraph.verify.tolerances import LIMITS
 
 _WORDS = 2**32
 

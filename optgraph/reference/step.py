@@ -12,14 +12,18 @@ from typing import Any
 import numpy as np
 
 from optgraph.base import dtypes
-from optgraph.base.dtypes import Array
+from optgraph.base.dtypes import LIMITS, Array
 from optgraph.compiler import codecs, optimizers
 from optgraph.compiler.ir.rounding import number_of
 from optgraph.format.contract import CUSTOM_SLOT, Count, Role, owner_of, role_of, tensor_name
 from optgraph.format.spec import Parameter, Rule, Spec, Tensor
+from optgraph.reference.stochastic import fractions, rounded
 from optgraph.runtime.backends.backend import Batch
-from optgraph.verify.stochastic import fractions, rounded
-from optgraph.verify.tolerances import EPS_THAT_BOUNDS, EPS_THAT_HIDES, LIMITS
+
+# From this eps on a subnormal moment is stored as 0, and from its square on Adam's m.
+EPS_THAT_HIDES = {"float32": 2.0**-40, "float64": 2.0**-459}
+# Under this eps, Adam's v is never rounded to 0 in 16 bits.
+EPS_THAT_BOUNDS = 2.0**-60
 
 
 class ReferenceBackend:
