@@ -12,7 +12,7 @@ from optgraph.api.loading import compile_spec
 from optgraph.api.program import thread_count
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
-from optgraph.base.errors import OptgraphError, brief
+from optgraph.base.errors import OptgraphError, brief, checked
 from optgraph.base.signals import uninterrupted
 from optgraph.format import values
 from optgraph.format.contract import Count, tensor_name
@@ -182,11 +182,8 @@ class EMA:
         if average := self._state.averages():
             return float_views(given, average, average, writable)
         for name in (floats := _floats(given)):
-            try:
-                if values.name(name) != name:
-                    raise ValueError(f"expected text, got {name!r}")
-            except ValueError as error:
-                raise OptgraphError(f"the name of a parameter: {error}") from None
+            if checked("the name of a parameter", name, values.name) != name:
+                raise OptgraphError(f"the name of a parameter: expected text, got {name!r}")
         if not floats:
             raise OptgraphError("params holds no floating-point arrays")
         like = {name: as_array(value, f"the parameter {name!r}") for name, value in floats.items()}

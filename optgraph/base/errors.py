@@ -2,11 +2,13 @@
 
 import difflib
 import itertools
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 Value = TypeVar("Value")
+_WRAPPERS = ("optgraph", "torch", "contextlib")
 
 
 class OptgraphError(Exception):
@@ -18,7 +20,11 @@ class OptgraphWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, OptgraphWarning, stacklevel=2)
+    """At the line that called optgraph, even if that was through torch's wrappers."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _WRAPPERS:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, OptgraphWarning, stacklevel=level)
 
 
 def checked(what: str, value: Any, read: Callable[[Any], Value]) -> Value:

@@ -18,15 +18,10 @@ def torch_step(
     weights = [_tensor(array) for array in params.values()]
     for weight, grad in zip(weights, grads.values(), strict=False):
         weight.grad = _tensor(grad).to(weight.dtype)
-    groups = [
-        {"params": members, **_settings(group)}
-        for index, group in enumerate(spec.groups)
-        if (
-            members := [
-                w for w, p in zip(weights, spec.parameters, strict=True) if p.group == index
-            ]
-        )
-    ]
+    groups = []
+    for index, group in enumerate(spec.groups):
+        if members := [weights[n] for n, p in enumerate(spec.parameters) if p.group == index]:
+            groups.append({"params": members, **_settings(group)})
     name = spec.optimizer and optimizers.find(spec.optimizer).torch_name
     optimizer = (
         getattr(torch.optim, name)(groups, **({"fused": True} if fused else {})) if name else None

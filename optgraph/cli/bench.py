@@ -5,13 +5,12 @@ import click
 
 from optgraph.base.cores import available_cores
 from optgraph.cli import output
-from optgraph.cli.options import NumberRange
+from optgraph.cli.options import PATH, NumberRange, open_program
 from optgraph.cli.output import print_json, print_table, say
-from optgraph.cli.sources import open_program
 
 
 @click.command()
-@click.argument("source", type=click.Path(path_type=Path))
+@click.argument("source", type=PATH)
 @click.option(
     "--peer",
     "peers",

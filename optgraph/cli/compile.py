@@ -3,12 +3,13 @@ from pathlib import Path
 import click
 
 import optgraph
+from optgraph.cli.options import PATH
 from optgraph.cli.output import counted, say
 
 
 @click.command("compile")
-@click.argument("manifest", type=click.Path(path_type=Path))
-@click.option("-o", "--output", type=click.Path(path_type=Path), help="[default: build/<stem>]")
+@click.argument("manifest", type=PATH)
+@click.option("-o", "--output", type=PATH, help="[default: build/<stem>]")
 @click.option(
     "--target",
     type=click.Choice(["cpu", "cuda", "onnx"]),

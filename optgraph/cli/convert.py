@@ -3,26 +3,25 @@ from pathlib import Path
 import click
 
 from optgraph import OptgraphError
+from optgraph.cli.options import PATH
 from optgraph.cli.output import check_output, say
-
-_PATH = click.Path(path_type=Path)
 
 
 @click.command()
-@click.argument("source", metavar="FILE", type=_PATH)
+@click.argument("source", metavar="FILE", type=PATH)
 @click.option(
     "--to", "form", type=click.Choice(["optgraph", "torch", "onnxruntime"]), required=True
 )
-@click.option("-o", "--output", type=_PATH, required=True)
-@click.option("--manifest", type=_PATH, help="Checks names and shapes, and names a file with none.")
-@click.option("--model", type=_PATH, help="burn's model file, which has the names for NamedMpk.")
+@click.option("-o", "--output", type=PATH, required=True)
+@click.option("--manifest", type=PATH, help="Checks names and shapes, and names a file with none.")
+@click.option("--model", type=PATH, help="burn's model file, which has the names for NamedMpk.")
 @click.option(
     "--transpose",
     metavar="PATTERN",
     multiple=True,
     help="Matrices to transpose, such as burn's [in, out] linear weights. May be repeated.",
 )
-@click.option("--checkpoint", type=_PATH, help="With --to onnxruntime: the checkpoint to fill in.")
+@click.option("--checkpoint", type=PATH, help="With --to onnxruntime: the checkpoint to fill in.")
 @click.option("--force", is_flag=True, help="Overwrite an existing file.")
 def convert(
     source: Path,
@@ -51,12 +50,11 @@ def convert(
     spec = read_manifest(manifest) if manifest else None
     if form == "optgraph":
         to_record(source, output, spec, model, transpose)
-        say(f"Wrote {output}")
     elif model or transpose:
         raise OptgraphError("--model and --transpose go with --to optgraph")
     elif form == "onnxruntime":
         to_onnxruntime(source, output, checkpoint)
-        say(f"Wrote {output}")
     else:
         to_torch(source, output, spec)
-        say(f"Wrote {output}. torch loads by position: order the parameters as its param_names do.")
+    advice = ". torch loads by position: order the parameters as its param_names do."
+    say(f"Wrote {output}{advice if form == 'torch' else ''}")

@@ -2,15 +2,14 @@ from pathlib import Path
 
 import click
 
+from optgraph.cli.options import PATH
 from optgraph.cli.output import say
-
-_PATH = click.Path(path_type=Path)
 
 
 @click.command()
-@click.argument("manifest", type=_PATH)
-@click.option("--artifacts", type=_PATH, help="The folder that generate_artifacts wrote.")
-@click.option("-o", "--output", type=_PATH, required=True)
+@click.argument("manifest", type=PATH)
+@click.option("--artifacts", type=PATH, help="The folder that generate_artifacts wrote.")
+@click.option("-o", "--output", type=PATH, required=True)
 @click.option(
     "--kernel",
     type=click.Choice(["native", "portable", "stock"]),

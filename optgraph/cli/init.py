@@ -2,14 +2,13 @@ from pathlib import Path
 
 import click
 
+from optgraph.cli.options import PATH
 from optgraph.cli.output import check_output, say
 
 
 @click.command()
-@click.argument("model", type=click.Path(path_type=Path))
-@click.option(
-    "-o", "--output", type=click.Path(path_type=Path), default="manifest.yaml", show_default=True
-)
+@click.argument("model", type=PATH)
+@click.option("-o", "--output", type=PATH, default="manifest.yaml", show_default=True)
 @click.option(
     "--shapes", is_flag=True, help="List the tensors in the manifest, which then needs no MODEL."
 )

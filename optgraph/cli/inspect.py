@@ -4,12 +4,12 @@ from typing import Any
 import click
 
 from optgraph.cli import output
+from optgraph.cli.options import PATH, open_program
 from optgraph.cli.output import byte_size, counted, print_json, print_table, say
-from optgraph.cli.sources import open_program
 
 
 @click.command()
-@click.argument("source", type=click.Path(path_type=Path))
+@click.argument("source", type=PATH)
 @output.as_json
 def inspect(source: Path, as_json: bool) -> None:
     """Show groups, kernels, memory and bytes moved a step.

@@ -1,9 +1,19 @@
-"""Types of options that click lacks."""
+"""What the commands' arguments share."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 import click
+
+import optgraph
+
+PATH = click.Path(path_type=Path)
+
+
+def open_program(path: Path) -> "optgraph.Program":
+    """A manifest or a compiled folder."""
+    return optgraph.load(path) if path.is_dir() else optgraph.compile(path, target="onnx")
 
 
 class NumberRange(click.FloatRange):

@@ -3,13 +3,12 @@ from pathlib import Path
 import click
 
 from optgraph.cli import output
-from optgraph.cli.options import NumberRange
+from optgraph.cli.options import PATH, NumberRange, open_program
 from optgraph.cli.output import print_json, print_table, say
-from optgraph.cli.sources import open_program
 
 
 @click.command()
-@click.argument("source", type=click.Path(path_type=Path))
+@click.argument("source", type=PATH)
 @click.option("--device", default="cpu", show_default=True, help="Or cuda, cuda:1.")
 @click.option(
     "--seconds", type=NumberRange(0, 3600), default=30, show_default=True, help="Of timing."

@@ -6,24 +6,22 @@ import click
 from optgraph import OptgraphError
 from optgraph.cli import output
 from optgraph.cli.junit import Outcome, is_our_report, write_report
-from optgraph.cli.options import NumberRange
+from optgraph.cli.options import PATH, NumberRange
 from optgraph.cli.output import check_output, plain, print_json, print_table, say
 
 if TYPE_CHECKING:
     from optgraph.verify.backends import Check
     from optgraph.verify.comparison import Comparison
 
-_PATH = click.Path(path_type=Path)
-
 
 @click.command()
-@click.argument("a", type=_PATH)
-@click.argument("b", type=_PATH, required=False)
+@click.argument("a", type=PATH)
+@click.argument("b", type=PATH, required=False)
 @click.option("--full", is_flag=True, help="With one step: run every tensor at its real size.")
 @click.option("--require-proof", is_flag=True, help="With two steps: fail if they only agree.")
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0, help="Other test inputs.")
 @click.option("--proof-seconds", type=NumberRange(0, 86400), default=15, show_default=True)
-@click.option("--junit", type=_PATH, metavar="FILE", help="Also write a JUnit XML report.")
+@click.option("--junit", type=PATH, metavar="FILE", help="Also write a JUnit XML report.")
 @click.option("--force", is_flag=True, help="Overwrite a FILE that is not such a report.")
 @output.as_json
 def verify(
@@ -45,9 +43,9 @@ def verify(
     from optgraph.verify.steps import check_step, compare_steps
 
     sources = [a] if b is None else [a, b]
-    for source in sources if junit else ():
-        assert junit
-        check_output(junit, source, force or is_our_report(junit))
+    if junit:
+        for source in sources:
+            check_output(junit, source, force or is_our_report(junit))
     subject = " and ".join(map(str, sources))
     try:
         if b is None and require_proof:

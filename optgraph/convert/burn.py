@@ -20,8 +20,6 @@ from optgraph.format.spec import DEFAULT_GROUP, Group
 
 BURNPACK_MAGIC = b"NRUB"
 _SLOTS = {"moment_1": "m", "moment_2": "v", "max_moment_2": "vmax"}
-# A record's metadata names the Rust type of its floats.
-_FLOATS = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, struct.error, RecursionError)
 
 
@@ -105,7 +103,8 @@ def _mpk_array(entry: Any, metadata: dict[str, Any]) -> Array:
     """Before burn 0.14 a tensor is a list of numbers, or of the bits of 16-bit ones."""
     if "value" not in entry:
         return _array(entry, bytes(entry["bytes"]))
-    dtype = dtypes.FLOATS[_FLOATS[metadata["float"].rpartition("::")[2]]]
+    # The metadata names the Rust type of the floats.
+    dtype = dtypes.FLOATS[values.dtype(metadata["float"].rpartition("::")[2])]
     numbers = np.array(entry["value"])
     if dtype.itemsize == 2 and numbers.dtype.kind == "i":
         numbers = numbers.astype(np.uint16).view(dtype)

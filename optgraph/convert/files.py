@@ -40,8 +40,8 @@ def to_record(
         return
     try:
         with source.open("rb") as file:
-            is_checkpoint = file.read(8)[4:] == IDENTIFIER
-        checkpoint = read_checkpoint(source) if is_checkpoint else None
+            start = file.read(8)
+        checkpoint = read_checkpoint(source) if start[4:] == IDENTIFIER else None
         if checkpoint and (info := embedded_info(checkpoint)):
             if spec or model or transpose:
                 raise OptgraphError(
@@ -50,17 +50,14 @@ def to_record(
                 )
             onnxruntime.write_embedded_as_record(checkpoint, info, output)
             return
-        found = (
-            onnxruntime.stock_state(checkpoint, source)
-            if checkpoint
-            else _read(source, spec, model)
-        )
-        state = _transposed(found, transpose)
+        if checkpoint:
+            state = onnxruntime.stock_state(checkpoint, source)
+        else:
+            state = _read(source, start, spec, model)
     except OSError as error:
         raise OptgraphError(f"{error.filename}: cannot read: {error.strerror}") from None
-    write_as_record(
-        widened(state) if spec is None else fit_to_manifest(state, spec, source), output
-    )
+    state = _transposed(state, transpose)
+    write_as_record(fit_to_manifest(state, spec, source) if spec else widened(state), output)
 
 
 def _to_precision(source: Path, output: Path, spec: Spec) -> None:
@@ -95,15 +92,13 @@ def _record(source: Path) -> AbstractContextManager[Record]:
     return open_record(source)
 
 
-def _read(source: Path, spec: Spec | None, model: Path | None) -> AdamState:
-    with source.open("rb") as file:
-        start = file.read(4)
+def _read(source: Path, start: bytes, spec: Spec | None, model: Path | None) -> AdamState:
     if looks_like_record(source):
         with open_record(source):
             raise OptgraphError(
                 f"{source}: is an optgraph record already; --manifest alone converts its precision"
             )
-    if start == burn.BURNPACK_MAGIC:
+    if start.startswith(burn.BURNPACK_MAGIC):
         return burn.read_burnpack(source)
     # A zip archive, or the pickle that torch wrote before 1.6.
     if start.startswith((b"PK", b"\x80")):

@@ -138,7 +138,7 @@ def _embedded(
     state[Hyper.LR_FACTOR][...] = (
         contract.FOLLOW_SCHEDULE if rate is None else float(rate) / (base or 1)
     )
-    matching.warn_of_differences(record, list(matching.manifest_differences(record.info, info)))
+    matching.warn_of_differences(record, matching.manifest_differences(record.info, info))
     for name in wanted:
         if role_of(name) is Role.COUNT and template.frozen[PREFIX + name].dtype == np.float32:
             state[name] = as_limbs(state[name])

@@ -11,9 +11,9 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.compiler.graph.schedule import factor_after
 from optgraph.compiler.optimizers.adam import Adam
-from optgraph.convert.torch_state import ADAM_KEYS, AVERAGED, COPIES, COUNTERS, SHARED
+from optgraph.convert.torch_state import ADAM_KEYS, COPIES, COUNTERS
 from optgraph.format import contract
-from optgraph.format.contract import Count, slot_of
+from optgraph.format.contract import AVERAGED, SHARED, Count, slot_of
 from optgraph.format.spec import DEFAULT_GROUP, Group, Spec
 from optgraph.manifest.torch_names import match_names
 from optgraph.runtime.records.info import Info

@@ -17,15 +17,13 @@ from optgraph.convert import torch_naming
 from optgraph.convert.adam_state import AdamState, Moments
 from optgraph.convert.unpickling import Unread
 from optgraph.format import values
-from optgraph.format.contract import Count, is_tensor, owner_of, slot_of, tensor_name
+from optgraph.format.contract import AVERAGED, SHARED, Count, is_tensor, split_name, tensor_name
 from optgraph.format.spec import Group, Spec
 
-# What optgraph's own optimizers add: to a parameter's state, to the first group, and in that.
 ADAM_KEYS = {name: slot.torch_name for name, slot in Adam.slots.items()}
+# What optgraph's own optimizers add to a parameter's state, and to the first group.
 COPIES = ("master", "ema")
-SHARED = "optgraph"
 COUNTERS = (Count.APPLIED, Count.SKIPPED, Count.EMA)
-AVERAGED = "averaged"
 
 
 def from_state_dict(content: Any, spec: Spec | None, source: Path) -> AdamState:
@@ -168,7 +166,7 @@ def _with_shared(
 ) -> AdamState:
     """Add what one of optgraph's optimizers keeps for no parameter."""
     counters = {n: int(_number(shared, n, check=values.COUNT)) for n in COUNTERS if n in shared}
-    saved = [owner_of(key) for key in shared if is_tensor(key) and slot_of(key) == "ema"]
+    saved = [owner for slot, owner in map(split_name, filter(is_tensor, shared)) if slot == "ema"]
     names = torch_naming.buffer_names(saved, list(state.tensors), spec)
     averages = {
         values.name(name): _array(shared, tensor_name("ema", old))

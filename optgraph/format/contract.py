@@ -54,6 +54,11 @@ _ROLES = {role.value: role for role in Role} | dict.fromkeys(_NAMED_SLOTS, Role.
 
 HAS_GRAD = "has_grad"
 
+# In the first group of torch's state_dict: what belongs to no parameter. torch passes it through.
+SHARED = "optgraph"
+# In that: how many parameters had an average when it was saved.
+AVERAGED = "averaged"
+
 
 class Count:
     """The names of the counters."""

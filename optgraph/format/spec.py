@@ -7,8 +7,9 @@ needs a default that keeps the old meaning.
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
+Value = TypeVar("Value")
 DEFAULT_GROUP = "default"
 
 
@@ -139,3 +140,9 @@ class Spec:
     @property
     def default_group(self) -> int:
         return [group.name for group in self.groups].index(DEFAULT_GROUP)
+
+    def with_ties(self, by_owner: dict[str, Value]) -> dict[str, Value]:
+        """With each value under the further names of its tensor too."""
+        return by_owner | {
+            n: by_owner[owner] for n, owner in self.ties.items() if owner in by_owner
+        }

@@ -1,9 +1,8 @@
 """Place each parameter in a group, and work out each group's rule and hyperparameters."""
 
-import warnings
 from typing import Any
 
-from optgraph.base.errors import OptgraphWarning, listing, suggestion
+from optgraph.base.errors import listing, suggestion, warn
 from optgraph.compiler import optimizers
 from optgraph.compiler.optimizers.record import SettingError
 from optgraph.format.spec import DEFAULT_GROUP, Group, Rule
@@ -62,7 +61,7 @@ def resolve_groups(
         if not free:
             cause = "earlier groups have taken all that it matches" if selected else "none fits"
             problem = f"the group {name!r} has no tensors: {cause}"
-            warnings.warn(document.describe(location, problem), OptgraphWarning, stacklevel=2)
+            warn(document.describe(location, problem))
         placed |= dict.fromkeys(free, None if entry.frozen else len(groups) - 1)
     placed |= dict.fromkeys(tensors.frozen)
     return (*groups, default), {name: placed.get(name, len(groups)) for name in tensors.parameters}

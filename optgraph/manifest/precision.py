@@ -1,14 +1,13 @@
 """The types in which a parameter's state is stored, and settings that those types cannot carry."""
 
 import itertools
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import ml_dtypes
 
 from optgraph.base import dtypes
-from optgraph.base.errors import OptgraphError, OptgraphWarning
+from optgraph.base.errors import OptgraphError, warn
 from optgraph.compiler import codecs, optimizers
 from optgraph.format.spec import Group, Parameter, Spec, Tensor
 from optgraph.manifest import schema
@@ -57,7 +56,7 @@ def with_state(
 
 def warn_of_lost_updates(document: Document, spec: Spec) -> None:
     for location, problem in dict(_problems(spec)).items():
-        warnings.warn(document.describe(list(location), problem), OptgraphWarning, stacklevel=2)
+        warn(document.describe(list(location), problem))
 
 
 def _problems(spec: Spec) -> Iterator[tuple[tuple[str, ...], str]]:

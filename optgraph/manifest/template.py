@@ -3,11 +3,10 @@
 import json
 import os
 import re
-import warnings
 from pathlib import Path
 
 from optgraph.base import dtypes
-from optgraph.base.errors import OptgraphError, OptgraphWarning
+from optgraph.base.errors import OptgraphError, warn
 from optgraph.compiler.optimizers import OPTIMIZERS
 from optgraph.manifest.model_files import VARIANCE_NAMES, StoredTensor, read_all
 
@@ -21,11 +20,9 @@ def write_template(model: Path, folder: Path, shapes: bool = False) -> str:
     everything = read_all(model)
     stored = {name: tensor for name, tensor in everything.items() if not tensor.is_integer}
     if any(t.dtype.lower() in _QUANTISED and len(t.shape) == 2 for t in everything.values()):
-        warnings.warn(
+        warn(
             f"{model}: looks quantised. Its integer weights are left out, and their scales "
-            "count as parameters unless you `exclude` them",
-            OptgraphWarning,
-            stacklevel=1,
+            "count as parameters unless you `exclude` them"
         )
     buffers = {
         name: f"*.{suffix}"

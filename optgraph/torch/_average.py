@@ -199,8 +199,7 @@ class CurrentAverages:
         self, params: dict[str, Any], writable: bool
     ) -> tuple[dict[str, Array], dict[str, Array]]:
         """Checked views of a user's tensors and of ours, both by our names."""
-        spec, ours = self.spec, self.tensors | self.running() | self.values()
-        ours |= {name: ours[owner] for name, owner in spec.ties.items() if owner in ours}
+        spec, ours = self.spec, self.spec.with_ties(self.tensors | self.running() | self.values())
         given = {
             n: local(x) for n, x in params.items() if not is_integer(x) and n not in spec.excluded
         }

@@ -3,7 +3,6 @@
 import functools
 import math
 import sys
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 
 from optgraph.api.loading import compile_spec
 from optgraph.api.program import Program
-from optgraph.base.errors import OptgraphError, OptgraphWarning
+from optgraph.base.errors import OptgraphError, warn
 from optgraph.runtime.report import StepReport
 from optgraph.torch import _hosts, _loading, _numbers, _ranks
 from optgraph.torch._average import Average
@@ -173,4 +172,4 @@ class Base(Saving):
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            warnings.warn(message, OptgraphWarning, stacklevel=6)
+            warn(message)

@@ -99,12 +99,8 @@ class _DropIn(Base):
     def _describe(self) -> Description | None:
         tensors: dict[str, Any] = {}
         parameters: list[Parameter] = []
-        groups, seen, names, has_ema = (
-            [],
-            set(),
-            iter(self._parameter_names()),
-            bool(self._overall_spec.ema),
-        )
+        groups, seen = [], set()
+        names, has_ema = iter(self._parameter_names()), bool(self._overall_spec.ema)
         for place, group in enumerate(self.param_groups):
             _refuse_misplaced(group)
             rule = tuple(({"kind": self._RECORD.formula} | self._RECORD.from_torch(group)).items())

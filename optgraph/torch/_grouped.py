@@ -9,11 +9,11 @@ import torch
 
 from optgraph.base.errors import OptgraphError
 from optgraph.base.locks import new_lock
+from optgraph.format.contract import SHARED
 from optgraph.format.spec import Spec
 from optgraph.torch import _fsdp, _state
 from optgraph.torch._binding import Binding
 from optgraph.torch._describing import Description
-from optgraph.torch._loading import SHARED
 from optgraph.torch._membership import Membership
 from optgraph.torch._state import States
 from optgraph.torch._swap import Swap

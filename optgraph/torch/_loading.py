@@ -7,16 +7,11 @@ from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, checked, listing, warn
 from optgraph.compiler import codecs
 from optgraph.format import values
-from optgraph.format.contract import Count
+from optgraph.format.contract import SHARED, Count
 from optgraph.manifest.torch_names import match_names
 from optgraph.torch._describing import Description
 from optgraph.torch._state import Slot, States, key_of
 from optgraph.torch._tensors import is_sharded
-
-# In the first group of a state_dict: what belongs to no parameter. torch passes it through.
-SHARED = "optgraph"
-# In that: how many parameters had an average when it was saved.
-AVERAGED = "averaged"
 
 Groups = Sequence[dict[str, Any]]
 

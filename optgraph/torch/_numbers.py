@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from optgraph.base import errors
 from optgraph.base.errors import OptgraphError, brief
 from optgraph.compiler.optimizers.record import Number, Optimizer
 from optgraph.format import values
@@ -65,8 +66,5 @@ def _beta(group: Mapping[str, Any], key: str) -> Any:
 
 
 def checked(key: str, value: Any, allowed: Any) -> float:
-    try:
-        is_single = isinstance(value, np.ndarray) and value.size == 1
-        return float(allowed(value.item() if is_single else value))
-    except ValueError as error:
-        raise OptgraphError(f"{key}: {error}") from None
+    is_single = isinstance(value, np.ndarray) and value.size == 1
+    return float(errors.checked(key, value.item() if is_single else value, allowed))

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 
 from optgraph.base.signals import uninterrupted
-from optgraph.format.contract import Role, role_of
+from optgraph.format.contract import AVERAGED, SHARED, Role, role_of
 from optgraph.torch import _hosts, _loading, _state
 from optgraph.torch._describing import Description
 from optgraph.torch._grouped import Grouped
-from optgraph.torch._loading import AVERAGED, SHARED
 from optgraph.torch._membership import Membership
 from optgraph.torch._tensors import refuse_lazy, require_memory
 

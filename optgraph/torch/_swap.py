@@ -6,19 +6,16 @@ from typing import Any
 
 import torch
 
-from optgraph.base.errors import OptgraphError, listing
-from optgraph.runtime.averages.swap import NestedSwap
+from optgraph.base.errors import OptgraphError
+from optgraph.runtime.averages.swap import NestedSwap, report_unrestored
 from optgraph.torch._tensors import has_values, local, require_memory
 
 _CASTS = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class Swap(NestedSwap):
-    def __init__(self) -> None:
-        super().__init__()
-        #: The tensors' own values while the average stands in.
-        self.originals: dict[str, Any] = {}
-        self._bystanders: dict[str, Any] = {}
+    # The model's other tensors, which a cast inside the block may round.
+    _bystanders: dict[str, Any]
 
     def applied(
         self,
@@ -56,13 +53,8 @@ class Swap(NestedSwap):
         for name, old in bystanders.items():
             if _has_room(model.get(name), old) and _was_rounded(local(model[name]), old):
                 write(model[name], old)
-        if lost:
-            error = OptgraphError(
-                f"{listing(list(lost))} changed shape or lost their memory inside ema.applied(), "
-                "and so may still hold the average; this error's `weights` has their own values"
-            )
-            vars(error)["weights"] = lost
-            raise error
+        cause = "changed shape or lost their memory inside ema.applied(), and so may still"
+        report_unrestored(lost, cause)
 
 
 def _has_room(tensor: Any, values: Any) -> bool:

@@ -21,7 +21,7 @@ from optgraph.verify.tolerances import TOLERANCES
 
 
 @dataclass(frozen=True)
-class Largest:
+class LargestError:
     """The largest error of one back end in one slot, under the tolerance of one dtype."""
 
     backend: str
@@ -46,7 +46,7 @@ class Largest:
 @dataclass(frozen=True)
 class Check:
     steps: int
-    errors: tuple[Largest, ...]
+    errors: tuple[LargestError, ...]
     # Of the graph before the passes, as A, and after them, as B. It covers every tensor.
     passes: Comparison
     notes: tuple[str, ...]
@@ -89,14 +89,14 @@ def backend_runner(spec: Spec, factory: BackendFactory, threads: int) -> Runner:
 
 def measure(
     spec: Spec, interface: Interface, runners: Mapping[str, Runner], seed: int
-) -> tuple[int, tuple[Largest, ...]]:
+) -> tuple[int, tuple[LargestError, ...]]:
     """Every step starts from the reference's state, so that errors do not add up."""
     reference = backend_runner(spec, lambda arrays, _: ReferenceBackend(spec, arrays), 1)
     rules = {p.name: rule.as_json() for p in spec.parameters if (rule := spec.groups[p.group].rule)}
     leaning = {name: -1 if x["maximize"] else 1 for name, x in rules.items() if x["decay"] == "l2"}
     cautious = {name for name, rule in rules.items() if rule["cautious"]}
     run, steps = Run(interface, seed, leaning), list(scenarios(interface))
-    largest: dict[tuple[str, str, str], Largest] = {}
+    largest: dict[tuple[str, str, str], LargestError] = {}
     for scenario in steps:
         feeds = run.feeds(scenario)
         expected = reference(feeds)
@@ -119,7 +119,9 @@ def measure(
                 key = (backend, slot, dtype)
                 if key not in largest or error.max() > largest[key].error:
                     bound = TOLERANCES.get(dtype, 0)
-                    largest[key] = Largest(*key, float(error.max()), bound, output, scenario.name)
+                    largest[key] = LargestError(
+                        *key, float(error.max()), bound, output, scenario.name
+                    )
         run.advance(expected)
     return len(steps), tuple(largest.values())
 

@@ -118,11 +118,8 @@ def _run_both(a: Interface, b: Interface, seed: int, reason: str) -> Comparison:
         run.advance(expected)
         cases += 1
     parts = [(x.model.graph, x.model.functions, x.model.opset_import, x.group_of()) for x in (a, b)]
-    if parts[0] == parts[1] and (a.tensors, a.groups, a.running) == (
-        b.tensors,
-        b.groups,
-        b.running,
-    ):
+    orders = [(x.tensors, x.groups, x.running) for x in (a, b)]
+    if parts[0] == parts[1] and orders[0] == orders[1]:
         return Comparison("proved", cases)
     return Comparison("agrees", cases, reasons=(reason,))
 

@@ -123,11 +123,9 @@ class Interface:
             is_list = isinstance(found[key], list) and all(type(x) is kind for x in found[key])
             if key != "contract" and not is_list:
                 self._refuse(f"{contract.DOMAIN}.{key} is malformed")
-        self.tensors, self.groups, self.running = (
-            found["tensors"],
-            found["groups"],
-            found["running"],
-        )
+        self.tensors = found["tensors"]
+        self.groups = found["groups"]
+        self.running = found["running"]
         self._tensor_groups: list[int] = found["tensor_groups"]
         if any(len(set(x)) < len(x) for x in (self.groups, self.tensors + self.running)):
             self._refuse("its metadata repeats a name")

@@ -133,10 +133,8 @@ class Trace:
         return [self._map(f"Stochastic {self._roundings[node.op_type]}", x, *key)]
 
     def _node(self, node: onnx.NodeProto, values: dict[str, _Value]) -> Sequence[_Value]:
-        op, attributes = (
-            node.op_type,
-            {a.name: helper.get_attribute_value(a) for a in node.attribute},
-        )
+        op = node.op_type
+        attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
         given = [values[name] for name in node.input if name]
         if op == "Identity":
             return given

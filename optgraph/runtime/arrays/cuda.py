@@ -105,7 +105,7 @@ class DeviceArray:
         return dlpack.export(self._geometry, self.__dlpack_device__(), max_version)
 
 
-class _Memory:
+class _Allocation:
     def __init__(self, context: driver.Context, length: int) -> None:
         with context.current():
             self.address = driver.fetch("cuMemAlloc_v2", length)
@@ -127,7 +127,7 @@ class CudaDevice:
 
     def allocate(self, tensors: Sequence[Tensor], orders: Sequence[Sequence[int]]) -> list[Array]:
         def block(length: int) -> Array:
-            memory = _Memory(self.context, length)
+            memory = _Allocation(self.context, length)
             return layout.view(memory.address, [length], [1], np.dtype(np.uint8), memory)
 
         return list(map(self.wrap, layout.allocate(tensors, orders, block)))
@@ -175,11 +175,8 @@ class CudaDevice:
         words += [_COPY_TYPES.index(target.dtype), _COPY_TYPES.index(source.dtype), add]
         for numbers in (target.shape, target.strides, source.strides):
             words += [numbers[axis] for axis in order] + [0] * (_MOST_AXES - target.ndim)
+        blocks, parameter = -(-target.size // CUDA_THREADS), (ctypes.c_int64 * len(words))(*words)
         with self.context.current():
-            blocks, parameter = (
-                -(-target.size // CUDA_THREADS),
-                (ctypes.c_int64 * len(words))(*words),
-            )
             driver.launch(kernel, blocks, CUDA_THREADS, self.context.stream(), parameter)
 
 

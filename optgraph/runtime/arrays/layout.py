@@ -13,7 +13,7 @@ from optgraph.format.spec import Tensor
 ALIGNMENT = 64
 
 
-class _Foreign:
+class _ArrayInterface:
     def __init__(self, interface: dict[str, Any], owner: object) -> None:
         self.__array_interface__, self.owner = interface, owner
 
@@ -34,7 +34,7 @@ def view(
         "strides": tuple(strides),
         "typestr": f"=u{dtype.itemsize}",
     }
-    return np.asarray(_Foreign(interface, owner)).view(dtype)
+    return np.asarray(_ArrayInterface(interface, owner)).view(dtype)
 
 
 def tensor_of(name: str, array: Array) -> Tensor:

@@ -68,10 +68,8 @@ def as_array(value: Any, what: str, device: Device | None = None) -> Array:
 
 
 def _shared(value: Any, what: str, device: Device) -> Array:
-    is_torch, framework = (
-        isinstance(value, torch_tensor_type()),
-        type(value).__module__.split(".")[0],
-    )
+    is_torch = isinstance(value, torch_tensor_type())
+    framework = type(value).__module__.split(".")[0]
     if isinstance(device, CudaDevice) and (is_torch or framework == "cupy"):
         device.context.framework = "torch" if is_torch else framework
     if is_torch:

@@ -60,7 +60,7 @@ def check_average(record: Record, arrays: Mapping[str, Array], spec: Spec) -> di
     info = record.info
     then = info.hyper | {c.key: c.value for c in info.changes if c.group is None}
     differences = matching.differing(_settings(info.ema, then), _settings(spec.ema, spec.hyper))
-    matching.warn_of_differences(record, list(differences))
+    matching.warn_of_differences(record, differences)
     return targets
 
 

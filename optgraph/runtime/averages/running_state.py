@@ -19,12 +19,7 @@ from optgraph.runtime.arrays.layout import tensor_of
 from optgraph.runtime.arrays.views import as_array, checked_array
 from optgraph.runtime.records import matching
 from optgraph.runtime.records.info import Info
-from optgraph.runtime.records.record import (
-    open_record,
-    read_arrays,
-    require_kind,
-    write_record,
-)
+from optgraph.runtime.records.record import open_record, read_arrays, require_kind, write_record
 
 _VALUE, _OWN, _OTHERS = Role.RUNNING.of("value"), Role.STAT.of("own"), Role.STAT.of("others")
 # More than there can be threads, and a power of two, by which scaling is exact.

@@ -22,11 +22,24 @@ def assign(targets: Mapping[str, Array], sources: Mapping[str, Array]) -> None:
             target[...] = sources[name]
 
 
+def report_unrestored(weights: dict[str, Any], cause: str) -> None:
+    if weights:
+        error = OptgraphError(
+            f"{listing(list(weights))} {cause} hold the average; "
+            "this error's `weights` has their own values"
+        )
+        vars(error)["weights"] = weights
+        raise error
+
+
 class NestedSwap:
     """The open blocks of `applied()`. They may nest or overlap, and the last to end restores."""
 
     def __init__(self) -> None:
         self._blocks: set[object] = set()
+        # The tensors' own values meanwhile. Copies, not an exchange: the average of a 16-bit
+        # weight does not fit in its place.
+        self.originals: dict[str, Any] = {}
 
     @property
     def is_on(self) -> bool:
@@ -65,11 +78,7 @@ class NestedSwap:
 
 
 class Swap(NestedSwap):
-    def __init__(self) -> None:
-        super().__init__()
-        # Copies, not an exchange: the average of a 16-bit weight does not fit in its place.
-        self.originals: dict[str, Array] = {}
-        self._given: Mapping[str, Any] = {}
+    _given: Mapping[str, Any]
 
     def holds_others_than(self, given: Mapping[str, Any]) -> bool:
         return self.is_on and not all(
@@ -108,10 +117,5 @@ class Swap(NestedSwap):
                     targets[name] = view
         mark_written(given.values())
         assign(targets, originals)
-        if lost := {name: array for name, array in originals.items() if name not in targets}:
-            error = OptgraphError(
-                f"{listing(list(lost))} changed device or shape inside ema.applied(), and so still "
-                "hold the average; this error's `weights` has their own values"
-            )
-            vars(error)["weights"] = lost
-            raise error
+        lost = {name: array for name, array in originals.items() if name not in targets}
+        report_unrestored(lost, "changed device or shape inside ema.applied(), and so still")

@@ -1,10 +1,9 @@
 """Compare a record with the state that is to take it. Changes nothing."""
 
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from optgraph.base.errors import OptgraphError, OptgraphWarning, listing
+from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.format import contract
 from optgraph.format.contract import slot_of
 from optgraph.format.spec import Tensor
@@ -51,10 +50,10 @@ def refuse_unless_fitting(
         raise OptgraphError("\n  ".join([heading, *lines]))
 
 
-def warn_of_differences(record: Record, differences: list[str]) -> None:
-    if differences:
+def warn_of_differences(record: Record, differences: Iterable[str]) -> None:
+    if differences := list(differences):
         heading = f"{record.label}: was saved with other settings, and the current ones apply"
-        warnings.warn("\n  ".join([heading, *differences]), OptgraphWarning, stacklevel=4)
+        warn("\n  ".join([heading, *differences]))
 
 
 def differing(then: Mapping[str, Any], now: Mapping[str, Any], owner: str = "") -> Iterator[str]:

@@ -21,7 +21,7 @@ from optgraph.format.spec import Tensor
 from optgraph.runtime.arrays.layout import tensor_of
 from optgraph.runtime.records import tensor_file
 from optgraph.runtime.records.info import Info
-from optgraph.runtime.records.tensor_file import PIECE_BYTES, Stored, pieces, raw
+from optgraph.runtime.records.tensor_file import PIECE_BYTES, StoredTensor, pieces, raw
 
 FORMAT = 1
 _FORMAT, _INFO = "optgraph.format", "optgraph.info"
@@ -161,7 +161,7 @@ class FileRecord:
             raise OptgraphError(f"{self.label}: something is writing to it")
 
     def read_into(self, targets: Mapping[str, Array]) -> None:
-        def read(tensor: Stored) -> None:
+        def read(tensor: StoredTensor) -> None:
             target = final = targets[tensor.name]
             if not isinstance(final, np.ndarray):  # it is on another device
                 target = np.empty(final.shape, final.dtype)
@@ -178,7 +178,7 @@ class FileRecord:
 
         self._for_each(targets, read)
 
-    def _checksum(self, tensor: Stored) -> str:
+    def _checksum(self, tensor: StoredTensor) -> str:
         checksum, buffer = xxh3_64(), np.empty(min(PIECE_BYTES, tensor.length), np.uint8)
         for done in range(0, tensor.length, PIECE_BYTES):
             piece = buffer[: tensor.length - done]
@@ -194,7 +194,7 @@ class FileRecord:
             buffer, offset = buffer[count:], offset + count
 
     def _for_each(
-        self, names: Iterable[str], work: Callable[[Stored], Result]
+        self, names: Iterable[str], work: Callable[[StoredTensor], Result]
     ) -> dict[str, Result]:
         """On several threads, which pays for reading the file twice."""
         tensors = sorted((self.tensors[name] for name in names), key=lambda t: -t.length)

@@ -27,7 +27,7 @@ CODES = {name: code for code, name in dtypes.SAFETENSORS.items()} | {
 
 
 @dataclass(frozen=True)
-class Stored(Tensor):
+class StoredTensor(Tensor):
     # From the start of the file.
     offset: int
 
@@ -73,13 +73,13 @@ def read_header(descriptor: int) -> tuple[dict[str, Any], dict[str, str], int]:
     return entries, metadata, 8 + length
 
 
-def locate(entries: Mapping[str, Any], start: int, file_size: int) -> dict[str, Stored]:
+def locate(entries: Mapping[str, Any], start: int, file_size: int) -> dict[str, StoredTensor]:
     """The tensors, which must cover the file exactly. `ValueError` gives the cause."""
     tensors, end = {}, start
     try:
         for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
             dtype = dtypes.SAFETENSORS[entry["dtype"]]
-            tensors[name] = tensor = Stored(name, values.shape(entry["shape"]), dtype, end)
+            tensors[name] = tensor = StoredTensor(name, values.shape(entry["shape"]), dtype, end)
             if entry["data_offsets"] != [end - start, end - start + tensor.length]:
                 raise ValueError
             end += tensor.length

@@ -121,9 +121,7 @@ def bind_arrays(spec: Spec, params: Mapping[str, Any], device: Device | None = N
     codecs.restart(made, arrays)
 
     by_owner = {spec.ties.get(name, name): value for name, value in given.items()}
-    owners = {name: name for name in by_owner} | spec.ties
-    named = {name: by_owner[owner] for name, owner in owners.items() if owner in by_owner}
-    return Binding(arrays, named | given, device)
+    return Binding(arrays, spec.with_ties(by_owner) | given, device)
 
 
 def _views(spec: Spec, given: Mapping[str, Any], device: Device) -> dict[str, Array]:

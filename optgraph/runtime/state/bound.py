@@ -56,8 +56,7 @@ class BoundState(Stepper):
             return {contract.slot_of(name): self.arrays[name].view() for name in names}
 
         slots = {p.name: Named(f"slot of {p.name!r} named", of(p)) for p in self.spec.parameters}
-        slots |= {name: slots[owner] for name, owner in self.spec.ties.items() if owner in slots}
-        return Named("parameter with state named", slots)
+        return Named("parameter with state named", self.spec.with_ties(slots))
 
     def replace_with(self, other: "BoundState") -> None:
         """Take over all that `other` has, in one assignment, so that handles follow."""

@@ -66,7 +66,7 @@ def restore(
     matching.refuse_unless_fitting(record, load.problems, load.report, strict)
     record.verify()
     differences = matching.manifest_differences(record.info, describe(state.spec))
-    matching.warn_of_differences(record, list(differences))
+    matching.warn_of_differences(record, differences)
     load.commit()
     return load.report
 

@@ -47,13 +47,13 @@ class StateEma:
         """Copies of the averages, by every name of the tensors that are not frozen."""
         with self._lock:
             copies = {name: array.copy() for name, array in self._average().items()}
-            return self._with_ties(copies)
+            return self._state.spec.with_ties(copies)
 
     def copy_to(self, params: Mapping[str, Any]) -> None:
         """Write the average into these arrays. Frozen and running tensors get their own values."""
         with self._lock:
             self._state.check_writable("copy the average")
-            model = self._with_ties(self._model())
+            model = self._state.spec.with_ties(self._model())
             assign(self._views(params, model, writable=True), model)
             mark_written(dict(params.items()).values())
 
@@ -62,7 +62,7 @@ class StateEma:
         with self._lock:
             state = self._state
             state.check_writable("set the average")
-            views = self._views(params, self._with_ties(self._model()), writable=False)
+            views = self._views(params, state.spec.with_ties(self._model()), writable=False)
             sources = {state.spec.ties.get(name, name): view for name, view in views.items()}
             with uninterrupted():
                 assign(state.averages(), sources)
@@ -126,10 +126,6 @@ class StateEma:
             if r.name in state.given or state.arrays[Count.RUNNING][index]
         }
         return self._average() | running | state.untrained()
-
-    def _with_ties(self, arrays: dict[str, Array]) -> dict[str, Array]:
-        ties = self._state.spec.ties
-        return arrays | {name: arrays[owner] for name, owner in ties.items() if owner in arrays}
 
     def _views(
         self, params: Mapping[str, Any], model: Mapping[str, Array], writable: bool

@@ -49,10 +49,8 @@ class Gradients:
         self._buffer_dtypes = [x if is_unbound else dtypes.arithmetic_type(x) for x in self._dtypes]
         self._views = [arrays[contract.tensor_name(like, p.name)] for p in self._parameters]
         self._orders = [axis_order(view) for view in self._views]
-        self._indices = {p.name: index for index, p in enumerate(self._parameters)}
-        self._indices |= {n: self._indices[o] for n, o in spec.ties.items() if o in self._indices}
-        frozen = {tensor.name for tensor in spec.frozen}
-        self._ignored = frozen | {name for name, owner in spec.ties.items() if owner in frozen}
+        self._indices = spec.with_ties({p.name: n for n, p in enumerate(self._parameters)})
+        self._ignored = spec.with_ties({tensor.name: tensor for tensor in spec.frozen})
         self._narrow = np.array(list(map(operator.ne, self._dtypes, self._buffer_dtypes)), bool)
 
         # A gradient that is part of the state would change while the step reads it.

@@ -104,7 +104,7 @@ class SharedSettings(Mapping[str, float]):
         return key
 
 
-class RunningSlot:
+class RunningHandle:
     """One running state of a `TrainState`."""
 
     def __init__(self, state: BoundState, name: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from optgraph.base.dtypes import Array
-from optgraph.base.errors import OptgraphError
+from optgraph.base.errors import OptgraphError, checked
 from optgraph.base.signals import uninterrupted
 from optgraph.compiler import optimizers
 from optgraph.format import contract, values
@@ -24,13 +24,13 @@ class Hyperparameters:
         return float(self._arrays[Role.HYPER.of(key)][() if group is None else group])
 
     def set(self, settings: Mapping[str, Any], group: int | None = None) -> None:
-        checked = {key: self.checked(key, value, group) for key, value in settings.items()}
+        new = {key: self.checked(key, value, group) for key, value in settings.items()}
         if group is None:
             current = {key: self.get(key) for key in self.spec.hyper}
-            if problem := values.conflict(current | checked, self.spec.ema):
+            if problem := values.conflict(current | new, self.spec.ema):
                 raise OptgraphError(problem)
         with uninterrupted():
-            self._change({(key, group): value for key, value in checked.items()})
+            self._change({(key, group): value for key, value in new.items()})
 
     def reset(self, changes: Mapping[tuple[str, int | None], float]) -> None:
         """The manifest's values, but for `changes`."""
@@ -45,10 +45,7 @@ class Hyperparameters:
             self._arrays[Role.HYPER.of(key)][() if group is None else group] = value
 
     def checked(self, key: str, value: Any, group: int | None) -> float:
-        try:
-            if group is None:
-                return values.RANGES[key](value)
-            return optimizers.find(self.spec.optimizer).range_of(key)(value)
-        except ValueError as error:
-            owner = "" if group is None else f" of the group {self.spec.groups[group].name!r}"
-            raise OptgraphError(f"{key}{owner}: {error}") from None
+        if group is None:
+            return checked(key, value, values.RANGES[key])
+        what = f"{key} of the group {self.spec.groups[group].name!r}"
+        return checked(what, value, optimizers.find(self.spec.optimizer).range_of(key))

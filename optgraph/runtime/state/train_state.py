@@ -18,7 +18,7 @@ from optgraph.runtime.report import StepReport
 from optgraph.runtime.state import checkpoint, copying
 from optgraph.runtime.state.bound import BoundState
 from optgraph.runtime.state.ema import StateEma
-from optgraph.runtime.state.handles import GroupSettings, Metadata, RunningSlot, SharedSettings
+from optgraph.runtime.state.handles import GroupSettings, Metadata, RunningHandle, SharedSettings
 
 
 class TrainState:
@@ -53,9 +53,9 @@ class TrainState:
         return SharedSettings(self._state)
 
     @functools.cached_property
-    def running(self) -> Mapping[str, RunningSlot]:
+    def running(self) -> Mapping[str, RunningHandle]:
         names = (running.name for running in self._spec.running)
-        return Named("running state", {name: RunningSlot(self._state, name) for name in names})
+        return Named("running state", {name: RunningHandle(self._state, name) for name in names})
 
     @property
     def ema(self) -> StateEma:
