@@ -40,7 +40,8 @@ bench: .venv/installed $(TRAINING)/installed
 	$(BIN)/python tools/benchmark_state.py >> $(ROWS)
 	$(BIN)/python tools/publish_figures.py $(ROWS)
 
-.venv/installed: pyproject.toml
+# Installing builds the C runtime.
+.venv/installed: pyproject.toml hatch_build.py $(wildcard optgraph/native/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@

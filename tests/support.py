@@ -12,6 +12,7 @@ import numpy as np
 from click.testing import CliRunner
 
 import optgraph
+from optgraph.api.program import compiled_step
 from optgraph.base import dtypes
 from optgraph.cli import main
 from optgraph.runtime.arrays.devices import find_device
@@ -41,7 +42,7 @@ def compiled(manifest):
 
 
 def spec_of(program):
-    return program._artifact.spec
+    return compiled_step(program).spec
 
 
 def normal(rng, shape, dtype="float32", scale=1.0):

@@ -14,6 +14,7 @@ import yaml
 from figure_rows import print_row
 
 import optgraph
+from optgraph.api.program import compiled_step
 from optgraph.base.cores import available_cores
 from optgraph.bench.measure import FLOOR, OURS, benchmark, interleave
 
@@ -68,7 +69,9 @@ def main():
     timings = benchmark(program, [], available_cores(), seconds)
     ours, floor = timings[OURS].median_ms, timings[FLOOR].median_ms
     print_row("A custom rule", "minilm", "Clip + Lion + EMA", ours, "its floor", floor)
-    ours, peer = time_lstm({p.name: p.shape for p in program._artifact.spec.parameters}, seconds)
+    ours, peer = time_lstm(
+        {p.name: p.shape for p in compiled_step(program).spec.parameters}, seconds
+    )
     print_row("A custom rule", "minilm", "LSTM", ours, "torch eager", peer)
 
 

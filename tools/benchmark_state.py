@@ -14,6 +14,7 @@ import torch
 from figure_rows import print_row
 
 import optgraph
+from optgraph.api.program import compiled_step
 from optgraph.bench.measure import interleave
 
 
@@ -43,7 +44,7 @@ def main():
     arguments = parser.parse_args()
 
     program = optgraph.compile(Path(__file__).parent / f"workloads/{arguments.workload}.yaml")
-    params = {p.name: torch.randn(p.shape) for p in program._artifact.spec.parameters}
+    params = {p.name: torch.randn(p.shape) for p in compiled_step(program).spec.parameters}
     state = program.bind(params)
     state.step({name: torch.randn_like(p) for name, p in params.items()})
 

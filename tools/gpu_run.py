@@ -16,12 +16,13 @@ def check(folder):
     import torch
 
     import optgraph
+    from optgraph.api.program import compiled_step
     from optgraph.runtime.arrays.devices import copies_on, find_device
     from optgraph.verify.execution import errors
     from optgraph.verify.tolerances import TOLERANCES
 
     program, rng, card = optgraph.load(folder), np.random.default_rng(0), find_device("cuda")
-    spec = program._artifact.spec
+    spec = compiled_step(program).spec
 
     def noise(tensors, scale=1):
         return {t.name: np.array(scale * rng.standard_normal(t.shape), t.dtype) for t in tensors}
@@ -57,10 +58,11 @@ def measure(folder):
     import torch
 
     import optgraph
+    from optgraph.api.program import compiled_step
     from optgraph.api.summary import summarize
 
     program = optgraph.load(folder)
-    spec, moved = program._artifact.spec, summarize(program)["bytes_moved"]
+    spec, moved = compiled_step(program).spec, summarize(program)["bytes_moved"]
 
     def tensors():
         return {p.name: 0.01 * torch.randn(p.shape, device="cuda") for p in spec.parameters}

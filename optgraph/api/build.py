@@ -1,91 +1,54 @@
-"""The stages of compiling, each through the cache. The heavy imports wait for a miss."""
+"""The stages of compiling, each through the cache. Only a miss starts the compiler's process."""
 
-import contextlib
-import functools
-import gc
-import json
-from collections.abc import Iterator
-
-import onnx
+import pickle
+import sys
+from pathlib import Path
 
 from optgraph.api.cache import cached
-from optgraph.base.errors import OptgraphError
-from optgraph.base.signals import import_tvm
+from optgraph.compiler import extensions, jobs
 from optgraph.compiler.codegen.cuda_compiler import find_compiler
-from optgraph.compiler.codegen.function import bodies_of
-from optgraph.compiler.ir import rounding
-from optgraph.format import contract
-from optgraph.format.artifact import Kernels
-from optgraph.format.folder import spec_as_json
-from optgraph.format.plan import Kernel, Plan, Schedule
+from optgraph.compiler.codegen.linker import link
+from optgraph.compiler.process import in_child
+from optgraph.format.artifact import Kernels, digest
+from optgraph.format.plan import Cpu, Kernel, Plan, Schedule
 from optgraph.format.spec import Spec
 
 
 def build_graph(spec: Spec) -> bytes:
-    def make() -> bytes:
-        import onnx_ir as ir
-
-        from optgraph.compiler.graph.step import build_step
-        from optgraph_passes import step_pipeline
-
-        with _collector_paused():
-            model = step_pipeline(contract.is_tensor, rounding.NAMES.values())(
-                build_step(spec)
-            ).model
-            data: bytes = ir.to_proto(model).SerializeToString(deterministic=True)
-        return data
-
-    return cached("graph", json.dumps(spec_as_json(spec)), make)
+    sources = [Path(sys.modules[name].__file__ or "").read_bytes() for name in extensions.modules()]
+    return cached("graph", (spec, sources), lambda: in_child(jobs.graph, spec))
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Millions of new objects that all stay alive: collecting would take half of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+def build_plan(graph: bytes) -> Plan:
+    plan: Plan = pickle.loads(cached("plan", digest(graph), lambda: in_child(jobs.plan, graph)))
+    return plan
 
 
-def build_kernels(model: onnx.ModelProto, plan: Plan, schedule: Schedule) -> Kernels:
-    require_tvm()
-    from optgraph.compiler.codegen import cpu
-
-    bodies, host = bodies_of(model), cpu.host_cpu()
-
-    def source(kernel: Kernel) -> str:
-        def make() -> bytes:
-            return cpu.build(bodies[kernel.function], kernel, host, schedule).encode()
-
-        loop = (schedule.lanes, schedule.unroll, schedule.prefetch_bytes) * (kernel.kind == "sweep")
-        return cached("kernel", repr((kernel.digest, host, loop)), make).decode()
-
-    return Kernels(host, {name: source(kernel) for name, kernel in plan.kernels.items()})
+def build_object(graph: bytes, kernel: Kernel, cpu: Cpu, schedule: Schedule) -> bytes:
+    key = _identity(kernel, cpu, schedule)
+    return cached("object", key, lambda: in_child(jobs.object_file, graph, kernel, cpu, schedule))
 
 
-def build_cuda_source(model: onnx.ModelProto, plan: Plan) -> str:
-    def make() -> bytes:
-        require_tvm()
-        from optgraph.compiler.codegen import cuda
+def build_kernels(graph: bytes, plan: Plan, cpu: Cpu, schedule: Schedule) -> Kernels:
+    def library(kernel: Kernel) -> bytes:
+        key = _identity(kernel, cpu, schedule)
+        return cached("kernel", key, lambda: link(build_object(graph, kernel, cpu, schedule)))
 
-        return cuda.generate(bodies_of(model), plan.kernels).encode()
+    return Kernels(cpu, {name: library(kernel) for name, kernel in plan.kernels.items()})
 
-    return cached(
-        "cuda", repr([(name, k.digest) for name, k in plan.kernels.items()]), make
-    ).decode()
+
+def _identity(kernel: Kernel, cpu: Cpu, schedule: Schedule) -> object:
+    """All that decides a kernel's machine code. The graph that it came from does not."""
+    loop = schedule.lanes, schedule.unroll, schedule.prefetch_bytes
+    return kernel.digest, cpu, loop if kernel.kind == "sweep" else None
+
+
+def build_cuda_source(graph: bytes, plan: Plan) -> str:
+    key = [(name, kernel.digest) for name, kernel in plan.kernels.items()]
+    return cached("cuda", key, lambda: in_child(jobs.cuda_source, graph, plan.kernels)).decode()
 
 
 def build_cuda_image(source: str, architecture: str) -> bytes:
     compiler = find_compiler()
-    key = repr((compiler.identity, architecture, source))
-    return cached("image", key, functools.partial(compiler.compile, source, architecture))
-
-
-def require_tvm() -> None:
-    try:
-        import_tvm()
-    except (ImportError, OSError) as error:
-        raise OptgraphError(f"building kernels needs a working apache-tvm: {error}") from error
+    key = compiler.identity, architecture, source
+    return cached("image", key, lambda: compiler.compile(source, architecture))

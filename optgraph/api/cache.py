@@ -1,38 +1,67 @@
 """Graphs and kernels on disk, by the digest of all that went into them.
 
-An entry is one file that appears whole and starts with its own checksum. So processes need no
+An entry is one file that appears whole and starts with its own checksum. So reading needs no
 lock, and a damaged entry is simply made again.
 """
 
 import contextlib
 import os
+import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import platformdirs
 
 from optgraph.base.errors import OptgraphWarning
-from optgraph.base.files import replacing
+from optgraph.base.files import locked, replacing
 from optgraph.format.artifact import compiler_identity, digest, tvm_version
+
+LARGEST_SIZE = 256 << 20
+_ENTRY = re.compile(r"(graph|plan|object|kernel|cuda|image)-[0-9a-f]{64}")
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("OPTGRAPH_CACHE_DIR") or platformdirs.user_cache_dir("optgraph"))
 
 
-def cached(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
-    path = (
-        cache_folder()
-        / f"{kind}-{digest(repr((compiler_identity(), tvm_version(), key)).encode())}"
-    )
-    with contextlib.suppress(OSError):
-        checksum, _, data = path.read_bytes().partition(b"\n")
-        if checksum == digest(data).encode():
-            return data
-    data = make()
+def cached(kind: str, key: object, make: Callable[[], bytes]) -> bytes:
+    """`key` counts by its `repr`."""
+    name = digest(repr((compiler_identity(), tvm_version(), key)).encode())
+    path = cache_folder() / f"{kind}-{name}"
+    if data := _read(path):
+        return data
+    with _turn_to_make(path):
+        return _read(path) or _write(path, make())
+
+
+def _read(path: Path) -> bytes | None:
     try:
+        checksum, _, data = path.read_bytes().partition(b"\n")
+    except OSError:
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # the time of its last use
+    return data if checksum == digest(data).encode() else None
+
+
+@contextlib.contextmanager
+def _turn_to_make(path: Path) -> Iterator[None]:
+    """Of the ranks that start together, one builds an entry and the others wait for it."""
+    lock = path.with_suffix(".lock")
+    with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        lock.mkdir()
+    with locked(lock, exclusive=True):
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                lock.rmdir()
+
+
+def _write(path: Path, data: bytes) -> bytes:
+    try:
         with replacing(path) as file:
             file.write(digest(data).encode() + b"\n" + data)
     except OSError as error:
@@ -42,4 +71,16 @@ def cached(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
             OptgraphWarning,
             stacklevel=1,
         )
+    with contextlib.suppress(OSError):  # as when another process is trimming too
+        _trim(path.parent)
     return data
+
+
+def _trim(folder: Path) -> None:
+    """Keep the entries that were used last, up to the size. Other files are not ours."""
+    with os.scandir(folder) as files:
+        entries = [(x.stat(), x.path) for x in files if _ENTRY.fullmatch(x.name)]
+    size = 0
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
+        if (size := size + status.st_size) > LARGEST_SIZE:
+            Path(path).unlink()

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from optgraph.api.loading import compile_spec
-from optgraph.api.program import thread_count
+from optgraph.api.program import compiled_step, thread_count
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, brief, checked
@@ -193,8 +193,6 @@ class EMA:
 class _Uncompiled:
     """The back end until an update shows the parameters' dtypes. Loads and copies need none."""
 
-    target = None
-
     def __init__(self, arrays: Mapping[str, Array], threads: int) -> None:
         pass
 
@@ -219,7 +217,7 @@ def _state_around(
     arrays = small_arrays(spec, device) | {tensor_name("ema", n): x for n, x in average.items()}
 
     def backends(device: Device) -> BackendFactory:
-        return compile_spec(spec)._factory("tvm", device) if params else _Uncompiled
+        return compiled_step(compile_spec(spec)).native_backend(device) if params else _Uncompiled
 
     return BoundState(spec, Binding(arrays, {}, device), backends, threads)
 

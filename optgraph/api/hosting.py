@@ -6,23 +6,22 @@ of the same kinds in the same order. A spare place is empty and never has a grad
 """
 
 import itertools
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 
-from optgraph.api.loading import compile_spec
-from optgraph.api.program import Program
+from optgraph.api.build import build_graph
+from optgraph.api.step import CompiledStep
 from optgraph.compiler import codecs
+from optgraph.format.artifact import Artifact
 from optgraph.format.contract import owner_of, with_owner
-from optgraph.format.folder import spec_as_json
 from optgraph.format.plan import Call, Plan
 from optgraph.format.spec import DEFAULT_GROUP, Group, Spec
-from optgraph.runtime.arrays.devices import Device
+from optgraph.runtime.arrays.devices import CPU, Device
 from optgraph.runtime.backends.backend import BackendFactory
 
 _FEWEST_PLACES = 32
-_MOST_PROGRAMS_KEPT = 32
-_programs: dict[str, Program] = {}
+_MOST_STEPS_KEPT = 32
+_steps: dict[str, CompiledStep] = {}
 
 
 def with_room(spec: Spec, reported: int) -> Spec:
@@ -45,13 +44,14 @@ def with_room(spec: Spec, reported: int) -> Spec:
 def backends_for(spec: Spec, device: Device) -> BackendFactory:
     """`spec` is from `with_room`."""
     anonymous = _anonymous(spec)
-    key = json.dumps(spec_as_json(anonymous))
-    known = _programs.pop(key, None)
-    program = _programs[key] = known or compile_spec(anonymous)
-    for oldest in list(_programs)[:-_MOST_PROGRAMS_KEPT]:
-        _programs.pop(oldest, None)
+    key = repr(anonymous)
+    known = _steps.pop(key, None)
+    step = _steps[key] = known or CompiledStep(Artifact(anonymous, build_graph(anonymous)))
+    for oldest in list(_steps)[:-_MOST_STEPS_KEPT]:
+        _steps.pop(oldest, None)
     names = {a.name: p.name for a, p in zip(anonymous.parameters, spec.parameters, strict=True)}
-    return program._factory_for(spec, _renamed(program._plan(), names), device)
+    plan, kernels = _renamed(step.plan(), names), step.kernels() if device is CPU else None
+    return CompiledStep(Artifact(spec, step.graph, plan, kernels)).native_backend(device)
 
 
 def _anonymous(spec: Spec) -> Spec:

@@ -3,28 +3,33 @@
 import os
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from optgraph.api.build import build_graph
-from optgraph.api.program import Program
+from optgraph.api.program import Program, compiled_step
 from optgraph.base.errors import OptgraphError, brief
 from optgraph.base.files import as_path
 from optgraph.format.artifact import Artifact
 from optgraph.format.folder import read_folder
 from optgraph.format.spec import Spec
-from optgraph.manifest.resolve import ManifestSource, read_manifest
+
+if TYPE_CHECKING:
+    from optgraph.manifest.resolve import ManifestSource
 
 TARGETS = ("cpu", "cuda", "onnx")
 _USUAL_ARCHITECTURES = ("sm_80", "sm_90")
 
 
 def compile(
-    manifest: ManifestSource, *, target: str = "cpu", arch: str | Sequence[str] | None = None
+    manifest: "ManifestSource", *, target: str = "cpu", arch: str | Sequence[str] | None = None
 ) -> Program:
     """Compile a manifest, given as a path or a dict. The work is cached on disk by content.
 
     With `target="onnx"` it stops after the graph, and kernels are built if `bind` needs them.
     With `target="cuda"`, `arch` names the GPUs to build for; by default sm_80 and sm_90.
     """
+    from optgraph.manifest.resolve import read_manifest  # a PyTorch optimizer has no need of it
+
     if not isinstance(target, str) or target not in TARGETS:
         raise OptgraphError(f"target: expected one of {', '.join(TARGETS)}, got {brief(target)}")
     if arch is not None and target != "cuda":
@@ -32,9 +37,9 @@ def compile(
     capabilities = _capabilities(_USUAL_ARCHITECTURES if arch is None else arch)
     program = compile_spec(read_manifest(manifest))
     if target == "cuda":
-        program._build_for_cuda(capabilities)
+        compiled_step(program).build_for_cuda(capabilities)
     if target == "cpu":
-        program._kernels()
+        compiled_step(program).kernels()
     return program
 
 

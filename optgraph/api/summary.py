@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from typing import Any
 
-from optgraph.api.program import Program
+from optgraph.api.program import Program, compiled_step
 from optgraph.base import dtypes
 from optgraph.compiler import codecs
 from optgraph.format import contract
@@ -12,7 +12,7 @@ from optgraph.format.contract import owner_of, slot_of
 
 
 def summarize(program: Program) -> dict[str, Any]:
-    spec, plan = program._artifact.spec, program._plan()
+    spec, plan = compiled_step(program).spec, compiled_step(program).plan()
     sizes = {tensor.name: tensor.size for tensor in (*spec.parameters, *spec.running)}
 
     kernels: dict[str, dict[str, Any]] = {}

@@ -3,7 +3,6 @@
 import json
 from dataclasses import asdict, replace
 
-from optgraph.api.build import require_tvm
 from optgraph.api.cache import cache_folder
 from optgraph.base.cores import available_cores
 from optgraph.base.errors import OptgraphError
@@ -13,6 +12,7 @@ from optgraph.format.plan import CHOICES, Plan, Schedule
 from optgraph.format.spec import Spec
 from optgraph.runtime.arrays.cuda import CudaDevice
 from optgraph.runtime.arrays.devices import Device
+from optgraph.runtime.backends.library import host_cpu
 
 
 class Tuning:
@@ -50,7 +50,4 @@ class Tuning:
 def _machine(device: Device) -> object:
     if isinstance(device, CudaDevice):
         return device.context.capability
-    require_tvm()
-    from optgraph.compiler.codegen.cpu import host_cpu
-
     return host_cpu(), available_cores()

@@ -1,9 +1,8 @@
-"""Use TVM, threads and signals without leaving a mark on the process that hosts us."""
+"""Hold back signals while several changes are made that must all happen or none."""
 
 import ctypes
 import importlib
 import itertools
-import sys
 from typing import Any
 
 # The C half of `signal`, whose enum conversions would add 0.1 ms to every step.
@@ -12,16 +11,6 @@ _SIGNALS = sorted(_signal.valid_signals())
 _sigaction = ctypes.PyDLL(None).sigaction
 # Room for any platform's `struct sigaction`.
 _Action = ctypes.c_uint64 * 32
-
-
-def import_tvm() -> Any:
-    """`import tvm`, without its crash handler, or its excepthook, which kills all children."""
-    hook, on_crash = sys.excepthook, _native_handler(_signal.SIGSEGV)
-    try:
-        return importlib.import_module("tvm")
-    finally:
-        sys.excepthook = hook
-        _sigaction(_signal.SIGSEGV, on_crash, None)
 
 
 class uninterrupted:

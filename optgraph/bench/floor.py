@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from optgraph.api.program import Program
+from optgraph.api.program import Program, compiled_step
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.format import contract
@@ -22,11 +22,15 @@ def floor_step(
     """Calls the back end directly, with its addresses already gathered."""
     model = program.model
     functions = {function.name: function for function in model.functions}
-    kernels = {k.function: k for k in program._plan().kernels.values() if "wide" not in k.name}
+    kernels = {
+        k.function: k
+        for k in compiled_step(program).plan().kernels.values()
+        if "wide" not in k.name
+    }
     for name, kernel in kernels.items():
         if kernel.kind != "scalars" and all(a.role != "stacked" for a in kernel.arguments):
             (_hollow_sweep if kernel.kind == "sweep" else _hollow_sum)(functions[name], kernel)
-    hollow = Program(Artifact(program._artifact.spec, model.SerializeToString()))
+    hollow = Program(Artifact(compiled_step(program).spec, model.SerializeToString()))
     state = bound_state(hollow.bind(params, threads=threads))
     addresses = np.array([grad.ctypes.data for grad in grads.values()], np.int64)
     batch = Batch(addresses, np.zeros(len(addresses), np.bool_), {})

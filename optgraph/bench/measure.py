@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from optgraph.api.program import Program
+from optgraph.api.program import Program, compiled_step
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
@@ -39,7 +39,7 @@ class Timing:
 
 def fitting_peers(program: Program) -> list[str]:
     """Those that are installed and have such a step."""
-    spec = program._artifact.spec
+    spec = compiled_step(program).spec
     in_torch = not spec.optimizer or optimizers.find(spec.optimizer).torch_arguments
     packages = {"onnxruntime", *["torch"] * bool(spec.parameters and in_torch)}
     return [peer for peer, x in PEERS.items() if x in packages and importlib.util.find_spec(x)]
@@ -62,7 +62,7 @@ def benchmark(
 ) -> dict[str, Timing]:
     if missing := [PEERS[peer] for peer in peers if not importlib.util.find_spec(PEERS[peer])]:
         raise OptgraphError(f"cannot time against {missing[0]}: it is not installed")
-    spec = program._artifact.spec
+    spec = compiled_step(program).spec
     if unfit := [peer for peer in peers if peer not in fitting_peers(program)]:
         raise OptgraphError(f"cannot time against {unfit[0]}: torch has no such step")
 
@@ -73,7 +73,7 @@ def benchmark(
         )
 
     contenders = {OURS: through_step("tvm")}
-    if not program._plan().rounds and not any(p.rows for p in spec.parameters):
+    if not compiled_step(program).plan().rounds and not any(p.rows for p in spec.parameters):
         contenders[FLOOR] = floor_step(program, *sample_data(spec), threads)
     for peer in peers:
         if peer == "onnxruntime":

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from optgraph.api.program import Program
+from optgraph.api.program import Program, compiled_step
 from optgraph.base.cores import available_cores
 from optgraph.bench.measure import sample_data, time_rounds
 from optgraph.format.plan import CHOICES, Schedule
@@ -38,14 +38,16 @@ def search(
 ) -> Outcome:
     """`starting` is told of each setting's turn, and then of the last run's."""
     device, settings = find_device(device_name), space(device_name)
-    params, grads = sample_data(program._artifact.spec)
+    params, grads = sample_data(compiled_step(program).spec)
     # All candidates step one state, so this needs no more memory than training does.
     state = program.bind(copies_on(device, params))
     bound, grads = bound_state(state), copies_on(device, grads)
     del params
 
     def stepper(schedule: Schedule) -> Callable[[], object]:
-        backend = program._factory("tvm", device, schedule)(bound.arrays, bound.threads)
+        backend = compiled_step(program).native_backend(device, schedule)(
+            bound.arrays, bound.threads
+        )
 
         def step() -> object:
             bound.backend = backend

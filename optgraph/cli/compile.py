@@ -26,9 +26,11 @@ def compile_manifest(
     program = optgraph.compile(manifest, target=target, arch=arch)
     output = output or Path("build") / manifest.stem
     program.save(output, force=force)
-    spec, kernels = program._artifact.spec, program._artifact.kernels
-    made = f" and {counted(len(kernels.sources), 'kernel')} ({kernels.cpu.name})" if kernels else ""
-    if cuda := program._artifact.cuda:
-        made = f" and {counted(len(program._plan().kernels), 'kernel')} ({', '.join(cuda.images)})"
+    from optgraph.api.program import compiled_step
+
+    step, made = compiled_step(program), ""
+    spec, kernels, cuda = step.spec, step.artifact.kernels, step.artifact.cuda
+    if machines := ", ".join(cuda.images) if cuda else kernels and kernels.cpu.name:
+        made = f" and {counted(len(step.plan().kernels), 'kernel')} ({machines})"
     tensors = counted(len(spec.parameters) + len(spec.running), "tensor")
     say(f"Wrote {output}: step.onnx for {tensors}{made}")

@@ -24,11 +24,14 @@ def tune(source: Path, device: str, seconds: float, reset: bool, as_json: bool) 
     from rich.console import Console
     from rich.progress import Progress
 
+    from optgraph.api.program import compiled_step
     from optgraph.bench.search import Outcome, search, space
     from optgraph.format.plan import Schedule
+    from optgraph.runtime.arrays.devices import find_device
 
     program = open_program(source)
-    tuning, outcome = program._tuning(device), Outcome(Schedule(), 1.0, {})
+    tuning = compiled_step(program).tuning(find_device(device))
+    outcome = Outcome(Schedule(), 1.0, {})
     if not reset:
         tuning.save(tuning.load())  # so that a cache that cannot be written to shows at once
         console = Console(stderr=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx
 
 from optgraph.api.loading import compile_spec
+from optgraph.api.program import compiled_step
 from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.base.files import make_folder, read_graph, writing
 from optgraph.embed import native, portable, stock, wiring
@@ -80,8 +81,8 @@ def _embedded_files(manifest: Path, artifacts: Path, kernel: str) -> dict[str, _
 
 def _native_files(spec: Spec) -> tuple[native.Operator, dict[str, _File]]:
     program = compile_spec(spec)
-    operator, kernels = native.Operator(spec, program.model), program._kernels()
-    library = operator.library(program._plan(), kernels.sources, kernels.cpu)
+    operator = native.Operator(spec, program.model)
+    library = operator.library(compiled_step(program))
     return operator, {LIBRARY: library, IN_PLACE: operator.model()}
 
 

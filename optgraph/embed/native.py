@@ -7,26 +7,26 @@ import shlex
 import subprocess
 import tempfile
 from collections.abc import Iterable, Mapping
-from importlib import resources
 from pathlib import Path
 
 import onnx
 from onnx import helper
 
+import optgraph.native
+from optgraph.api.build import build_object
+from optgraph.api.step import CompiledStep
 from optgraph.base.errors import OptgraphError
-from optgraph.base.signals import import_tvm
 from optgraph.embed.state import BITS
 from optgraph.embed.wiring import Nodes, value_info
 from optgraph.format import contract
 from optgraph.format.contract import Role, role_of
-from optgraph.format.plan import CHUNK, ENTRY, Cpu, Plan, Task
+from optgraph.format.plan import CHUNK, Plan
 from optgraph.format.spec import Spec
+from optgraph.runtime.arrays.devices import CPU
+from optgraph.runtime.backends.library import host_cpu
 from optgraph.runtime.backends.tables import BLOCK, KERNEL, ROWS, ZEROS, Tables
 
-# Those that kernels may use, and that GCC and Clang can both ask an x86 CPU about.
-_FEATURES = {"sse4.1", "sse4.2", "avx", "avx2", "fma", "bmi", "bmi2", "gfni"}
-_FEATURES |= {f"avx512{x}" for x in ("f", "vl", "bw", "dq", "cd", "vbmi", "vbmi2", "vnni", "bf16")}
-_ENTRY = f"__tvm_ffi_{ENTRY}"
+_SOURCES = ("onnxruntime.c", "tasks.c", "cpu.c")
 
 
 class Operator:
@@ -60,27 +60,19 @@ class Operator:
         model.metadata_props.extend(step.metadata_props)
         return model
 
-    def library(self, plan: Plan, sources: Mapping[str, str], cpu: Cpu) -> bytes:
+    def library(self, step: CompiledStep) -> bytes:
         compiler = shlex.split(os.environ.get("CC") or "cc")
+        plan, schedule = step.plan(), step.tuning(CPU).load()
+        kernels = {f"{kernel.symbol}.o": kernel for kernel in plan.kernels.values()}
         with tempfile.TemporaryDirectory(prefix="optgraph-") as scratch:
-            folder = Path(scratch)
-            for name in ("operator.c", "ort_api.h"):
-                (folder / name).write_bytes(
-                    resources.files(__package__).joinpath(name).read_bytes()
-                )
-            (folder / "step.h").write_text(self._header(plan, cpu))
+            folder, sources = Path(scratch), Path(optgraph.native.__file__).parent
+            (folder / "step.h").write_text(self._header(plan))
             (folder / "exports").write_text("{ global: RegisterCustomOps; local: *; };")
-            for name, source in sources.items():
-                (text := folder / f"{name}.ll").write_text(source.replace(_ENTRY, f"kernel_{name}"))
-                import_tvm().runtime.load_module(str(text)).write_to_file(
-                    str(text.with_suffix(".o"))
-                )
-            command = [*compiler, "-O2", "-shared", "-fPIC", "-s", "-o", "out", "operator.c"]
-            command += [
-                *(f"{name}.o" for name in sources),
-                "-lm",
-                "-Wl,-z,defs,--version-script=exports",
-            ]
+            for name, kernel in kernels.items():
+                (folder / name).write_bytes(build_object(step.graph, kernel, host_cpu(), schedule))
+            command = [*compiler, "-O2", "-shared", "-fPIC", "-s", "-I.", "-o", "out"]
+            command += [*(str(sources / name) for name in _SOURCES), *kernels]
+            command += ["-lm", "-Wl,-z,defs,--version-script=exports"]
             try:
                 subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True)
             except (OSError, subprocess.CalledProcessError) as error:
@@ -91,7 +83,7 @@ class Operator:
                 ) from None
             return (folder / "out").read_bytes()
 
-    def _header(self, plan: Plan, cpu: Cpu) -> str:
+    def _header(self, plan: Plan) -> str:
         tables, reports = Tables(self._spec, plan), contract.reports(self._spec)
         names = [value.name for value in self._step.graph.input]
         symbols = [BLOCK, ZEROS, *(KERNEL + name for name in plan.kernels), *reports, *names]
@@ -105,25 +97,23 @@ class Operator:
             "LINKS": len(links),
             "TASKS": tables.phases[-1],
             "FIRST_TASK": tables.tasks_offset // 8,
-            "TASK_WORDS": len(Task),
-            "TASK_FUNCTION": int(Task.FUNCTION),
-            "TASK_AFTER": int(Task.AFTER),
         }
         outputs = [
             (helper.np_dtype_to_tensor_dtype(x.dtype), x.ndim, x.size) for x in reports.values()
         ]
-        checks = [f'__builtin_cpu_supports("{name}")' for name in cpu.features if name in _FEATURES]
+        kernels = [kernel.symbol for kernel in plan.kernels.values()]
+        features = [f'"{name}"' for name in host_cpu().features]
         return "\n".join(
             [
                 f'#define NAME "{self.name}"',
                 *(f"enum {{ {name} = {count} }};" for name, count in counts.items()),
-                *(f"Kernel kernel_{name};" for name in plan.kernels),
-                _array("Kernel *const kernels[]", (f"kernel_{name}" for name in plan.kernels)),
+                *(f"Kernel {symbol};" for symbol in kernels),
+                _array("Kernel *const kernels[]", kernels),
                 _array("const Input inputs[]", map(_input, self._step.graph.input)),
                 _array("const Output outputs[]", map(_braced, outputs)),
                 _array("const uint64_t image[]", map(hex, tables.image.view("u8").tolist())),
                 _array("const int32_t links[][2]", map(_braced, links)),
-                f"static int cpu_fits(void) {{ return {' && '.join(checks) or 1}; }}\n",
+                _array("const char *const features[]", [*features, "NULL"]),
             ]
         )
 

@@ -14,8 +14,8 @@ from optgraph.format.spec import Spec
 @dataclass(frozen=True)
 class Kernels:
     cpu: Cpu
-    # LLVM IR, by the kernel's name in the plan.
-    sources: dict[str, str]
+    # A shared library for each kernel, by its name in the plan.
+    libraries: dict[str, bytes]
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def digest(data: bytes) -> str:
 
 @functools.cache
 def tvm_version() -> str | None:
-    """None where TVM is not installed. CUDA kernels run there all the same."""
+    """None where TVM is not installed. Compiled folders run there all the same."""
     try:
         return importlib.metadata.version("apache-tvm")
     except importlib.metadata.PackageNotFoundError:
@@ -57,6 +57,6 @@ def compiler_identity() -> str:
         assert found and found.origin
         files = Path(found.origin).parent.rglob("*")
         parts += [
-            path.read_bytes() for path in sorted(files) if path.suffix in (".py", ".ll", ".cu")
+            path.read_bytes() for path in sorted(files) if path.suffix in (".py", ".h", ".cu")
         ]
     return digest(b"\0".join(parts))

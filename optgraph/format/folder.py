@@ -7,14 +7,13 @@ writer that is killed at any point leaves the old program or the new. The next w
 """
 
 import contextlib
+import functools
 import json
 import os
 import re
 import shutil
 from pathlib import Path
 from typing import Any
-
-from pydantic import TypeAdapter
 
 from optgraph import __version__
 from optgraph.base.errors import OptgraphError, listing
@@ -26,7 +25,6 @@ from optgraph.format.artifact import (
     Kernels,
     compiler_identity,
     digest,
-    tvm_version,
 )
 from optgraph.format.plan import Cpu, Plan
 from optgraph.format.spec import Spec
@@ -37,12 +35,18 @@ INDEX = "program.json"
 _CUDA_SOURCE = "kernels.cu"
 _INCOMING = ".optgraph-incoming"
 
-_SPEC, _PLAN, _CPU = TypeAdapter(Spec), TypeAdapter(Plan), TypeAdapter(Cpu)
 _FILE_NAME = re.compile(r"\w+\.\w+")
 
 
-def spec_as_json(spec: Spec) -> Any:
-    return _SPEC.dump_python(spec, mode="json")
+@functools.cache
+def _adapter(kind: type) -> Any:
+    from pydantic import TypeAdapter  # only now, since few training processes touch a folder
+
+    return TypeAdapter(kind)
+
+
+def _as_json(value: Any) -> Any:
+    return value and _adapter(value.__class__).dump_python(value, mode="json")
 
 
 def read_folder(folder: Path, edited: bool = False) -> Artifact:
@@ -65,13 +69,13 @@ def _read_artifact(folder: Path, edited: bool) -> Artifact:
 
     try:
         files = {name: read(name) for name in index["files"]}
-        spec = _SPEC.validate_python(index["manifest"])
+        spec = _adapter(Spec).validate_python(index["manifest"])
         if index["compiler"] != compiler_identity():
             return Artifact(spec, files[GRAPH])
-        plan, kernels = _PLAN.validate_python(index["plan"]), None
-        if index["cpu"] and index["tvm"] == tvm_version():
-            sources = {name: files[f"{name}.ll"].decode() for name in plan.kernels}
-            kernels = Kernels(_CPU.validate_python(index["cpu"]), sources)
+        plan, kernels = _adapter(Plan).validate_python(index["plan"]), None
+        if index["cpu"]:
+            libraries = {name: files[f"{name}.so"] for name in plan.kernels}
+            kernels = Kernels(_adapter(Cpu).validate_python(index["cpu"]), libraries)
         images = {name: files[_image_file(name)] for name in index["cuda"]}
         cuda = CudaKernels(files[_CUDA_SOURCE].decode(), images) if images else None
         return Artifact(spec, files[GRAPH], plan, kernels, cuda)
@@ -211,7 +215,7 @@ def _contents(artifact: Artifact) -> dict[str, bytes]:
     kernels = artifact.kernels
     files = {GRAPH: artifact.graph}
     if kernels:
-        files |= {f"{name}.ll": source.encode() for name, source in kernels.sources.items()}
+        files |= {f"{name}.so": library for name, library in kernels.libraries.items()}
     if artifact.cuda:
         files[_CUDA_SOURCE] = artifact.cuda.source.encode()
         files |= {_image_file(name): image for name, image in artifact.cuda.images.items()}
@@ -220,11 +224,10 @@ def _contents(artifact: Artifact) -> dict[str, bytes]:
         "optgraph": __version__,
         "compiler": compiler_identity(),
         "files": {name: digest(data) for name, data in files.items()},
-        "cpu": kernels and _CPU.dump_python(kernels.cpu, mode="json"),
-        "tvm": tvm_version(),
+        "cpu": _as_json(kernels and kernels.cpu),
         "cuda": list(artifact.cuda.images if artifact.cuda else ()),
-        "manifest": spec_as_json(artifact.spec),
-        "plan": artifact.plan and _PLAN.dump_python(artifact.plan, mode="json"),
+        "manifest": _as_json(artifact.spec),
+        "plan": _as_json(artifact.plan),
     }
     index["checksum"] = _checksum(index)
     lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in index.items())

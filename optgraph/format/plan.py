@@ -12,8 +12,6 @@ CHUNK = 1 << 15
 LARGEST_CHUNK = 16 * CHUNK
 # The most in a block on a GPU. In a reduction, it too fixes an order of summation.
 CUDA_THREADS = 256
-# The symbol of every kernel, each in a module of its own.
-ENTRY = "kernel"
 SCALARS = "scalars"
 # The kernel that adds up a tensor's chunk sums. Its task has their address in place of a call's.
 TOTAL = "total"
@@ -62,6 +60,11 @@ class Kernel:
     # with its number here, and all of that function's kernels take the totals as further scalars.
     sum_number: int | None = None
     totals: int = 0
+
+    @property
+    def symbol(self) -> str:
+        """Of its CPU code. The version is that of `Task`, here and in native/runtime.h."""
+        return f"optgraph_kernel_v1_{self.digest[:16]}"
 
 
 @dataclass(frozen=True)
@@ -117,12 +120,11 @@ CHOICES: dict[str, tuple[int | None, ...]] = {
 
 @dataclass(frozen=True)
 class Cpu:
-    triple: str
+    # The architecture and the operating system, such as x86_64-linux.
+    platform: str
     name: str
     features: tuple[str, ...]
 
     def runs(self, other: "Cpu") -> bool:
         """Whether this CPU can run code that was built for `other`."""
-        # Where LLVM cannot list features, only the name tells.
-        alike = set(other.features) <= set(self.features) if other.features else self == other
-        return self.triple == other.triple and alike
+        return self.platform == other.platform and set(other.features) <= set(self.features)

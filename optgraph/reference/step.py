@@ -27,8 +27,6 @@ EPS_THAT_BOUNDS = 2.0**-60
 
 
 class ReferenceBackend:
-    target = None
-
     def __init__(self, spec: Spec, arrays: Mapping[str, Array], threads: int = 1) -> None:
         self._spec, self._arrays = spec, arrays
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from optgraph.base.dtypes import Array
-from optgraph.runtime.backends.backend import Later
+from optgraph.runtime.backends.backend import PendingReports
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class History:
 
     def __init__(self, group: int, loss: Any = None, lr: float | None = None) -> None:
         self._group, self._loss, self._lr = group, loss, lr
-        self._waiting: collections.deque[tuple[Later, Any]] = collections.deque()
-        self._captured: tuple[Later, Any] | None = None
+        self._waiting: collections.deque[tuple[PendingReports, Any]] = collections.deque()
+        self._captured: tuple[PendingReports, Any] | None = None
 
     def add(self, outputs: Mapping[str, Array], loss: Any) -> StepReport:
         report = self._report(outputs)
@@ -51,7 +51,7 @@ class History:
             self._lr, self._loss = report.lr, self._loss if loss is None else loss
         return report
 
-    def add_later(self, outputs: Later, loss: Any) -> StepReport:
+    def add_pending(self, outputs: PendingReports, loss: Any) -> StepReport:
         self._captured = (outputs, loss) if outputs.is_captured else None
         if not outputs.is_captured:
             self._waiting.append((outputs, loss))
@@ -66,8 +66,8 @@ class History:
             self._settle(*self._captured)
         return None if self._loss is None else float(self._loss), self._lr
 
-    def _settle(self, later: Later, loss: Any) -> None:
-        self.add(later(), loss)
+    def _settle(self, outputs: PendingReports, loss: Any) -> None:
+        self.add(outputs(), loss)
 
     def _report(self, outputs: Mapping[str, Array]) -> StepReport:
         return StepReport(

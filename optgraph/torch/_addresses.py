@@ -15,16 +15,14 @@ from optgraph.torch._tensors import PLAIN, plain
 class TensorAddresses:
     """Takes lists of tensors in a fixed order: those in `layouts`, then the step counters."""
 
-    def __init__(
-        self, layouts: Mapping[str, Array], tensors: Sequence[Any], target: str | None
-    ) -> None:
+    def __init__(self, layouts: Mapping[str, Array], tensors: Sequence[Any]) -> None:
         self._names, self._count = list(layouts), len(layouts)
         self._are_plain = all(type(tensor) in PLAIN for tensor in tensors)
         parts = list(map(plain, tensors))
         counter = [as_array(part, "a step counter") for part in parts[self._count :][:1]]
         likes = [*layouts.values(), *counter * (len(parts) - self._count)]
         expected = [(None, like, like.dtype.name) for like in likes]
-        self._locator = Locator(target, expected, np.zeros((0, 2), np.int64))
+        self._locator = Locator(expected)
         self._bytes = np.array([like.nbytes for like in layouts.values()], np.int64)
         # These have no address, and so are known by their shapes.
         self._empty = {n: parts[n].shape for n, like in enumerate(likes) if not like.size}

@@ -36,7 +36,7 @@ from optgraph.torch._describing import Description
 from optgraph.torch._pages import prefer_huge_pages
 from optgraph.torch._state import States
 from optgraph.torch._tensors import is_sharded, local, plain
-from optgraph.torch._threads import torch_team
+from optgraph.torch._threads import torch_openmp
 
 _gradient = operator.attrgetter("grad")
 
@@ -103,9 +103,7 @@ class Binding:
         copies = {inputs[n]: _layout(copy, "", device) for n, copy in self._copies.items()}
         self.stepper = self._make_stepper(layouts | copies, device, backends)
         backend = cast(Compiled, self.stepper.backend)
-        self._addresses = TensorAddresses(
-            layouts, self.find(members, states, shared), backend.target
-        )
+        self._addresses = TensorAddresses(layouts, self.find(members, states, shared))
         self._is_sharded = any(map(is_sharded, model.values()))
         if self._is_sharded and _ranks.is_distributed():
             backend.combine_sums(functools.partial(_ranks.sum_over_ranks, description.tensors))
@@ -193,7 +191,7 @@ class Binding:
         arrays |= contract.options(spec) | contract.reports(spec)
         backend = backends(arrays, available_cores())
         if isinstance(backend, CpuBackend):
-            backend.borrow(torch_team())
+            backend.borrow(torch_openmp())
         return Stepper(spec, arrays, device, backend)
 
 

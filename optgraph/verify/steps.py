@@ -11,7 +11,8 @@ import onnx
 import onnx_ir as ir
 
 from optgraph.api.loading import compile
-from optgraph.api.program import Program
+from optgraph.api.program import Program, compiled_step
+from optgraph.api.step import CompiledStep
 from optgraph.base.cores import available_cores
 from optgraph.base.errors import OptgraphError
 from optgraph.base.files import as_path, read_graph
@@ -64,14 +65,14 @@ def check_step(
     is_folder = path.is_dir()
     interface = _interface(path, "A")
     program = Program(read_folder(path, edited=True)) if is_folder else compile(path, target="onnx")
-    plain = Interface(ir.to_proto(build_step(program._artifact.spec)), "the plain graph")
+    plain = Interface(ir.to_proto(build_step(compiled_step(program).spec)), "the plain graph")
     passes = compare(plain, interface, seed, seconds)
     if any(differences(plain, interface)):
         return Check(0, (), passes, ("Nothing was run: step.onnx does not fit its manifest.",))
 
-    stored = program._artifact.kernels
+    stored = compiled_step(program).artifact.kernels
     notes = []
-    if program._kernels() is not stored and is_folder:
+    if compiled_step(program).kernels() is not stored and is_folder:
         notes.append(
             "The folder has no kernels for this CPU and version; they come from its graph."
         )
@@ -89,7 +90,7 @@ def _run_everything(
     full: bool,
     seed: int,
 ) -> Check:
-    spec = program._artifact.spec
+    spec = compiled_step(program).spec
     real = {tensor.name: tensor.shape for tensor in (*spec.parameters, *spec.running)}
     shapes = real if full else small_shapes(_kinds(program))
     if shapes != real:
@@ -101,7 +102,7 @@ def _run_everything(
     small = with_shapes(spec, shapes)
     graph, threads = shrink(program.model, real, shapes), available_cores()
     # Kernels hold no shapes, so the very same ones serve.
-    kernels = Program(replace(program._artifact, spec=small))._factory("tvm", CPU)
+    kernels = CompiledStep(replace(compiled_step(program).artifact, spec=small)).native_backend(CPU)
     runners = {
         "plain graph": graph_runner(shrink(plain, real, shapes), "the plain graph"),
         GRAPH: graph_runner(graph, GRAPH),
@@ -117,8 +118,10 @@ def _run_everything(
 
 
 def _kinds(program: Program) -> list[list[Tensor]]:
-    spec = program._artifact.spec
-    kernel = {owner_of(call.tensors[0]): call.kernel for call in program._plan().sweeps}
+    spec = compiled_step(program).spec
+    kernel = {
+        owner_of(call.tensors[0]): call.kernel for call in compiled_step(program).plan().sweeps
+    }
     kinds: dict[object, list[Tensor]] = {}
     for p in spec.parameters:
         kinds.setdefault((kernel.get(p.name), p.group), []).append(p)

@@ -11,9 +11,10 @@ import pytest
 
 import optgraph
 from optgraph import OptgraphError, OptgraphWarning
-from optgraph.compiler.codegen import cpu
+from optgraph.api.program import compiled_step
 from optgraph.format import folder as folders
 from optgraph.format.artifact import Kernels
+from optgraph.runtime.backends.library import host_cpu
 from tests.support import (
     ROOT,
     assert_identical,
@@ -46,15 +47,15 @@ def folder(tmp_path):
 
 def test_a_loaded_folder_runs_its_own_kernels(folder, monkeypatch):
     expected = result_of(compiled(MANIFEST))
-    monkeypatch.setattr("optgraph.api.program.build_kernels", None)
+    monkeypatch.setattr("optgraph.api.build.build_kernels", None)
     assert_identical(result_of(optgraph.load(folder)), expected)
 
 
-@pytest.mark.parametrize("change", [{"features": ("avx1024",)}, {"triple": "riscv64-linux-gnu"}])
+@pytest.mark.parametrize("change", [{"features": ("avx1024",)}, {"platform": "riscv64-linux"}])
 def test_kernels_for_another_cpu_are_rebuilt(tmp_path, change):
-    artifact = optgraph.compile(MANIFEST)._artifact
-    poison = dict.fromkeys(artifact.kernels.sources, "must never be loaded")
-    foreign = Kernels(replace(cpu.host_cpu(), **change), poison)
+    artifact = compiled_step(optgraph.compile(MANIFEST)).artifact
+    poison = dict.fromkeys(artifact.kernels.libraries, b"must never be loaded")
+    foreign = Kernels(replace(host_cpu(), **change), poison)
     folders.write_folder(tmp_path / "out", replace(artifact, kernels=foreign))
     before = files_of(tmp_path / "out")
     assert_identical(result_of(optgraph.load(tmp_path / "out")), result_of(compiled(MANIFEST)))
@@ -67,7 +68,7 @@ def test_a_folder_of_format_1_still_opens():
 
 
 @pytest.mark.parametrize("damage", ["missing", "empty", "truncated", "flipped"])
-@pytest.mark.parametrize("name", ["step.onnx", "program.json", "scalars.ll"])
+@pytest.mark.parametrize("name", ["step.onnx", "program.json", "scalars.so"])
 def test_damage_is_refused(folder, name, damage):
     data = bytearray((folder / name).read_bytes())
     data[len(data) // 2] ^= 1
@@ -130,15 +131,15 @@ def cache(tmp_path, monkeypatch):
 
 
 def test_the_cache_is_used_and_mends_itself(cache, monkeypatch):
-    first = optgraph.compile(OTHER)._artifact
+    first = compiled_step(optgraph.compile(OTHER)).artifact
     with monkeypatch.context() as patch:
-        patch.setattr(cpu, "build", None)
-        patch.setattr("optgraph.compiler.graph.step.build_step", None)
-        assert optgraph.compile(OTHER)._artifact == first
+        patch.setattr("optgraph.api.build.in_child", None)
+        patch.setattr("optgraph.api.build.link", None)
+        assert compiled_step(optgraph.compile(OTHER)).artifact == first
     for path in cache.iterdir():
         path.write_bytes(path.read_bytes()[:-9])
-    assert optgraph.compile(OTHER)._artifact.graph == first.graph
-    assert compiled({**OTHER, "ema": {"decay": 0.5}})._artifact.graph != first.graph
+    assert compiled_step(optgraph.compile(OTHER)).artifact.graph == first.graph
+    assert compiled_step(compiled({**OTHER, "ema": {"decay": 0.5}})).artifact.graph != first.graph
 
 
 def test_an_unwritable_cache_only_warns(cache):

@@ -11,6 +11,7 @@ import pytest
 
 import optgraph
 from optgraph import OptgraphError
+from optgraph.api.program import compiled_step
 from optgraph.format.artifact import Kernels
 from optgraph.format.folder import read_folder, write_folder
 from tests.support import ROOT, compiled
@@ -21,10 +22,10 @@ USERS = {"notes.txt": b"mine", "runs/1.log": b"mine too", ".notes.tmp": b"and th
 @pytest.fixture(scope="module")
 def artifacts():
     """Two whose kernels have the same names and differ, and one with none."""
-    first = optgraph.compile({"parameters": {"v": [2]}, "ema": {}})._artifact
-    other = compiled({"parameters": {"v": [2]}, "ema": {"decay": 0.5}})._artifact
-    sources = {name: f"{text}; other" for name, text in first.kernels.sources.items()}
-    second = replace(other, plan=first.plan, kernels=Kernels(first.kernels.cpu, sources))
+    first = compiled_step(optgraph.compile({"parameters": {"v": [2]}, "ema": {}})).artifact
+    other = compiled_step(compiled({"parameters": {"v": [2]}, "ema": {"decay": 0.5}})).artifact
+    libraries = {name: code + b"other" for name, code in first.kernels.libraries.items()}
+    second = replace(other, plan=first.plan, kernels=Kernels(first.kernels.cpu, libraries))
     return {"kernels": first, "other kernels": second, "graph": replace(second, kernels=None)}
 
 
@@ -124,8 +125,8 @@ def test_a_folder_of_format_1_is_replaced_and_its_scratch_removed(tmp_path, arti
 
 
 def test_a_folder_in_a_files_place_is_refused_before_anything_moves(tmp_path, artifacts):
-    folder = start(tmp_path / "parent", artifacts["graph"], {"scalars.ll/mine": b""})
+    folder = start(tmp_path / "parent", artifacts["graph"], {"scalars.so/mine": b""})
     before = tree(tmp_path)
-    with pytest.raises(OptgraphError, match="has a folder named 'scalars.ll'"):
+    with pytest.raises(OptgraphError, match="has a folder named 'scalars.so'"):
         write_folder(folder, artifacts["kernels"], force=True)
     assert tree(tmp_path) == before

@@ -6,9 +6,12 @@ from dataclasses import replace
 import pytest
 
 import optgraph
+from optgraph.api.build import build_kernels
+from optgraph.api.program import compiled_step
 from optgraph.bench import search
 from optgraph.format.plan import CHOICES, CHUNK, Schedule, Task
-from optgraph.runtime.arrays.devices import CPU
+from optgraph.runtime.arrays.devices import CPU, find_device
+from optgraph.runtime.backends.library import host_cpu
 from tests.cuda import mirror
 from tests.support import (
     HAS_A_CARD,
@@ -52,7 +55,10 @@ def device(request, monkeypatch):
 
 @pytest.mark.parametrize("device", DEVICES, indirect=True)
 def test_no_schedule_changes_a_result(device):
-    (reports, expected), tuning = trained(device), compiled(MANIFEST)._tuning(device)
+    (reports, expected), tuning = (
+        trained(device),
+        compiled_step(compiled(MANIFEST)).tuning(find_device(device)),
+    )
     for number in range(3):
         chosen = {key: choices[-number] for key, choices in CHOICES.items()}
         tuning.save(schedule := Schedule(**chosen, threads=1 if number else None))
@@ -85,39 +91,42 @@ def test_the_winner_is_kept_for_later_compiles_of_a_like_step(monkeypatch):
     pretend(monkeypatch, lambda x: 10 - (x.lanes == 8) - (x.chunk == 4 * CHUNK))
     assert "1.25 times as fast" in run_command("tune", "m.json")
     program = optgraph.compile(MANIFEST | {"optimizer": {"kind": "adamw", "lr": 0.5}})
-    assert "<8 x float>" in program._kernels().sources[program._plan().sweeps[0].kernel]
+    step = compiled_step(program)
+    tuned, untuned = (
+        build_kernels(step.graph, step.plan(), host_cpu(), Schedule(lanes=n)) for n in (8, None)
+    )
+    assert step.kernels() == tuned != untuned
     backend = bound(MANIFEST)[1]._state.backend
     assert backend._tables.tasks_in(backend._block)[:, Task.COUNT].max() == 4 * CHUNK
 
     larger = {"a": {"shape": [10**8], "dtype": "bfloat16"}, "b": [3]}
     for other in ({"precision": {}}, {"parameters": larger}):
-        assert compiled(MANIFEST | other)._tuning(CPU).load() == Schedule()
+        assert compiled_step(compiled(MANIFEST | other)).tuning(CPU).load() == Schedule()
     with monkeypatch.context() as elsewhere:
         elsewhere.setattr("optgraph.api.tuning.available_cores", lambda: 999)
-        assert program._tuning(CPU).load() == Schedule()
+        assert compiled_step(program).tuning(CPU).load() == Schedule()
     run_command("tune", "m.json", "--reset")
-    assert program._tuning(CPU).load() == Schedule()
+    assert compiled_step(program).tuning(CPU).load() == Schedule()
 
 
 def test_a_winner_by_luck_is_not_kept(monkeypatch):
     lucky = iter([5])
     pretend(monkeypatch, lambda x: next(lucky, 10) if x.lanes == 8 else 10)
     assert "Nothing clearly beat" in run_command("tune", "m.json")
-    assert not compiled(MANIFEST)._tuning(CPU).path.exists()
+    assert not compiled_step(compiled(MANIFEST)).tuning(CPU).path.exists()
 
 
 @pytest.mark.parametrize("text", ["", "[1]", '{"lanes": 3}', '{"chunk": 32768.0}', '{"x": 1}'])
 def test_a_damaged_schedule_is_ignored(text):
-    tuning = compiled(MANIFEST)._tuning(CPU)
+    tuning = compiled_step(compiled(MANIFEST)).tuning(CPU)
     tuning.save(replace(Schedule(), lanes=8))
     tuning.path.write_text(text)
     assert repr(tuning.load()) == repr(Schedule())
 
 
 def test_threads_that_are_given_win():
-    compiled(MANIFEST)._tuning(CPU).save(Schedule(threads=1))
-    pools = (bound(MANIFEST, threads=n)[1]._state.backend._pool for n in (None, 2))
-    assert [len(pool._helpers) for pool in pools] == [0, 1]
+    compiled_step(compiled(MANIFEST)).tuning(CPU).save(Schedule(threads=1))
+    assert [bound(MANIFEST, threads=n)[1]._state.backend._threads for n in (None, 2)] == [1, 2]
 
 
 def test_a_cache_that_cannot_be_written_to_shows_before_the_search(tmp_path, monkeypatch):

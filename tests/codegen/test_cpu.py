@@ -4,14 +4,17 @@ from dataclasses import replace
 
 import onnx
 import pytest
+import tvm
 
 from optgraph import OptgraphError
-from optgraph.api.program import Program
+from optgraph.api.build import build_kernels
+from optgraph.api.program import Program, compiled_step
 from optgraph.compiler.codegen import cpu
 from optgraph.compiler.codegen.function import bodies_of
-from optgraph.format.artifact import Artifact, Kernels
+from optgraph.format.artifact import Artifact
 from optgraph.format.plan import Schedule
-from tests.support import assert_identical, compiled, contents, random_params, train
+from optgraph.runtime.backends.library import host_cpu
+from tests.support import ROOT, assert_identical, compiled, contents, random_params, train
 
 MANIFEST = {
     "parameters": {
@@ -33,46 +36,66 @@ def result_of(program):
 
 
 def rebuilt(program, machine, schedule):
-    bodies = bodies_of(program.model)
-    sources = {
-        name: cpu.build(bodies[kernel.function], kernel, machine, schedule)
-        for name, kernel in program._plan().kernels.items()
-    }
-    return Program(replace(program._artifact, kernels=Kernels(machine, sources)))
+    step = compiled_step(program)
+    kernels = build_kernels(step.graph, step.plan(), machine, schedule)
+    return Program(replace(step.artifact, kernels=kernels))
+
+
+def sweep_module(machine):
+    program = compiled(MANIFEST)
+    plan = compiled_step(program).plan()
+    kernel = plan.kernels[plan.sweeps[0].kernel]
+    return cpu.build(bodies_of(program.model)[kernel.function], kernel, machine, Schedule())
 
 
 def test_a_schedule_never_changes_a_result():
     program = compiled(MANIFEST)
-    other = rebuilt(program, cpu.host_cpu(), Schedule(lanes=4, prefetch_bytes=0))
+    other = rebuilt(program, host_cpu(), Schedule(lanes=4, prefetch_bytes=0))
     assert_identical(result_of(other), result_of(program))
 
 
 @x86
 def test_the_oldest_x86_gives_the_same_bits():
     program = compiled(MANIFEST)
-    oldest = replace(cpu.host_cpu(), name="x86-64", features=("64bit", "cmov", "sse", "sse2"))
+    oldest = replace(host_cpu(), features=())
     other = rebuilt(program, oldest, Schedule())
     assert_identical(result_of(other), result_of(program))
-    assert other._kernels().cpu == oldest
+    assert compiled_step(other).kernels().cpu == oldest
 
 
 @x86
-def test_the_sweep_is_vectorised_and_assumes_no_alignment(tmp_path):
-    program = compiled(MANIFEST)
-    source = program._kernels().sources[program._plan().sweeps[0].kernel]
+def test_the_sweep_is_vectorised_and_assumes_no_alignment():
+    module = sweep_module(host_cpu())
+    source, assembly = module.inspect_source("ll"), module.inspect_source("asm")
     alignments = set(re.findall(r"(?:load|store) <(?:16|32) x float>.*?align (\d+)", source))
     assert alignments and alignments <= {"1", "4"}
-    (tmp_path / "k.ll").write_text(source)
-    assembly = cpu.tvm.runtime.load_module(str(tmp_path / "k.ll")).inspect_source("asm")
     assert "sqrtps" in assembly and "prefetch" in assembly
     assert not re.search("fmadd|fnmadd|rsqrt|rcpps", assembly)
+
+
+@x86
+def test_the_runtime_and_llvm_agree_on_this_cpu():
+    known = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
+    listed = re.findall(r'{"([\w.]+)", ', (ROOT / "optgraph/native/cpu.c").read_text())
+    assert list(host_cpu().features) == [name for name in listed if known[name]] != []
+
+
+@x86
+@pytest.mark.parametrize(
+    ("features", "registers"),
+    [((), "x"), (("avx", "avx2"), "xy"), (("avx2", "avx512f", "avx512bw", "avx512vl"), "xyz")],
+)
+def test_a_kernel_uses_the_features_that_it_records_and_no_others(features, registers):
+    assembly = sweep_module(replace(host_cpu(), features=features)).inspect_source("asm")
+    assert max(re.findall(r"%([xyz])mm", assembly)) == max(registers)
+    assert bool(re.search(r"^\s+v[a-z]", assembly, re.MULTILINE)) == bool(features)
 
 
 def edited(program, old, new):
     model = program.model
     (sweep,) = (function for function in model.functions if function.name == "sweep")
     next(node for node in sweep.node if node.op_type == old).op_type = new
-    return Program(Artifact(program._artifact.spec, onnx.ModelProto.SerializeToString(model)))
+    return Program(Artifact(compiled_step(program).spec, onnx.ModelProto.SerializeToString(model)))
 
 
 def test_kernels_come_from_the_graph_alone():

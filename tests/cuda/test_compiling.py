@@ -8,6 +8,7 @@ import pytest
 
 import optgraph
 from optgraph import OptgraphError
+from optgraph.api.program import compiled_step
 from optgraph.compiler.codegen.cuda_compiler import Nvrtc
 from tests.support import HAS_A_CARD, LEAN, ROOT, bound, run_command, run_python
 
@@ -24,14 +25,16 @@ MANIFEST = {
 
 @pytest.fixture(scope="module")
 def cuda():
-    return optgraph.compile(MANIFEST, target="cuda")._artifact.cuda
+    return compiled_step(optgraph.compile(MANIFEST, target="cuda")).artifact.cuda
 
 
 @pytest.mark.parametrize(
     ("compiler", "precision"), [("the one found", {}), ("NVRTC", {}), ("the one found", LEAN)]
 )
 def test_accesses_are_wide_and_global_and_arithmetic_is_exact(compiler, precision):
-    cuda = optgraph.compile(MANIFEST | {"precision": precision}, target="cuda")._artifact.cuda
+    cuda = compiled_step(
+        optgraph.compile(MANIFEST | {"precision": precision}, target="cuda")
+    ).artifact.cuda
     ptx = (
         cuda.images["compute_80"]
         if compiler != "NVRTC"
@@ -57,7 +60,9 @@ def test_accesses_are_wide_and_global_and_arithmetic_is_exact(compiler, precisio
     "manifest", [MANIFEST, MANIFEST | {"precision": LEAN}, ROOT / "tools/workloads/lora.yaml"]
 )
 def test_no_registers_spill(manifest, architecture, tmp_path):
-    ptx = optgraph.compile(manifest, target="cuda")._artifact.cuda.images["compute_80"]
+    ptx = compiled_step(optgraph.compile(manifest, target="cuda")).artifact.cuda.images[
+        "compute_80"
+    ]
     (tmp_path / "k.ptx").write_bytes(ptx)
     command = ["ptxas", "-v", f"-arch={architecture}", "k.ptx"]
     log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
@@ -84,10 +89,11 @@ def test_the_command_writes_a_folder_that_opens_without_tvm(tmp_path):
     names = {path.name for path in (tmp_path / "build/m").iterdir()}
     assert names == {"step.onnx", "program.json", "kernels.cu", "sm_75.cubin", "compute_75.ptx"}
     code = """
-        import sys, optgraph
+        import sys, optgraph.api.program
         sys.modules["tvm"] = None
-        assert next(optgraph.load(sys.argv[1])._images(75)).startswith(b"\\x7fELF")
-        assert b".target sm_75" in next(optgraph.load(sys.argv[1])._images(120))
+        step = optgraph.api.program.compiled_step(optgraph.load(sys.argv[1]))
+        assert next(step.cuda_images(75)).startswith(b"\\x7fELF")
+        assert b".target sm_75" in next(step.cuda_images(120))
     """
     run_python(code, tmp_path / "build/m")
     for arch, cause in (("ampere", "such as sm_80"), ("sm_12", "cannot compile for sm_12")):

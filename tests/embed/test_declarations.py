@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import ROOT
 
-OURS = (ROOT / "optgraph/embed/ort_api.h").read_text()
+OURS = (ROOT / "optgraph/native/ort_api.h").read_text()
 REAL = json.loads((ROOT / "tests/fixtures/onnxruntime-layout.json").read_text())
 
 

@@ -12,6 +12,7 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
+from optgraph.api.program import compiled_step
 from optgraph.format import contract
 from optgraph.format.contract import Role
 from tests.support import (
@@ -100,7 +101,9 @@ def test_tensors_that_differ_only_in_scalars_share_a_kernel():
         "optimizer": {"kind": "adamw"},
         "groups": [{"match": "b", "convention": "keras", "bias_correction": False}],
     }
-    assert [kernel.kind for kernel in compiled(manifest)._plan().kernels.values()] == [
+    assert [
+        kernel.kind for kernel in compiled_step(compiled(manifest)).plan().kernels.values()
+    ] == [
         "scalars",
         "sweep",
     ]

@@ -9,7 +9,8 @@ import torch
 
 import optgraph.torch
 from optgraph import OptgraphError, OptgraphWarning, custom
-from optgraph.api.program import Program
+from optgraph.api.program import compiled_step
+from optgraph.api.step import CompiledStep
 from optgraph.base import dtypes
 from optgraph.compiler.ir import rounding
 from optgraph.format.artifact import Artifact
@@ -226,7 +227,7 @@ def test_kernels_refuse_a_rounding_that_was_edited():
     model = program.model
     next(x for x in model.functions[0].node if x.output == ["raised"]).op_type = "Sub"
     with pytest.raises(OptgraphError, match="cannot lower.*stochastic_bfloat16"):
-        Program(Artifact(program._artifact.spec, model.SerializeToString()))._kernels()
+        CompiledStep(Artifact(compiled_step(program).spec, model.SerializeToString())).kernels()
 
 
 def test_two_such_steps_merge_into_one_model():

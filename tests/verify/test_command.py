@@ -10,8 +10,13 @@ import pytest
 from hypothesis import given, settings
 
 import optgraph
+from optgraph.api.program import compiled_step
+from optgraph.compiler import jobs
+from optgraph.compiler.codegen.linker import link
+from optgraph.compiler.process import in_child
 from optgraph.format.artifact import Kernels
 from optgraph.format.folder import write_folder
+from optgraph.format.plan import Schedule
 from optgraph.verify.steps import check_step
 from tests.strategies import manifests
 from tests.support import run_command
@@ -63,9 +68,17 @@ def test_every_back_end_and_slot_is_listed_and_sampling_is_admitted(folder):
 
 
 def test_the_kernels_in_the_folder_are_the_ones_checked(folder):
-    artifact = optgraph.load(folder)._artifact
-    sources = {n: text.replace("fsub", "fadd") for n, text in artifact.kernels.sources.items()}
-    write_folder(folder, replace(artifact, kernels=Kernels(artifact.kernels.cpu, sources)))
+    artifact = compiled_step(optgraph.load(folder)).artifact
+    model = optgraph.load(folder).model
+    for node in (node for function in model.functions for node in function.node):
+        node.op_type = {"Sub": "Add"}.get(node.op_type, node.op_type)
+    # Under the symbols of the sound plan, and past the cache, which would take them for sound.
+    edited, machine = model.SerializeToString(), artifact.kernels.cpu
+    libraries = {
+        name: link(in_child(jobs.object_file, edited, kernel, machine, Schedule()))
+        for name, kernel in artifact.plan.kernels.items()
+    }
+    write_folder(folder, replace(artifact, kernels=Kernels(machine, libraries)))
     failed = {x["backend"] for x in verify(folder, status=1)["errors"] if not passed(x)}
     assert failed == {"tvm"}
     assert "tvm: 'next_param/" in run_command("verify", folder, status=1)

@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 from safetensors.numpy import save_file
 
 from optgraph import OptgraphError
+from optgraph.api.program import compiled_step
 from optgraph.testing import assert_equivalent
 from tests.support import BFLOAT16, compiled, run_command
 
@@ -44,9 +45,9 @@ def test_listed_shapes_give_the_same_step(write):
     run_command("init", model := write(), "-o", "linked.yaml")
     run_command("init", model, "--shapes", "-o", "listed.yaml")
     run_command("compile", "linked.yaml", "--target", "onnx", "-o", "golden")
-    running = compiled("linked.yaml")._artifact.spec.running
+    running = compiled_step(compiled("linked.yaml")).spec.running
     model.unlink()
-    listed = compiled("listed.yaml")._artifact
+    listed = compiled_step(compiled("listed.yaml")).artifact
     assert listed.graph == Path("golden/step.onnx").read_bytes()
     assert listed.spec.running == running
     assert "proved" in run_command("verify", "golden/step.onnx", "listed.yaml").lower()

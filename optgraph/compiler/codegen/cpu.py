@@ -1,74 +1,66 @@
 """The CPU schedule: each task is one chunk, walked in vectors with a prefetch ahead."""
 
 import contextlib
-import functools
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import tirx
 
 from optgraph.base import dtypes
 from optgraph.compiler.codegen.elements import Case, Elements, Operands, guarded_cases, summand
-from optgraph.compiler.codegen.emitter import (
-    Accumulator,
-    Emitter,
-    Expr,
-    Memory,
-    i64,
-    machine_type,
-    tirx,
-    tvm,
-)
+from optgraph.compiler.codegen.emitter import Accumulator, Emitter, Expr, Memory, i64, machine_type
 from optgraph.compiler.codegen.function import Body
 from optgraph.compiler.codegen.kernel import emit_kernel
 from optgraph.compiler.codegen.operators import cast
-from optgraph.format.plan import ENTRY, Cpu, Kernel, Schedule, Task
+from optgraph.format.plan import Cpu, Kernel, Schedule, Task
 
 _CACHE_LINE = 64
 # These fix the order of summation, so a schedule cannot choose them. A chunk is read as several
 # streams at once because one stream keeps too few loads in flight to fill the memory bus.
 _REDUCTION_LANES = 8
 _REDUCTION_STREAMS = 4
+# What every x86-64 has.
+_BASELINE = ("64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2")
 
 
-@functools.cache
-def _host_features() -> dict[str, bool]:
-    features = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
-    return {str(name): bool(present) for name, present in features.items()}
-
-
-def host_cpu() -> Cpu:
-    present = sorted(name for name, is_present in _host_features().items() if is_present)
-    codegen = tvm.target.codegen
-    return Cpu(
-        str(codegen.llvm_get_system_triple()), str(codegen.llvm_get_system_cpu()), tuple(present)
-    )
-
-
-def build(body: Body, kernel: Kernel, cpu: Cpu, schedule: Schedule) -> str:
-    """A kernel as LLVM IR, which TVM loads with no C compiler or linker."""
+def build(body: Body, kernel: Kernel, cpu: Cpu, schedule: Schedule) -> Any:
+    """A TVM module with one plain C function, which needs nothing of TVM's runtime."""
     emitter = _OneThread()
-    address = tirx.Var("task", "int64")
-    task = Memory(emitter, address, "int64", "task")
+    pointer = tirx.Var("task", tvm.ir.PointerType(tvm.ir.PrimType("int64"), "global"))
+    task = Memory(emitter, tirx.reinterpret("int64", pointer), "int64", "task")
     # Two of the machine's vectors, whose long chains of operations then overlap.
     lanes = schedule.lanes or (32 if "avx512bw" in cpu.features else 16)
     emit_kernel(emitter, body, kernel, task, lambda x: _Chunk(emitter, task, x, lanes, schedule))
 
-    # A virtual machine may hide features that the CPU's name implies, so name each one.
-    features = dict.fromkeys(_host_features(), False) | dict.fromkeys(cpu.features, True)
-    attributes = [f"{'+' if present else '-'}{name}" for name, present in sorted(features.items())]
-    target = tvm.target.Target(
-        {"kind": "llvm", "mtriple": cpu.triple, "mcpu": cpu.name, "mattr": attributes}
-    )
     # Not the default pipeline: it narrows indices to 32 bits, and simplifies floats as if they
     # were real numbers.
-    passes = tirx.transform
-    module = tvm.IRModule({ENTRY: emitter.function(ENTRY, address)})
-    for step in (
-        passes.BindTarget(target.with_host(target)),
-        passes.MakePackedAPI(),
-        passes.LowerTVMBuiltin(),
-    ):
-        module = step(module)
-    return str(tvm.target.codegen.build_module(module, target).inspect_source("ll"))
+    target = _target(cpu)
+    module = tvm.IRModule({kernel.symbol: emitter.function(kernel.symbol, pointer)})
+    return tvm.target.codegen.build_module(tirx.transform.BindTarget(target)(module), target)
+
+
+def object_file(module: Any) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="optgraph-") as folder:
+        module.write_to_file(str(path := Path(folder, "kernel.o")))
+        return path.read_bytes()
+
+
+def _target(cpu: Cpu) -> Any:
+    """Tuned for this machine's model of CPU, but with no instructions beyond `cpu.features`."""
+    codegen = tvm.target.codegen
+    target: dict[str, Any] = {"kind": "llvm", "mtriple": str(codegen.llvm_get_system_triple())}
+    if cpu.platform.startswith("x86_64"):
+        known = map(str, tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")())
+        kept = {*_BASELINE, *cpu.features, *["evex512"] * ("avx512f" in cpu.features)}
+        # Removing a feature removes those that need it, so the removals come first.
+        signed = sorted((name in kept, name) for name in known)
+        target["mattr"] = [("+" if is_kept else "-") + name for is_kept, name in signed]
+        target["mcpu"] = str(codegen.llvm_get_system_cpu())
+    return tvm.target.Target(target)
 
 
 class _OneThread(Emitter):

@@ -7,18 +7,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from importlib import resources
 
+import tvm
+from tvm import tirx
+
 from optgraph.base import dtypes
 from optgraph.compiler.codegen.elements import Case, Elements, Operands, guarded_cases, summand
-from optgraph.compiler.codegen.emitter import (
-    Accumulator,
-    Emitter,
-    Expr,
-    Memory,
-    Value,
-    i64,
-    tirx,
-    tvm,
-)
+from optgraph.compiler.codegen.emitter import Accumulator, Emitter, Expr, Memory, Value, i64
 from optgraph.compiler.codegen.function import Body
 from optgraph.compiler.codegen.kernel import emit_kernel
 from optgraph.compiler.codegen.operators import cast

@@ -5,18 +5,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from tvm import tirx
+
 from optgraph.base import dtypes
 from optgraph.compiler.codegen import operators
-from optgraph.compiler.codegen.emitter import (
-    Accumulator,
-    Emitter,
-    Expr,
-    Memory,
-    Value,
-    i64,
-    spread,
-    tirx,
-)
+from optgraph.compiler.codegen.emitter import Accumulator, Emitter, Expr, Memory, Value, i64, spread
 from optgraph.compiler.codegen.function import STOCHASTIC, Body
 from optgraph.compiler.codegen.stochastic import Key, emit_key, emit_rounding
 from optgraph.format.plan import Argument, CallRow, Kernel, Task

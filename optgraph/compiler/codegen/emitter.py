@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from optgraph.base import dtypes
-from optgraph.base.signals import import_tvm
+import tvm
+from tvm import tirx
 
-tvm = import_tvm()
-tirx = tvm.tirx
+from optgraph.base import dtypes
 
 Expr: TypeAlias = Any
 

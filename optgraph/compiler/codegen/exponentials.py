@@ -5,7 +5,9 @@ The C library's take one number at a time, and differ between machines. These ar
 
 import math
 
-from optgraph.compiler.codegen.emitter import Emitter, Expr, literal, machine_type, tirx
+from tvm import tirx
+
+from optgraph.compiler.codegen.emitter import Emitter, Expr, literal, machine_type
 
 # Adding it leaves a whole number in the low bits.
 _ROUNDER = 1.5 * 2**23

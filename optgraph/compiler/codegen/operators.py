@@ -3,16 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from tvm import tirx
+
 from optgraph.base import dtypes
-from optgraph.compiler.codegen.emitter import (
-    Emitter,
-    Expr,
-    Value,
-    literal,
-    machine_type,
-    spread,
-    tirx,
-)
+from optgraph.compiler.codegen.emitter import Emitter, Expr, Value, literal, machine_type, spread
 from optgraph.compiler.codegen.exponentials import Exponentials
 from optgraph.compiler.codegen.function import COMPARISONS, Body, Node
 

@@ -3,15 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from optgraph.compiler.codegen.emitter import (
-    Emitter,
-    Expr,
-    Value,
-    literal,
-    machine_type,
-    spread,
-    tirx,
-)
+from tvm import tirx
+
+from optgraph.compiler.codegen.emitter import Emitter, Expr, Value, literal, machine_type, spread
 from optgraph.compiler.ir import rounding
 
 _MAGNITUDE = 0x7FFFFFFF

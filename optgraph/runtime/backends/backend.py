@@ -50,7 +50,7 @@ class Sums:
 Combiner: TypeAlias = Callable[[Sequence[Sums]], Callable[[], None]]
 
 
-class Later(Protocol):
+class PendingReports(Protocol):
     # Whether fetching would cost nothing.
     is_ready: bool
     # Whether the step is part of a graph, whose every replay gives new reports.
@@ -60,11 +60,7 @@ class Later(Protocol):
 
 
 class Backend(Protocol):
-    # From `native.target_of`, if the back end has TVM loaded: the runtime's helpers need it.
-    @property
-    def target(self) -> str | None: ...
-
-    def step(self, batch: Batch) -> Later | None:
+    def step(self, batch: Batch) -> PendingReports | None:
         """Replace each array of the state by its `next_` output.
 
         Fills in the reports, or returns the means to fetch them.

@@ -1,16 +1,17 @@
 """Run generated CPU kernels on a state's memory."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.format.plan import CHUNK, ENTRY, LARGEST_CHUNK, SCALARS, Plan, Schedule, Task
+from optgraph.format.plan import CHUNK, LARGEST_CHUNK, Plan, Schedule, Task
 from optgraph.format.spec import Spec
+from optgraph.native import runtime
 from optgraph.runtime.backends.backend import Batch, Combiner
-from optgraph.runtime.backends.library import load_function, target_of
-from optgraph.runtime.backends.pool import Pool, Team
-from optgraph.runtime.backends.tables import BLOCK, KERNEL, ZEROS, Supply, Tables
+from optgraph.runtime.backends.library import load_kernel
+from optgraph.runtime.backends.tables import BLOCK, KERNEL, ZEROS, BatchWriter, Tables
 
 # Below this, waking a thread takes longer than the work that it would do.
 _ELEMENTS_PER_THREAD = 2 * CHUNK
@@ -23,6 +24,14 @@ def _sweep_chunk(spec: Spec, threads: int) -> int:
     return CHUNK * min(max(share // CHUNK, 1), LARGEST_CHUNK // CHUNK)
 
 
+@dataclass(frozen=True)
+class OpenMp:
+    """A host's OpenMP runtime: the address of its GOMP_parallel, and the size of its team."""
+
+    parallel: int
+    threads: Callable[[], int]
+
+
 class CpuBackend:
     """Builds its tables once. A step then writes only the addresses that it was given."""
 
@@ -30,43 +39,45 @@ class CpuBackend:
         self,
         spec: Spec,
         plan: Plan,
-        sources: Mapping[str, str],
+        libraries: Mapping[str, bytes],
         schedule: Schedule,
         arrays: Mapping[str, Array],
         threads: int,
     ) -> None:
-        self.target = target_of(sources[SCALARS])
-        self._functions = {name: load_function(source, ENTRY) for name, source in sources.items()}
         self._arrays = dict(arrays)
         threads = min(threads, schedule.threads or threads)
         self._tables = tables = Tables(spec, plan, schedule.chunk or _sweep_chunk(spec, threads))
         self._block = block = tables.image.copy()
-        handles = {name: function.__chandle__() for name, function in self._functions.items()}
+        functions = {
+            name: load_kernel(libraries[name], k.symbol) for name, k in plan.kernels.items()
+        }
         tables.link(block, {name: array.ctypes.data for name, array in arrays.items()})
-        tables.link(block, {KERNEL + name: handle for name, handle in handles.items()})
+        tables.link(block, {KERNEL + name: address for name, address in functions.items()})
         tables.link(block, {BLOCK: block.ctypes.data, ZEROS: _ZEROS.ctypes.data})
-        self._supply = Supply(spec, plan, tables, block, arrays, handles)
+        self._write = BatchWriter(spec, plan, tables, block, arrays, functions)
 
         tasks = tables.tasks_in(block)
         # Each stretch of tasks is one native call: its address, its count, and what precedes it.
         self._stretches: list[tuple[int, int, Callable[[], None] | None]]
         self._stretches = [(tasks.ctypes.data, len(tasks), None)]
         self._useful_threads = int(tasks[:, Task.COUNT].sum()) // _ELEMENTS_PER_THREAD
-        self._pool = Pool(self.target, min(threads, self._useful_threads))
+        self._threads = min(threads, self._useful_threads)
+        self._openmp: OpenMp | None = None
 
     def step(self, batch: Batch) -> None:
-        self._supply(batch)
+        self._write(batch)
+        team = (self._openmp.parallel, self._openmp.threads()) if self._openmp else ()
         for address, count, combine in self._stretches:
             if combine:
                 combine()
-            self._pool.run(address, count)
+            runtime.run(address, count, self._threads, *team)
 
     def relocate(self, addresses: Mapping[str, int]) -> None:
         self._tables.link(self._block, addresses)
 
-    def borrow(self, team: Team | None) -> None:
+    def borrow(self, openmp: OpenMp | None) -> None:
         """Run on these threads instead of our own."""
-        self._pool.team = team if self._useful_threads > 1 else None
+        self._openmp = openmp if self._useful_threads > 1 else None
 
     def combine_sums(self, combiner: Combiner) -> None:
         tasks = self._tables.tasks_in(self._block)

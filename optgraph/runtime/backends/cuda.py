@@ -17,8 +17,8 @@ from optgraph.runtime.arrays import cuda_driver as driver
 from optgraph.runtime.arrays.cuda import CudaDevice
 from optgraph.runtime.arrays.views import view_like
 from optgraph.runtime.backends.backend import Batch, Combiner
-from optgraph.runtime.backends.cuda_staging import Reader, Slot, Staging
-from optgraph.runtime.backends.tables import BLOCK, KERNEL, ZEROS, Supply, Tables
+from optgraph.runtime.backends.cuda_staging import PinnedBuffer, StagedReports, Staging
+from optgraph.runtime.backends.tables import BLOCK, KERNEL, ZEROS, BatchWriter, Tables
 
 # For a compute capability, the cubins and PTX that may run on it, best first.
 Images: TypeAlias = Callable[[int], Iterable[bytes]]
@@ -55,12 +55,11 @@ class CudaBackend:
         plan: Plan,
         images: Images,
         schedule: Schedule,
-        target: str | None,
         device: CudaDevice,
         arrays: Mapping[str, Array],
         threads: int,
     ) -> None:
-        self.target, self._context, self._arrays = target, device.context, dict(arrays)
+        self._context, self._arrays = device.context, dict(arrays)
         self._device, self._has_graphs = device, False
         self._reports, tables = contract.reports(spec), Tables(spec, plan)
         self._tables, self._combines = tables, dict[int, Callable[[], None]]()
@@ -83,7 +82,7 @@ class CudaBackend:
         addresses |= {name: self._address + 8 * start for name, start in self._starts.items()}
         addresses |= {BLOCK: self._address + 8 * starts[-1], ZEROS: zeros.ctypes.data}
         tables.link(block, addresses | {KERNEL + name: n for name, n in numbers.items()})
-        self._supply = Supply(spec, plan, tables, block, arrays, numbers)
+        self._write = BatchWriter(spec, plan, tables, block, arrays, numbers)
         # The tasks change only where a gradient may be a float32 sum.
         self._is_wide = any(kernel.wide for kernel in plan.kernels.values())
         self._changing = len(self._host) if self._is_wide else starts[-1] + tables.tasks_offset // 8
@@ -109,8 +108,8 @@ class CudaBackend:
                         grid = count, schedule.block if is_sweep else CUDA_THREADS
                         self._launches.append((int(start + first), function, grid, tasks, is_wide))
 
-    def step(self, batch: Batch) -> Reader:
-        self._supply(batch)
+    def step(self, batch: Batch) -> StagedReports:
+        self._write(batch)
         for place, option in self._options:
             place[...] = option
         wanted, any_widened = self._host[: self._changing], self._is_wide and batch.widened.any()
@@ -121,15 +120,15 @@ class CudaBackend:
             if is_captured:
                 # A graph uploads its own copy of the tables at each replay, and so must every step.
                 with driver.outside_capture():
-                    slot = Slot(self._context, self._changing)
-                self._device.captured.append((slot, self))
+                    buffer = PinnedBuffer(self._context, self._changing)
+                self._device.captured.append((buffer, self))
                 self._has_graphs = True
             else:
-                slot = self._staging.take()
+                buffer = self._staging.take()
             if has_changed or self._has_graphs:
-                slot.words[:] = wanted
+                buffer.words[:] = wanted
                 driver.call(
-                    "cuMemcpyHtoDAsync_v2", self._address, slot.address, wanted.nbytes, stream
+                    "cuMemcpyHtoDAsync_v2", self._address, buffer.address, wanted.nbytes, stream
                 )
                 self._uploaded[:] = wanted
             for first, function, grid, tasks, is_wide in self._launches:
@@ -138,11 +137,11 @@ class CudaBackend:
                 if any_widened or not is_wide:
                     driver.launch(function, *grid, stream, tasks)
             length = 8 * self._report_words
-            driver.call("cuMemcpyDtoHAsync_v2", slot.address, self._address, length, stream)
+            driver.call("cuMemcpyDtoHAsync_v2", buffer.address, self._address, length, stream)
             if not is_captured:
-                driver.call("cuEventRecord", slot.event, stream)
-        views = {name: self._in(slot.words, name, like) for name, like in self._reports.items()}
-        return Reader(slot, views, is_captured)
+                driver.call("cuEventRecord", buffer.event, stream)
+        views = {name: self._in(buffer.words, name, like) for name, like in self._reports.items()}
+        return StagedReports(buffer, views, is_captured)
 
     def relocate(self, addresses: Mapping[str, int]) -> None:
         """The next step uploads them."""

@@ -14,7 +14,7 @@ _NO_TIMING = 2
 _STEPS_AHEAD = 32
 
 
-class Slot:
+class PinnedBuffer:
     """One step's words on the host, and an event that says when the GPU is done with them."""
 
     def __init__(self, context: driver.Context, words: int) -> None:
@@ -23,7 +23,7 @@ class Slot:
         self.event = driver.fetch("cuEventCreate", _NO_TIMING)
         weakref.finalize(self, _release, context, self.address, self.event).atexit = False
         self.words = layout.view(self.address, [words], [8], np.dtype(np.int64))
-        self.reader: Callable[[], Reader | None] = lambda: None
+        self.reports: Callable[[], StagedReports | None] = lambda: None
 
     def wait(self, for_all_streams: bool) -> None:
         with self._context.current():
@@ -38,34 +38,34 @@ def _release(context: driver.Context, address: int, event: int) -> None:
     context.release("cuMemFreeHost", address)
 
 
-class Reader:
+class StagedReports:
     """A step's reports, fetched when first wanted. A captured step's are its last replay's."""
 
-    def __init__(self, slot: Slot, views: Mapping[str, Array], is_captured: bool) -> None:
-        self._slot, self._views, self.is_captured = slot, views, is_captured
-        self.is_ready, slot.reader = False, weakref.ref(self)
+    def __init__(self, buffer: PinnedBuffer, views: Mapping[str, Array], is_captured: bool) -> None:
+        self._buffer, self._views, self.is_captured = buffer, views, is_captured
+        self.is_ready, buffer.reports = False, weakref.ref(self)
 
     def keep(self) -> None:
-        """Before the slot is used again."""
+        """Before the buffer is used again."""
         self._views, self.is_ready = {name: x.copy() for name, x in self._views.items()}, True
 
     def __call__(self) -> Mapping[str, Array]:
         if not self.is_ready:
-            self._slot.wait(for_all_streams=self.is_captured)
-        # The slot may have been kept, on another thread, while these were being copied.
+            self._buffer.wait(for_all_streams=self.is_captured)
+        # The buffer may have been kept, on another thread, while these were being copied.
         copies = {name: x.copy() for name, x in self._views.items()}
         return self._views if self.is_ready else copies
 
 
 class Staging:
-    """A ring of slots. The host waits only when it is that many steps ahead of the GPU."""
+    """A ring of buffers. The host waits only when it is that many steps ahead of the GPU."""
 
     def __init__(self, context: driver.Context, words: int) -> None:
-        self._slots = collections.deque(Slot(context, words) for _ in range(_STEPS_AHEAD))
+        self._buffers = collections.deque(PinnedBuffer(context, words) for _ in range(_STEPS_AHEAD))
 
-    def take(self) -> Slot:
-        self._slots.rotate(-1)
-        (slot := self._slots[-1]).wait(for_all_streams=False)
-        if reader := slot.reader():
-            reader.keep()
-        return slot
+    def take(self) -> PinnedBuffer:
+        self._buffers.rotate(-1)
+        (buffer := self._buffers[-1]).wait(for_all_streams=False)
+        if reports := buffer.reports():
+            reports.keep()
+        return buffer

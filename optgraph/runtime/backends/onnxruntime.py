@@ -79,8 +79,6 @@ def runner(
 
 
 class OnnxruntimeBackend:
-    target = None
-
     def __init__(self, spec: Spec, graph: bytes, arrays: Mapping[str, Array], threads: int) -> None:
         self._spec, self._graph, self._arrays, self._threads = spec, graph, arrays, threads
         self._session = open_session(graph, threads)

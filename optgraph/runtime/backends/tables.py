@@ -200,7 +200,7 @@ class Tables:
         self.tasks_offset = self._append(tasks)
 
 
-class Supply:
+class BatchWriter:
     """Writes into a block what changes from step to step."""
 
     def __init__(
@@ -209,8 +209,8 @@ class Supply:
         plan: Plan,
         tables: Tables,
         block: Array,
-        held: Mapping[str, object],
-        handles: Mapping[str, int],
+        state: Mapping[str, object],
+        functions: Mapping[str, int],
     ) -> None:
         self._tables, self._block = tables, block
         self._stats: set[str] = set()
@@ -220,7 +220,7 @@ class Supply:
         pairs = [
             (cell, number)
             for number, name in enumerate(names)
-            if name not in held
+            if name not in state
             for cell in tables.links.get(name, ())
         ]
         self._cells, self._owners = np.array(pairs, np.intp).reshape(-1, 2).T.copy()
@@ -229,7 +229,7 @@ class Supply:
         self._functions = tables.tasks_in(block)[:, Task.FUNCTION]
         self._choices = None
         if any(kernel.wide for kernel in kernels):
-            both = [(handles[k.wide or k.name], handles[k.name]) for k in kernels]
+            both = [(functions[k.wide or k.name], functions[k.name]) for k in kernels]
             self._choices = np.array(both, np.int64)[tables.task_kernels].T.copy()
 
     def __call__(self, batch: Batch) -> None:

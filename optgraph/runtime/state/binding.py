@@ -47,7 +47,7 @@ class Binding:
 class TorchTensors:
     """The bound tensors that are torch's, which may give them memory that a step would miss."""
 
-    def __init__(self, spec: Spec, given: Mapping[str, Any], target: str | None) -> None:
+    def __init__(self, spec: Spec, given: Mapping[str, Any]) -> None:
         updated = {tensor.name: tensor for tensor in (*spec.parameters, *spec.running)}
         self._tensors = {
             name: value
@@ -59,7 +59,7 @@ class TorchTensors:
             (name, as_array(value, name), updated[spec.ties.get(name, name)].dtype)
             for name, value in self._tensors.items()
         ]
-        self._locator = Locator(target, expected, np.zeros((0, 2), np.int64))
+        self._locator = Locator(expected)
         self._addresses = np.array([place[0] for place in self._places], np.int64).tobytes()
 
     def check(self) -> None:

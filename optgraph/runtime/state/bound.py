@@ -41,7 +41,7 @@ class BoundState(Stepper):
         arrays, device = binding.arrays, binding.device
         super().__init__(spec, arrays, device, backends(device)(arrays, threads))
         self.given = binding.given
-        self.torch_tensors = TorchTensors(spec, self.given, self.backend.target)
+        self.torch_tensors = TorchTensors(spec, self.given)
         self.hyper = Hyperparameters(spec, self.arrays)
         self.lock, self.swap = new_lock(), Swap()
         self._default_group = spec.default_group

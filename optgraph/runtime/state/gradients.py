@@ -37,9 +37,7 @@ class LocatedGradients:
 
 
 class Gradients:
-    def __init__(
-        self, spec: Spec, arrays: Mapping[str, Array], device: Device, target: str | None
-    ) -> None:
+    def __init__(self, spec: Spec, arrays: Mapping[str, Array], device: Device) -> None:
         self._spec, self._device = spec, device
         # An average that has no parameters bound is given those at each step instead.
         is_unbound = any(Role.PARAM.of(p.name) not in arrays for p in spec.parameters[:1])
@@ -59,7 +57,7 @@ class Gradients:
         self._spans = np.array(spans, np.int64).reshape(-1, 2)
         names = (parameter.name for parameter in self._parameters)
         expected = list(zip(names, self._views, self._dtypes, strict=True))
-        self._locator = Locator(target, expected, self._spans)
+        self._locator = Locator(expected, self._spans)
 
         # Made when first needed, and kept, so that later steps allocate nothing.
         self._buffers: dict[int, Array] = {}

@@ -21,7 +21,7 @@ class Stepper:
     ) -> None:
         """`arrays` has the graph's state, options and reports, by their names there."""
         self.spec, self.arrays, self.device, self.backend = spec, arrays, device, backend
-        self.gradients = Gradients(spec, arrays, device, backend.target)
+        self.gradients = Gradients(spec, arrays, device)
         self.statistics = Statistics(spec.running, arrays, device)
         self.history = History(spec.default_group)
 
@@ -56,10 +56,12 @@ class Stepper:
             if Hyper.LOSS in arrays:
                 arrays[Hyper.LOSS][()] = float(loss or 0)
             stacked = self.statistics.take(stats) if self.spec.running else {}
-            later = self.backend.step(Batch(addresses, widened, stacked))
+            pending = self.backend.step(Batch(addresses, widened, stacked))
         finally:
             self.gradients.clear()
-        return self.history.add_later(later, loss) if later else self.history.add(arrays, loss)
+        return (
+            self.history.add_pending(pending, loss) if pending else self.history.add(arrays, loss)
+        )
 
     def relocate(self, addresses: Mapping[str, int], spans: Array) -> None:
         """These tensors now lie elsewhere, laid out as before. `spans` covers all of the state.

@@ -1,23 +1,18 @@
-/* A custom operator that runs one compiled step, in place, on onnxruntime's own threads.
- *
- * It does no arithmetic: it links the tables in step.h to its inputs and calls TVM's kernels.
+/* The onnxruntime front: a custom operator that links the tables in step.h to its inputs, and
+ * runs their tasks in place on onnxruntime's own threads.
  */
 
-#include <fenv.h>
-#include <sched.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "ort_api.h"
+#include "runtime.h"
 
-typedef struct { int32_t type, padding; int64_t value; } TvmValue;
-typedef int Kernel(void *, const TvmValue *, int32_t, TvmValue *);
 typedef struct { const char *name; int type, stored_type, is_stacked; size_t size; } Input;
 typedef struct { int type; size_t rank; int64_t length; } Output;
 
-/* NAME, the counts, inputs[], outputs[], kernels[], image[], links[] and cpu_fits(). Its symbols
+/* NAME, the counts, inputs[], outputs[], kernels[], image[], links[] and features[]. Its symbols
  * are the block, the zeros, each kernel, each output, each input, then each input's row count. */
 #include "step.h"
 
@@ -30,38 +25,19 @@ static const double zeros[CHUNK];
 #define API(name, ...) ((void *(*)(__VA_ARGS__))api[Api_##name])
 #define TRY(call) do { void *status = (call); if (status) return status; } while (0)
 
-/* The kernels call this only if they are called wrongly. */
-void TVMFFIErrorSetRaisedFromCStrParts(const char *kind, const char **parts, int32_t count) {}
-
 static void *failure(int code, const char *subject, const char *problem) {
   char message[1400];
   snprintf(message, sizeof message, "optgraph: %s %s", subject, problem);
   return API(CreateStatus, int, const char *)(code, message);
 }
 
-typedef struct {
-  const int64_t *tasks;
-  fenv_t environment;
-  _Alignas(64) atomic_long tickets;
-  _Alignas(64) atomic_long finished;
-} Job;
-
-/* Tasks are taken in order, so one that waits only ever waits for tasks that are running. */
-static void drain(void *data, size_t worker) {
-  Job *job = data;
-  fenv_t own;
-  fegetenv(&own);
-  fesetenv(&job->environment);
-  for (long ticket; (ticket = atomic_fetch_add(&job->tickets, 1)) < TASKS;) {
-    const int64_t *task = job->tasks + ticket * TASK_WORDS;
-    for (long spins = 0; atomic_load(&job->finished) < task[TASK_AFTER]; spins++)
-      if (spins > 400000) sched_yield();
-    TvmValue argument = {1, 0, (intptr_t)task}, result = {0};
-    ((Kernel *)task[TASK_FUNCTION])(NULL, &argument, 1, &result);
-    atomic_fetch_add(&job->finished, 1);
-  }
-  fesetenv(&own);
+static bool cpu_has(const char *wanted) {
+  const char *name;
+  for (size_t index = 0; (name = optgraph_cpu_feature(index)) && strcmp(name, wanted);) index++;
+  return name;
 }
+
+static void join(void *job, size_t worker) { optgraph_join(job); }
 
 static void *find_input(void *context, size_t index, int64_t *symbols) {
   const Input *input = &inputs[index];
@@ -97,10 +73,10 @@ static void *run(void *context, int64_t *block, int64_t *symbols) {
   memcpy(block, image, sizeof image);
   for (size_t index = 0; index < LINKS; index++) block[links[index][0]] += symbols[links[index][1]];
 
-  Job job = {.tasks = block + FIRST_TASK};
-  fegetenv(&job.environment);
+  Job job;
+  optgraph_prepare(&job, (const Task *)(block + FIRST_TASK), TASKS);
   return API(KernelContext_ParallelFor, void *, void (*)(void *, size_t), size_t, size_t, void *)(
-      context, drain, TASKS / 4 < MOST_THREADS ? TASKS / 4 + 1 : MOST_THREADS, 0, &job);
+      context, join, TASKS / 4 < MOST_THREADS ? TASKS / 4 + 1 : MOST_THREADS, 0, &job);
 }
 
 static void *compute(void *kernel, void *context) {
@@ -156,8 +132,9 @@ void *RegisterCustomOps(void *options, const ApiBase *base) {
     api = base->GetApi(1);
     return failure(FAILURE, "this library", "needs onnxruntime 1.17 or newer");
   }
-  if (!cpu_fits())
-    return failure(FAILURE, "this library", "was built for another CPU; run `optgraph embed` here");
+  for (const char *const *feature = features; *feature; feature++)
+    if (!cpu_has(*feature))
+      return failure(FAILURE, "this library", "was built for another CPU; run `optgraph embed` here");
   void *domain;
   TRY(API(CreateCustomOpDomain, const char *, void **)("ai.optgraph", &domain));
   TRY(API(CustomOpDomain_Add, void *, const CustomOp *)(domain, &operator));

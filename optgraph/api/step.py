@@ -1,0 +1,82 @@
+"""A compiled step as the rest of optgraph sees it: an artifact, completed as it is needed."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from optgraph.api import build
+from optgraph.api.tuning import Tuning
+from optgraph.base.errors import OptgraphError
+from optgraph.format.artifact import Artifact, CudaKernels, Kernels
+from optgraph.format.plan import Plan, Schedule
+from optgraph.runtime.arrays.cuda import CudaDevice
+from optgraph.runtime.arrays.devices import CPU, Device
+from optgraph.runtime.backends.backend import BackendFactory
+from optgraph.runtime.backends.cpu import CpuBackend
+from optgraph.runtime.backends.cuda import CudaBackend
+from optgraph.runtime.backends.library import host_cpu
+
+
+class CompiledStep:
+    def __init__(self, artifact: Artifact) -> None:
+        self.artifact, self.spec, self.graph = artifact, artifact.spec, artifact.graph
+
+    def plan(self) -> Plan:
+        plan = self.artifact.plan or build.build_plan(self.graph)
+        self.artifact = replace(self.artifact, plan=plan)
+        return plan
+
+    def kernels(self) -> Kernels:
+        """Kernels that this machine can run."""
+        kernels = self.artifact.kernels
+        if kernels is None or not host_cpu().runs(kernels.cpu):
+            kernels = self._kernels_for(self.tuning(CPU).load())
+            self.artifact = replace(self.artifact, kernels=kernels)
+        return kernels
+
+    def build_for_cuda(self, capabilities: list[int]) -> None:
+        source = build.build_cuda_source(self.graph, self.plan())
+        names = [*(f"sm_{number}" for number in capabilities), f"compute_{min(capabilities)}"]
+        images = {name: build.build_cuda_image(source, name) for name in names}
+        self.artifact = replace(self.artifact, cuda=CudaKernels(source, images))
+
+    def cuda_images(self, capability: int) -> Iterator[bytes]:
+        """Those that were compiled and may fit this GPU, then one compiled for it now."""
+        cuda = self.artifact.cuda
+        for name, image in sorted(cuda.images.items(), reverse=True) if cuda else ():
+            kind, number = name.split("_")
+            if int(number) <= capability and (
+                kind == "compute" or int(number) // 10 == capability // 10
+            ):
+                yield image
+        source = cuda.source if cuda else build.build_cuda_source(self.graph, self.plan())
+        yield build.build_cuda_image(source, f"sm_{capability}")
+
+    def tuning(self, device: Device) -> Tuning:
+        return Tuning(self.spec, self.plan(), device)
+
+    def native_backend(
+        self, device: Device, trial: Schedule | None = None, tuned_threads: bool = True
+    ) -> BackendFactory:
+        """The means to run the kernels on a device: by its tuned schedule, or the one on trial."""
+        spec, plan, schedule = self.spec, self.plan(), trial or self.tuning(device).load()
+        if isinstance(device, CudaDevice):
+            return functools.partial(CudaBackend, spec, plan, self.cuda_images, schedule, device)
+        kernels = self._kernels_for(trial) if trial else self.kernels()
+        schedule = schedule if tuned_threads else replace(schedule, threads=None)
+        return functools.partial(CpuBackend, spec, plan, kernels.libraries, schedule)
+
+    def interpreted_backend(self, name: str, device: Device) -> BackendFactory:
+        """onnxruntime's or the reference's, whose imports wait until here."""
+        if device is not CPU:
+            raise OptgraphError(f"the {name} back end runs on the CPU only, not on {device.name}")
+        if name == "reference":
+            from optgraph.reference.step import ReferenceBackend
+
+            return functools.partial(ReferenceBackend, self.spec)
+        from optgraph.runtime.backends.onnxruntime import OnnxruntimeBackend
+
+        return functools.partial(OnnxruntimeBackend, self.spec, self.graph)
+
+    def _kernels_for(self, schedule: Schedule) -> Kernels:
+        return build.build_kernels(self.graph, self.plan(), host_cpu(), schedule)

@@ -1,0 +1,27 @@
+"""An object file to a shared library, with the linker in the `ziglang` package."""
+
+import importlib.util
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from optgraph.base.errors import OptgraphError
+
+_SHARED = ("cc", "-shared") if sys.platform == "darwin" else ("ld.lld", "-shared", "-s")
+
+
+def link(object_file: bytes) -> bytes:
+    """What the object leaves undefined, such as `pow`, comes from the process that loads it."""
+    found = importlib.util.find_spec("ziglang")
+    if not found or not found.origin:
+        raise OptgraphError("building kernels needs a linker: pip install ziglang")
+    command = [str(Path(found.origin).with_name("zig")), *_SHARED, "-o", "out", "kernel.o"]
+    try:
+        with tempfile.TemporaryDirectory(prefix="optgraph-") as folder:
+            Path(folder, "kernel.o").write_bytes(object_file)
+            subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True)
+            return Path(folder, "out").read_bytes()
+    except (OSError, subprocess.CalledProcessError) as error:
+        cause = getattr(error, "stderr", None) or error
+        raise OptgraphError(f"cannot link a kernel in a temporary folder: {cause}") from None

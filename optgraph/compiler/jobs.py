@@ -1,0 +1,73 @@
+"""What the compiler's process does. Each job imports what it needs: ONNX and TVM take seconds."""
+
+import functools
+import gc
+import importlib
+import pickle
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from optgraph.base.errors import OptgraphError
+from optgraph.format import contract
+from optgraph.format.plan import Cpu, Kernel, Schedule
+from optgraph.format.spec import Spec
+
+
+def graph(spec: Spec) -> bytes:
+    import onnx_ir as ir
+
+    from optgraph.compiler.graph.step import build_step
+    from optgraph.compiler.ir import rounding
+    from optgraph_passes import step_pipeline
+
+    gc.disable()  # millions of new objects all stay alive: collecting would take half of the time
+    try:
+        model = step_pipeline(contract.is_tensor, rounding.NAMES.values())(build_step(spec)).model
+        return bytes(ir.to_proto(model).SerializeToString(deterministic=True))
+    finally:
+        gc.enable()
+
+
+def plan(graph: bytes) -> bytes:
+    from optgraph.compiler.codegen.planner import make_plan
+
+    return pickle.dumps(make_plan(_parsed(graph)[0]))
+
+
+def object_file(graph: bytes, kernel: Kernel, machine: Cpu, schedule: Schedule) -> bytes:
+    _import_tvm()
+    from optgraph.compiler.codegen import cpu
+
+    return cpu.object_file(cpu.build(_parsed(graph)[1][kernel.function], kernel, machine, schedule))
+
+
+def cuda_source(graph: bytes, kernels: Mapping[str, Kernel]) -> bytes:
+    _import_tvm()
+    from optgraph.compiler.codegen import cuda
+
+    return cuda.generate(_parsed(graph)[1], kernels).encode()
+
+
+@functools.lru_cache(maxsize=1)
+def _parsed(graph: bytes) -> tuple[Any, Any]:
+    """The model, and the bodies of its functions."""
+    import onnx
+
+    from optgraph.compiler.codegen.function import bodies_of
+
+    model = onnx.load_model_from_string(graph)
+    return model, bodies_of(model)
+
+
+def _import_tvm() -> None:
+    """Without torch, which TVM would import if it could, and compile an add-on for."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault("torch", None)
+    try:
+        importlib.import_module("tvm")
+    except (ImportError, OSError) as error:
+        raise OptgraphError(f"building kernels needs a working apache-tvm: {error}") from None
+    finally:
+        if modules["torch"] is None:
+            del modules["torch"]

@@ -1,0 +1,1 @@
+"""The C runtime. `hatch_build.py` builds its Python front, and `optgraph embed` onnxruntime's."""

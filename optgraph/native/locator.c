@@ -1,0 +1,195 @@
+/* Finds the addresses of the arrays of a dict or a list, where they are exactly as expected.
+ * runtime/arrays/locator.py gives the reasons, and runtime.pyi the interface.
+ */
+
+#include <Python.h>
+#include <dlpack/dlpack.h>
+#include <numpy/ndarraytypes.h>
+#include <stdbool.h>
+
+typedef struct { int64_t size, stride; } Axis;
+typedef struct { int64_t start, end; } Span;
+/* aoti_torch_get_storage_size and aoti_torch_get_storage_offset. */
+typedef int32_t TensorNumber(void *handle, int64_t *number);
+
+typedef struct {
+  PyObject *key, *dtype;
+  int type_code, item_size;
+  long long bytes;
+  const Axis *axes;
+  Py_ssize_t rank;
+} Expected;
+
+typedef struct {
+  PyObject_HEAD
+  /* The constructor's arguments, which own all that the other fields point to. */
+  PyObject *arguments, *numpy_type;
+  Expected *expected;
+  Py_ssize_t count;
+  int device_type, device_id;
+  PyArrayObject *forbidden, *addresses;
+} Locator;
+
+typedef struct {
+  PyObject *tensor_type, *parameter_type, *ask_python;
+  const DLPackExchangeAPI *api;
+  TensorNumber *storage_size, *storage_offset;
+} Torch;
+
+/* Strides count in bytes when `unit` is the item size, and in items when it is 1. */
+static bool has_layout(const Expected *wanted, int rank, const void *shape, const void *strides,
+                       int64_t unit) {
+  const int64_t *sizes = shape, *steps = strides;
+  if (rank != wanted->rank || (rank && !steps)) return false;
+  for (int n = 0; n < rank; n++) {
+    Axis axis = wanted->axes[n];
+    if (sizes[n] != axis.size || (axis.size != 1 && steps[n] != axis.stride * unit)) return false;
+  }
+  return true;
+}
+
+static int64_t from_numpy(const Expected *wanted, PyArrayObject *array) {
+  bool fits = (PyObject *)PyArray_DESCR(array) == wanted->dtype &&
+              has_layout(wanted, PyArray_NDIM(array), PyArray_DIMS(array), PyArray_STRIDES(array),
+                         wanted->item_size);
+  return fits ? (intptr_t)PyArray_DATA(array) : 0;
+}
+
+static bool is_tensor(const Torch *torch, PyObject *object) {
+  PyObject *type = (PyObject *)Py_TYPE(object);
+  return type == torch->tensor_type || type == torch->parameter_type;
+}
+
+/* torch_abi.py has checked that an at::Tensor follows the Python object's header. */
+static void **handle_of(PyObject *tensor) { return (void **)(tensor + 1); }
+
+static int64_t from_torch(const Locator *self, const Torch *torch, Py_ssize_t index,
+                          PyObject *object) {
+  const Expected *wanted = &self->expected[index];
+  if (!torch->api) {
+    PyObject *answer = PyObject_CallFunction(torch->ask_python, "nO", index, object);
+    int64_t address = answer ? PyLong_AsLongLong(answer) : 0;
+    Py_XDECREF(answer);
+    return address;
+  }
+  DLTensor x;
+  if (torch->api->dltensor_from_py_object_no_sync(object, &x)) {
+    PyErr_Clear();
+    return 0;
+  }
+  if (x.dtype.code != wanted->type_code || x.dtype.bits != 8 * wanted->item_size ||
+      x.dtype.lanes != 1 || (int)x.device.device_type != self->device_type ||
+      x.device.device_id != self->device_id || !has_layout(wanted, x.ndim, x.shape, x.strides, 1))
+    return 0;
+  /* A storage that was freed can return smaller at the same address, which DLPack does not tell. */
+  int64_t size = -1, offset = 0;
+  torch->storage_size(handle_of(object), &size);
+  torch->storage_offset(handle_of(object), &offset);
+  bool has_room = offset * wanted->item_size + wanted->bytes <= size;
+  return has_room ? (intptr_t)x.data + (int64_t)x.byte_offset : 0;
+}
+
+/* After a backward pass each tensor costs several cache misses in a row, so start them early:
+ * those of its TensorImpl, and of the StorageImpl in the third word of that. Only a hint. */
+static void prefetch(PyObject *tensor) {
+  char **impl = *handle_of(tensor);
+  __builtin_prefetch(impl + 8);
+  __builtin_prefetch(impl + 16);
+  __builtin_prefetch(impl[2]);
+  __builtin_prefetch((void *)((uintptr_t)impl[2] + 64));
+}
+
+static bool is_forbidden(const Locator *self, int64_t start, int64_t end) {
+  const Span *spans = PyArray_DATA(self->forbidden);
+  for (npy_intp low = 0, high = PyArray_DIM(self->forbidden, 0); low < high;) {
+    npy_intp middle = (low + high) / 2;
+    if (spans[middle].end <= start) low = middle + 1;
+    else if (spans[middle].start >= end) high = middle;
+    else return true;
+  }
+  return false;
+}
+
+static PyObject *locate(PyObject *object, PyObject *arguments) {
+  const Locator *self = (Locator *)object;
+  PyObject *arrays, *capsule = NULL;
+  Torch torch = {0};
+  unsigned long long size = 0, offset = 0;
+  if (!PyArg_ParseTuple(arguments, "O|OOOOKK", &arrays, &torch.tensor_type, &torch.parameter_type,
+                        &torch.ask_python, &capsule, &size, &offset))
+    return NULL;
+  if (capsule) {
+    if (!(torch.api = PyCapsule_GetPointer(capsule, "dlpack_exchange_api"))) return NULL;
+    if (torch.api->header.version.major != DLPACK_MAJOR_VERSION ||
+        !torch.api->dltensor_from_py_object_no_sync)
+      torch.api = NULL;
+    torch.storage_size = (TensorNumber *)size;
+    torch.storage_offset = (TensorNumber *)offset;
+  }
+
+  bool is_list = PyList_Check(arrays);
+  int64_t *addresses = PyArray_DATA(self->addresses);
+  Py_ssize_t tensors = 0, settled = 0;
+  for (Py_ssize_t index = 0; index < self->count; index++) {
+    const Expected *wanted = &self->expected[index];
+    if (is_list && torch.api && index + 4 < PyList_Size(arrays)) {
+      PyObject *ahead = PyList_GetItem(arrays, index + 4);
+      if (is_tensor(&torch, ahead)) prefetch(ahead);
+    }
+    PyObject *array =
+        is_list ? PyList_GetItem(arrays, index) : PyDict_GetItemWithError(arrays, wanted->key);
+    bool is_torch = array && is_tensor(&torch, array), is_none = array == Py_None;
+    int64_t address = 0;
+    if (is_torch) address = from_torch(self, &torch, index, array);
+    else if (array && (PyObject *)Py_TYPE(array) == self->numpy_type && self->device_type == kDLCPU)
+      address = from_numpy(wanted, (PyArrayObject *)array);
+    if (address <= 0 && PyErr_Occurred()) return NULL;
+    if (address && is_forbidden(self, address, address + wanted->bytes)) address = 0;
+    addresses[index] = address;
+    tensors += address && is_torch;
+    settled += address || is_none;
+  }
+  return Py_BuildValue("nn", tensors, settled);
+}
+
+static int describe(Locator *self, PyObject *arguments) {
+  PyObject *rows;
+  if (!PyArg_ParseTuple(arguments, "O!(ii)OOO", &PyTuple_Type, &rows, &self->device_type,
+                        &self->device_id, &self->numpy_type, &self->forbidden, &self->addresses))
+    return -1;
+  self->arguments = Py_NewRef(arguments);
+  self->count = PyTuple_Size(rows);
+  if (!(self->expected = PyMem_Calloc((size_t)self->count, sizeof(Expected)))) {
+    PyErr_NoMemory();
+    return -1;
+  }
+  for (Py_ssize_t index = 0; index < self->count; index++) {
+    Expected *x = &self->expected[index];
+    if (!PyArg_ParseTuple(PyTuple_GetItem(rows, index), "OOiiLy#", &x->key, &x->dtype,
+                          &x->type_code, &x->item_size, &x->bytes, &x->axes, &x->rank))
+      return -1;
+    x->rank /= (Py_ssize_t)sizeof(Axis);
+  }
+  return 0;
+}
+
+static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
+  PyObject *self = PyType_GenericAlloc(type, 0);
+  if (self && describe((Locator *)self, arguments)) Py_CLEAR(self);
+  return self;
+}
+
+static void destroy(PyObject *object) {
+  PyObject *type = (PyObject *)Py_TYPE(object);
+  PyMem_Free(((Locator *)object)->expected);
+  Py_XDECREF(((Locator *)object)->arguments);
+  PyObject_Free(object);
+  Py_DECREF(type);
+}
+
+static PyMethodDef methods[] = {{"locate", locate, METH_VARARGS, NULL}, {0}};
+static PyType_Slot slots[] = {
+    {Py_tp_new, create}, {Py_tp_dealloc, destroy}, {Py_tp_methods, methods}, {0}};
+
+PyType_Spec optgraph_locator = {
+    "optgraph.native.runtime.Locator", sizeof(Locator), 0, Py_TPFLAGS_DEFAULT, slots};

@@ -1,0 +1,129 @@
+/* Workers sleep between steps, serve any caller, and are made anew in a forked child. */
+
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdlib.h>
+
+#include "runtime.h"
+
+typedef struct Worker {
+  struct Worker *next;
+  pthread_t thread;
+  pthread_mutex_t mutex;
+  pthread_cond_t wake;
+  /* The worker and the caller both try to take it, so a worker that wakes late is not awaited. */
+  _Atomic(Job *) offer;
+  _Atomic int64_t has_left;
+  int avoided_core;
+} Worker;
+
+static pthread_mutex_t idle_mutex = PTHREAD_MUTEX_INITIALIZER;
+static Worker *idle;
+static bool is_forked;
+
+static void forget_workers(void) {
+  pthread_mutex_init(&idle_mutex, NULL);
+  idle = NULL;
+  is_forked = true;
+}
+
+void optgraph_watch_forks(void) { pthread_atfork(NULL, NULL, forget_workers); }
+
+static void *serve(void *data) {
+  for (Worker *worker = data;;) {
+    Job *job;
+    pthread_mutex_lock(&worker->mutex);
+    while (!(job = atomic_exchange(&worker->offer, NULL)))
+      pthread_cond_wait(&worker->wake, &worker->mutex);
+    pthread_mutex_unlock(&worker->mutex);
+    optgraph_join(job);
+    atomic_store(&worker->has_left, 1);
+  }
+  return NULL;
+}
+
+/* NULL if the system has no thread to give. The others then do its share. */
+static Worker *start_worker(void) {
+  Worker *worker = malloc(sizeof *worker);
+  if (!worker) return NULL;
+  *worker = (Worker){
+      .mutex = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER, .avoided_core = -1};
+  /* Signals are for the host's own threads, except those that report a crash. */
+  sigset_t blocked, own;
+  sigfillset(&blocked);
+  sigdelset(&blocked, SIGSEGV);
+  sigdelset(&blocked, SIGBUS);
+  sigdelset(&blocked, SIGILL);
+  sigdelset(&blocked, SIGFPE);
+  pthread_sigmask(SIG_SETMASK, &blocked, &own);
+  int failed = pthread_create(&worker->thread, NULL, serve, worker);
+  pthread_sigmask(SIG_SETMASK, &own, NULL);
+  if (!failed) return worker;
+  free(worker);
+  return NULL;
+}
+
+static Worker *take_worker(void) {
+  pthread_mutex_lock(&idle_mutex);
+  Worker *worker = idle;
+  if (worker) idle = worker->next;
+  pthread_mutex_unlock(&idle_mutex);
+  return worker ? worker : start_worker();
+}
+
+/* While other threads spin, as torch's do after each operator, no core looks idle, and Linux
+ * wakes a worker on the core of its waker, where it is of no help. */
+static void avoid_this_core(Worker *worker) {
+#ifdef __linux__
+  int core = sched_getcpu();
+  cpu_set_t allowed;
+  if (core < 0 || core == worker->avoided_core) return;
+  worker->avoided_core = core;
+  if (sched_getaffinity(0, sizeof allowed, &allowed)) return;
+  if (CPU_COUNT(&allowed) > 1) CPU_CLR(core, &allowed);
+  pthread_setaffinity_np(worker->thread, sizeof allowed, &allowed);
+#endif
+}
+
+static void offer(Worker *worker, Job *job) {
+  atomic_store(&worker->has_left, 0);
+  pthread_mutex_lock(&worker->mutex);
+  atomic_store(&worker->offer, job);
+  pthread_mutex_unlock(&worker->mutex);
+  pthread_cond_signal(&worker->wake);
+}
+
+static void dismiss(Worker *worker) {
+  if (!atomic_exchange(&worker->offer, NULL)) optgraph_wait(&worker->has_left, 1);
+  pthread_mutex_lock(&idle_mutex);
+  worker->next = idle;
+  idle = worker;
+  pthread_mutex_unlock(&idle_mutex);
+}
+
+void optgraph_run(const Task *tasks, int64_t count, int threads) {
+  Job job;
+  optgraph_prepare(&job, tasks, count);
+  Worker *helpers = NULL, *worker;
+  while (--threads > 0 && (worker = take_worker())) {
+    worker->next = helpers;
+    helpers = worker;
+    avoid_this_core(worker);
+    offer(worker, &job);
+  }
+  optgraph_join(&job);
+  while ((worker = helpers)) {
+    helpers = worker->next;
+    dismiss(worker);
+  }
+}
+
+bool optgraph_run_in_openmp(const Task *tasks, int64_t count, Parallel *parallel, int threads) {
+  if (is_forked) return false;
+  Job job;
+  optgraph_prepare(&job, tasks, count);
+  parallel(optgraph_join, &job, (unsigned)threads, 0);
+  return true;
+}
