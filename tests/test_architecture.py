@@ -40,7 +40,7 @@ FRAMEWORKS = {
     "onnxruntime": ["ort", "runtime.backends.onnxruntime"],
 }
 # A training process has no use for these, so the rooms that it loads import them only in functions.
-HEAVY = {"onnx", "onnx_ir", "tvm", "z3", "rich", "click"}
+HEAVY = {"onnx", "onnx_ir", "tvm", "z3", "rich", "click", "pydantic"}
 LIGHT = ["native", "base", "format", "runtime", "torch"]
 # What each import of a computed name may give. The public names' homes are imports for mypy too.
 COMPUTED = {

@@ -4,10 +4,10 @@ Records store these classes as JSON, so a new field needs a default that keeps t
 """
 
 import datetime
+import functools
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
-
-from pydantic import TypeAdapter
 
 from optgraph import __version__
 from optgraph.format.spec import Group, Spec
@@ -65,11 +65,17 @@ class Info:
     @staticmethod
     def from_json(content: Any) -> "Info":
         """Raises `ValueError`, `TypeError` or `KeyError` for anything else."""
-        return _INFO.validate_python(content | {key: dict(content[key]) for key in _ORDERED})
+        return _reader()(content | {key: dict(content[key]) for key in _ORDERED})
 
 
 _ORDERED = ("tensors", "running")
-_INFO = TypeAdapter(Info)
+
+
+@functools.cache
+def _reader() -> Callable[[Any], Info]:
+    from pydantic import TypeAdapter  # only now, since many training processes read no record
+
+    return TypeAdapter(Info).validate_python
 
 
 def describe(spec: Spec, **more: Any) -> Info:
