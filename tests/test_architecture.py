@@ -46,6 +46,7 @@ LIGHT = ["native", "base", "format", "runtime", "torch"]
 COMPUTED = {
     "__init__": [],
     "ort.__init__": [],
+    "compiler.process": [],  # the modules of users' extensions
     "ort._installation": ["onnxruntime.training"],
     "torch.lightning": ["lightning", "pytorch_lightning"],
 }

@@ -13,6 +13,7 @@ from optgraph.base.errors import OptgraphError
 from optgraph.format import contract
 from optgraph.format.contract import NEXT, Role, owner_of, role_of
 from optgraph.format.spec import Tensor
+from optgraph.runtime.backends.onnxruntime import open_session, run_session
 from optgraph.verify.comparison import Comparison, Counterexample, shortest
 from optgraph.verify.interface import Interface, owner_and_slot
 from optgraph.verify.scenarios import Run, more_scenarios
@@ -43,6 +44,23 @@ def graph_runner(model: onnx.ModelProto, label: str) -> Runner:
     def run(feeds: Mapping[str, Array]) -> dict[str, Array]:
         results = attempt(lambda: evaluator.run(None, dict(feeds)))
         return dict(zip(evaluator.output_names, map(np.asarray, results), strict=True))
+
+    return run
+
+
+def onnxruntime_runner(model: onnx.ModelProto, threads: int) -> Runner:
+    session = open_session(model.SerializeToString(), threads)
+
+    def run(feeds: Mapping[str, Array]) -> dict[str, Array]:
+        outputs = {
+            value.name: np.empty(
+                [dim.dim_value for dim in value.type.tensor_type.shape.dim],
+                onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type),
+            )
+            for value in model.graph.output
+        }
+        run_session(session, feeds, outputs)
+        return outputs
 
     return run
 

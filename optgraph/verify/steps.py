@@ -21,11 +21,10 @@ from optgraph.format.contract import owner_of
 from optgraph.format.folder import GRAPH, read_folder
 from optgraph.format.spec import Tensor
 from optgraph.runtime.arrays.devices import CPU
-from optgraph.runtime.backends import onnxruntime
 from optgraph.verify.backends import Check, backend_runner, measure, with_shapes
 from optgraph.verify.comparison import Comparison
 from optgraph.verify.equivalence import PROOF_SECONDS, compare
-from optgraph.verify.execution import graph_runner
+from optgraph.verify.execution import graph_runner, onnxruntime_runner
 from optgraph.verify.interface import Interface, differences
 from optgraph.verify.shrinking import shrink, small_shapes
 
@@ -109,7 +108,7 @@ def _run_everything(
         "tvm": backend_runner(small, kernels, threads),
     }
     if importlib.util.find_spec("onnxruntime"):
-        runners["onnxruntime"] = onnxruntime.runner(graph, threads)
+        runners["onnxruntime"] = onnxruntime_runner(graph, threads)
     else:
         notes.append("onnxruntime is not installed, so it was not checked.")
     interface = Interface(plain, "the plain graph")

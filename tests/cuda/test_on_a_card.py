@@ -13,7 +13,7 @@ from hypothesis import given, settings
 
 import optgraph
 from optgraph import OptgraphError
-from optgraph.runtime.arrays import cuda_driver as driver
+from optgraph.runtime.arrays import cuda_driver
 from optgraph.runtime.arrays.devices import find_device
 from tests.cuda.mirror import Foreign, upload, uploads
 from tests.strategies import manifests
@@ -222,7 +222,7 @@ def test_no_memory_and_no_kernels_are_named(tmp_path, monkeypatch):
 def stream(monkeypatch):
     """A stream of our own, made current as CuPy would have it."""
     with find_device("cuda").context.current():
-        handle = driver.fetch("cuStreamCreate", 0)
+        handle = cuda_driver.fetch("cuStreamCreate", 0)
         current = SimpleNamespace(get_current_stream=lambda device: SimpleNamespace(ptr=handle))
         monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=current))
         yield handle
@@ -249,12 +249,12 @@ def test_a_step_can_be_captured_in_a_graph(stream):
     (program, state), (_, expected) = bound(MANIFEST), bound(MANIFEST)
     grads, others = (uploads(random_grads(program, seed)) for seed in range(2))
     dropped = state.to("cuda").fork()
-    driver.call("cuStreamBeginCapture_v2", stream, 0)
+    cuda_driver.call("cuStreamBeginCapture_v2", stream, 0)
     del dropped
     gc.collect()
     report, graph = state.step(grads), ctypes.c_uint64()
-    driver.call("cuStreamEndCapture", stream, ctypes.byref(graph))
-    runnable = driver.fetch("cuGraphInstantiateWithFlags", graph, 0)
+    cuda_driver.call("cuStreamEndCapture", stream, ctypes.byref(graph))
+    runnable = cuda_driver.fetch("cuGraphInstantiateWithFlags", graph, 0)
     assert not report.applied
     for seed in (2, 3):
         # An ordinary step in between must not rewire the graph, nor the graph that step.
@@ -262,12 +262,12 @@ def test_a_step_can_be_captured_in_a_graph(stream):
         expected.step(random_grads(program, 1), lr=0.01)
         for name, values in random_grads(program, seed).items():
             grads[name][...] = values
-        driver.call("cuGraphLaunch", runnable, stream)
+        cuda_driver.call("cuGraphLaunch", runnable, stream)
         assert_close(report.grad_norm, expected.step(random_grads(program, seed)).grad_norm)
     assert_states_close(contents(state), contents(expected))
     del state
     gc.collect()
-    driver.call("cuGraphLaunch", runnable, stream)
+    cuda_driver.call("cuGraphLaunch", runnable, stream)
     assert report.applied
 
 

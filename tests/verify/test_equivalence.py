@@ -16,8 +16,8 @@ from optgraph.compiler.graph import step as step_graph
 from optgraph.compiler.ir.symbolic import equal, sqrt, where
 from optgraph.compiler.optimizers.adam import Adam
 from optgraph.format import contract
-from optgraph.runtime.backends.onnxruntime import runner
 from optgraph.testing import assert_equivalent
+from optgraph.verify.execution import onnxruntime_runner
 from optgraph.verify.interface import Interface
 from optgraph.verify.steps import compare_steps
 from optgraph_passes import step_pipeline
@@ -119,7 +119,9 @@ def test_onnxruntime_reproduces_the_counterexample(sections):
                 feeds[name] = np.repeat(np.array(value, "f")[:, None], 2, axis=1)
             elif name != "replicas":
                 feeds[name].flat[interface.entries(name).index(entry) if entry else 0] = value
-        assert runner(model, 1)(feeds)[example.output].flat[0] == pytest.approx(expected, 5e-7)
+        assert onnxruntime_runner(model, 1)(feeds)[example.output].flat[0] == pytest.approx(
+            expected, 5e-7
+        )
 
 
 def test_names_order_and_inlining_do_not_count():

@@ -13,8 +13,7 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.format.plan import CUDA_THREADS
 from optgraph.format.spec import Tensor
-from optgraph.runtime.arrays import cuda_driver as driver
-from optgraph.runtime.arrays import dlpack, layout
+from optgraph.runtime.arrays import cuda_driver, dlpack, layout
 
 _COPY_TYPES = [dtypes.FLOATS[name] for name in ("float16", "bfloat16", "float32", "float64")]
 _MOST_AXES = 32
@@ -106,17 +105,17 @@ class DeviceArray:
 
 
 class _Allocation:
-    def __init__(self, context: driver.Context, length: int) -> None:
+    def __init__(self, context: cuda_driver.Context, length: int) -> None:
         with context.current():
-            self.address = driver.fetch("cuMemAlloc_v2", length)
+            self.address = cuda_driver.fetch("cuMemAlloc_v2", length)
             weakref.finalize(self, context.release, "cuMemFree_v2", self.address).atexit = False
-            driver.call("cuMemsetD8_v2", self.address, 0, length)
-            driver.call("cuCtxSynchronize")
+            cuda_driver.call("cuMemsetD8_v2", self.address, 0, length)
+            cuda_driver.call("cuCtxSynchronize")
 
 
 class CudaDevice:
     def __init__(self, number: int) -> None:
-        self.name, self.context = f"cuda:{number}", driver.Context(number)
+        self.name, self.context = f"cuda:{number}", cuda_driver.Context(number)
         #: `copy_strided`, once a step has brought it.
         self.copy_kernel: int | None = None
         #: What captured graphs use. Nothing says when they have gone, so it is kept for good.
@@ -134,7 +133,7 @@ class CudaDevice:
 
     def synchronize(self) -> None:
         with self.context.current():
-            driver.call("cuCtxSynchronize")
+            cuda_driver.call("cuCtxSynchronize")
 
     def read(self, source: Array) -> tuple[Array, Array, int]:
         """A copy on the host with the same strides, the bytes that it spans, and their address."""
@@ -164,10 +163,10 @@ class CudaDevice:
     def _transfer(self, name: str, target: int, source: int, length: int) -> None:
         """After all work on any stream, and before any that follows."""
         with self.context.current():
-            driver.call("cuCtxSynchronize")
+            cuda_driver.call("cuCtxSynchronize")
             if length:
-                driver.call(name, target, source, length)
-            driver.call("cuCtxSynchronize")
+                cuda_driver.call(name, target, source, length)
+            cuda_driver.call("cuCtxSynchronize")
 
     def _launch_copy(self, kernel: int, target: Array, source: Array, add: bool) -> None:
         order = layout.axis_order(target)
@@ -177,9 +176,9 @@ class CudaDevice:
             words += [numbers[axis] for axis in order] + [0] * (_MOST_AXES - target.ndim)
         blocks, parameter = -(-target.size // CUDA_THREADS), (ctypes.c_int64 * len(words))(*words)
         with self.context.current():
-            driver.launch(kernel, blocks, CUDA_THREADS, self.context.stream(), parameter)
+            cuda_driver.launch(kernel, blocks, CUDA_THREADS, self.context.stream(), parameter)
 
 
 @functools.cache
 def cuda_device(number: int) -> CudaDevice | None:
-    return CudaDevice(number) if number < driver.device_count() else None
+    return CudaDevice(number) if number < cuda_driver.device_count() else None

@@ -13,7 +13,7 @@ from optgraph.base.errors import OptgraphError
 from optgraph.format import contract
 from optgraph.format.plan import CHUNK, CUDA_THREADS, Plan, Schedule, Task
 from optgraph.format.spec import Spec, Tensor
-from optgraph.runtime.arrays import cuda_driver as driver
+from optgraph.runtime.arrays import cuda_driver
 from optgraph.runtime.arrays.cuda import CudaDevice
 from optgraph.runtime.arrays.views import view_like
 from optgraph.runtime.backends.backend import Batch, Combiner
@@ -27,7 +27,7 @@ Images: TypeAlias = Callable[[int], Iterable[bytes]]
 @functools.cache
 def _load(device: CudaDevice, image: bytes) -> int:
     """Loaded once, and for good."""
-    return driver.fetch("cuModuleLoadData", image + b"\0")
+    return cuda_driver.fetch("cuModuleLoadData", image + b"\0")
 
 
 def _first_that_loads(device: CudaDevice, images: Images) -> int:
@@ -91,7 +91,7 @@ class CudaBackend:
 
         with self._context.current():
             module = _first_that_loads(device, images)
-            device.copy_kernel = driver.fetch("cuModuleGetFunction", module, b"copy_strided")
+            device.copy_kernel = cuda_driver.fetch("cuModuleGetFunction", module, b"copy_strided")
             self._staging = Staging(self._context, self._changing)
             self._launches = []
             first_task = addresses[BLOCK] + tables.tasks_offset
@@ -102,7 +102,7 @@ class CudaBackend:
                     count = int(np.flatnonzero(phase == number)[-1] - first + 1)
                     tasks = ctypes.c_int64(first_task + 8 * len(Task) * int(start + first))
                     for name in filter(None, (kernels[number].name, kernels[number].wide)):
-                        function = driver.fetch("cuModuleGetFunction", module, name.encode())
+                        function = cuda_driver.fetch("cuModuleGetFunction", module, name.encode())
                         is_wide = name != kernels[number].name
                         is_sweep = kernels[number].kind == "sweep"
                         grid = count, schedule.block if is_sweep else CUDA_THREADS
@@ -116,10 +116,10 @@ class CudaBackend:
         has_changed = not np.array_equal(wanted, self._uploaded)
         with self._context.current():
             stream = self._context.stream()
-            is_captured = driver.is_capturing(stream)
+            is_captured = cuda_driver.is_capturing(stream)
             if is_captured:
                 # A graph uploads its own copy of the tables at each replay, and so must every step.
-                with driver.outside_capture():
+                with cuda_driver.outside_capture():
                     buffer = PinnedBuffer(self._context, self._changing)
                 self._device.captured.append((buffer, self))
                 self._has_graphs = True
@@ -127,7 +127,7 @@ class CudaBackend:
                 buffer = self._staging.take()
             if has_changed or self._has_graphs:
                 buffer.words[:] = wanted
-                driver.call(
+                cuda_driver.call(
                     "cuMemcpyHtoDAsync_v2", self._address, buffer.address, wanted.nbytes, stream
                 )
                 self._uploaded[:] = wanted
@@ -135,11 +135,11 @@ class CudaBackend:
                 if first in self._combines and not is_wide:
                     self._combines[first]()
                 if any_widened or not is_wide:
-                    driver.launch(function, *grid, stream, tasks)
+                    cuda_driver.launch(function, *grid, stream, tasks)
             length = 8 * self._report_words
-            driver.call("cuMemcpyDtoHAsync_v2", buffer.address, self._address, length, stream)
+            cuda_driver.call("cuMemcpyDtoHAsync_v2", buffer.address, self._address, length, stream)
             if not is_captured:
-                driver.call("cuEventRecord", buffer.event, stream)
+                cuda_driver.call("cuEventRecord", buffer.event, stream)
         views = {name: self._in(buffer.words, name, like) for name, like in self._reports.items()}
         return StagedReports(buffer, views, is_captured)
 

@@ -7,8 +7,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.runtime.arrays import cuda_driver as driver
-from optgraph.runtime.arrays import layout
+from optgraph.runtime.arrays import cuda_driver, layout
 
 _NO_TIMING = 2
 _STEPS_AHEAD = 32
@@ -17,22 +16,22 @@ _STEPS_AHEAD = 32
 class PinnedBuffer:
     """One step's words on the host, and an event that says when the GPU is done with them."""
 
-    def __init__(self, context: driver.Context, words: int) -> None:
+    def __init__(self, context: cuda_driver.Context, words: int) -> None:
         self._context = context
-        self.address = driver.fetch("cuMemHostAlloc", 8 * words, 0)
-        self.event = driver.fetch("cuEventCreate", _NO_TIMING)
+        self.address = cuda_driver.fetch("cuMemHostAlloc", 8 * words, 0)
+        self.event = cuda_driver.fetch("cuEventCreate", _NO_TIMING)
         weakref.finalize(self, _release, context, self.address, self.event).atexit = False
         self.words = layout.view(self.address, [words], [8], np.dtype(np.int64))
         self.reports: Callable[[], StagedReports | None] = lambda: None
 
     def wait(self, for_all_streams: bool) -> None:
         with self._context.current():
-            driver.call(
+            cuda_driver.call(
                 *(["cuCtxSynchronize"] if for_all_streams else ["cuEventSynchronize", self.event])
             )
 
 
-def _release(context: driver.Context, address: int, event: int) -> None:
+def _release(context: cuda_driver.Context, address: int, event: int) -> None:
     context.release("cuEventSynchronize", event)
     context.release("cuEventDestroy_v2", event)
     context.release("cuMemFreeHost", address)
@@ -60,7 +59,7 @@ class StagedReports:
 class Staging:
     """A ring of buffers. The host waits only when it is that many steps ahead of the GPU."""
 
-    def __init__(self, context: driver.Context, words: int) -> None:
+    def __init__(self, context: cuda_driver.Context, words: int) -> None:
         self._buffers = collections.deque(PinnedBuffer(context, words) for _ in range(_STEPS_AHEAD))
 
     def take(self) -> PinnedBuffer:

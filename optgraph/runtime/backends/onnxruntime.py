@@ -4,11 +4,10 @@ import ctypes
 import functools
 import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import onnx
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
@@ -49,6 +48,8 @@ def open_session(graph: bytes, threads: int) -> Any:
 
 def run_session(session: Any, feeds: Mapping[str, Array], outputs: Mapping[str, Array]) -> None:
     """Fill row-major `outputs`. By address, since `run` takes no bfloat16 arrays."""
+    import onnx
+
     binding = session.io_binding()
     dense = {name: np.asarray(array, order="C") for name, array in feeds.items()}
     for bind, arrays in ((binding.bind_input, dense), (binding.bind_output, outputs)):
@@ -56,26 +57,6 @@ def run_session(session: Any, feeds: Mapping[str, Array], outputs: Mapping[str, 
             element = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
             bind(name, "cpu", 0, element, list(array.shape), array.ctypes.data)
     session.run_with_iobinding(binding)
-
-
-def runner(
-    model: onnx.ModelProto, threads: int
-) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
-    """A graph as a function from its inputs to its outputs."""
-    session = open_session(model.SerializeToString(), threads)
-
-    def run(feeds: Mapping[str, Array]) -> dict[str, Array]:
-        outputs = {
-            value.name: np.empty(
-                [dim.dim_value for dim in value.type.tensor_type.shape.dim],
-                onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type),
-            )
-            for value in model.graph.output
-        }
-        run_session(session, feeds, outputs)
-        return outputs
-
-    return run
 
 
 class OnnxruntimeBackend:
@@ -108,6 +89,8 @@ class OnnxruntimeBackend:
     @functools.cached_property
     def _wide_session(self) -> Any:
         """For 16-bit gradients that were summed in float32. The graph's first act is to widen."""
+        import onnx
+
         model = onnx.ModelProto.FromString(self._graph)
         for value in model.graph.input:
             tensor = value.type.tensor_type
