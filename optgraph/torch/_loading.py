@@ -1,11 +1,13 @@
 """Whose a loaded state is, whether it is whole, and what it leaves to be inferred."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, checked, listing, warn
 from optgraph.compiler import codecs
+from optgraph.compiler.optimizers import OPTIMIZERS
 from optgraph.format import values
 from optgraph.format.contract import SHARED, Count
 from optgraph.manifest.torch_names import match_names
@@ -87,7 +89,8 @@ def merged_group(
             loaded = loaded | dict(zip(("beta1", "beta2"), loaded["betas"], strict=True))
         elif {"beta1", "beta2"} <= loaded.keys():
             loaded = loaded | {"betas": (loaded["beta1"], loaded["beta2"])}
-    lacking = [key for key in ("betas", "momentum", "dampening") if key in live.keys() - loaded]
+    marks = dict.fromkeys(key for x in OPTIMIZERS.values() for key in x.torch_marks)
+    lacking = [key for key in marks if key in live.keys() - loaded]
     if lacking or "betas" in loaded.keys() - live:
         cause = f"lack {listing(lacking)}" if lacking else "have 'betas'"
         raise OptgraphError(f"the state is another kind of optimizer's: its groups {cause}")
@@ -96,14 +99,15 @@ def merged_group(
 
 
 def count_first_steps(groups: Groups, states: States, sharded: bool) -> None:
-    """torch's SGD fills a buffer without counting, and only the first step is undamped.
+    """torch may fill a buffer without counting, where only the first step is unlike the others.
 
     Shards too are looked at only where all ranks are sure to call this.
     """
-    for group in groups:
-        for parameter in group["params"] if group.get("dampening") else ():
+    firsts = [x.torch_first_step for x in OPTIMIZERS.values() if x.torch_first_step]
+    for group, (key, setting) in itertools.product(groups, firsts):
+        for parameter in group["params"] if group.get(setting) else ():
             state = states.get(parameter, {})
-            buffer = state.get("momentum_buffer")
+            buffer = state.get(key)
             if (
                 buffer is not None
                 and not state.get("step", 1)

@@ -211,7 +211,7 @@ def _steps(spec: Spec, parameter: Parameter, state: Mapping[str, Any]) -> int:
         raise OptgraphError(f"{parameter.name!r} has {listing(strays)}, of another precision")
     slots = [optimizer.slot(x) for x in parameter.slots if not follows_weights(x)]
     if optimizer.torch_first_step:
-        has_begun = state.get(optimizer.torch_first_step) is not None
+        has_begun = state.get(optimizer.torch_first_step[0]) is not None
         return int(state.get("step", has_begun)) * (has_begun or not slots)
     keys = [slot.torch_name for slot in slots if not slot.may_restart]
     steps = int(state.get("step", 0))
@@ -228,9 +228,9 @@ def _settle_counter(spec: Spec, parameter: Parameter, state: dict[str, Any]) -> 
     steps = _steps(spec, parameter, state)
     if not torch.is_tensor(state.get("step")) or int(state["step"]) != steps:
         state["step"] = torch.tensor(steps, device="cpu")
-    if not steps and all(map(follows_weights, parameter.slots)):
-        # It was never filled, though steps will now be counted.
-        state.pop(optimizers.find(spec.optimizer).torch_first_step, None)
+    first = optimizers.find(spec.optimizer).torch_first_step
+    if first and not steps and all(map(follows_weights, parameter.slots)):
+        state.pop(first[0], None)  # never filled, though steps will now be counted
 
 
 def _strays(slots: Iterable[Slot], shared: Mapping[str, Any]) -> list[str]:

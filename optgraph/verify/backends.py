@@ -1,5 +1,6 @@
 """Check each way of running one step against the float64 reference."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.compiler import codecs
+from optgraph.compiler import codecs, optimizers
+from optgraph.compiler.codecs import Storage
 from optgraph.format import contract
 from optgraph.format.contract import GIVEN, HAS_GRAD, NEXT, Role, role_of, slot_of, tensor_name
 from optgraph.format.spec import Spec
@@ -92,37 +94,41 @@ def measure(
 ) -> tuple[int, tuple[LargestError, ...]]:
     """Every step starts from the reference's state, so that errors do not add up."""
     reference = backend_runner(spec, lambda arrays, _: ReferenceBackend(spec, arrays), 1)
-    rules = {p.name: rule.as_json() for p in spec.parameters if (rule := spec.groups[p.group].rule)}
-    leaning = {name: -1 if x["maximize"] else 1 for name, x in rules.items() if x["decay"] == "l2"}
-    cautious = {name for name, rule in rules.items() if rule["cautious"]}
+    rules = {p.name: rule for p in spec.parameters if (rule := spec.groups[p.group].rule)}
+    leaning = {name: n for name, x in rules.items() if (n := optimizers.find(x.kind).leaning(x))}
+    signed = {name: optimizers.find(x.kind).deciding_slot(x) for name, x in rules.items()}
+    may_jump = spec.optimizer and optimizers.find(spec.optimizer).may_jump
+    # Parts can differ widely where their value hardly does, so it is the value that is judged.
+    lossy = {name: x for name, x in codecs.storages(spec).items() if x.codec.tolerance}
+    judged = functools.partial(_decoded, lossy)
     run, steps = Run(interface, seed, leaning), list(scenarios(interface))
     largest: dict[tuple[str, str, str], LargestError] = {}
     for scenario in steps:
         feeds = run.feeds(scenario)
-        expected = reference(feeds)
-        # A user's rule may jump, as a sign does, where rounding decides which way.
-        nearby = [reference(_nudged(feeds, x)) for x in (1, -1) if spec.optimizer == "custom"]
+        state = reference(feeds)
+        before, expected = judged(feeds), judged(state)
+        nearby = [judged(reference(_nudged(feeds, x))) for x in (1, -1) if may_jump]
         for backend, runner in runners.items():
-            for output, actual in runner(feeds).items():
-                name = output.removeprefix(NEXT)
+            for name, actual in judged(runner(feeds)).items():
                 owner, slot = owner_and_slot(name)
                 if not actual.size:
                     continue
-                error = errors(actual, expected[output], feeds.get(name))
+                error = errors(actual, expected[name], before.get(name))
                 for other in nearby if owner else ():
-                    error = np.minimum(error, errors(actual, other[output], feeds.get(name)))
-                if owner in cautious:
-                    error = np.where(
-                        _has_a_sure_sign(tensor_name("m", owner), feeds, expected), error, 0
-                    )
+                    error = np.minimum(error, errors(actual, other[name], before.get(name)))
+                if owner and (deciding := signed.get(owner)):
+                    new, old = (x[tensor_name(deciding, owner)] for x in (expected, before))
+                    # Where it nearly cancels, rounding decides its sign.
+                    is_unsure = np.abs(new) < TOLERANCES[new.dtype.name] * np.abs(old)
+                    error = np.where(is_unsure, 0, error)
                 dtype = _coarsest(interface, name, owner)
                 key = (backend, slot, dtype)
                 if key not in largest or error.max() > largest[key].error:
-                    bound = TOLERANCES.get(dtype, 0)
-                    largest[key] = LargestError(
-                        *key, float(error.max()), bound, output, scenario.name
-                    )
-        run.advance(expected)
+                    own = lossy[name].codec.tolerance if name in lossy else None
+                    bound = own or TOLERANCES.get(dtype, 0)
+                    place = (NEXT + name if name in feeds else name, scenario.name)
+                    largest[key] = LargestError(*key, float(error.max()), bound, *place)
+        run.advance(state)
     return len(steps), tuple(largest.values())
 
 
@@ -134,10 +140,12 @@ def _nudged(feeds: Mapping[str, Array], direction: int) -> dict[str, Array]:
     }
 
 
-def _has_a_sure_sign(name: str, feeds: Mapping[str, Array], expected: Mapping[str, Array]) -> Array:
-    """A cautious decay goes by the sign of m, which rounding decides where m nearly cancels."""
-    new, old = expected[NEXT + name], feeds[name]
-    return ~(np.abs(new) < TOLERANCES[new.dtype.name] * np.abs(old))
+def _decoded(storages: Mapping[str, Storage], arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """By the inputs' names, with these values in the place of their tensors."""
+    found = {name.removeprefix(NEXT): x for name, x in arrays.items()}
+    for name, (codec, names) in storages.items():
+        found[name] = codec.decode_array(*map(found.pop, names))
+    return found
 
 
 def _coarsest(interface: Interface, name: str, owner: str | None) -> str:

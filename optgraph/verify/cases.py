@@ -7,7 +7,7 @@ import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import LIMITS, Array
-from optgraph.compiler import codecs
+from optgraph.compiler import codecs, optimizers
 from optgraph.format import contract
 from optgraph.format.contract import HAS_GRAD, Role, owner_of, role_of, slot_of
 from optgraph.reference.step import EPS_THAT_BOUNDS, EPS_THAT_HIDES
@@ -142,7 +142,7 @@ class Cases:
         # Moments from earlier gradients that were smaller, alike, or larger as amsgrad needs.
         values *= np.minimum(self._scale, 1e3) * self._pick(rng, [0, 0.01, 1, 1, 100], [0.1, 1])
         tiny = rng.choice([0.25, 1, 1.25, 2, 2, 4], shape) * float(LIMITS[dtype].smallest_normal)
-        if slot in ("v", "vmax"):
+        if optimizers.is_square(slot):
             return _stored(np.where(self._subnormal, tiny, values**2), dtype)
         return _stored(np.where(self._subnormal, np.copysign(tiny, values), values), dtype)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.compiler import codecs
-from optgraph.compiler.optimizers import OPTIMIZERS
+from optgraph.compiler.optimizers import OPTIMIZERS, is_square
 from optgraph.compiler.optimizers.record import Switch
 from optgraph.format import contract
 from optgraph.format.contract import NEXT, Role, owner_of, role_of, tensor_name
@@ -42,7 +42,7 @@ def _probe(name: str) -> Array:
         zlib.crc32(f"{'param' if codecs.is_copy(slot) else slot}{owner}".encode())
     )
     values = rng.integers(-31, 32, (64, 1, 1)) / 16
-    return values**2 if slot in ("v", "vmax") else values
+    return values**2 if is_square(slot) else values
 
 
 def _draw(expr: Expr) -> Array:

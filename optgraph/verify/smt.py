@@ -102,7 +102,7 @@ class Formula:
         allowed = (_RANGES.get(key) or optimizers.common_range(key)) if kind == "hyper" else None
         if kind in ("count", "replicas"):
             allowed = values.COUNT
-        elif kind in ("v", "vmax") and not leaf.input.startswith(CUSTOM_SLOT):
+        elif optimizers.is_square(kind) and not leaf.input.startswith(CUSTOM_SLOT):
             allowed = values.NOT_NEGATIVE
         if allowed is None:
             return

@@ -21,6 +21,9 @@ class Codec:
     # Whether `decode` gives back just what was encoded, and whether `encode` draws random bits.
     is_exact: ClassVar[bool] = False
     is_random: ClassVar[bool] = False
+    # How far `verify` lets a decoded value be off, relative to its tensor's largest. With 0, each
+    # stored tensor is held to its dtype's tolerance instead.
+    tolerance: ClassVar[float] = 0
 
     # From the stored tensors to a value of float32 or wider.
     decode: Callable[..., Symbol]

@@ -26,6 +26,11 @@ def owners_of(setting: str) -> list[str]:
     return [kind for kind, x in OPTIMIZERS.items() if setting in ("convention", *x.settings)]
 
 
+def is_square(word: str) -> bool:
+    """Of a slot in a graph whose optimizer is not known."""
+    return any(x.slot(word).holds == "square" for x in OPTIMIZERS.values())
+
+
 def common_range(key: str) -> Range | None:
     """Of a number in a graph whose optimizer is not known. None unless all that have it agree."""
     ranges = {r for x in OPTIMIZERS.values() if isinstance(r := x.range_of(key), Range)}

@@ -153,6 +153,7 @@ class Adam(Optimizer):
     torch_arguments = """lr betas eps weight_decay amsgrad
         * foreach maximize capturable differentiable fused decoupled_weight_decay"""
     torch_defaults = {"amsgrad": False, "decoupled_weight_decay": False}
+    torch_marks = ("betas",)
 
     def settle(self, settings: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
         decay, amsgrad = settings["decay"], settings["amsgrad"]
@@ -163,6 +164,12 @@ class Adam(Optimizer):
             raise SettingError("weight_decay", problem)
         usual = "corrected" if given.get("convention") == "optax" else "raw"
         return settings | {"amsgrad": {False: "off", True: usual}.get(amsgrad, amsgrad)}
+
+    def leaning(self, rule: Rule) -> int:
+        return (-1 if rule["maximize"] else 1) if rule["decay"] == "l2" else 0
+
+    def deciding_slot(self, rule: Rule) -> str | None:
+        return "m" if rule["cautious"] else None
 
     def from_torch(self, group: Mapping[str, Any]) -> dict[str, Any]:
         switches = {key: bool(group.get(key)) for key in ("amsgrad", "maximize")}

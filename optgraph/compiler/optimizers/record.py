@@ -49,10 +49,10 @@ class Switch:
 
 @dataclass(frozen=True)
 class Slot:
-    """A tensor of state that starts as zeros. One named v or vmax must never be negative."""
+    """A tensor of state that starts as zeros."""
 
     torch_name: str
-    # A "square" has its root taken, and a "mean" is divided by that root.
+    # A "square" is never negative and has its root taken, and a "mean" is divided by that root.
     holds: Literal["moment", "mean", "square"] = "moment"
     # It exists only while this setting is not 0 or "off".
     needs: str | None = None
@@ -73,6 +73,8 @@ class Optimizer:
     slots: ClassVar[dict[str, Slot]] = {}
     # Each library's defaults, where they are not those of `settings`.
     conventions: ClassVar[dict[str, dict[str, Any]]] = {"torch": {}}
+    # Whether it jumps, as a sign does, so that a gradient's last place may decide which way.
+    may_jump: ClassVar[bool] = False
 
     # Its class in `optgraph.torch`. For one that `torch.optim` has too, torch's order of arguments.
     torch_name: ClassVar[str] = ""
@@ -81,8 +83,11 @@ class Optimizer:
     torch_defaults: ClassVar[dict[str, Any]] = {}
     # Where torch allows more than a manifest does.
     torch_ranges: ClassVar[dict[str, Callable[[Any], float]]] = {}
-    # Where torch counts no steps: the key of state that its first step makes, however late.
-    torch_first_step: ClassVar[str] = ""
+    # Settings without which a loaded group is another kind of optimizer's.
+    torch_marks: ClassVar[tuple[str, ...]] = ()
+    # Where torch counts no steps: the key of state that its first step makes, however late, and
+    # the setting that makes that step unlike the others.
+    torch_first_step: ClassVar[tuple[str, str] | None] = None
 
     # From the rule and, by name, the parameter `p`, the gradient `g`, the step number `t` and each
     # slot and number that the group has, to the next `p` and the next value of each slot.
@@ -160,6 +165,14 @@ class Optimizer:
         return [key if rule[key] else f"no {key}" for key in flags] + [
             f"{x} {rule[x]}" for x in words
         ]
+
+    def leaning(self, rule: Rule) -> int:
+        """For `verify`: the sign of g p with which a decay that joins g cannot cancel it, or 0."""
+        return 0
+
+    def deciding_slot(self, rule: Rule) -> str | None:
+        """For `verify`: a slot by whose sign the rule goes."""
+        return None
 
     def from_torch(self, group: Mapping[str, Any]) -> dict[str, Any]:
         """A parameter group's choices. Its true numbers are sent with each step."""

@@ -64,7 +64,8 @@ class SGD(Optimizer):
     torch_arguments = """lr momentum dampening weight_decay nesterov
         * maximize foreach differentiable fused"""
     torch_ranges = {"momentum": values.NOT_NEGATIVE, "dampening": values.number}
-    torch_first_step = "momentum_buffer"
+    torch_marks = ("momentum", "dampening")
+    torch_first_step = ("momentum_buffer", "dampening")
 
     def settle(self, settings: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
         if settings["nesterov"] and (settings["dampening"] or not settings["momentum"]):
@@ -72,6 +73,9 @@ class SGD(Optimizer):
         if not settings["momentum"]:
             del settings["momentum"], settings["dampening"]
         return settings | {"decay": "l2"}
+
+    def leaning(self, rule: Rule) -> int:
+        return -1 if rule["maximize"] else 1
 
     def from_torch(self, group: Mapping[str, Any]) -> dict[str, Any]:
         moves = bool(group.get("momentum"))

@@ -48,7 +48,7 @@ def write_moment(
 def write_mean(
     *, active: Symbol, new: Symbol, old: Symbol, eps: Symbol | None = None
 ) -> dict[str, Symbol]:
-    """Adam's m. No root is taken of it, so a far smaller `eps` hides a subnormal one."""
+    """Such as Adam's m. No root is taken of it, so a far smaller `eps` hides a subnormal one."""
     new = new.astype(old.dtype)
     least = _least(old.dtype, eps, _hides_a_root(old.dtype) ** 2)
     return {"moment": where(active, where(abs(new) < least, 0, new), old)}
@@ -57,7 +57,7 @@ def write_mean(
 def write_square(
     stored: str, *, active: Symbol, new: Symbol, old: Symbol, eps: Symbol | None = None
 ) -> dict[str, Symbol]:
-    """Adam's v and vmax, which are never negative. They will be rounded to `stored`."""
+    """Such as Adam's v, which is never negative. It will be rounded to `stored`."""
     new = new.astype(old.dtype)
     least = _least(old.dtype, eps, _hides_a_root(old.dtype))
     instead: Operand = 0
