@@ -8,6 +8,7 @@ from safetensors.numpy import save_file
 
 from optgraph.manifest import schema
 from tests.support import ROOT, compiled, run_example, run_page
+from tools import optimizer_tables
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGES.remove(ROOT / "docs/onnxruntime.md")  # run in tests/training
@@ -44,6 +45,11 @@ def test_the_code_on_each_page_runs(page, tmp_path, monkeypatch):
     if page.name != "README.md":  # which runs in an empty folder
         save_file({n: np.zeros(shape, "f") for n, shape in shapes.items()}, "model.safetensors")
     run_page(page)
+
+
+def test_the_tables_of_optimizers_are_the_registrys():
+    text = optimizer_tables.PAGE.read_text()
+    assert optimizer_tables.updated(text) == text, "run tools/optimizer_tables.py"
 
 
 def test_every_manifest_key_is_documented():
