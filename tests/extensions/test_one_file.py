@@ -52,9 +52,11 @@ def registered(name):
         mock.patch.dict(extensions._modules),
     ):
         module = importlib.import_module(f"tests.extensions.{name}")
-        del sys.modules[module.__name__]
-        assert extensions.modules() == (module.__name__,)
-        yield module
+        try:
+            assert extensions.modules() == (module.__name__,)
+            yield module
+        finally:
+            del sys.modules[module.__name__]
 
 
 @pytest.fixture
