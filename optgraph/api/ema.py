@@ -13,7 +13,7 @@ from optgraph.api.program import compiled_step, thread_count
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, brief, checked
-from optgraph.base.signals import uninterrupted
+from optgraph.base.signals import uninterrupted, uninterrupted_if
 from optgraph.format import values
 from optgraph.format.contract import Count, tensor_name
 from optgraph.format.spec import Parameter, Spec, Tensor
@@ -80,10 +80,10 @@ class EMA:
                 views = self._checked(given, writable=False)
                 state = self._next_state(_allocate(views, state.averages()), views)
                 located = state.gradients.find(_floats(given), accumulating=False)
-            with uninterrupted():
-                state.run(located, 1.0, {}, None)
-                self._state.replace_with(state)
+            with uninterrupted_if(state is not self._state):
                 self._is_list, self._last_params = is_list, given
+                state.run(located, 1.0, {}, None, mark_written=lambda: None)
+                self._state.replace_with(state)
 
     def get_params(self) -> dict[str, Array] | list[Array]:
         """Copies of the averages, as a dict or a list like the parameters. Empty at first."""
@@ -192,6 +192,8 @@ class EMA:
 
 class _Uncompiled:
     """The back end until an update shows the parameters' dtypes. Loads and copies need none."""
+
+    is_one_call = False
 
     def __init__(self, arrays: Mapping[str, Array], threads: int) -> None:
         pass

@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import itertools
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 # The C half of `signal`, whose enum conversions would add 0.1 ms to every step.
@@ -11,6 +12,11 @@ _SIGNALS = sorted(_signal.valid_signals())
 _sigaction = ctypes.PyDLL(None).sigaction
 # Room for any platform's `struct sigaction`.
 _Action = ctypes.c_uint64 * 32
+_NO_GUARD = nullcontext()
+
+
+def uninterrupted_if(is_needed: object) -> AbstractContextManager[None]:
+    return uninterrupted() if is_needed else _NO_GUARD
 
 
 class uninterrupted:

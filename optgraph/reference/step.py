@@ -27,6 +27,8 @@ EPS_THAT_BOUNDS = 2.0**-60
 
 
 class ReferenceBackend:
+    is_one_call = False
+
     def __init__(self, spec: Spec, arrays: Mapping[str, Array], threads: int = 1) -> None:
         self._spec, self._arrays = spec, arrays
 
@@ -99,6 +101,8 @@ def _mean(rows: Array) -> Array:
 
 class _Values:
     """A state's tensors as float64 values, whatever their storage."""
+
+    is_one_call = False
 
     def __init__(self, spec: Spec, state: Mapping[str, Array]) -> None:
         self._state, self._storages = state, codecs.storages(spec)

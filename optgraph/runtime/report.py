@@ -44,11 +44,20 @@ class History:
         self._group, self._loss, self._lr = group, loss, lr
         self._waiting: collections.deque[tuple[PendingReports, Any]] = collections.deque()
         self._captured: tuple[PendingReports, Any] | None = None
+        self._expected: tuple[Mapping[str, Array], Any] | None = None
+
+    def expect(self, outputs: Mapping[str, Array], loss: Any) -> None:
+        """Before a step. If an interrupt then prevents `add`, its outputs tell whether it ran."""
+        if self._expected:
+            self.add(*self._expected)
+        outputs["applied"][()] = False
+        self._expected = outputs, loss
 
     def add(self, outputs: Mapping[str, Array], loss: Any) -> StepReport:
         report = self._report(outputs)
         if report.applied:
             self._lr, self._loss = report.lr, self._loss if loss is None else loss
+            self._expected = None
         return report
 
     def add_pending(self, outputs: PendingReports, loss: Any) -> StepReport:
@@ -60,6 +69,8 @@ class History:
         return _deferred(lambda: self._report(outputs()))
 
     def last(self) -> tuple[float | None, float | None]:
+        if self._expected:
+            self.add(*self._expected)
         while self._waiting:
             self._settle(*self._waiting.popleft())
         if self._captured:

@@ -17,7 +17,7 @@ from optgraph.api.hosting import backends_for, with_room
 from optgraph.base.cores import available_cores
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
-from optgraph.base.signals import uninterrupted
+from optgraph.base.signals import uninterrupted_if
 from optgraph.compiler import optimizers
 from optgraph.format import contract
 from optgraph.format.contract import Role, owner_of
@@ -163,22 +163,23 @@ class Binding:
         loss = stepper.checked_loss(loss)
         given_stats = {} if stats is None else stepper.statistics.check(stats)
         found = stepper.gradients.find(grads, accumulating=False)
-        with uninterrupted():
+
+        def mark_written() -> None:
+            pairs = zip(tensors, grads.values(), strict=False)
+            written = [tensor for tensor, grad in pairs if grad is not None]
+            if given_stats:
+                written += tensors[len(grads) : self._model_count]
+            torch.autograd.graph.increment_version(written)
+
+        with uninterrupted_if(self._copies or counters.of_others):
             counts = counters.fetch() if counters.of_others else None
             for number, copy in self._copies.items():
                 copy.copy_(local(tensors[number]).detach())
-            report = stepper.run(found, scale, given_stats, loss)
+            report = stepper.run(found, scale, given_stats, loss, mark_written)
             for number in self._copied_back:
                 local(tensors[number]).data.copy_(self._copies[number])
             if counts:
                 counters.publish(counts)
-            # To read a GPU's report would be to wait for it.
-            if self.device.type != "cpu" or report.applied:
-                pairs = zip(tensors, grads.values(), strict=False)
-                written = [tensor for tensor, grad in pairs if grad is not None]
-                if given_stats:
-                    written += tensors[len(grads) : self._model_count]
-                torch.autograd.graph.increment_version(written)
         return report
 
     def _make_stepper(

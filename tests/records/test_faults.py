@@ -1,6 +1,7 @@
 """Nothing damaged is accepted, and nothing saved is lost."""
 
 import errno
+import itertools
 import json
 import os
 import random
@@ -12,9 +13,11 @@ import time
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import save_file
 
 import optgraph
+import optgraph.torch
 from optgraph import OptgraphError
 from optgraph.runtime.records import record as records
 from tests.support import ROOT, assert_identical, bound, compiled, contents, run_python, train
@@ -239,6 +242,53 @@ for _ in range(150):
 assert state.step_count
 """
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True, timeout=200)
+
+
+@pytest.mark.parametrize("with_stats", [False, True])
+def test_an_interrupt_between_any_two_instructions_finds_a_step_done_or_not_begun(with_stats):
+    manifest = {"parameters": {"w": [4]}, "optimizer": {"kind": "sgd", "lr": 1}}
+    w = torch.zeros(4)
+    state = compiled(manifest | {"running_state": {"r": {"shape": [1], "momentum": 1}}})
+    state = state.bind({"w": w})
+    state.step({"w": torch.ones(4)}, loss=1)
+    outcomes = set()
+    for moment in itertools.count():
+        count, version, left = state.step_count, w._version, iter(range(moment))
+
+        def trace(frame, event, argument, left=left):
+            frame.f_trace_opcodes = True
+            # Python runs no handler between a lock's block and its release.
+            is_safe = event == "opcode" and frame.f_code.co_qualname != "BoundState.step"
+            if is_safe and next(left, None) is None:
+                raise KeyboardInterrupt
+            return trace
+
+        stats = {"r": np.full(1, count + 1, "f")} if with_stats else None
+        try:
+            sys.settrace(trace)
+            state.step({"w": torch.ones(4)}, loss=count + 1, stats=stats)
+            break
+        except KeyboardInterrupt:
+            outcomes.add(is_done := state.step_count > count)
+        finally:
+            sys.settrace(None)
+        assert (w == -state.step_count).all() and state.loss == state.step_count
+        assert w._version > version or not is_done
+        before = contents(state)["running/r"]
+        state.step({"w": torch.ones(4)}, loss=state.step_count + 1)
+        assert contents(state)["running/r"] == before
+    assert outcomes == {False, True}
+
+
+def test_a_plain_step_leaves_signal_handlers_alone(monkeypatch):
+    state, w = counting(), torch.ones(3, requires_grad=True)
+    w.grad, optimizer, average = torch.ones(3), optgraph.torch.SGD([w], lr=1), optgraph.EMA()
+    optimizer.step()
+    average.update(ONES)
+    monkeypatch.setattr("optgraph.base.signals.uninterrupted.__enter__", None)
+    optimizer.step()
+    average.update(ONES)
+    assert state.step(ONES).applied and (w == -1).all()
 
 
 def test_a_record_is_whole_though_a_bound_array_is_being_written(tmp_path):

@@ -60,6 +60,9 @@ class PendingReports(Protocol):
 
 
 class Backend(Protocol):
+    # Whether a step changes the state in one native call, which no signal can interrupt.
+    is_one_call: bool
+
     def step(self, batch: Batch) -> PendingReports | None:
         """Replace each array of the state by its `next_` output.
 

@@ -35,6 +35,8 @@ class OpenMp:
 class CpuBackend:
     """Builds its tables once. A step then writes only the addresses that it was given."""
 
+    is_one_call = True
+
     def __init__(
         self,
         spec: Spec,
@@ -82,7 +84,7 @@ class CpuBackend:
     def combine_sums(self, combiner: Combiner) -> None:
         tasks = self._tables.tasks_in(self._block)
         pauses = self._tables.parameter_sums(self._block.view(np.float64))
-        self._stretches = []
+        self._stretches, self.is_one_call = [], not pauses
         for first, end, sums in zip(
             [0, *pauses], [*pauses, len(tasks)], [None, *pauses.values()], strict=True
         ):

@@ -49,6 +49,8 @@ def _first_that_loads(device: CudaDevice, images: Images) -> int:
 class CudaBackend:
     """Its one block of device memory holds the reports, the options, then the tables."""
 
+    is_one_call = False
+
     def __init__(
         self,
         spec: Spec,

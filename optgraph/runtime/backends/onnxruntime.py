@@ -60,6 +60,8 @@ def run_session(session: Any, feeds: Mapping[str, Array], outputs: Mapping[str, 
 
 
 class OnnxruntimeBackend:
+    is_one_call = False
+
     def __init__(self, spec: Spec, graph: bytes, arrays: Mapping[str, Array], threads: int) -> None:
         self._spec, self._graph, self._arrays, self._threads = spec, graph, arrays, threads
         self._session = open_session(graph, threads)

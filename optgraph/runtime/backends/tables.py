@@ -237,8 +237,9 @@ class BatchWriter:
         if self._choices is not None:
             widened = batch.widened.take(self._tables.task_tensors, mode="clip")
             self._functions[:] = np.where(widened, *self._choices)
-        stale, self._stats = self._stats, set(batch.stats)
-        for name in stale | self._stats:
+        self._stats.update(batch.stats)  # first, so that an interrupt leaves no address unlisted
+        for name in self._stats:
             stat = batch.stats.get(name)
             address, rows = (0, 0) if stat is None else (stat.ctypes.data, len(stat))
             self._tables.link(self._block, {name: address, ROWS + name: rows})
+        self._stats = set(batch.stats)

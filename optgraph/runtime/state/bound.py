@@ -10,11 +10,10 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, checked
 from optgraph.base.locks import new_lock
 from optgraph.base.names import Named
-from optgraph.base.signals import uninterrupted
 from optgraph.format import contract, values
 from optgraph.format.contract import Role
 from optgraph.format.spec import Parameter, Spec
-from optgraph.runtime.arrays.devices import CPU, Device
+from optgraph.runtime.arrays.devices import Device
 from optgraph.runtime.arrays.views import as_array
 from optgraph.runtime.averages.swap import Swap
 from optgraph.runtime.backends.backend import BackendFactory
@@ -114,12 +113,8 @@ class BoundState(Stepper):
             given_stats = {} if stats is None else self.statistics.check(stats)
             self.check_writable("step")
             found = None if grads is None else gradients.find(grads, gradients.micro_batches > 0)
-            with uninterrupted():
-                report = self.run(found, scale * summed, given_stats, loss, lr_factor)
-                # To read a GPU's report would be to wait for it.
-                if self.device is not CPU or report.applied:
-                    self.torch_tensors.mark_written()
-                return report
+            mark_written = self.torch_tensors.mark_written
+            return self.run(found, scale * summed, given_stats, loss, mark_written, lr_factor)
 
     def lr_factor(self, lr: float | None) -> float:
         if lr is None:

@@ -1,14 +1,15 @@
 """Takes steps on arrays that someone else keeps: a `TrainState`, or a framework's optimizer."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, brief
+from optgraph.base.signals import uninterrupted_if
 from optgraph.format import contract
 from optgraph.format.contract import HAS_GRAD, Hyper
 from optgraph.format.spec import Spec
-from optgraph.runtime.arrays.devices import Device
+from optgraph.runtime.arrays.devices import CPU, Device
 from optgraph.runtime.backends.backend import Backend, Batch, Compiled
 from optgraph.runtime.report import History, StepReport
 from optgraph.runtime.state.gradients import Gradients, LocatedGradients
@@ -43,25 +44,49 @@ class Stepper:
         scale: float,
         stats: Mapping[str, list[Array]],
         loss: Any,
+        mark_written: Callable[[], None],
         lr_factor: float = contract.FOLLOW_SCHEDULE,
     ) -> StepReport:
-        """Takes only what has been checked. The caller holds back signals."""
-        arrays = self.arrays
-        try:
-            addresses, widened, micro_batches = self.gradients.take(found)
-            if self.spec.optimizer:
-                arrays[HAS_GRAD][:] = addresses
-                arrays[Hyper.LR_FACTOR][()] = lr_factor
-                arrays[Hyper.GRAD_SCALE][()] = scale * micro_batches
-            if Hyper.LOSS in arrays:
-                arrays[Hyper.LOSS][()] = float(loss or 0)
-            stacked = self.statistics.take(stats) if self.spec.running else {}
-            pending = self.backend.step(Batch(addresses, widened, stacked))
-        finally:
-            self.gradients.clear()
-        return (
-            self.history.add_pending(pending, loss) if pending else self.history.add(arrays, loss)
-        )
+        """Takes only what has been checked. An interrupt finds the step done or not begun.
+
+        Most steps change the state in one native call. Signals are held back only for those that
+        also use up something on this side: summed gradients or queued statistics.
+        """
+        has_sums = self.gradients.micro_batches or (found and found.scattered)
+        with uninterrupted_if(has_sums or self.statistics.queued() or not self.backend.is_one_call):
+            try:
+                report = self._step(found, scale, stats, loss, lr_factor)
+                # To read a GPU's report would be to wait for it.
+                if self.device is not CPU or report.applied:
+                    mark_written()
+                return report
+            except BaseException:
+                mark_written()
+                raise
+            finally:
+                self.gradients.clear()
+
+    def _step(
+        self,
+        found: LocatedGradients | None,
+        scale: float,
+        stats: Mapping[str, list[Array]],
+        loss: Any,
+        lr_factor: float,
+    ) -> StepReport:
+        arrays, history = self.arrays, self.history
+        addresses, widened, micro_batches = self.gradients.take(found)
+        if self.spec.optimizer:
+            arrays[HAS_GRAD][:] = addresses
+            arrays[Hyper.LR_FACTOR][()] = lr_factor
+            arrays[Hyper.GRAD_SCALE][()] = scale * micro_batches
+        if Hyper.LOSS in arrays:
+            arrays[Hyper.LOSS][()] = float(loss or 0)
+        stacked = self.statistics.take(stats) if self.spec.running else {}
+        if self.backend.is_one_call:
+            history.expect(arrays, loss)
+        pending = self.backend.step(Batch(addresses, widened, stacked))
+        return history.add_pending(pending, loss) if pending else history.add(arrays, loss)
 
     def relocate(self, addresses: Mapping[str, int], spans: Array) -> None:
         """These tensors now lie elsewhere, laid out as before. `spans` covers all of the state.
