@@ -38,6 +38,7 @@ bench: .venv/installed $(TRAINING)/installed
 	$(BIN)/python tools/benchmark_rules.py >> $(ROWS)
 	$(TRAINING)/bin/python tools/benchmark_ort.py >> $(ROWS)
 	$(BIN)/python tools/benchmark_state.py >> $(ROWS)
+	$(BIN)/python tools/benchmark_startup.py >> $(ROWS)
 	$(BIN)/python tools/publish_figures.py $(ROWS)
 
 # Installing builds the C runtime.
