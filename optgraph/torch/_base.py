@@ -105,6 +105,8 @@ class Base(Saving):
         return opaque
 
     def _takes_scale(self, is_direct: bool) -> bool:
+        if "_settings" not in vars(self):  # a wrapper that passes for one of us
+            return False
         # GradScaler refuses to unscale float16 gradients itself.
         if is_direct or any(p.dtype == torch.float16 for p in self._parameters()):
             return True

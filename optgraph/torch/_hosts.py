@@ -28,7 +28,7 @@ class TakesScale:
     def __get__(self, optimizer: Any, owner: Any = None) -> bool:
         asker = sys._getframe(1)
         is_scaler = _module_of(asker) == "torch.amp.grad_scaler"
-        if optimizer is None or not is_scaler or "_settings" not in vars(optimizer):
+        if optimizer is None or not is_scaler:
             return False
         is_direct = (
             _module_of(asker.f_back) != "accelerate.optimizer"
