@@ -102,8 +102,6 @@ def _mean(rows: Array) -> Array:
 class _Values:
     """A state's tensors as float64 values, whatever their storage."""
 
-    is_one_call = False
-
     def __init__(self, spec: Spec, state: Mapping[str, Array]) -> None:
         self._state, self._storages = state, codecs.storages(spec)
 
