@@ -15,6 +15,7 @@ import platformdirs
 
 from optgraph.base.errors import OptgraphWarning
 from optgraph.base.files import locked, replacing
+from optgraph.compiler.process import refuse_if_child
 from optgraph.format.artifact import compiler_identity, digest, tvm_version
 
 LARGEST_SIZE = 256 << 20
@@ -31,6 +32,7 @@ def cached(kind: str, key: object, make: Callable[[], bytes]) -> bytes:
     path = cache_folder() / f"{kind}-{name}"
     if data := _read(path):
         return data
+    refuse_if_child()
     with _turn_to_make(path):
         return _read(path) or _write(path, make())
 

@@ -6,6 +6,7 @@ CUDA. A child serves one job at a time, and exits when it has been idle for a wh
 
 import atexit
 import contextlib
+import fcntl
 import importlib
 import os
 import pickle
@@ -15,6 +16,7 @@ import tempfile
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 from typing import Any
 
 from optgraph.base.errors import OptgraphError
@@ -31,10 +33,13 @@ def in_child(job: Callable[..., bytes], *arguments: Any) -> bytes:
     except IndexError:
         child, is_new = _Child(), True
     try:
+        # It has ended. Writing to it would kill a program that does not ignore SIGPIPE.
+        if child.connection.poll():
+            raise EOFError
         child.connection.send((_module_path(), extensions.modules()))
         child.connection.send((job, arguments))
         answer: bytes | Exception = child.connection.recv()
-    except (EOFError, OSError):
+    except (EOFError, ConnectionError):  # not OSError: an alarm's handler may raise TimeoutError
         cause = child.stop()
         if is_new:
             raise OptgraphError(f"the compiler's process ended early: {cause}") from None
@@ -48,18 +53,41 @@ def in_child(job: Callable[..., bytes], *arguments: Any) -> bytes:
     return answer
 
 
+def refuse_if_child() -> None:
+    """Call it before waiting for another's work: that may be the parent, which waits for us."""
+    if _is_child:
+        raise OptgraphError(
+            "a module that registers an optimizer or a codec must not compile while it is "
+            "imported, since the compiler's process imports it too"
+        )
+
+
 def _module_path() -> list[str]:
-    return [os.path.realpath(folder) for folder in sys.path if isinstance(folder, str)]
+    """The standard library first: a user's random.py may have joined the path after its import."""
+    standard = Path(os.__file__).parent
+    folders = [str(standard), str(standard / "lib-dynload")]
+    for folder in sys.path:
+        with contextlib.suppress(FileNotFoundError):  # the working directory may be gone
+            folders += [os.path.realpath(folder)] if isinstance(folder, str) else []
+    return folders
+
+
+def _pipe() -> list[Connection]:
+    """Never in the place of a closed standard stream, which others write to or replace."""
+    ours, theirs = Pipe()
+    with ours, theirs:
+        return [Connection(fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, 3)) for end in (ours, theirs)]
 
 
 class _Child:
     def __init__(self) -> None:
+        python = [sys.executable, *["-E"] * sys.flags.ignore_environment]
         try:
-            self.connection, theirs = Pipe()
+            self.connection, theirs = _pipe()
             self._log = tempfile.TemporaryFile()  # noqa: SIM115
             with theirs:
                 self._process = subprocess.Popen(
-                    [sys.executable, "-c", _MAIN, str(theirs.fileno()), *_module_path()],
+                    [*python, "-c", _MAIN, str(theirs.fileno()), *_module_path()],
                     stdin=subprocess.DEVNULL,
                     stdout=self._log,
                     stderr=self._log,
@@ -81,6 +109,7 @@ class _Child:
 
 
 _idle: list[_Child] = []
+_is_child = False
 
 
 def _stop_idle() -> None:
@@ -93,7 +122,8 @@ os.register_at_fork(after_in_child=_stop_idle)
 
 
 def serve(descriptor: int) -> None:
-    connection = Connection(descriptor)
+    global _is_child
+    _is_child, connection = True, Connection(descriptor)
     with contextlib.suppress(EOFError, ConnectionError):
         while connection.poll(_IDLE_SECONDS):
             connection.send(_answer(connection))

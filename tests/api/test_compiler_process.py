@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import threading
 
@@ -12,7 +13,7 @@ import optgraph
 from optgraph import OptgraphError
 from optgraph.api import build, cache
 from optgraph.compiler import process
-from tests.support import run_python
+from tests.support import ROOT, run_python
 
 MANIFEST = {"parameters": {"w": [9]}, "optimizer": "sgd"}
 
@@ -136,6 +137,87 @@ def test_an_interrupt_ends_the_child():
         signal.signal(signal.SIGUSR1, before)
     with pytest.raises(ProcessLookupError):
         os.kill(int(child), 0)
+
+
+def test_an_alarms_own_error_is_not_taken_for_a_crash():
+    def give_up(*_):
+        raise TimeoutError
+
+    before = signal.signal(signal.SIGUSR1, give_up)
+    try:
+        with pytest.raises(TimeoutError):
+            process.in_child(hang)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
+HABITS = {
+    "closed streams": "os.closerange(0, 3)",
+    "a removed working directory": "os.chdir(folder); os.rmdir(folder)",
+    "a module named like a standard one": (
+        "for x in 'random', 'select': pathlib.Path(folder, x + '.py').touch()\n"
+        "sys.path.insert(0, folder)"
+    ),
+    "dying of SIGPIPE": (
+        "signal.signal(signal.SIGPIPE, signal.SIG_DFL); process.in_child(bytes)\n"
+        "(idle := process._idle[0]._process).kill(); idle.wait()"
+    ),
+}
+
+
+@pytest.mark.parametrize("habit", HABITS)
+def test_the_child_serves_a_program_with(habit, tmp_path):
+    start = "import os, pathlib, signal, sys; from optgraph.compiler import process"
+    end = "assert process.in_child(bytes, 2) == bytes(2)"
+    run_python("\n".join([start, "folder = sys.argv[1]", HABITS[habit], end]), tmp_path)
+
+
+def test_the_child_ignores_the_environment_if_its_parent_does(tmp_path):
+    code = f"""import sys; sys.path.insert(0, {str(ROOT)!r})
+from optgraph.compiler import process; process.in_child(bytes)"""
+    environment = os.environ | {"PYTHONHOME": str(tmp_path)}
+    subprocess.run([sys.executable, "-I", "-c", code], env=environment, check=True)
+
+
+def test_the_linker_outlives_a_ctrl_c_that_the_program_handles(tmp_path):
+    (package := tmp_path / "ziglang").mkdir()
+    (package / "__init__.py").touch()
+    (package / "zig").write_text("#!/bin/sh\nkill -INT -$PPID\ncp kernel.o out\n")
+    (package / "zig").chmod(0o755)
+    code = """
+        import signal, sys
+        from optgraph.compiler.codegen.linker import link
+        sys.path.insert(0, sys.argv[1])
+        signal.signal(signal.SIGINT, lambda *_: print("stopping after this epoch"))
+        assert link(b"code") == b"code"
+    """
+    assert "stopping" in run_python(code, tmp_path, start_new_session=True)
+
+
+def test_kernels_load_in_a_python_built_without_memfd_create():
+    code = f"""
+        import os, pathlib, sys, numpy as np, optgraph
+        vars(os).pop("memfd_create", None)
+        w = np.ones(9, np.float32)
+        assert optgraph.compile({MANIFEST}).bind({{"w": w}}).step({{"w": w}}).applied
+        assert sys.platform != "linux" or "memfd:opt" in pathlib.Path("/proc/self/maps").read_text()
+    """
+    run_python(code)
+
+
+def test_an_extension_that_compiles_on_import_is_refused(folder, tmp_path):
+    """The child would wait for the entry that its parent is waiting for it to make."""
+    source = (ROOT / "tests/extensions/toy_rmsprop.py").read_text()
+    (tmp_path / "eager.py").write_text(f"{source}\nimport optgraph\noptgraph.compile({MANIFEST})")
+    code = """
+        import sys, optgraph
+        sys.path.insert(0, sys.argv[1])
+        try:
+            import eager
+        except optgraph.OptgraphError as error:
+            print(error)
+    """
+    assert "must not compile while it is imported" in run_python(code, tmp_path, timeout=60)
 
 
 def test_a_broken_tvm_is_named(folder, tmp_path):

@@ -20,7 +20,14 @@ def link(object_file: bytes) -> bytes:
     try:
         with tempfile.TemporaryDirectory(prefix="optgraph-") as folder:
             Path(folder, "kernel.o").write_bytes(object_file)
-            subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True)
+            subprocess.run(
+                command,
+                cwd=folder,
+                check=True,
+                capture_output=True,
+                text=True,
+                start_new_session=True,  # Ctrl-C is for the parent to act on
+            )
             return Path(folder, "out").read_bytes()
     except (OSError, subprocess.CalledProcessError) as error:
         cause = getattr(error, "stderr", None) or error

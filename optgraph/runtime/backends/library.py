@@ -14,6 +14,8 @@ from optgraph.base.errors import OptgraphError
 from optgraph.format.plan import Cpu
 from optgraph.native import runtime
 
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
+
 
 @functools.cache
 def host_cpu() -> Cpu:
@@ -29,10 +31,17 @@ def load_kernel(library: bytes, symbol: str) -> int:
         with contextlib.ExitStack() as stack:
             # The loader knows a library by its path, so each needs a new one.
             path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="optgraph-")), "k")
-            if sys.platform == "linux":  # where a temporary folder may forbid running code
-                stack.callback(os.close, descriptor := os.memfd_create(symbol))
+            # A temporary folder may forbid running code.
+            if (descriptor := _file_in_memory(symbol)) >= 0:
+                stack.callback(os.close, descriptor)
                 path.symlink_to(f"/proc/self/fd/{descriptor}")
             path.write_bytes(library)
             return ctypes.cast(ctypes.CDLL(str(path))[symbol], ctypes.c_void_p).value or 0
     except OSError as error:
         raise OptgraphError(f"cannot load a kernel through a temporary file: {error}") from None
+
+
+def _file_in_memory(name: str) -> int:
+    """Its descriptor, or -1. The Python of conda has no `os.memfd_create`, even on a new Linux."""
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    return int(create(name.encode(), _CLOSE_ON_EXEC)) if create and sys.platform == "linux" else -1
