@@ -36,12 +36,16 @@ def scratch_left_beside(path: Path) -> list[Path]:
 def locked(folder: Path, exclusive: bool) -> Iterator[None]:
     """Take turns with other processes, where the file system has locks."""
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
+        try:
             descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
             stack.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
             # Closing is not enough: a child forked meanwhile shares the lock.
             stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+        except TimeoutError:
+            raise  # from the program's own signal handler
+        except OSError:
+            pass
         yield
 
 

@@ -33,7 +33,7 @@ def test_it_gives_what_the_manifests_own_program_does(place):
     for step in range(3):
         grads = random_grads(program, step)
         found = stepper.gradients.find(copies_on(device, grads), accumulating=False)
-        assert stepper.run(found, 1.0, {}, None).lr == expected.step(grads).lr
+        assert stepper.run(found, 1.0, {}, None, lambda: None).lr == expected.step(grads).lr
         live = copies_on(device, live)
         spans = np.array(sorted(map(span, live.values())))
         stepper.relocate({name: x.ctypes.data for name, x in live.items()}, spans)

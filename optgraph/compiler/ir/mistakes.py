@@ -8,7 +8,7 @@ from pathlib import Path
 from optgraph.base.errors import OptgraphError
 from optgraph.compiler.ir.symbolic import Symbol
 
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[2]
 _WHAT_THERE_IS = """\
 A rule sees each tensor flat, as a symbol with no values, shape, axes or methods, which NumPy and \
 torch cannot take. It has Python's operators, abs, and these functions of optgraph.custom:
