@@ -47,15 +47,15 @@ class Mirrored:
 
     def __init__(self, program, params, options):
         self.params, held = params, uploads(params)
-        self._state = program.bind({name: Foreign(x) for name, x in held.items()}, **options)
+        self._on_card = program.bind({name: Foreign(x) for name, x in held.items()}, **options)
         self._pairs, self.slots = [(as_array(params[n], n), x) for n, x in held.items()], {}
-        for name, slots in self._state.slots.items():
-            first = next((n for n, x in self._state.slots.items() if x is slots), name)
+        for name, slots in self._on_card.slots.items():
+            first = next((n for n, x in self._on_card.slots.items() if x is slots), name)
             self.slots[name] = self.slots.get(first) or {s: np.array(x) for s, x in slots.items()}
             self._pairs += zip(self.slots[name].values(), slots.values(), strict=True)
 
     def __getattr__(self, name):
-        member = getattr(self._state, name)
+        member = getattr(self._on_card, name)
         if name not in ("step", "accumulate", "load", "save", "load_state_dict"):
             return member
 
