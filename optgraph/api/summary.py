@@ -22,7 +22,7 @@ def summarize(program: Program) -> dict[str, Any]:
         written = [kernel.arguments[place] for place in kernel.writes if place is not None] * (
             kernel.kind == "sweep"
         )
-        width = sum(dtypes.itemsize(x.dtype) * (x.length or 1) for x in (*operands, *written))
+        width = sum(dtypes.itemsize(x.dtype) * (x.length or 1) / x.block for x in (*operands, *written))
         slots = [slot_of(name) for name in call.tensors]
         entry = kernels.setdefault(
             kernel.name,
@@ -35,7 +35,7 @@ def summarize(program: Program) -> dict[str, Any]:
             },
         )
         entry["tensors"] += 1
-        entry["bytes_moved"] += width * sizes[owner_of(call.tensors[0])]
+        entry["bytes_moved"] += round(width * sizes[owner_of(call.tensors[0])])
 
     memory: Counter[str] = Counter()
     for tensor in contract.state_tensors(spec):

@@ -14,7 +14,9 @@ FLOATS: dict[str, np.dtype[Any]] = {
     "float32": np.dtype(np.float32),
     "float64": np.dtype(np.float64),
 }
-NUMPY: dict[str, np.dtype[Any]] = FLOATS | {"int64": np.dtype(np.int64), "bool": np.dtype(np.bool_)}
+# Only packed state has these.
+PACKED: dict[str, np.dtype[Any]] = {x: np.dtype(x) for x in ("int8", "uint8", "int16", "int32")}
+NUMPY = FLOATS | {x: np.dtype(x) for x in ("int64", "bool")} | PACKED
 LIMITS = {name: ml_dtypes.finfo(dtype) for name, dtype in FLOATS.items()}
 SAFETENSORS = {
     "F16": "float16",
@@ -22,6 +24,10 @@ SAFETENSORS = {
     "F32": "float32",
     "F64": "float64",
     "I64": "int64",
+    "I32": "int32",
+    "I16": "int16",
+    "I8": "int8",
+    "U8": "uint8",
 }
 
 

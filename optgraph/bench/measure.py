@@ -73,7 +73,8 @@ def benchmark(
         )
 
     contenders = {OURS: through_step("tvm")}
-    if not compiled_step(program).plan().rounds and not any(p.rows for p in spec.parameters):
+    is_plain = not any(p.rows or p.has_blocks for p in spec.parameters)
+    if is_plain and not compiled_step(program).plan().rounds:
         contenders[FLOOR] = floor_step(program, *sample_data(spec), threads)
     for peer in peers:
         if peer == "onnxruntime":

@@ -17,13 +17,15 @@ from optgraph.format.spec import Spec
 def graph(spec: Spec) -> bytes:
     import onnx_ir as ir
 
+    from optgraph.compiler.graph.builder import restore_primitives
     from optgraph.compiler.graph.step import build_step
-    from optgraph.compiler.ir import rounding
+    from optgraph.compiler.ir import primitives
     from optgraph_passes import step_pipeline
 
     gc.disable()  # millions of new objects all stay alive: collecting would take half of the time
     try:
-        model = step_pipeline(contract.is_tensor, rounding.NAMES.values())(build_step(spec)).model
+        model = step_pipeline(contract.is_tensor, primitives.NAMES)(build_step(spec)).model
+        restore_primitives(model)
         return bytes(ir.to_proto(model).SerializeToString(deterministic=True))
     finally:
         gc.enable()

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.format.spec import Spec, Tensor
+from optgraph.format.spec import SCALES, Spec, Tensor
 
 VERSION = 1
 DOMAIN = "ai.optgraph"
@@ -97,6 +97,11 @@ def role_of(name: str) -> Role | None:
 def is_tensor(name: str) -> bool:
     """Whether an input has one value for each element of a tensor of the model."""
     return role_of(name) in _TENSORS
+
+
+def is_scales(name: str) -> bool:
+    """Whether it is a tensor with only one value for each block of elements."""
+    return role_of(name) is Role.SLOT and slot_of(name).endswith(SCALES)
 
 
 def split_name(name: str) -> tuple[str, str]:

@@ -29,7 +29,8 @@ from optgraph.format.artifact import (
 from optgraph.format.plan import Cpu, Plan
 from optgraph.format.spec import Spec
 
-FORMAT = 1
+# Only a folder with packed state needs more than format 1.
+FORMAT = 2
 GRAPH = "step.onnx"
 INDEX = "program.json"
 _CUDA_SOURCE = "kernels.cu"
@@ -220,7 +221,7 @@ def _contents(artifact: Artifact) -> dict[str, bytes]:
         files[_CUDA_SOURCE] = artifact.cuda.source.encode()
         files |= {_image_file(name): image for name, image in artifact.cuda.images.items()}
     index = {
-        "format": FORMAT,
+        "format": FORMAT if artifact.spec.is_packed else 1,
         "optgraph": __version__,
         "compiler": compiler_identity(),
         "files": {name: digest(data) for name, data in files.items()},

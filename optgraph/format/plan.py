@@ -42,6 +42,8 @@ class Argument:
     dtype: str
     # Of a small vector, or a tensor's rows if it is a memory buffer.
     length: int | None = None
+    # How many elements share each entry of a tensor.
+    block: int = 1
 
 
 @dataclass(frozen=True)

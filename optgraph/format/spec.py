@@ -9,8 +9,16 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from optgraph.base import dtypes
+
 Value = TypeVar("Value")
 DEFAULT_GROUP = "default"
+# A slot whose name ends so has one entry for each block of this many elements, in memory order.
+SCALES, BLOCK = ".scales", 64
+
+
+def scales_shape(shape: tuple[int, ...]) -> tuple[int]:
+    return (-(-math.prod(shape) // BLOCK),)
 
 
 # Format 1 of records and folders writes these switches for every rule, and reads them if absent.
@@ -90,11 +98,17 @@ class Parameter(Tensor):
     # Of the slots that are memory buffers, shaped [rows, *shape].
     rows: dict[str, int] = field(default_factory=dict)
 
+    @property
+    def has_blocks(self) -> bool:
+        return any(slot.endswith(SCALES) for slot in self.slots)
+
     def parts(self, slot: str) -> list[str]:
         """The slot, or a name for each of its rows."""
         return [f"{slot}.{row}" for row in range(self.rows.get(slot, 0))] or [slot]
 
     def shape_of(self, slot: str) -> tuple[int, ...]:
+        if slot.endswith(SCALES):
+            return scales_shape(self.shape)
         return (self.rows[slot], *self.shape) if slot in self.rows else self.shape
 
 
@@ -136,6 +150,10 @@ class Spec:
     @property
     def reads_loss(self) -> bool:
         return bool((rule := self.groups[-1].rule) and rule.reads_loss)
+
+    @property
+    def is_packed(self) -> bool:
+        return any(x in dtypes.PACKED for p in self.parameters for x in p.slots.values())
 
     @property
     def default_group(self) -> int:

@@ -9,6 +9,7 @@ import ml_dtypes
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, warn
 from optgraph.compiler import codecs, optimizers
+from optgraph.format.contract import CUSTOM_SLOT
 from optgraph.format.spec import Group, Parameter, Spec, Tensor
 from optgraph.manifest import schema
 from optgraph.manifest.document import Document
@@ -46,7 +47,18 @@ def with_state(
             slots |= codec.beside("param")
         codec = codecs.CODECS.get(precision.moments, codecs.PLAIN)
         for slot, count in itertools.zip_longest(rule.slots, rule.rows):
-            own = {slot: codec.dtype or stored(precision.moments)} | codec.beside(slot)
+            try:
+                dtype = codec.dtype_for(optimizers.find(rule.kind).slot(slot))
+            except ValueError as error:
+                word = slot.removeprefix(CUSTOM_SLOT)
+                refusal = f"`moments: {codec.name}` cannot hold {word!r}"
+                raise OptgraphError(f"{refusal} in the group {group.name!r}: {error}") from None
+            own = {slot: dtype or stored(precision.moments)} | codec.beside(slot)
+            if tensor.size < codec.least_size:
+                own = {slot: stored("float32")}
+            elif codec.is_packed and tensor.dtype == "float64":
+                found = f"{tensor.name!r} is float64"
+                raise OptgraphError(f"`moments: {codec.name}` has float32's range, and {found}")
             slots |= own
             rows |= dict.fromkeys(own if count else (), count)
     if has_ema:

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from optgraph.base import dtypes
-from optgraph.base.dtypes import LIMITS, Array
+from optgraph.base.dtypes import Array
 from optgraph.compiler import codecs, optimizers
 from optgraph.compiler.ir.rounding import number_of
 from optgraph.format.contract import CUSTOM_SLOT, Count, Role, owner_of, role_of, tensor_name
 from optgraph.format.spec import Parameter, Rule, Spec, Tensor
 from optgraph.reference.stochastic import fractions, rounded
-from optgraph.runtime.backends.backend import Batch
+from optgraph.runtime.backends.backend import Batch, as_kernels_see
 
 # From this eps on a subnormal moment is stored as 0, and from its square on Adam's m.
 EPS_THAT_HIDES = {"float32": 2.0**-40, "float64": 2.0**-459}
@@ -30,7 +30,7 @@ class ReferenceBackend:
     is_one_call = False
 
     def __init__(self, spec: Spec, arrays: Mapping[str, Array], threads: int = 1) -> None:
-        self._spec, self._arrays = spec, arrays
+        self._spec, self._arrays = spec, as_kernels_see(spec, arrays)
 
     def step(self, batch: Batch) -> None:
         given = {**batch.gradients(self._spec, self._arrays), **batch.stats}
@@ -116,12 +116,12 @@ class _Values:
         for name, part in zip(names, parts, strict=True):
             self._state[name][...] = part
 
-    def _round(self, slot: str, parameter: Any, value: Array, dtype: str) -> Array:
+    def _round(self, slot: str, parameter: Any, value: Array, grid: str) -> Array:
         step = self._state[Count.APPLIED] if parameter.grad_dtype else self._state[Count.EMA] + 1
         key = self._state[Role.HYPER.of("seed")], number_of(parameter.name), step
         rows = np.array([[number_of(part)] for part in parameter.parts(slot)])
         drawn = fractions(*key, rows, np.arange(parameter.size)).reshape(parameter.shape_of(slot))
-        return rounded(value, dtype, drawn)
+        return rounded(value, grid, drawn)
 
 
 def _update(
@@ -138,13 +138,13 @@ def _update(
 
 
 def _flushed(holds: str, dtype: str, value: Array, h: dict[str, float]) -> Array:
-    """A subnormal moment is 0 if eps hides it. If eps is tiny, a 16-bit v is never 0."""
+    """A subnormal moment is 0 if eps hides it. If eps is tiny, a v in fewer bits is never 0."""
     wide = np.array(value, dtypes.arithmetic_type(dtype))
     eps = h.get("eps", h.get("epsilon", math.inf))
     if eps >= EPS_THAT_HIDES[wide.dtype.name] ** (2 if holds == "mean" else 1):
         wide[np.abs(wide) < np.finfo(wide.dtype).smallest_normal] = 0
-    if holds == "square" and dtypes.is_narrow(dtype) and eps < EPS_THAT_BOUNDS:
-        np.maximum(wide, float(LIMITS[dtype].smallest_subnormal), out=wide)
+    if holds == "square" and eps < EPS_THAT_BOUNDS:
+        np.maximum(wide, codecs.smallest_square(dtype), out=wide)
     return wide
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from optgraph.base import dtypes
-from optgraph.base.dtypes import LIMITS, Array
+from optgraph.base.dtypes import Array
 from optgraph.compiler.ir import rounding
 
 _WORDS = 2**32
@@ -30,11 +30,12 @@ def fractions(seed: Any, tensor: Any, step: Any, slot: Any, element: Array) -> A
 
 
 @np.errstate(all="ignore")
-def rounded(x: Array, dtype: str, fraction: Array | float) -> Array:
+def rounded(x: Array, grid: str, fraction: Array | float) -> Array:
     """Away from 0 if `fraction` carries `x`, as a float32, past its next neighbour."""
     x = np.asarray(x, np.float32).astype(np.float64)
-    exponent = np.maximum(np.frexp(x)[1] - 1, LIMITS[dtype].minexp)
-    gap = np.ldexp(1.0, exponent - LIMITS[dtype].nmant)
+    digits, least_exponent, dtype = rounding.GRIDS[grid]
+    exponent = np.maximum(np.frexp(x)[1] - 1, least_exponent)
+    gap = np.ldexp(1.0, exponent - digits)
     return np.asarray(np.sign(x) * gap * np.floor(np.abs(x) / gap + fraction)).astype(
         dtypes.FLOATS[dtype]
     )

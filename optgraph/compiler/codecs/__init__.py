@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.compiler import extensions
-from optgraph.compiler.codecs import master, plain, stochastic
+from optgraph.compiler.codecs import eight_bit, master, plain, split, stochastic
 from optgraph.compiler.codecs.record import Codec
 from optgraph.format import contract
 from optgraph.format.contract import CUSTOM_SLOT, WEIGHTS, Role, slot_of, tensor_name
 from optgraph.format.spec import Parameter, Spec
 
 PLAIN, STOCHASTIC, MASTER = plain.Plain(), stochastic.Stochastic(), master.Master()
-CODECS: dict[str, Codec] = {codec.name: codec for codec in (PLAIN, STOCHASTIC, MASTER)}
+_PACKED = (split.Split16(), split.Split8(), eight_bit.EightBit())
+CODECS: dict[str, Codec] = {codec.name: codec for codec in (PLAIN, STOCHASTIC, MASTER, *_PACKED)}
 
 
 class Storage(NamedTuple):
@@ -59,6 +60,13 @@ def rounded(parameters: Iterable[Parameter]) -> list[str]:
             is_written = p.grad_dtype or contract.role_of(name) is Role.SLOT
             slots += [slot_of(name)] if codec.is_random and is_written else []
     return list(dict.fromkeys(slots))
+
+
+def smallest_square(dtype: str) -> float:
+    """The least positive number that a slot of this dtype holds, if float32 has lesser ones."""
+    if dtype in dtypes.PACKED:
+        return eight_bit.SMALLEST
+    return float(dtypes.LIMITS[dtype].smallest_subnormal) if dtypes.is_narrow(dtype) else 0
 
 
 def whole_of(name: str, among: Container[str]) -> str | None:

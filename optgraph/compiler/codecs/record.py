@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from typing import ClassVar
 
+from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.compiler.ir.symbolic import Symbol
 from optgraph.format.contract import CUSTOM_SLOT
+from optgraph.format.spec import SCALES
+from optgraph.compiler.optimizers.record import Slot
 
 
 class Codec:
@@ -18,6 +21,8 @@ class Codec:
     # With their dtypes. A file's codec is known by them, so no two codecs have the same. They
     # start as zeros, with which the value must be that of its own tensor.
     parts: ClassVar[dict[str, str]] = {}
+    # Smaller tensors are not worth it, and keep their usual storage.
+    least_size: ClassVar[int] = 0
     # Whether `decode` gives back just what was encoded, and whether `encode` draws random bits.
     is_exact: ClassVar[bool] = False
     is_random: ClassVar[bool] = False
@@ -27,12 +32,30 @@ class Codec:
 
     # From the stored tensors to a value of float32 or wider.
     decode: Callable[..., Symbol]
-    # From a value, its own tensor's dtype, and a function that rounds stochastically to a dtype,
+    # From a value, its own tensor's dtype, and a function that rounds stochastically to a grid,
     # to the stored tensors. Each may be left wider, to be rounded to nearest.
     encode: Callable[..., tuple[Symbol, ...]]
     # The same two in NumPy, for records of another precision and for the reference.
     decode_array: Callable[..., Array]
     encode_array: Callable[..., tuple[Array, ...]]
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether its tensors mean nothing until they are decoded."""
+        return not dtypes.PACKED.keys().isdisjoint(self.parts.values())
+
+    @property
+    def has_blocks(self) -> bool:
+        """Then its NumPy functions take the elements in memory order, from the start of a block."""
+        return any(f".{part}" == SCALES for part in self.parts)
+
+    def dtype_for(self, slot: Slot) -> str | None:
+        """Of the own tensor of a rule's slot. Raises `ValueError` where it would not be sound."""
+        return self.dtype
+
+    def nearest(self, value: Array, dtype: str) -> tuple[Array, ...]:
+        """As `encode_array`, for a change of precision, which draws no random bits."""
+        return self.encode_array(value, dtype, lambda x, grid: x.astype(dtypes.NUMPY[grid]))
 
     def beside(self, slot: str) -> dict[str, str]:
         """The slots of its parts, where it stores `slot`. No state of a rule has a dot."""

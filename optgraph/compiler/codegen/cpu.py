@@ -17,6 +17,8 @@ from optgraph.compiler.codegen.function import Body
 from optgraph.compiler.codegen.kernel import emit_kernel
 from optgraph.compiler.codegen.operators import cast
 from optgraph.format.plan import Cpu, Kernel, Schedule, Task
+from optgraph.format.spec import BLOCK
+from optgraph.compiler.codegen.blocks import Block, scaled_values
 
 _CACHE_LINE = 64
 # These fix the order of summation, so a schedule cannot choose them. A chunk is read as several
@@ -81,6 +83,11 @@ class _OneThread(Emitter):
         halves = tirx.reinterpret(machine_type("uint16", 2 * lanes), words)
         return tirx.Shuffle([halves], list(range(1, 2 * lanes, 2)))
 
+    def largest(self, numbers: list[Expr]) -> Expr:
+        unsigned = tirx.Cast(f"u{numbers[0].ty}", super().largest(numbers))
+        reduced = tirx.call_llvm_pure_intrin("uint16", "llvm.vector.reduce.umax", unsigned)
+        return self.opaque(tirx.Cast("int32", reduced))
+
     def barrier(self) -> None:
         pass
 
@@ -95,7 +102,7 @@ class _Chunk:
 
     def sweep(self, body: Body, kernel: Kernel) -> None:
         for case in guarded_cases(self.emitter, body, kernel, self.operands, spare_splits=1):
-            self._sweep(case)
+            (self._sweep_blocks if scaled_values(case) else self._sweep)(case)
 
     def reduce(self, body: Body, kernel: Kernel) -> None:
         emitter, name, case = self.emitter, summand(body, kernel), Case(body, kernel)
@@ -115,19 +122,35 @@ class _Chunk:
         result.store(i64(0), cast(emitter, total.value(), "float64"))
 
     def _sweep(self, case: Case) -> None:
-        lanes, ahead = self.lanes, self.schedule.prefetch_bytes
-        width = lanes * self.schedule.unroll
+        width = self.lanes * self.schedule.unroll
         rounds = self._whole(width)
         with self.emitter.loop(rounds) as number:
-            first = self.emitter.let(number * width)
-            for offset in range(0, width, lanes):
-                elements = self._at(case, self.emitter.let(first + offset), lanes)
-                elements.store()
-            for memory in elements.tensors_read if ahead else ():
-                for line in range(0, width * dtypes.itemsize(memory.dtype), _CACHE_LINE):
-                    self._prefetch(memory.address_of(first) + (ahead + line))
+            self._vectors(case, self.operands, self.emitter.let(number * width), width)
         with self._tail(rounds * width) as index:
             self._at(case, index, 1).store()
+
+    def _sweep_blocks(self, case: Case) -> None:
+        emitter, rounds = self.emitter, self._whole(BLOCK)
+        with emitter.loop(rounds) as number:
+            block = Block(emitter, case, self.operands, first := emitter.let(number * BLOCK))
+            self._vectors(*block.first_pass(), first, BLOCK)
+            Elements(emitter, *block.second_pass(BLOCK), first, BLOCK).store()
+        with emitter.when((first := emitter.let(rounds * BLOCK)) < self.task[Task.COUNT]):
+            block = Block(emitter, case, self.operands, first)
+            block.clear(BLOCK)
+            for each_pass in (block.first_pass, lambda: block.second_pass(BLOCK)):
+                work = each_pass()
+                with self._tail(first) as index:
+                    Elements(emitter, *work, index, 1).store()
+
+    def _vectors(self, case: Case, operands: Operands, first: Expr, width: int) -> None:
+        emitter, lanes, ahead = self.emitter, self.lanes, self.schedule.prefetch_bytes
+        for offset in range(0, width, lanes):
+            elements = Elements(emitter, case, operands, emitter.let(first + offset), lanes)
+            elements.store()
+        for memory in elements.tensors_read if ahead else ():
+            for line in range(0, width * dtypes.itemsize(memory.dtype), _CACHE_LINE):
+                self._prefetch(memory.address_of(first) + (ahead + line))
 
     def _at(self, case: Case, index: Expr, lanes: int) -> Elements:
         return Elements(self.emitter, case, self.operands, index, lanes)

@@ -12,15 +12,19 @@ from tvm import tirx
 
 from optgraph.base import dtypes
 from optgraph.compiler.codegen.elements import Case, Elements, Operands, guarded_cases, summand
-from optgraph.compiler.codegen.emitter import Accumulator, Emitter, Expr, Memory, Value, i64
+from optgraph.compiler.codegen.emitter import Accumulator, Emitter, Expr, Memory, Value, i64, machine_type
 from optgraph.compiler.codegen.function import Body
 from optgraph.compiler.codegen.kernel import emit_kernel
 from optgraph.compiler.codegen.operators import cast
 from optgraph.format.plan import CUDA_THREADS, Kernel, Task
+from optgraph.format.spec import BLOCK
+from optgraph.compiler.codegen.blocks import Block, scaled_values
 
 _ACCESS_BYTES = 16
 _MOST_BLOCKS = 2**31 - 1
 _NO_DRIVER = "TVM_COMPILE_FORCE_FALLBACK"
+
+_Work = Callable[[Elements], None]
 
 
 def generate(bodies: Mapping[str, Body], kernels: Mapping[str, Kernel]) -> str:
@@ -103,6 +107,7 @@ def _function(body: Body, kernel: Kernel, number: int) -> Expr:
 class _Block:
     def __init__(self, emitter: _Threads, task: Memory, operands: Operands, kernel: Kernel) -> None:
         self._emitter, self._task, self._operands = emitter, task, operands
+        self._count = task[Task.COUNT]
         memories = [x for x in operands.tensors.values() if isinstance(x, Memory)]
         self._lanes = _ACCESS_BYTES // min(dtypes.itemsize(memory.dtype) for memory in memories)
         bits = functools.reduce(tirx.BitwiseOr, (memory.address for memory in memories))
@@ -112,7 +117,10 @@ class _Block:
 
     def sweep(self, body: Body, kernel: Kernel) -> None:
         for case in guarded_cases(self._emitter, body, kernel, self._operands):
-            self._for_each_element(case, Elements.store)
+            if scaled_values(case):
+                self._for_each_block(case)
+            else:
+                self._for_each_element(case, Elements.store)
 
     def reduce(self, body: Body, kernel: Kernel) -> None:
         emitter, name, case = self._emitter, summand(body, kernel), Case(body, kernel)
@@ -133,28 +141,48 @@ class _Block:
             result = Memory(emitter, self._task[Task.RESULT], "float64")
             result.store(i64(0), Value(tirx.BufferLoad(sums, [0]), "float64"))
 
-    def _for_each_element(self, case: Case, work: Callable[[Elements], None]) -> None:
-        """A thread takes the same elements in the same order, whether it can pack them or not."""
-        emitter, lanes, count = self._emitter, self._lanes, self._task[Task.COUNT]
-        with emitter.share(tirx.truncdiv(count + (lanes - 1), i64(lanes))) as packet:
-            first = emitter.let(packet * lanes, "first")
-            is_whole = tirx.const(False, "bool")
-            if self._packs:
-                is_whole = emitter.let(tirx.And(self._aligned, first + lanes <= count), "is_whole")
-                with emitter.when(is_whole):
-                    self._packed(case, work, first)
-            with emitter.when(tirx.Not(is_whole)), emitter.loop(i64(lanes)) as lane:
-                index = emitter.let(first + lane, "index")
-                with emitter.when(index < count):
-                    work(Elements(emitter, case, self._operands, index, 1))
+    def _for_each_element(self, case: Case, work: _Work) -> None:
+        with self._shared_out(self._lanes) as first:
+            self._packet(case, self._operands, work, first)
 
-    def _packed(self, case: Case, work: Callable[[Elements], None], first: Expr) -> None:
+    def _for_each_block(self, case: Case) -> None:
+        """One thread takes all the elements that share a scale, so it waits for no other."""
+        emitter, lanes = self._emitter, self._lanes
+        with self._shared_out(BLOCK) as first:
+            block = Block(emitter, case, self._operands, first)
+            block.clear(1)
+            for each_pass in (block.first_pass, lambda: block.second_pass(1)):
+                work = each_pass()
+                with emitter.loop(i64(BLOCK // lanes)) as number:
+                    self._packet(*work, Elements.store, emitter.let(first + number * lanes))
+
+    @contextlib.contextmanager
+    def _shared_out(self, width: int) -> Iterator[Expr]:
+        """The first of each run of elements that is this thread's."""
+        runs = tirx.truncdiv(self._count + (width - 1), i64(width))
+        with self._emitter.share(runs) as number:
+            yield self._emitter.let(number * width, "first")
+
+    def _packet(self, case: Case, operands: Operands, work: _Work, first: Expr) -> None:
+        """A thread takes the same elements in the same order, whether it can pack them or not."""
+        emitter, lanes, count = self._emitter, self._lanes, self._count
+        is_whole = tirx.const(False, "bool")
+        if self._packs:
+            is_whole = emitter.let(tirx.And(self._aligned, first + lanes <= count), "is_whole")
+            with emitter.when(is_whole):
+                self._packed(case, operands, work, first)
+        with emitter.when(tirx.Not(is_whole)), emitter.loop(i64(lanes)) as lane:
+            index = emitter.let(first + lane, "index")
+            with emitter.when(index < count):
+                work(Elements(emitter, case, operands, index, 1))
+
+    def _packed(self, case: Case, operands: Operands, work: _Work, first: Expr) -> None:
         packets = {
             name: _Packet(self._emitter, memory, first, self._lanes)
-            for name, memory in self._operands.tensors.items()
+            for name, memory in operands.tensors.items()
             if isinstance(memory, Memory)
         }
-        operands = replace(self._operands, tensors=dict(packets))
+        operands = replace(operands, tensors=operands.tensors | packets)
         for lane in range(self._lanes):
             for packet in packets.values():
                 packet.lane = lane
@@ -187,19 +215,27 @@ class _Packet:
         if self._size > 2:
             expr = tirx.reinterpret(self.dtype, self._loaded[self.lane])
         else:
-            shift = tirx.const(16 * (self.lane % 2), "uint32")
-            expr = tirx.Cast("uint16", tirx.RShift(self._loaded[self.lane // 2], shift))
+            word, place = divmod(self.lane, 4 // self._size)
+            shifted = tirx.RShift(self._loaded[word], self._shift(place))
+            expr = tirx.Cast(machine_type(self.dtype), shifted)
         return self._emitter.bind(Value(expr, self.dtype))
 
     def store(self, index: Expr, value: Value) -> None:
-        convert = tirx.reinterpret if self._size > 2 else tirx.Cast
-        self._results.append(self._emitter.let(convert(self._word, value.expr)))
+        if self._size > 2:
+            word = tirx.reinterpret(self._word, value.expr)
+        else:
+            word = tirx.Cast(self._word, tirx.Cast(f"uint{8 * self._size}", value.expr))
+        self._results.append(self._emitter.let(word))
 
     def flush(self) -> None:
-        words = self._results
-        if self._size == 2:
-            high = (tirx.LShift(x, tirx.const(16, "uint32")) for x in words[1::2])
-            words = list(map(tirx.BitwiseOr, words[::2], high))
+        in_a_word = max(4 // self._size, 1)
+        words = self._results[::in_a_word]
+        for place in range(1, in_a_word):
+            higher = (tirx.LShift(x, self._shift(place)) for x in self._results[place::in_a_word])
+            words = list(map(tirx.BitwiseOr, words, higher))
         for at in self._accesses if words else ():
             vector = tirx.Shuffle(words[at : at + self._width], list(range(self._width)))
             self._words.store(i64(at), Value(vector, self._word, self._width))
+
+    def _shift(self, place: int) -> Expr:
+        return tirx.const(8 * self._size * place, "uint32")

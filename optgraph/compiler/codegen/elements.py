@@ -11,6 +11,8 @@ from optgraph.base import dtypes
 from optgraph.compiler.codegen import operators
 from optgraph.compiler.codegen.emitter import Accumulator, Emitter, Expr, Memory, Value, i64, spread
 from optgraph.compiler.codegen.function import STOCHASTIC, Body
+from optgraph.compiler.codegen.packing import emit_packing
+from optgraph.compiler.ir.primitives import PACKINGS
 from optgraph.compiler.codegen.stochastic import Key, emit_key, emit_rounding
 from optgraph.format.plan import Argument, CallRow, Kernel, Task
 
@@ -20,6 +22,24 @@ class Storage(Protocol):
 
     def load(self, index: Expr, lanes: int = 1) -> Value: ...
     def store(self, index: Expr, value: Value) -> None: ...
+
+
+@dataclass(frozen=True)
+class _Scales:
+    """One entry for each block of elements. No vector lies in two blocks."""
+
+    memory: Memory
+    block: int
+
+    def load(self, index: Expr, lanes: int = 1) -> Value:
+        return self.memory.load(_block_of(index, self.block))
+
+    def store(self, index: Expr, value: Value) -> None:
+        self.memory.store(_block_of(index, self.block), value)
+
+
+def _block_of(index: Expr, block: int) -> Expr:
+    return tirx.RShift(index, i64(block.bit_length() - 1))
 
 
 @dataclass(frozen=True)
@@ -55,6 +75,9 @@ def find_operands(
         address = call[place]
         if argument.role == "scalar":
             scalars[name] = Memory(emitter, address, argument.dtype).load(i64(0))
+        elif argument.block > 1:
+            chunk = address + _block_of(start, argument.block) * dtypes.itemsize(argument.dtype)
+            tensors[name] = _Scales(Memory(emitter, chunk, argument.dtype), argument.block)
         else:
             chunk = address + start * dtypes.itemsize(argument.dtype)
             chunk = tirx.Select(tirx.EQ(address, i64(0)), zeros, chunk)
@@ -84,6 +107,8 @@ class Case:
     body: Body
     kernel: Kernel
     assumed: Mapping[str, bool] = field(default_factory=dict)
+    # The stores of one pass, where a sweep has several.
+    only: Mapping[str, str] | None = None
 
     def __post_init__(self) -> None:
         self.types = self.body.infer(self.kernel.arguments)
@@ -110,12 +135,15 @@ class Case:
             inner = self.body.nodes.get(self.source(node.inputs[0]))
             if inner and inner.op == "Cast" and self.types[inner.inputs[0]].dtype == node.payload:
                 widened = dtypes.itemsize(inner.payload) > dtypes.itemsize(node.payload)
-                if widened and inner.payload in dtypes.FLOATS and node.payload in dtypes.FLOATS:
+                both = {inner.payload, node.payload}
+                if widened and (both <= dtypes.FLOATS.keys() or both <= dtypes.PACKED.keys()):
                     return self.source(inner.inputs[0])
         return name
 
     def stores(self) -> dict[str, str]:
         """Each input that changes, and the value that it takes."""
+        if self.only is not None:
+            return dict(self.only)
         targets = (self.body.inputs[place] for place in self.kernel.writes if place is not None)
         pairs = []
         for target, value in zip(targets, map(self.source, self.body.outputs), strict=True):
@@ -193,7 +221,8 @@ class Elements:
         # Operands first, and without recursion: a learned rule may be thousands of nodes deep.
         waiting = [name := self._case.source(name)]
         while waiting:
-            node = self._case.body.nodes.get(waiting[-1])
+            is_held = waiting[-1] in self._operands.tensors
+            node = None if is_held else self._case.body.nodes.get(waiting[-1])
             needed = node.inputs[: {STOCHASTIC: 1, "ReduceSum": 0}.get(node.op)] if node else ()
             if waiting[-1] in self._values:
                 waiting.pop()
@@ -218,6 +247,10 @@ class Elements:
             x, key = spread(self[node.inputs[0]], self._lanes), self._operands.keys[name]
             element = self._operands.start + self._index
             return emit_rounding(self._emitter, x, node.payload, key, element)
+        if node.op == "block_scales":
+            raise body.refusal(node, "scales can only be stored, beside their codes")
+        if node.op in PACKINGS:
+            return emit_packing(self._emitter, node.op, [self[x] for x in node.inputs], self._lanes)
         if node.op != "ReduceSum":
             return operators.lower(self._emitter, body, node, [self[x] for x in node.inputs])
 

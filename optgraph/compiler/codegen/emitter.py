@@ -74,6 +74,13 @@ class Emitter(abc.ABC):
         shifted = tirx.RShift(words, literal(16, "uint32", lanes).expr)
         return tirx.Cast(machine_type("uint16", lanes), shifted)
 
+    def largest(self, numbers: list[Expr]) -> Expr:
+        """Of all their lanes, as an int32. None is negative."""
+        result = numbers[0]
+        for number in numbers[1:]:
+            result = self.opaque(tirx.Max(result, number))
+        return result
+
     def pointer(self, kind: Expr, address: Expr) -> Expr:
         return tirx.reinterpret(kind, address)
 
@@ -109,8 +116,8 @@ class Emitter(abc.ABC):
         self.add(tirx.BufferStore(register, expr, [0]))
         return self.let(tirx.BufferLoad(register, [0]))
 
-    def register(self, dtype: str, name: str) -> Any:
-        buffer = tirx.decl_buffer((1,), dtype, name, scope="local", layout=None)
+    def register(self, dtype: str, name: str, length: int = 1) -> Any:
+        buffer = tirx.decl_buffer((length,), dtype, name, scope="local", layout=None)
         # Otherwise TVM would take the memory from its workspace pool, at run time.
         on_stack = {"disable_lower_builtin": tirx.const(True, "bool")}
         self.add(tirx.AllocBuffer(buffer, annotations=on_stack))
@@ -159,7 +166,7 @@ class Memory:
         return self.load(i64(index)).expr
 
     def load(self, index: Expr, lanes: int = 1) -> Value:
-        expr = tirx.BufferLoad(self._buffer, [_span(index, lanes)])
+        expr = tirx.BufferLoad(self._buffer, [span(index, lanes)])
         if self.dtype == "bool":
             expr = tirx.NE(expr, literal(0, "uint8", lanes).expr)
         return self._emitter.bind(Value(expr, self.dtype, lanes))
@@ -170,13 +177,13 @@ class Memory:
         expr = value.expr
         if self.dtype == "bool":
             expr = tirx.Cast(machine_type("uint8", value.lanes), expr)
-        self._emitter.add(tirx.BufferStore(self._buffer, expr, [_span(index, value.lanes)]))
+        self._emitter.add(tirx.BufferStore(self._buffer, expr, [span(index, value.lanes)]))
 
     def address_of(self, index: Expr) -> Expr:
         return self.address + index * dtypes.itemsize(self.dtype)
 
 
-def _span(index: Expr, lanes: int) -> Expr:
+def span(index: Expr, lanes: int) -> Expr:
     return index if lanes == 1 else tirx.Ramp(index, i64(1), lanes)
 
 

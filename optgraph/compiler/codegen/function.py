@@ -8,7 +8,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler.ir import rounding
+from optgraph.compiler.ir import primitives
+from optgraph.compiler.ir.rounding import GRIDS
 from optgraph.format.plan import Argument
 
 COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
@@ -25,20 +26,20 @@ class Node:
     name: str
     op: str
     inputs: tuple[str, ...]
-    # The target of a Cast or a rounding, or the array of a Constant.
+    # The type that a Cast or a packing gives, the grid of a rounding, or the array of a Constant.
     payload: Any = None
 
 
 def bodies_of(model: onnx.ModelProto) -> dict[str, "Body"]:
-    roundings = rounding.defined_in(model)
-    return {f.name: Body(f, roundings) for f in model.functions if f.name not in roundings}
+    known = primitives.defined_in(model)
+    return {f.name: Body(f, known) for f in model.functions if f.name not in known}
 
 
 class Body:
-    def __init__(self, function: onnx.FunctionProto, roundings: Mapping[str, str]) -> None:
+    def __init__(self, function: onnx.FunctionProto, known: Mapping[str, str]) -> None:
         self.name = function.name
         self.inputs, self.outputs = tuple(function.input), tuple(function.output)
-        self.nodes = {node.output[0]: _node(node, roundings) for node in function.node}
+        self.nodes = {node.output[0]: _node(node, known) for node in function.node}
         # Inputs that are vectors read at a position which is another input, and those positions.
         self.entries = {
             node.inputs[0]: node.inputs[1]
@@ -63,8 +64,10 @@ class Body:
                 continue
             given = [types[operand] for operand in node.inputs]
             dtype = given[1 if node.op == "Where" else 0].dtype
-            if node.op in ("Cast", STOCHASTIC):
+            if node.op == "Cast" or node.op in primitives.PACKINGS:
                 dtype = node.payload
+            elif node.op == STOCHASTIC:
+                dtype = GRIDS[node.payload].dtype
             elif node.op in COMPARISONS:
                 dtype = "bool"
             shaping = {"Gather": given[1:], "ReduceSum": [], "Unsqueeze": []}.get(node.op, given)
@@ -78,13 +81,17 @@ class Body:
         return OptgraphError(f"cannot lower {node.name!r} ({node.op}) in {self.name!r}: {reason}")
 
 
-def _node(node: onnx.NodeProto, roundings: Mapping[str, str]) -> Node:
-    if node.domain and node.op_type in roundings:
-        return Node(node.name, STOCHASTIC, tuple(node.input), roundings[node.op_type])
+def _node(node: onnx.NodeProto, known: Mapping[str, str]) -> Node:
+    if node.domain and (primitive := known.get(node.op_type)):
+        grid = primitives.ROUNDINGS.get(primitive)
+        result = grid or primitives.result_type(primitive)
+        return Node(node.name, STOCHASTIC if grid else primitive, tuple(node.input), result)
+    # An edited primitive may keep its name.
+    op = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
     attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
     payload: Any = None
     if node.op_type == "Cast":
         payload = dtype_name(attributes["to"])
     elif node.op_type == "Constant":
         payload = numpy_helper.to_array(attributes["value"])
-    return Node(node.name, node.op_type, tuple(node.input), payload)
+    return Node(node.name, op, tuple(node.input), payload)

@@ -10,10 +10,11 @@ from onnx import NodeProto, numpy_helper
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError
 from optgraph.compiler.codegen.function import STOCHASTIC, bodies_of, dtype_name
-from optgraph.compiler.ir.rounding import canonical
+from optgraph.compiler.ir.primitives import PACKINGS, canonical
 from optgraph.format import contract
 from optgraph.format.contract import Role, owner_of, role_of
 from optgraph.format.plan import SCALARS, TOTAL, Argument, Call, Kernel, Plan
+from optgraph.format.spec import BLOCK
 
 
 def make_plan(model: onnx.ModelProto) -> Plan:
@@ -35,7 +36,10 @@ class _Planner:
                 rank = ranks.setdefault(owner_of(value.name), len(dims))  # its parameter is first
                 is_buffer = role == "tensor" and len(dims) > rank
                 self.types[value.name] = Argument(
-                    role, dtype, dims[0].dim_value if is_buffer else None
+                    role,
+ dtype,
+ dims[0].dim_value if is_buffer else None,
+ BLOCK if contract.is_scales(value.name) else 1,
                 )
             else:
                 self.types[value.name] = Argument(
@@ -172,9 +176,9 @@ class _Planner:
 
     def _add(self, kernel: Kernel) -> Kernel:
         nodes = self.bodies[kernel.function].nodes.values()
-        roundings = [node.payload for node in nodes if node.op == STOCHASTIC]
+        called = [(x.op, x.payload) for x in nodes if x.op == STOCHASTIC or x.op in PACKINGS]
         described = (kernel.kind, kernel.arguments, kernel.writes, kernel.sum_number)
-        text = repr((described, canonical(self.functions[kernel.function]), roundings))
+        text = repr((described, canonical(self.functions[kernel.function]), called))
         digest = hashlib.sha256(text.encode()).hexdigest()
         self.kernels[kernel.name] = replace(kernel, digest=digest)
         return kernel

@@ -30,9 +30,9 @@ def emit_key(emitter: Emitter, operands: Sequence[Value]) -> Key:
     return Key(keys[-2], emitter.opaque(words.down(keys[-1], 16)))
 
 
-def emit_rounding(emitter: Emitter, x: Value, dtype: str, key: Key, element: Expr) -> Value:
+def emit_rounding(emitter: Emitter, x: Value, grid: str, key: Key, element: Expr) -> Value:
     """`element` is the number of the first lane's. Compilers merge what the slots share."""
-    lanes = x.lanes
+    lanes, (digits, _, dtype) = x.lanes, rounding.GRIDS[grid]
     words, word = _Words(emitter, lanes), _Words(emitter, 1)
     offset = word.wrapping(tirx.Mul, tirx.Cast("uint32", element), word.constant(rounding.STRIDE))
     counter = words.spread(word.wrapping(tirx.Add, key.shared, offset))
@@ -45,8 +45,16 @@ def emit_rounding(emitter: Emitter, x: Value, dtype: str, key: Key, element: Exp
     value = emitter.opaque(x.expr)
     bits = emitter.let(tirx.reinterpret(machine_type("uint32", lanes), value))
     # A NaN is kept apart: the carry could turn it into a number.
-    if dtype == "bfloat16":
+    if dtype != "float16":
+        lost = 23 - digits
+        if lost != 16:
+            draw = (tirx.LShift if lost > 16 else tirx.RShift)(draw, words.constant(abs(lost - 16)))
         raised = tirx.Select(tirx.isnan(value), words.constant(_NAN), tirx.Add(bits, draw))
+        if lost != 16:
+            raised = tirx.BitwiseAnd(raised, words.constant(2**32 - 2**lost))
+        if dtype == "float32":
+            single = tirx.reinterpret(machine_type(dtype, lanes), emitter.opaque(raised))
+            return Value(emitter.opaque(single), dtype, lanes)
         return Value(emitter.opaque(emitter.high_halves(raised, lanes)), dtype, lanes)
     half = tirx.Select(
         tirx.isnan(value), words.constant(_HALF_NAN), _half(emitter, words, bits, draw)

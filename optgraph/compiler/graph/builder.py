@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from optgraph.base.dtypes import Array
-from optgraph.compiler.ir import rounding
+from optgraph.compiler.ir import primitives
 from optgraph.compiler.ir.symbolic import Symbol, apply, onnx_type
 from optgraph.format import contract
 
@@ -30,7 +30,6 @@ class Builder:
         self.graph.opset_imports[contract.DOMAIN] = 1
         self._traced: dict[Hashable, _Traced] = {}
         self._name_uses: collections.Counter[str] = collections.Counter()
-        self._rounded_types: set[str] = set()
 
     def input(
         self, name: str, dtype: str, shape: Sequence[int | str], default: Array | None = None
@@ -69,24 +68,14 @@ class Builder:
             for (name, result), value in zip(traced.results.items(), node.outputs, strict=True)
         }
 
-    def round_stochastically(
-        self, x: Symbol, dtype: str, key: Sequence[Symbol], slot: Symbol
-    ) -> Symbol:
-        operands = [symbol.value for symbol in (x.astype("float32"), *key, slot)]
-        node = ir.Node(contract.DOMAIN, rounding.NAMES[dtype], operands, graph=self.graph)
-        self._rounded_types.add(dtype)
-        return Symbol(self.graph, node.outputs[0], dtype, is_tensor=True)
-
     def model(self, metadata: dict[str, str]) -> ir.Model:
+        called = {node.op_type for node in self.graph}
         return ir.Model(
             self.graph,
             ir_version=IR_VERSION,
             producer_name="optgraph",
             functions=[
-                *(
-                    ir.serde.deserialize_function(rounding.definition(x))
-                    for x in sorted(self._rounded_types)
-                ),
+                *map(_primitive, sorted(called.intersection(primitives.NAMES))),
                 *(traced.function for traced in self._traced.values()),
             ],
             metadata_props=metadata,
@@ -111,6 +100,17 @@ class Builder:
             symbol.value.name = contract.NEXT + key
             body.outputs.append(symbol.value)
         return _Traced(ir.Function(contract.DOMAIN, name, graph=body, attributes=[]), results)
+
+
+def restore_primitives(model: ir.Model) -> None:
+    """The passes tidy every body, but these are known by theirs."""
+    for key, function in list(model.functions.items()):
+        if function.name in primitives.PACKINGS:
+            model.functions[key] = _primitive(function.name)
+
+
+def _primitive(name: str) -> ir.Function:
+    return ir.serde.deserialize_function(primitives.definition(name))
 
 
 def _empty_graph(name: str) -> ir.Graph:

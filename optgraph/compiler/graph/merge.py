@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 import onnx
 
 from optgraph.base.errors import OptgraphError, brief, listing, suggestion
-from optgraph.compiler.ir import rounding
+from optgraph.compiler.ir import primitives, rounding
 from optgraph.format import contract
 
-# Since this opset, every operator outside stochastic rounding has had its present meaning.
+# Since this opset, every operator outside the primitives has had its present meaning.
 _OLDEST_OPSET = 15
 _FIRST_IR_WITH_FUNCTIONS = 8
 
@@ -23,7 +23,7 @@ def merge_step(
         raise OptgraphError("prefix must be text, and inputs a dict from name to name")
     opsets = {entry.domain.removesuffix("ai.onnx"): entry.version for entry in host.opset_import}
     opset = opsets.get("", next(entry.version for entry in step.opset_import if not entry.domain))
-    oldest = rounding.OPSET if rounding.defined_in(step) else _OLDEST_OPSET
+    oldest = rounding.OPSET if primitives.defined_in(step) else _OLDEST_OPSET
     if opset < oldest:
         raise OptgraphError(
             f"the model has opset {opset} and the step needs {oldest} or newer; "

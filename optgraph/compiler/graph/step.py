@@ -11,6 +11,7 @@ import onnx_ir as ir
 from optgraph.base import dtypes
 from optgraph.compiler import codecs, optimizers
 from optgraph.compiler.graph.builder import Builder
+from optgraph.compiler.ir import primitives, rounding
 from optgraph.compiler.ir.rounding import number_of
 from optgraph.compiler.ir.symbolic import (
     Symbol,
@@ -227,9 +228,9 @@ class _Step:
         eps = hyper.get("eps", hyper.get("epsilon"))
         for key, moment in before.items():
             holds, next_moment = optimizer.slot(key).holds, result[words[key]]
-            stored_as = [parameter.slots[key]] if holds == "square" else []
+            floor = [codecs.smallest_square(parameter.slots[key])] if holds == "square" else []
             new[key] = call(
-                _FLUSHES[holds], *stored_as, eps=eps, active=active, new=next_moment, old=moment
+                _FLUSHES[holds], *floor, eps=eps, active=active, new=next_moment, old=moment
             )["moment"]
         for slot in rule.slots if codec.is_exact else ("param", *rule.slots):
             self._write(index, slot, new, active)
@@ -270,9 +271,9 @@ class _Step:
         for name, *parts in zip(names, *rows, strict=True):
             self.outputs[name] = stack(parts) if slot in parameter.rows else parts[0]
 
-    def _round(self, index: int, slot: str, x: Symbol, dtype: str) -> Symbol:
-        number = self.index(number_of(slot))
-        return self.builder.round_stochastically(x, dtype, self._key(index), number)
+    def _round(self, index: int, slot: str, x: Symbol, grid: str) -> Symbol:
+        number, key = self.index(number_of(slot)), self._key(index)
+        return primitives.call(rounding.NAMES[grid], x.astype("float32"), *key, number)
 
     def _rounding_key(self, index: int) -> tuple[Symbol, Symbol, Symbol]:
         seed, tensors = self._seed_and_tensors

@@ -1,4 +1,4 @@
-"""Stochastic rounding to 16 bits, as functions of standard ONNX operators.
+"""Stochastic rounding to fewer digits, as functions of standard ONNX operators.
 
     key = mix(mix(mix(seed) + tensor) + step)
     r   = the top 16 bits of scramble(key + STRIDE * element) xor mix(key + slot)
@@ -7,14 +7,11 @@
 Words have 32 bits, and `gap` is the distance between the two neighbours of x. Each stage permutes
 the words, so r is uniform and the mean of y is x. A tensor's slots share the scramble, which is
 all the work for each element, and their own words make their draws independent.
-
-Kernels and `verify` know these functions by their bodies, and have quicker forms of them.
 """
 
-import functools
 import math
 import zlib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from optgraph.base import dtypes
 from optgraph.format.contract import DOMAIN
@@ -22,7 +19,23 @@ from optgraph.format.contract import DOMAIN
 if TYPE_CHECKING:
     import onnx
 
-NAMES = {dtype: f"stochastic_{dtype}" for dtype in ("bfloat16", "float16")}
+
+class Grid(NamedTuple):
+    """The numbers that a value is rounded to, and the dtype that holds them."""
+
+    # After the point.
+    digits: int
+    least_exponent: int
+    dtype: str
+
+
+GRIDS = {
+    "bfloat16": Grid(7, -126, "bfloat16"),
+    "float16": Grid(10, -14, "float16"),
+    "4_bits": Grid(3, -126, "bfloat16"),
+    "16_bits": Grid(15, -126, "float32"),
+}
+NAMES = {grid: f"stochastic_{grid}" for grid in GRIDS}
 # The first with bitwise operators.
 OPSET = 18
 # Odd, and below 2^31 so that a product with a word fits the int64 that runtimes can multiply.
@@ -52,18 +65,16 @@ def _rounds(given: str, result: str, rounds: tuple[tuple[int, int], ...]) -> str
     return "\n".join(map("{} = {}".format, names, calls))
 
 
-@functools.cache
-def definition(dtype: str) -> "onnx.FunctionProto":
-    """Shared, so not to be changed."""
+def definition(grid: str) -> "onnx.FunctionProto":
     import onnx
 
-    limits = dtypes.LIMITS[dtype]
+    digits, least_exponent, dtype = GRIDS[grid]
     whole = {"none": 0, "one": 1, "words": 2**32, "stride": STRIDE}
     whole |= {f"shift_{shift}": 2**shift for shift, _ in (*MIX, *SCRAMBLE)}
     whole |= {f"factor_{factor}": factor for _, factor in MIX if factor > 1}
     # The nudge keeps a power of two from falling short of its exponent.
-    real = {"draws": 2**16, "two": 2, "ln2": math.log(2), "nudge": 1e-9, "digits": limits.nmant}
-    real |= {"smallest": float(limits.smallest_normal), "beyond": 2.0**128}
+    real = {"draws": 2**16, "two": 2, "ln2": math.log(2), "nudge": 1e-9, "digits": digits}
+    real |= {"smallest": 2.0**least_exponent, "beyond": 2.0**128}
     constants = "\n".join(
         f"{name} = Constant<value = {kind} {{{number!r}}}>()"
         for kind, numbers in (("int64", whole), ("double", real))
@@ -71,8 +82,8 @@ def definition(dtype: str) -> "onnx.FunctionProto":
     )
     function: onnx.FunctionProto = onnx.parser.parse_function(f"""
         <domain: "{DOMAIN}", opset_import: ["": {OPSET}],
-         doc_string: "To one of the two neighbours in {dtype}, so that the mean is x">
-        {NAMES[dtype]} (x, seed, tensor, step, slot) => (y) {{
+         doc_string: "To one of the two neighbours in {grid}, so that the mean is x">
+        {NAMES[grid]} (x, seed, tensor, step, slot) => (y) {{
             {constants}
             {_rounds("seed", "run", MIX)}
             run_and_tensor = Add(run, tensor)
@@ -116,30 +127,3 @@ def definition(dtype: str) -> "onnx.FunctionProto":
         }}
     """)
     return function
-
-
-def defined_in(model: "onnx.ModelProto") -> dict[str, str]:
-    """The dtype that each such function of a model rounds to. An edited one is not among them."""
-    return {
-        function.name: dtype
-        for function in model.functions
-        if function.domain == DOMAIN and any(node.op_type == "BitwiseXor" for node in function.node)
-        for dtype in NAMES
-        if canonical(function) == canonical(definition(dtype))
-    }
-
-
-def canonical(function: "onnx.FunctionProto") -> list[object]:
-    """A function's work without its names."""
-    from onnx import helper, numpy_helper
-
-    numbers = {name: number for number, name in enumerate(function.input)}
-    work: list[object] = [len(numbers)]
-    for node in function.node:
-        attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
-        if node.op_type == "Constant" and "value" in attributes:
-            array = numpy_helper.to_array(attributes["value"])
-            attributes["value"] = (array.dtype.name, array.shape, array.tobytes())
-        work.append((node.domain, node.op_type, attributes, list(map(numbers.get, node.input))))
-        numbers |= {name: len(numbers) + place for place, name in enumerate(node.output)}
-    return [*work, list(map(numbers.get, function.output))]

@@ -186,7 +186,7 @@ def _promote(*operands: Operand) -> list[Symbol]:
     is_mixed = kinds & dtypes.FLOATS.keys() or (types == {"bool"} != kinds)
     if is_mixed and not types & dtypes.FLOATS.keys():
         types.add("float64")
-    dtype = max(types, key=["bool", "int64", *dtypes.FLOATS].index)
+    dtype = max(types, key=["bool", *dtypes.PACKED, "int64", *dtypes.FLOATS].index)
     return [
         operand.astype(dtype)
         if isinstance(operand, Symbol)

@@ -136,8 +136,8 @@ class Adam(Optimizer):
         ),
     }
     slots = {
-        "m": Slot("exp_avg", "mean"),
-        "v": Slot("exp_avg_sq", "square"),
+        "m": Slot("exp_avg", "mean", fits_a_byte=True),
+        "v": Slot("exp_avg_sq", "square", fits_a_byte=True),
         "vmax": Slot("max_exp_avg_sq", "square", needs="amsgrad", may_restart=True),
     }
     conventions = {

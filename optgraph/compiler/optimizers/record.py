@@ -58,6 +58,8 @@ class Slot:
     needs: str | None = None
     # Whether it may start from zeros at a late step.
     may_restart: bool = False
+    # Whether 8 bits are sound for it: it is an average, in which unbiased errors fade.
+    fits_a_byte: bool = False
 
 
 LR = Number(1e-3, values.RANGES["lr"], (0.1, 0.01))

@@ -59,7 +59,7 @@ class SGD(Optimizer):
         "maximize": record.MAXIMIZE,
         "nesterov": Switch({False: "the momentum is plain", True: "the momentum is Nesterov's"}),
     }
-    slots = {"m": Slot("momentum_buffer", needs="momentum")}
+    slots = {"m": Slot("momentum_buffer", needs="momentum", fits_a_byte=True)}
     torch_name = "SGD"
     torch_arguments = """lr momentum dampening weight_decay nesterov
         * maximize foreach differentiable fused"""

@@ -29,7 +29,7 @@ def write_parameter(
 
 def write_part(*, active: Symbol, new: Symbol, old: Symbol) -> dict[str, Symbol]:
     """Encoding what was decoded need not give the same parts, so an idle step keeps the old."""
-    wide = dtypes.arithmetic_type(old.dtype)
+    wide = "int32" if old.dtype in dtypes.PACKED else dtypes.arithmetic_type(old.dtype)
     return {"part": where(active, new.astype(wide), old.astype(wide)).astype(old.dtype)}
 
 
@@ -55,15 +55,14 @@ def write_mean(
 
 
 def write_square(
-    stored: str, *, active: Symbol, new: Symbol, old: Symbol, eps: Symbol | None = None
+    smallest: float, *, active: Symbol, new: Symbol, old: Symbol, eps: Symbol | None = None
 ) -> dict[str, Symbol]:
-    """Such as Adam's v, which is never negative. It will be rounded to `stored`."""
+    """Such as Adam's v, which is never negative. Its storage holds nothing under `smallest`."""
     new = new.astype(old.dtype)
     least = _least(old.dtype, eps, _hides_a_root(old.dtype))
     instead: Operand = 0
-    if dtypes.is_narrow(stored) and eps is not None:
+    if smallest and eps is not None:
         # Rounded to 0, v would leave m to be divided by eps alone.
-        smallest = float(dtypes.LIMITS[stored].smallest_subnormal)
         instead = where(eps < _BOUNDS_THE_UPDATE, smallest, 0)
         least = instead + least
     return {"moment": where(active, where(new < least, instead, new), old)}

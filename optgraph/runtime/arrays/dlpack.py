@@ -30,7 +30,7 @@ class _VersionedTensor(ctypes.Structure):
 
 def dtype_code(dtype: str) -> int:
     """A type's DLDataType (code, bits, lanes), read as one word."""
-    code = {"bfloat16": 4, "int64": 0, "bool": 6}.get(dtype, 2)
+    code = {"i": 0, "u": 1, "f": 2, "V": 4, "b": 6}[dtypes.NUMPY[dtype].kind]
     return code | 8 * dtypes.itemsize(dtype) << 8 | 1 << 16
 
 

@@ -67,6 +67,11 @@ def axis_order(array: Array) -> list[int]:
     return sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
 
 
+def in_memory_order(array: Array) -> Array:
+    """A row-major view of a dense array, with the same shape."""
+    return array.transpose(axis_order(array)).reshape(array.shape)
+
+
 def with_rows(order: Sequence[int], rank: int) -> list[int]:
     """An order of axes for an array that has more of them, in front."""
     rows = rank - len(order)

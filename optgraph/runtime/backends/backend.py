@@ -6,8 +6,9 @@ from typing import Protocol, TypeAlias
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
-from optgraph.format.contract import HAS_GRAD, Role
+from optgraph.format.contract import HAS_GRAD, Role, is_tensor, owner_of
 from optgraph.format.spec import Spec
+from optgraph.runtime.arrays.layout import in_memory_order
 from optgraph.runtime.arrays.views import view_like
 
 
@@ -33,6 +34,15 @@ class Batch:
             for index, parameter in enumerate(spec.parameters)
             if parameter.grad_dtype in dtypes.FLOATS and arrays[HAS_GRAD][index]
         }
+
+
+def as_kernels_see(spec: Spec, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """For the other back ends. Blocks are runs of memory, and to a graph that is row-major."""
+    blocked = {p.name for p in spec.parameters if p.has_blocks}
+    return {
+        name: in_memory_order(x) if is_tensor(name) and owner_of(name) in blocked else x
+        for name, x in arrays.items()
+    }
 
 
 @dataclass(frozen=True)

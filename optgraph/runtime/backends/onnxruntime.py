@@ -15,7 +15,7 @@ from optgraph.base.errors import OptgraphError
 from optgraph.format import contract
 from optgraph.format.contract import Role, role_of
 from optgraph.format.spec import Spec
-from optgraph.runtime.backends.backend import Batch
+from optgraph.runtime.backends.backend import Batch, as_kernels_see
 
 _sessions: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -63,7 +63,8 @@ class OnnxruntimeBackend:
     is_one_call = False
 
     def __init__(self, spec: Spec, graph: bytes, arrays: Mapping[str, Array], threads: int) -> None:
-        self._spec, self._graph, self._arrays, self._threads = spec, graph, arrays, threads
+        self._spec, self._graph, self._threads = spec, graph, threads
+        self._arrays = as_kernels_see(spec, arrays)
         self._session = open_session(graph, threads)
         self._outputs = {
             output.name: np.empty_like(arrays[output.name.removeprefix(contract.NEXT)], order="C")

@@ -19,8 +19,7 @@ PIECE_BYTES = 1 << 18
 _MAX_HEADER_BYTES = 100_000_000
 # With those that only an exported model's buffers have.
 CODES = {name: code for code, name in dtypes.SAFETENSORS.items()} | {
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32)},
-    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (16, 32, 64)},
     "bool": "BOOL",
     "complex64": "C64",
 }

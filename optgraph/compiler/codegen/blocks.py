@@ -1,0 +1,94 @@
+"""A sweep's work on one block of tensors that have scales, whatever the schedule.
+
+A code needs its block's scale, and that needs all of the block's values. So a first pass does all
+else, and leaves those values on the stack. Then come the scales, and in a second pass the codes.
+"""
+
+from dataclasses import replace
+
+from tvm import tirx
+
+from optgraph.compiler.codegen.elements import Case, Operands
+from optgraph.compiler.codegen.emitter import Emitter, Expr, Value, i64, literal, machine_type, span
+from optgraph.compiler.codegen.packing import Packer
+from optgraph.compiler.ir.blocks import TOP
+from optgraph.format.spec import BLOCK
+
+
+def scaled_values(case: Case) -> dict[str, str]:
+    """Each scale that a case stores, and the value that it is the scale of."""
+    nodes = case.body.nodes
+    return {
+        value: case.source(nodes[value].inputs[0])
+        for value in case.stores().values()
+        if value in nodes and nodes[value].op == "block_scales"
+    }
+
+
+class Block:
+    def __init__(self, emitter: Emitter, case: Case, operands: Operands, first: Expr) -> None:
+        self._emitter, self._case, self._operands, self._first = emitter, case, operands, first
+        self._scaled, nodes = scaled_values(case), case.body.nodes
+        self._stages = {value: _Stage(emitter, first) for value in self._scaled.values()}
+        self._codes = {
+            target: value
+            for target, value in case.stores().items()
+            if value in nodes and any(case.source(x) in self._scaled for x in nodes[value].inputs)
+        }
+
+    def clear(self, lanes: int) -> None:
+        """Before the first pass, if the tensor ends within the block."""
+        zeros = replace(literal(0, "uint16", lanes), dtype="bfloat16")
+        with self._emitter.loop(i64(BLOCK // lanes)) as number:
+            for stage in self._stages.values():
+                stage.store(self._first + number * lanes, zeros)
+
+    def first_pass(self) -> tuple[Case, Operands]:
+        stores = {
+            target: value
+            for target, value in self._case.stores().items()
+            if target not in self._codes and value not in self._scaled
+        }
+        stores |= {_staged(value): value for value in self._stages}
+        stages = {_staged(value): stage for value, stage in self._stages.items()}
+        operands = replace(self._operands, tensors=self._operands.tensors | stages)
+        return replace(self._case, only=stores), operands
+
+    def second_pass(self, lanes: int) -> tuple[Case, Operands]:
+        """Emits the scales first, with vectors of `lanes`."""
+        operands = self._operands
+        scales = {name: self._scale(self._stages[x], lanes) for name, x in self._scaled.items()}
+        for target, value in self._case.stores().items():
+            if value in scales:
+                operands.tensors[target].store(self._first, scales[value])
+        tensors, scalars = operands.tensors | self._stages, operands.scalars | scales
+        return replace(self._case, only=self._codes), replace(
+            operands, tensors=tensors, scalars=scalars
+        )
+
+    def _scale(self, stage: "_Stage", lanes: int) -> Value:
+        emitter, packer = self._emitter, Packer(self._emitter, lanes)
+        levels = [packer.levels(stage.load(self._first + n, lanes)) for n in range(0, BLOCK, lanes)]
+        top = emitter.largest(levels)
+        second = emitter.largest([packer.below(x, top) for x in levels])
+        return Value(emitter.opaque(top * TOP + second), "int32")
+
+
+def _staged(value: str) -> str:
+    return f"{value} staged"
+
+
+class _Stage:
+    """A block's bfloat16 values on the stack, indexed like the tensors."""
+
+    def __init__(self, emitter: Emitter, first: Expr) -> None:
+        self._emitter, self._first = emitter, first
+        self._buffer = emitter.register(machine_type("bfloat16"), "stage", BLOCK)
+
+    def load(self, index: Expr, lanes: int = 1) -> Value:
+        expr = tirx.BufferLoad(self._buffer, [span(index - self._first, lanes)])
+        return self._emitter.bind(Value(expr, "bfloat16", lanes))
+
+    def store(self, index: Expr, value: Value) -> None:
+        place = span(index - self._first, value.lanes)
+        self._emitter.add(tirx.BufferStore(self._buffer, value.expr, [place]))

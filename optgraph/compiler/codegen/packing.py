@@ -1,0 +1,107 @@
+"""The functions of `compiler/ir/halves.py` and `blocks.py`, as operations on bits."""
+
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from optgraph.compiler.codegen.emitter import Emitter, Expr, Value, literal, machine_type, spread
+from optgraph.compiler.ir import blocks, halves
+from optgraph.compiler.ir.bits import infinite_level
+from optgraph.compiler.ir.primitives import PACKINGS
+
+_MAGNITUDE, _SIGN, _NAN = 0x7FFF, -0x8000, 0x7FC00000
+# The bits of a bfloat16 below a level.
+_SPARE = 7 - blocks.DIGITS
+
+
+def emit_packing(emitter: Emitter, name: str, operands: Sequence[Value], lanes: int) -> Value:
+    """Any but `block_scales`, which is no function of one element."""
+    work, switches, _, dtype = PACKINGS[name]
+    first, *others = operands
+    form = getattr(Packer(emitter, lanes), work.__name__)
+    return Value(emitter.opaque(form(*switches, spread(first, lanes), *others)), dtype, lanes)
+
+
+class Packer:
+    """No operation here may wrap, since TVM tells LLVM that none does."""
+
+    def __init__(self, emitter: Emitter, lanes: int) -> None:
+        self._emitter, self._lanes = emitter, lanes
+        # A vector holds twice as many of them, but C computes in no type under int.
+        self._short = "int16" if lanes > 1 else "int32"
+
+    def upper_half(self, x: Value) -> Expr:
+        raised = tirx.Add(self._bits(x), self._number(0x8000, "uint32"))
+        return self._emitter.high_halves(raised, self._lanes)
+
+    def lower_half(self, dtype: str, x: Value) -> Expr:
+        shift = self._number(halves.UNITS[dtype].bit_length() - 1, "uint32")
+        return self._as(dtype, tirx.RShift(self._bits(x), shift))
+
+    def join_halves(self, upper: Value, rest: Value) -> Expr:
+        size = self._emitter.opaque(self._magnitude(upper))
+        is_finite = tirx.LT(size, self._number(infinite_level(7)))
+        takes_rest = tirx.And(tirx.GT(size, self._number(0)), is_finite)
+        given = self._as(self._short, spread(rest, self._lanes).expr)
+        units = tirx.Mul(given, self._number(halves.UNITS[rest.dtype]))
+        added = self._as("int32", tirx.Select(takes_rest, units, self._number(0)))
+        wide = tirx.LShift(self._as("uint32", upper.expr), self._number(16, "uint32"))
+        bits = tirx.Add(self._as("int32", self._emitter.opaque(wide)), added)
+        return tirx.reinterpret(machine_type("float32", self._lanes), self._emitter.opaque(bits))
+
+    def block_codes(self, dtype: str, x: Value, scale: Value) -> Expr:
+        above = tirx.Sub(self.levels(x), self._base(scale, dtype))
+        largest = self._number(blocks.LARGEST[dtype])
+        code = self._emitter.opaque(tirx.Min(tirx.Max(above, self._number(0)), largest))
+        if dtype == "int8":
+            code = self._negated(code, self._as(self._short, self._as("int16", x.expr)))
+        return self._as(dtype, code)
+
+    def block_values(self, codes: Value, scale: Value) -> Expr:
+        given, is_signed = self._as(self._short, codes.expr), codes.dtype == "int8"
+        code = self._emitter.opaque(self._negated(given, given) if is_signed else given)
+        top = self._each(tirx.RShift(scale.expr, tirx.const(16, "int32")))
+        is_top = tirx.GE(code, self._number(blocks.LARGEST[codes.dtype]))
+        level = tirx.Select(is_top, top, tirx.Add(code, self._base(scale, codes.dtype)))
+        if is_signed:
+            level = tirx.Select(tirx.EQ(code, self._number(0)), code, level)
+        bits = tirx.LShift(level, self._number(_SPARE))
+        if is_signed:
+            bits = tirx.BitwiseOr(bits, tirx.BitwiseAnd(given, self._number(_SIGN)))
+        return self._as("uint16", bits)
+
+    def levels(self, x: Value) -> Expr:
+        return self._emitter.opaque(tirx.RShift(self._magnitude(x), self._number(_SPARE)))
+
+    def below(self, levels: Expr, top: Expr) -> Expr:
+        """The finite levels under `top`, and 0 for the others."""
+        limit = self._each(tirx.Min(top, tirx.const(infinite_level(blocks.DIGITS), "int32")))
+        return tirx.Select(tirx.LT(levels, limit), levels, self._number(0))
+
+    def _base(self, scale: Value, dtype: str) -> Expr:
+        second = tirx.BitwiseAnd(scale.expr, tirx.const(blocks.TOP - 1, "int32"))
+        base = tirx.Sub(second, tirx.const(blocks.LARGEST[dtype] - 1, "int32"))
+        return self._each(tirx.Max(base, tirx.const(0, "int32")))
+
+    def _negated(self, x: Expr, sign: Expr) -> Expr:
+        zero = self._number(0)
+        return tirx.Select(tirx.LT(sign, zero), tirx.Sub(zero, x), x)
+
+    def _bits(self, x: Value) -> Expr:
+        """A NaN is kept apart: the carry could turn it into a number."""
+        value = self._emitter.opaque(x.expr)
+        bits = tirx.reinterpret(machine_type("uint32", self._lanes), value)
+        return tirx.Select(tirx.isnan(value), self._number(_NAN, "uint32"), bits)
+
+    def _magnitude(self, x: Value) -> Expr:
+        return tirx.BitwiseAnd(self._as(self._short, x.expr), self._number(_MAGNITUDE))
+
+    def _each(self, number: Expr) -> Expr:
+        short = self._emitter.opaque(tirx.Cast(self._short, number))
+        return spread(Value(short, self._short), self._lanes).expr
+
+    def _as(self, dtype: str, x: Expr) -> Expr:
+        return tirx.Cast(machine_type(dtype, self._lanes), x)
+
+    def _number(self, number: int, dtype: str | None = None) -> Expr:
+        return literal(number, dtype or self._short, self._lanes).expr

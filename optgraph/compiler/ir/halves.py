@@ -1,0 +1,32 @@
+"""A float32 as its nearest bfloat16 and a signed rest, in units of its last 16 or 8 bits.
+
+level(x) = 65536 level(upper) + unit rest
+"""
+
+from optgraph.compiler.ir.bits import infinite_level, level_of, value_of, with_sign_of
+from optgraph.compiler.ir.symbolic import Symbol, floor, where
+
+UNITS = {"int16": 1, "int8": 256}
+_GAP = 1 << 16
+
+
+def _upper_level(level: Symbol) -> Symbol:
+    """A tie goes away from zero, since the rest cannot reach half a gap upwards."""
+    return floor((level + _GAP // 2) / _GAP)
+
+
+def upper_half(x: Symbol) -> Symbol:
+    return with_sign_of(x, value_of(_upper_level(level_of(x, 23)), 7)).astype("bfloat16")
+
+
+def lower_half(dtype: str, x: Symbol) -> Symbol:
+    level = level_of(x, 23)
+    return floor((level - _GAP * _upper_level(level)) / UNITS[dtype]).astype(dtype)
+
+
+def join_halves(upper: Symbol, rest: Symbol) -> Symbol:
+    """A weight that is 0, as pruning leaves it, or is not finite, takes no rest."""
+    level = level_of(upper, 7)
+    takes_rest = (level > 0) & (level < infinite_level(7))
+    added = where(takes_rest, rest.astype("float64") * UNITS[rest.dtype], 0)
+    return with_sign_of(upper, value_of(_GAP * level + added, 23))
