@@ -95,7 +95,7 @@ def main():
     data = {**data, "labels": torch.tensor(labels)}
 
     print(f"{len(texts)} lines\n")
-    print("| Run | Last 50 batches | HostTensors out | HostTensors out, EMA |\n|---|---|---|---|")
+    print("| Run | Last 50 batches | Held out | Held out, EMA |\n|---|---|---|---|")
     for name, (dtype, precision) in RUNS.items():
         runs = [
             train(dtype, precision, seed, arguments.steps, data) for seed in range(arguments.seeds)

@@ -22,7 +22,9 @@ def summarize(program: Program) -> dict[str, Any]:
         written = [kernel.arguments[place] for place in kernel.writes if place is not None] * (
             kernel.kind == "sweep"
         )
-        width = sum(dtypes.itemsize(x.dtype) * (x.length or 1) / x.block for x in (*operands, *written))
+        width = sum(
+            dtypes.itemsize(x.dtype) * (x.length or 1) / x.block for x in (*operands, *written)
+        )
         slots = [slot_of(name) for name in call.tensors]
         entry = kernels.setdefault(
             kernel.name,

@@ -12,7 +12,6 @@ from optgraph.format import contract
 from optgraph.format.contract import Count, tensor_name
 from optgraph.format.spec import Group, Parameter, Spec
 from optgraph.runtime.records.info import Info
-from optgraph.runtime.records.record import write_record
 
 # What only optgraph keeps. A load leaves these as they are, unless the file had them.
 _NOT_IN_FOREIGN_FILES = (
@@ -143,7 +142,7 @@ def widened(state: AdamState) -> AdamState:
     return replace(state, tensors=tensors, buffer_averages=wide(state.buffer_averages))
 
 
-def write_as_record(state: AdamState, path: Path) -> None:
+def as_record(state: AdamState) -> tuple[dict[str, Array], Info]:
     buffers = tuple(name for name in state.buffer_averages if name not in state.tensors)
     tensors = state.tensors | dict.fromkeys(buffers, Moments())
     arrays = {
@@ -169,4 +168,4 @@ def write_as_record(state: AdamState, path: Path) -> None:
         ema=state.ema_schedule if whole["ema"] else None,
         hyper={} if state.ema_decay is None else {"ema_decay": state.ema_decay},
     )
-    write_record(path, arrays, info)
+    return arrays, info

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from optgraph.base.errors import OptgraphError, listing
+from optgraph.compiler import codecs
 from optgraph.convert import burn, onnxruntime, torch_export, torch_state
-from optgraph.convert.adam_state import AdamState, fit_to_manifest, widened, write_as_record
+from optgraph.convert.adam_state import AdamState, as_record, fit_to_manifest, widened
 from optgraph.embed.checkpoint import IDENTIFIER, read_checkpoint, write_checkpoint
 from optgraph.embed.state import embedded_info
 from optgraph.format import contract
@@ -16,9 +17,10 @@ from optgraph.format.contract import GIVEN, role_of
 from optgraph.format.spec import Spec
 from optgraph.manifest import patterns
 from optgraph.runtime.records import matching
-from optgraph.runtime.records.precision import ConvertedRecord
+from optgraph.runtime.records.memory_record import MemoryRecord
+from optgraph.runtime.records.precision import converted, unpacked
 from optgraph.runtime.records.record import (
-    Record,
+    StoredRecord,
     open_record,
     read_arrays,
     require_kind,
@@ -57,13 +59,18 @@ def to_record(
     except OSError as error:
         raise OptgraphError(f"{error.filename}: cannot read: {error.strerror}") from None
     state = _transposed(state, transpose)
-    write_as_record(fit_to_manifest(state, spec, source) if spec else widened(state), output)
+    state = fit_to_manifest(state, codecs.unpacked(spec), source) if spec else widened(state)
+    arrays, info = as_record(state)
+    if spec and spec.is_packed:
+        record = converted(MemoryRecord(arrays, info), spec)
+        arrays, info = read_arrays(record, record.tensors), record.info
+    write_record(output, arrays, info)
 
 
 def _to_precision(source: Path, output: Path, spec: Spec) -> None:
     with open_record(source) as stored:
         require_kind(stored, "state")
-        record = ConvertedRecord(stored, spec)
+        record = converted(stored, spec)
         wanted = {tensor.name: tensor for tensor in contract.state_tensors(spec)}
         problems = list(matching.mismatches(record, wanted))
         held = (name for name in record.tensors if contract.is_tensor(name))
@@ -77,16 +84,16 @@ def _to_precision(source: Path, output: Path, spec: Spec) -> None:
 
 def to_torch(source: Path, output: Path, spec: Spec | None) -> None:
     with _record(source) as record:
-        _torch_files().save(torch_export.to_state_dict(record, spec), output)
+        _torch_files().save(torch_export.to_state_dict(unpacked(record), spec), output)
 
 
 def to_onnxruntime(source: Path, output: Path, template: Path | None) -> None:
     with _record(source) as record:
         old = read_checkpoint(template) if template else None
-        write_checkpoint(output, onnxruntime.to_checkpoint(record, old))
+        write_checkpoint(output, onnxruntime.to_checkpoint(unpacked(record), old))
 
 
-def _record(source: Path) -> AbstractContextManager[Record]:
+def _record(source: Path) -> AbstractContextManager[StoredRecord]:
     if source.exists() and not looks_like_record(source):
         raise OptgraphError(f"{source}: not an optgraph record; convert it --to optgraph first")
     return open_record(source)

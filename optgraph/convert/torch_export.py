@@ -37,7 +37,7 @@ def to_state_dict(record: Record, spec: Spec | None) -> dict[str, Any]:
         name: x.astype(np.float32) if dtypes.is_narrow(x.dtype.name) else x
         for name, x in read_arrays(record, wanted).items()
     }
-    if left := sorted(set(slots.values()) & {"param", "running"}):
+    if left := sorted({x for x in slots.values() if x.partition(".")[0] in ("param", "running")}):
         warn(f"torch's optimizer file has no place for: {', '.join(left)}")
 
     changes = {(change.group, change.key): change.value for change in info.changes}

@@ -18,7 +18,7 @@ from optgraph.convert.adam_state import AdamState, Moments
 from optgraph.convert.unpickling import Unread
 from optgraph.format import values
 from optgraph.format.contract import AVERAGED, SHARED, Count, is_tensor, split_name, tensor_name
-from optgraph.format.spec import Group, Spec
+from optgraph.format.spec import SCALES, Group, Spec
 
 ADAM_KEYS = {name: slot.torch_name for name, slot in Adam.slots.items()}
 # What optgraph's own optimizers add to a parameter's state, and to the first group.
@@ -149,6 +149,13 @@ def _array(holder: Mapping[str, Any], key: str) -> Array:
 def _moments(state: Mapping[str, Any] | None, group: int) -> Moments:
     if not state:
         return Moments(group=group)
+    if packed := [
+        key for key in state if str(key).endswith(SCALES) or str(key).startswith("param.")
+    ]:
+        raise _UnusableError(
+            f"has packed state, such as {packed[0]!r}; load it into one of optgraph's optimizers "
+            "that has no `precision`, and save that one's state_dict"
+        )
     keys = {slot: key for slot, key in ADAM_KEYS.items() if slot != "vmax" or key in state}
     slots = {slot: _array(state, key) for slot, key in keys.items()}
     copies = {slot: _array(state, slot) for slot in COPIES if state.get(slot) is not None}

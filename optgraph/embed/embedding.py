@@ -32,7 +32,7 @@ def embed(
     if artifacts is None:
         if kernel != "native":
             raise OptgraphError(f"--kernel {kernel} needs --artifacts")
-        files = _native_files(read_manifest(manifest))[1]
+        files = _native_files(_embeddable(read_manifest(manifest)))[1]
     elif output.exists() and artifacts.exists() and output.samefile(artifacts):
         raise OptgraphError(f"{output}: is the folder of the artifacts; choose another")
     else:
@@ -41,13 +41,24 @@ def embed(
     return list(files)
 
 
+def _embeddable(spec: Spec) -> Spec:
+    if spec.is_packed:
+        raise OptgraphError(
+            "an embedded step cannot keep `moments: 8bit`, `master: split16` or `split8` in a "
+            "checkpoint; optgraph.ort.Optimizer takes them"
+        )
+    return spec
+
+
 def _embedded_files(manifest: Path, artifacts: Path, kernel: str) -> dict[str, _File]:
     checkpoint = read_checkpoint(artifacts / CHECKPOINT)
     if embedded_info(checkpoint):
         raise OptgraphError(
             f"{artifacts}: already has a step; give the artifacts that it came from"
         )
-    spec = read_manifest(manifest, host_tensors(checkpoint.trainable, checkpoint.frozen))
+    spec = _embeddable(
+        read_manifest(manifest, host_tensors(checkpoint.trainable, checkpoint.frozen))
+    )
     if not spec.optimizer:
         raise OptgraphError(f"{manifest}: has no `optimizer`")
     if unfed := [r.name for r in spec.running if r.name not in checkpoint.frozen]:

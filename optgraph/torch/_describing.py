@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from optgraph.base import dtypes
+from optgraph.base.errors import OptgraphError, brief
 from optgraph.compiler import codecs
 from optgraph.format.contract import tensor_name
 from optgraph.format.spec import Parameter, Spec, Tensor
@@ -37,6 +38,15 @@ class Description:
         """The group `default` if it has parameters, and else the first that has."""
         used = {p.group for p in self.trained}
         return self.spec.default_group if self.spec.default_group in used else min(used)
+
+
+def merged_precision(*levels: Any) -> dict[str, Any]:
+    """Each overrides those before it."""
+    if wrong := [x for x in levels if x is not None and not isinstance(x, Mapping)]:
+        raise OptgraphError(
+            f'precision: expected a dict such as {{"moments": "8bit"}}, got {brief(wrong[0])}'
+        )
+    return {key: value for level in levels for key, value in (level or {}).items()}
 
 
 def describe(

@@ -4,11 +4,13 @@ import functools
 import inspect
 import math
 import sys
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError
+from optgraph.compiler import codecs
 from optgraph.compiler.optimizers import OPTIMIZERS
 from optgraph.compiler.optimizers.record import Optimizer, SettingError
 from optgraph.format import values
@@ -16,9 +18,10 @@ from optgraph.format.spec import Parameter, Spec
 from optgraph.manifest.resolve import read_manifest
 from optgraph.torch import _numbers
 from optgraph.torch._base import Base
-from optgraph.torch._describing import Description, describe
+from optgraph.torch._describing import Description, describe, merged_precision
 from optgraph.torch._tensors import has_values, needs_state
 
+_Items = tuple[tuple[str, Any], ...]
 _NOT_FOR_GROUPS = ("max_grad_norm", "ema_decay", "skip_nonfinite")
 # No finite norm exceeds this, so with it the norm is only reported.
 NO_LIMIT = sys.float_info.max
@@ -29,21 +32,28 @@ Args:
     max_grad_norm: Clip to this global norm, without writing to the gradients.
     ema_decay: Keep an average of the weights, as `.ema`.
     skip_nonfinite: Skip a step whose gradients are not finite. By default only with a clip.
+    precision: As in a manifest, such as `{{"moments": "8bit"}}`. A group may have its own.
 """
 
 
-def _resolved(manifest: dict[str, Any], dtype: str = "float32") -> Spec:
+def _resolved(manifest: dict[str, Any], dtype: str = "float32", size: int = 1) -> Spec:
     """For any one tensor, with errors in the words of the optimizer's arguments."""
     try:
-        return read_manifest(manifest | {"parameters": {"any": {"shape": [], "dtype": dtype}}})
+        return read_manifest(manifest | {"parameters": {"any": {"shape": [size], "dtype": dtype}}})
     except OptgraphError as error:
         message = str(error).replace("manifest: ", "").replace("clip.norm", "max_grad_norm")
         raise OptgraphError(message.replace("ema.decay", "ema_decay")) from None
 
 
 @functools.cache
-def _one_of_a_kind(rule: tuple[tuple[str, Any], ...], has_ema: bool, dtype: str) -> Spec:
-    return _resolved({"optimizer": dict(rule)} | ({"ema": {}} if has_ema else {}), dtype)
+def _one_of_a_kind(rule: _Items, precision: _Items, has_ema: bool, dtype: str, size: int) -> Spec:
+    manifest = {"optimizer": dict(rule), "precision": dict(precision)}
+    return _resolved(manifest | ({"ema": {}} if has_ema else {}), dtype, size)
+
+
+def _size_class(size: int) -> int:
+    """The least size that is stored as this one is."""
+    return max(x.least_size for x in codecs.CODECS.values() if x.least_size <= size)
 
 
 class _DropIn(Base):
@@ -93,32 +103,56 @@ class _DropIn(Base):
         super()._check_group(group)
         _refuse_misplaced(group)
         _numbers.make_plain(group, self._RECORD)
+        self._kind(group)("float32", 1)
         for parameter in group["params"]:
             _is_float("a parameter", parameter)
+
+    def _kind(self, group: dict[str, Any]) -> Callable[[str, int], Spec]:
+        """From a dtype and a size to how such a parameter of the group is stepped and stored."""
+        rule = tuple(({"kind": self._RECORD.formula} | self._RECORD.from_torch(group)).items())
+        overall = merged_precision(self.defaults.get("precision"))
+        precision = merged_precision(overall, group.get("precision"))
+        if precision.get("seed") != overall.get("seed"):
+            raise OptgraphError("precision.seed is for all groups; give it to the optimizer itself")
+        items = tuple(
+            (key, x if isinstance(x, Hashable) else repr(x)) for key, x in precision.items()
+        )
+
+        def kind(dtype: str, size: int) -> Spec:
+            try:
+                has_ema = bool(self._overall_spec.ema)
+                return _one_of_a_kind(rule, items, has_ema, dtype, _size_class(size))
+            except OptgraphError as error:
+                message = str(error).replace(" in the group 'default'", "")
+                raise OptgraphError(message.replace("'any'", "a parameter")) from None
+
+        return kind
 
     def _describe(self) -> Description | None:
         tensors: dict[str, Any] = {}
         parameters: list[Parameter] = []
         groups, seen = [], set()
-        names, has_ema = iter(self._parameter_names()), bool(self._overall_spec.ema)
+        names, hyper = iter(self._parameter_names()), dict(self._overall_spec.hyper)
         for place, group in enumerate(self.param_groups):
             _refuse_misplaced(group)
-            rule = tuple(({"kind": self._RECORD.formula} | self._RECORD.from_torch(group)).items())
-            kind = functools.partial(_one_of_a_kind, rule, has_ema)
-            groups.append(replace(kind("float32").groups[0], name=f"group{place}"))
+            kind = self._kind(group)
+            groups.append(replace(kind("float32", 1).groups[0], name=f"group{place}"))
             for parameter, name in zip(group["params"], names, strict=False):
                 is_new = id(parameter) not in seen and has_values(parameter)
                 if is_new and _is_float(f"the parameter {name!r}", parameter):
                     seen.add(id(parameter))
                     # Two models' parameters may have one name.
                     name = f"{name} ({len(tensors)})" if name in tensors else name
-                    tensors[name], like = parameter, kind(dtypes.name_of(parameter)).parameters[0]
-                    shape = tuple(parameter.shape)
+                    tensors[name], shape = parameter, tuple(parameter.shape)
+                    alone = kind(dtypes.name_of(parameter), math.prod(shape))
+                    like = alone.parameters[0]
+                    hyper |= {key: x for key, x in alone.hyper.items() if key == "seed"}
                     parameters.append(replace(like, name=name, shape=shape, group=place))
         spec = replace(
             self._overall_spec,
             parameters=tuple(parameters),
             groups=(*groups, *self._overall_spec.groups),
+            hyper=hyper,
         )
         places = [*range(len(groups)), None]
         return describe(spec, tensors, self._averaged_buffers(), self._is_dormant, places)
@@ -150,6 +184,9 @@ def drop_in(record: Optimizer) -> type[_DropIn]:
         (_, _), (_, params), *rest = given.arguments.items()
         defaults = own | dict(rest)
         overall = [defaults.pop(key) for key in _NOT_FOR_GROUPS]
+        # Only if it is given, so that groups have just the keys that torch's have.
+        if (precision := defaults.pop("precision")) is not None:
+            defaults["precision"] = merged_precision(precision)
         _DropIn.__init__(self, params, defaults, *overall)
 
     __init__.__signature__ = signature  # type: ignore[attr-defined]
@@ -162,13 +199,13 @@ def drop_in(record: Optimizer) -> type[_DropIn]:
 
 def _signature(record: Optimizer) -> inspect.Signature:
     defaults = _TORCH_DEFAULTS | record.defaults() | record.torch_defaults
-    defaults |= dict.fromkeys(_NOT_FOR_GROUPS)
+    defaults |= dict.fromkeys(ours := (*_NOT_FOR_GROUPS, "precision"))
     first, _, rest = (record.torch_arguments or " ".join(record.settings)).partition("*")
     new = inspect.Parameter
     return inspect.Signature(
         [new(key, new.POSITIONAL_OR_KEYWORD) for key in ("self", "params")]
         + [new(key, new.POSITIONAL_OR_KEYWORD, default=defaults[key]) for key in first.split()]
-        + [new(x, new.KEYWORD_ONLY, default=defaults[x]) for x in (*rest.split(), *_NOT_FOR_GROUPS)]
+        + [new(x, new.KEYWORD_ONLY, default=defaults[x]) for x in (*rest.split(), *ours)]
     )
 
 

@@ -1,5 +1,6 @@
 """`optgraph.torch.Optimizer`."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +17,7 @@ from optgraph.manifest.torch_names import match_names
 from optgraph.runtime.report import StepReport
 from optgraph.torch import _numbers
 from optgraph.torch._base import Base
-from optgraph.torch._describing import Description, describe
+from optgraph.torch._describing import Description, describe, merged_precision
 from optgraph.torch._export import require_module
 from optgraph.torch._tensors import refuse_lazy
 
@@ -27,15 +28,24 @@ class Optimizer(Base):
     """All that a manifest can say, for a model. The manifest may leave the tensors to the model.
 
     It has a parameter group for each of the manifest's, and a scheduler's rate is multiplied by
-    the manifest's schedule.
+    the manifest's schedule. The keys of `precision` override the manifest's.
     """
 
-    _OWN = ("name", "param_names")
+    _OWN = ("name", "param_names", "precision")
 
-    def __init__(self, model: torch.nn.Module, manifest: ManifestSource) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        manifest: ManifestSource,
+        *,
+        precision: Mapping[str, Any] | None = None,
+    ) -> None:
         require_module(model)
         # Read once, since a cast resolves it again.
         document = read_document(manifest)
+        if precision is not None and isinstance(content := document.content, dict):
+            merged = merged_precision(content.get("precision"), precision)
+            document = replace(document, content=content | {"precision": merged})
         spec, tensors = _resolve(model, document, {}), _tensors(model)
         if not spec.optimizer:
             raise OptgraphError("the manifest has no `optimizer`")
@@ -126,6 +136,8 @@ class Optimizer(Base):
         live = {
             (x.get("name"), name) for x in self.param_groups for name in x.get("param_names", ())
         }
+        if any(group.get("precision") for group in self.param_groups):
+            raise OptgraphError("the manifest decides the groups; give a group's precision there")
         if live != wanted or len(self._parameters()) != len(wanted):
             raise OptgraphError(
                 "the manifest decides the groups, but their members have changed; freeze "

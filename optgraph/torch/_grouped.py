@@ -190,7 +190,14 @@ class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
         """What a binding depends on besides the tensors."""
         keys = (*_UNSUPPORTED, *self._SWITCHES)
         groups = [[len(x["params"]), *map(bool, map(x.get, keys))] for x in self.param_groups]
-        return [groups, *(x is None for x in members[sum(group[0] for group in groups) :])]
+        precisions = [
+            x and repr(x) for x in (group.get("precision") for group in self.param_groups)
+        ]
+        return [
+            groups,
+            precisions,
+            *(x is None for x in members[sum(group[0] for group in groups) :]),
+        ]
 
 
 def internals_of(optimizer: Grouped) -> Internals:

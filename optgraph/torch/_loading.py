@@ -12,7 +12,8 @@ from optgraph.format import values
 from optgraph.format.contract import SHARED, Count
 from optgraph.manifest.torch_names import match_names
 from optgraph.torch._describing import Description
-from optgraph.torch._state import Slot, States, key_of
+from optgraph.torch._precision import key_of
+from optgraph.torch._state import Slot, States
 from optgraph.torch._tensors import is_sharded
 
 Groups = Sequence[dict[str, Any]]
@@ -130,10 +131,10 @@ def shared_state(groups: Groups, live: Mapping[str, Any], states: States) -> dic
     return shared
 
 
-def warn_of_rounding(slots: Sequence[Slot], states: States) -> None:
+def warn_of_rounding(slots: Sequence[Slot], states: States, packed: list[str]) -> None:
     """As in torch, a load casts. Unlike there, it says so when digits are lost."""
     narrow = (slot for slot in slots if dtypes.is_narrow(slot.wanted.dtype))
-    rounded = [slot.key for slot in narrow if getattr(slot.tensor, "itemsize", 0) > 2]
+    rounded = packed + [slot.key for slot in narrow if getattr(slot.tensor, "itemsize", 0) > 2]
     kept = {(id(slot.home), slot.key) for slot in slots}
     rounded += [
         key
@@ -143,8 +144,8 @@ def warn_of_rounding(slots: Sequence[Slot], states: States) -> None:
     ]
     if rounded:
         warn(
-            f"{listing(list(dict.fromkeys(rounded)))} had more digits than the manifest's "
-            "`precision` keeps, and were rounded to 16 bits"
+            f"{listing(list(dict.fromkeys(rounded)))} had more digits than this optimizer's "
+            f"`precision` keeps, and were rounded{'' if packed else ' to 16 bits'}"
         )
 
 

@@ -9,7 +9,7 @@ import torch
 
 from optgraph.base.signals import uninterrupted
 from optgraph.format.contract import AVERAGED, SHARED, Role, role_of
-from optgraph.torch import _hosts, _loading, _state
+from optgraph.torch import _hosts, _loading, _precision, _state
 from optgraph.torch._describing import Description
 from optgraph.torch._grouped import Grouped
 from optgraph.torch._membership import Membership
@@ -18,7 +18,7 @@ from optgraph.torch._tensors import refuse_lazy, require_memory
 
 class Saving(Grouped):
     # The keys of a group that a load leaves as they are.
-    _OWN: tuple[str, ...] = ("param_names",)
+    _OWN: tuple[str, ...] = ("param_names", "precision")
 
     def state_dict(self) -> dict[str, Any]:
         """In torch's own form, which `torch.optim` loads too."""
@@ -61,12 +61,16 @@ class Saving(Grouped):
         counters = {key: x.clone() for key, x in self._shared.items() if _is_counter(key, x)}
         for group, switches in zip(groups, self._fixed_switches(), strict=False):
             group |= switches
+        # torch.distributed.checkpoint loads into these dicts.
+        for group in (x for x in groups if x.get("precision")):
+            group["precision"] = dict(group["precision"])
         for group in groups[:1]:
             group[SHARED] = self._shared | counters | {AVERAGED: averaged}
         for key, state in content["state"].items():
             if isinstance(state, dict) and "step" in state:
                 step = torch.tensor(float(state["step"]), dtype=torch.float32, device="cpu")
                 content["state"][key] = state | {"step": step}
+                _precision.portable(content["state"][key])
 
     def _load(self, state_dict: dict[str, Any], before: dict[str, Any]) -> None:
         """Empties `before` once the state is known to fit."""
@@ -121,10 +125,12 @@ class Saving(Grouped):
         if description is None or not any(stored.values()):
             self._is_new = not any(stored.values())
             return None, []
+        with torch.inference_mode(False):
+            packed = _precision.convert(description, self._states)
         slots = _state.check(description, self._states, shared)[0]
         for slot in slots:
             require_memory(slot.tensor, slot.label)
-        _loading.warn_of_rounding(slots, self._states)
+        _loading.warn_of_rounding(slots, self._states, packed)
         return description, slots
 
 

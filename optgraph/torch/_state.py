@@ -5,7 +5,7 @@ under the graph's names.
 """
 
 from collections.abc import Collection, Iterable, Mapping, MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import torch
@@ -15,10 +15,10 @@ from optgraph.base.errors import OptgraphError, brief, listing, warn
 from optgraph.compiler import codecs, optimizers
 from optgraph.format import contract
 from optgraph.format.contract import Count, Role, owner_of, role_of, slot_of
-from optgraph.format.spec import Parameter, Spec, Tensor
+from optgraph.format.spec import Parameter, Tensor, scales_shape
 from optgraph.manifest.torch_names import match_names
 from optgraph.runtime.arrays.layout import overlaps
-from optgraph.torch import _tensors
+from optgraph.torch import _precision, _tensors
 from optgraph.torch._describing import Description
 from optgraph.torch._tensors import is_sharded, is_shared, local
 
@@ -32,11 +32,6 @@ class MissingAttributeError(OptgraphError, AttributeError):
 def follows_weights(slot: str) -> bool:
     """And so can start again from them."""
     return slot == "ema" or codecs.is_weight_part(slot)
-
-
-def key_of(spec: Spec, slot: str) -> str:
-    """A slot's name in `optimizer.state`, which is torch's own where torch has one."""
-    return optimizers.find(spec.optimizer).slot(slot).torch_name
 
 
 @dataclass(frozen=True)
@@ -77,14 +72,22 @@ def slots_of(description: Description, states: States, shared: dict[str, Any]) -
     """Kind by kind, the order in which a sweep walks through memory."""
     spec, tensors, slots = description.spec, description.tensors, []
     homes = {p.name: states.setdefault(tensors[p.name], {}) for p in description.trained}
+    keys = {
+        contract.tensor_name(slot, p.name): key
+        for p in description.trained
+        for slot, key in _precision.keys_of(spec, p, tensors[p.name]).items()
+    }
     for wanted in contract.state_tensors(spec):
-        kind, owner = contract.split_name(wanted.name)
+        owner = owner_of(wanted.name)
         if role_of(wanted.name) in contract.WEIGHTS and owner in tensors:
             continue
         like = tensors.get(owner)
         if like is None:
             like = torch.empty(wanted.shape, device=description.device)
-        home, key = (homes[owner], key_of(spec, kind)) if owner in homes else (shared, wanted.name)
+        elif contract.is_scales(wanted.name):  # each rank has blocks of its own
+            wanted = replace(wanted, shape=scales_shape(local(like).shape))
+            like = torch.empty((), device=local(like).device).expand(wanted.shape)
+        home, key = (homes[owner], keys[wanted.name]) if owner in homes else (shared, wanted.name)
         slots.append(Slot(wanted, home, key, like))
     return sorted(slots, key=lambda slot: slot_of(slot.wanted.name))
 
@@ -94,7 +97,9 @@ def check(
 ) -> tuple[list[Slot], list[Slot]]:
     """Refuse a state that cannot go on. Returns the slots that stay, and those to be made."""
     spec, tensors = description.spec, description.tensors
-    steps = {p.name: _steps(spec, p, states.get(tensors[p.name], {})) for p in description.trained}
+    steps = {
+        p.name: _steps(description, p, states.get(tensors[p.name], {})) for p in description.trained
+    }
     for name, like in contract.counters(spec).items():
         if name in shared and torch.as_tensor(shared[name]).shape != like.shape:
             raise OptgraphError(f"the state's {name} is not for this manifest's running states")
@@ -122,6 +127,8 @@ def check(
 def complete(description: Description, states: States, shared: dict[str, Any]) -> None:
     """Make what is missing. Tensors that are there stay as they are, offloaded ones too."""
     spec, tensors = description.spec, description.tensors
+    with torch.inference_mode(False):
+        _precision.convert(description, states)
     fresh = check(description, states, shared)[1]
     resized = [x.owner for x in fresh if x.kind == "ema" and x.tensor is not None]
     if resized and _averages(shared):
@@ -136,9 +143,11 @@ def complete(description: Description, states: States, shared: dict[str, Any]) -
                 _tensors.require_memory(slot.like, f"the parameter {slot.owner!r}")
                 local(tensor).copy_(local(slot.like))
         for parameter in description.trained:
-            _settle_counter(spec, parameter, states[tensors[parameter.name]])
+            _settle_counter(description, parameter, states[tensors[parameter.name]])
         for slot, tensor in zip(fresh, made, strict=True):
             slot.home[slot.key] = tensor
+            if contract.is_scales(slot.wanted.name):
+                slot.home[_precision.BLOCK_ORDER] = _precision.block_order(tensors[slot.owner])
         for name, zeros in contract.counters(spec).items():
             if name != Count.STEPS and not torch.is_tensor(shared.get(name)):
                 shared[name] = torch.tensor(shared.get(name, zeros), device="cpu")
@@ -203,17 +212,19 @@ def _misfit(slot: Slot) -> str | None:
     return None
 
 
-def _steps(spec: Spec, parameter: Parameter, state: Mapping[str, Any]) -> int:
+def _steps(description: Description, parameter: Parameter, state: Mapping[str, Any]) -> int:
     """Refuses a moment that would restart from zero at a late step, and give huge updates."""
-    optimizer = optimizers.find(spec.optimizer)
-    parts = {x for one in codecs.CODECS.values() for s in parameter.slots for x in one.beside(s)}
-    if strays := sorted({key_of(spec, x) for x in parts - parameter.slots.keys()} & state.keys()):
-        raise OptgraphError(f"{parameter.name!r} has {listing(strays)}, of another precision")
-    slots = [optimizer.slot(x) for x in parameter.slots if not follows_weights(x)]
+    optimizer = optimizers.find(description.spec.optimizer)
+    every = _precision.keys_of(description.spec, parameter, description.tensors[parameter.name])
+    moments = {slot: key for slot, key in every.items() if not follows_weights(slot)}
     if optimizer.torch_first_step:
-        has_begun = state.get(optimizer.torch_first_step[0]) is not None
-        return int(state.get("step", has_begun)) * (has_begun or not slots)
-    keys = [slot.torch_name for slot in slots if not slot.may_restart]
+        first = optimizer.torch_first_step[0]
+        has_begun = state.get(first, state.get(first + _precision.CODES)) is not None
+        steps = int(state.get("step", has_begun)) * (has_begun or not moments)
+        if not (has_begun and parameter.has_blocks):
+            return steps
+        state = {**state, "step": steps}
+    keys = [key for slot, key in moments.items() if not optimizer.slot(slot).may_restart]
     steps = int(state.get("step", 0))
     lacking = [key for key in (*keys, "step") if state.get(key) is None]
     if lacking and (steps or set(keys) - set(lacking)):
@@ -224,8 +235,8 @@ def _steps(spec: Spec, parameter: Parameter, state: Mapping[str, Any]) -> int:
     return steps
 
 
-def _settle_counter(spec: Spec, parameter: Parameter, state: dict[str, Any]) -> None:
-    steps = _steps(spec, parameter, state)
+def _settle_counter(description: Description, parameter: Parameter, state: dict[str, Any]) -> None:
+    spec, steps = description.spec, _steps(description, parameter, state)
     if not torch.is_tensor(state.get("step")) or int(state["step"]) != steps:
         state["step"] = torch.tensor(steps, device="cpu")
     first = optimizers.find(spec.optimizer).torch_first_step

@@ -1,6 +1,5 @@
 """Check each way of running one step against the float64 reference."""
 
-import functools
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -9,7 +8,6 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.compiler import codecs, optimizers
-from optgraph.compiler.codecs import Storage
 from optgraph.format import contract
 from optgraph.format.contract import GIVEN, HAS_GRAD, NEXT, Role, role_of, slot_of, tensor_name
 from optgraph.format.spec import Spec
@@ -18,6 +16,7 @@ from optgraph.runtime.backends.backend import BackendFactory, Batch
 from optgraph.verify.comparison import Comparison, json_safe
 from optgraph.verify.execution import Runner, errors
 from optgraph.verify.interface import Interface, owner_and_slot
+from optgraph.verify.packed import Lossy
 from optgraph.verify.scenarios import Run, scenarios
 from optgraph.verify.tolerances import TOLERANCES
 
@@ -98,9 +97,8 @@ def measure(
     leaning = {name: n for name, x in rules.items() if (n := optimizers.find(x.kind).leaning(x))}
     signed = {name: optimizers.find(x.kind).deciding_slot(x) for name, x in rules.items()}
     may_jump = spec.optimizer and optimizers.find(spec.optimizer).may_jump
-    # Parts can differ widely where their value hardly does, so it is the value that is judged.
-    lossy = {name: x for name, x in codecs.storages(spec).items() if x.codec.tolerance}
-    judged = functools.partial(_decoded, lossy)
+    lossy = Lossy(interface.inputs)
+    judged = lossy.decoded
     run, steps = Run(interface, seed, leaning), list(scenarios(interface))
     largest: dict[tuple[str, str, str], LargestError] = {}
     for scenario in steps:
@@ -116,16 +114,16 @@ def measure(
                 error = errors(actual, expected[name], before.get(name))
                 for other in nearby if owner else ():
                     error = np.minimum(error, errors(actual, other[name], before.get(name)))
+                error = lossy.sharpened(name, error, actual, expected[name])
                 if owner and (deciding := signed.get(owner)):
                     new, old = (x[tensor_name(deciding, owner)] for x in (expected, before))
                     # Where it nearly cancels, rounding decides its sign.
                     is_unsure = np.abs(new) < TOLERANCES[new.dtype.name] * np.abs(old)
                     error = np.where(is_unsure, 0, error)
-                dtype = _coarsest(interface, name, owner)
+                dtype = lossy.format_of(name) or _coarsest(interface, name, owner)
                 key = (backend, slot, dtype)
                 if key not in largest or error.max() > largest[key].error:
-                    own = lossy[name].codec.tolerance if name in lossy else None
-                    bound = own or TOLERANCES.get(dtype, 0)
+                    bound = max(lossy.tolerance(name), TOLERANCES.get(dtype, 0))
                     place = (NEXT + name if name in feeds else name, scenario.name)
                     largest[key] = LargestError(*key, float(error.max()), bound, *place)
         run.advance(state)
@@ -140,14 +138,6 @@ def _nudged(feeds: Mapping[str, Array], direction: int) -> dict[str, Array]:
     }
 
 
-def _decoded(storages: Mapping[str, Storage], arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """By the inputs' names, with these values in the place of their tensors."""
-    found = {name.removeprefix(NEXT): x for name, x in arrays.items()}
-    for name, (codec, names) in storages.items():
-        found[name] = codec.decode_array(*map(found.pop, names))
-    return found
-
-
 def _coarsest(interface: Interface, name: str, owner: str | None) -> str:
     """The type that limits an output: an average is no finer than the weights that it follows."""
     inputs = interface.inputs
@@ -155,5 +145,5 @@ def _coarsest(interface: Interface, name: str, owner: str | None) -> str:
     if slot_of(name) == "ema" and owner is not None:
         weight = inputs[Role.PARAM.of(owner)]
         codec = codecs.storage(weight.name, weight.dtype, inputs).codec
-        types.append("float32" if codec.parts and codec.is_exact else weight.dtype)
+        types.append("float32" if codec.parts else weight.dtype)
     return max(types, key=lambda dtype: TOLERANCES.get(dtype, 0))

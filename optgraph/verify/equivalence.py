@@ -62,6 +62,8 @@ class _Search:
         evaluations = {x: Evaluation(self._cases.draw, x) for x in ("float32", "float64")}
         prover, unproved, cases = Prover(self._table, seconds), [], 0
         for outputs, precision in self._batches():
+            if packing := self._a.packing or self._b.packing:
+                raise Untraceable(packing)
             pairs, cases = list(map(self._pair, outputs)), COUNT
             evaluate = evaluations[precision]
             results = evaluate([expr for pair in pairs for expr in pair])

@@ -12,10 +12,11 @@ from optgraph.base.dtypes import LIMITS, Array
 from optgraph.base.errors import OptgraphError
 from optgraph.format import contract
 from optgraph.format.contract import NEXT, Role, owner_of, role_of
-from optgraph.format.spec import Tensor
+from optgraph.format.spec import BLOCK, Tensor
 from optgraph.runtime.backends.onnxruntime import open_session, run_session
 from optgraph.verify.comparison import Comparison, Counterexample, shortest
 from optgraph.verify.interface import Interface, owner_and_slot
+from optgraph.verify.packed import Lossy
 from optgraph.verify.scenarios import Run, more_scenarios
 from optgraph.verify.shrinking import shrink
 from optgraph.verify.tolerances import MOST_ROUNDED_APART, TOLERANCES
@@ -24,6 +25,8 @@ from optgraph.verify.tolerances import MOST_ROUNDED_APART, TOLERANCES
 Runner: TypeAlias = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 
 _MOST_REAL_ELEMENTS = 1 << 21
+# Several blocks and a part of one.
+_PACKED_ELEMENTS = 16 * BLOCK + 37
 
 
 def graph_runner(model: onnx.ModelProto, label: str) -> Runner:
@@ -109,6 +112,8 @@ def compare_by_running(a: Interface, b: Interface, seed: int, obstacle: str) -> 
             name: tuple(min(n, 3 + sorted(set(shape)).index(n)) for n in shape)
             for name, shape in real.items()
         }
+        for name in a.packed() & {name for name, x in tensors.items() if x.size > _PACKED_ELEMENTS}:
+            shapes[name] = (*[1] * (len(real[name]) - 1), _PACKED_ELEMENTS)
         try:
             small = [Interface(shrink(x.model, real, shapes), x.label) for x in (a, b)]
             small[1].groups = b.groups
@@ -122,15 +127,20 @@ def compare_by_running(a: Interface, b: Interface, seed: int, obstacle: str) -> 
 
 def _run_both(a: Interface, b: Interface, seed: int, reason: str) -> Comparison:
     first, second = graph_runner(a.model, a.label), graph_runner(b.model, b.label)
-    run, cases = Run(a, seed, {}), 0
+    run, cases, lossy = Run(a, seed, {}), 0, Lossy(a.inputs)
     for scenario in more_scenarios(a):
         feeds = run.feeds(scenario)
         expected, actual = first(feeds), _reordered(second(_reordered(feeds, a, b)), b, a)
-        for name, array in expected.items():
-            error = errors(actual[name], array, feeds.get(name.removeprefix(NEXT)))
-            if error.max(initial=0) > TOLERANCES.get(array.dtype.name, 0):
+        before, actual = lossy.decoded(feeds), lossy.decoded(actual)
+        for name, array in lossy.decoded(expected).items():
+            error = errors(actual[name], array, before.get(name))
+            error = lossy.sharpened(name, error, actual[name], array)
+            if error.max(initial=0) > max(
+                lossy.tolerance(name), TOLERANCES.get(array.dtype.name, 0)
+            ):
+                output = NEXT + name if name in feeds else name
                 example = _example(
-                    name, int(error.argmax()), feeds, array, actual[name], scenario.name
+                    output, int(error.argmax()), before, array, actual[name], scenario.name
                 )
                 return Comparison("differs", cases + 1, *owner_and_slot(name), (reason,), example)
         run.advance(expected)

@@ -14,7 +14,7 @@ from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.format import contract
 from optgraph.format.contract import HAS_GRAD, NEXT, Count, Role, owner_of, role_of
-from optgraph.format.spec import Tensor
+from optgraph.format.spec import Tensor, scales_shape
 
 _REPORTS = ("applied", "lr", "grad_norm")
 # The dtype and the rank of the small values whose names the contract fixes.
@@ -57,6 +57,10 @@ class Interface:
         is_of_running = name in (Count.RUNNING, Role.HYPER.of("running_momentum"))
         return self.running if is_of_running else self.groups
 
+    def packed(self) -> set[str]:
+        """The tensors that have packed state."""
+        return {owner_of(name) for name, x in self.inputs.items() if x.dtype in dtypes.PACKED}
+
     def rows(self, name: str) -> int:
         """Of a memory buffer, and else 0."""
         name = name.removeprefix(NEXT)
@@ -83,7 +87,9 @@ class Interface:
     ) -> None:
         """Describe the graph that `shrink` makes of this one."""
         for name, x in self.inputs.items():
-            if contract.is_tensor(name):
+            if contract.is_scales(name):
+                self.inputs[name] = replace(x, shape=scales_shape(new[owner_of(name)]))
+            elif contract.is_tensor(name):
                 owner = owner_of(name)
                 rows = x.shape[: len(x.shape) - len(old[owner])]
                 self.inputs[name] = replace(x, shape=(*rows, *new[owner]))
@@ -149,7 +155,8 @@ class Interface:
         owners = {*self.tensors, *self.running}
         for name, described in self.inputs.items():
             if contract.is_tensor(name):
-                fits = owner_of(name) in owners and described.dtype in dtypes.FLOATS
+                types = dtypes.FLOATS | (dtypes.PACKED if role_of(name) is Role.SLOT else {})
+                fits = owner_of(name) in owners and described.dtype in types
             else:
                 fits = name == HAS_GRAD or role_of(name) in (Role.COUNT, Role.HYPER)
             if not fits:

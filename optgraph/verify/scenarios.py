@@ -30,6 +30,10 @@ class Scenario:
     weights: float = 0.01
     moved: str | None = None
     huge_statistics: bool = False
+    # Over how many decades the sizes of a tensor's gradients are spread, with some of them 0.
+    decades: float = 0
+    # Whether some weights are set to 0 first.
+    pruned: bool = False
 
 
 def scenarios(interface: Interface) -> Iterator[Scenario]:
@@ -43,6 +47,9 @@ def scenarios(interface: Interface) -> Iterator[Scenario]:
         yield Scenario(f"step {count + 1:,}", 0.1, count)
     for count in (3, 12):
         yield Scenario("other hyperparameters", 0.1, count, other_hyperparameters=True)
+    for decades in (5, 12, 24) if interface.packed() else ():
+        yield Scenario("gradients of many sizes", 0.01, restart=True, decades=decades)
+        yield Scenario("pruned weights", 0.01, decades=decades, pruned=True)
     yield Scenario("huge gradients", 1e12)
     yield Scenario("an infinite gradient", poison=np.inf)
     yield Scenario("a NaN gradient", restart=True, poison=np.nan)
@@ -87,6 +94,12 @@ class Run:
             role, owner = role_of(tensor.name), owner_of(tensor.name)
             replicas = [int(rng.integers(scenario.poison is not None, 4))] * (role is Role.STAT)
             values = self._normal((*replicas, *tensor.shape), tensor.dtype, scenario.scale)
+            if role is Role.GRAD and scenario.decades:
+                factors = 10 ** -rng.uniform(0, scenario.decades, tensor.shape)
+                values[...] = values * factors * (rng.random(tensor.shape) < 0.9)
+            if role is Role.GRAD and scenario.pruned:
+                weights = feeds[Role.PARAM.of(owner)] = feeds[Role.PARAM.of(owner)].copy()
+                weights.flat[::7] = 0
             if role is Role.GRAD and owner in self._leaning:
                 values[...] = np.copysign(
                     values, self._leaning[owner] * feeds[Role.PARAM.of(owner)]

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 
 import onnx
 
-from optgraph.format.contract import Role, owner_of, role_of
+from optgraph.format.contract import NEXT, Role, is_scales, owner_of, role_of
 from optgraph.format.plan import CHUNK
-from optgraph.format.spec import Tensor
+from optgraph.format.spec import Tensor, scales_shape
 from optgraph.verify.interface import owner_and_slot
 
 # Each ends in a tail, and the first has more than one chunk.
@@ -42,8 +42,11 @@ def shrink(
     for value in (*graph.input, *graph.output):
         if (name := owner(value.name)) is not None:
             dims = value.type.tensor_type.shape.dim
-            del dims[len(dims) - len(real[name]) :]
-            dims.extend(onnx.TensorShapeProto.Dimension(dim_value=n) for n in shapes[name])
+            old, new = real[name], shapes[name]
+            if is_scales(value.name.removeprefix(NEXT)):
+                old, new = scales_shape(old), scales_shape(new)
+            del dims[len(dims) - len(old) :]
+            dims.extend(onnx.TensorShapeProto.Dimension(dim_value=n) for n in new)
     for tensor in graph.initializer:
         if role_of(tensor.name) is Role.STAT:
             tensor.dims[1:] = shapes[owner_of(tensor.name)]

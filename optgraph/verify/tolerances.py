@@ -8,6 +8,9 @@ TOLERANCES = {"float64": 1e-12, "float32": 4e-6, "float16": 2**-10, "bfloat16": 
 # The share of a 16-bit tensor's elements whose last place may differ. Float32's errors move about
 # one in a thousand across a boundary, and other random bits one in three.
 MOST_ROUNDED_APART = 1 / 16
+# The share of an 8-bit tensor's blocks that may differ at all. Float32's errors reach about one
+# in ten thousand.
+MOST_BLOCKS_APART = 1 / 64
 
 
 def rounding_error(dtype: str) -> tuple[float, float]:

@@ -20,9 +20,10 @@ from onnx.reference import ReferenceEvaluator
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler.ir import rounding
+from optgraph.compiler.ir import primitives
 from optgraph.format import contract
 from optgraph.format.contract import Role, owner_of, role_of
+from optgraph.format.spec import scales_shape
 from optgraph.verify.expressions import Expr, Expressions, Leaf
 from optgraph.verify.interface import Interface
 from optgraph.verify.intervals import FUNCTIONS, PREDICATES
@@ -65,9 +66,12 @@ class Trace:
         #: By output and entry. Tensors with no elements are left out.
         self.outputs: dict[tuple[str, str | None], Expr] = {}
 
-        self._roundings = rounding.defined_in(interface.model)
+        #: What packs or unpacks, if anything does. It can be compared, but not evaluated.
+        self.packing = "packed state" if interface.packed() else None
+
+        self._primitives = primitives.defined_in(interface.model)
         try:
-            kept = [(contract.DOMAIN, name) for name in self._roundings]
+            kept = [(contract.DOMAIN, name) for name in self._primitives]
             model = onnx.inliner.inline_selected_functions(interface.model, kept, exclude=True)
         except (RuntimeError, onnx.checker.ValidationError) as error:
             cause = str(error).rpartition("failed")[2].lstrip(": ")
@@ -119,18 +123,25 @@ class Trace:
             self._place = f"{node.op_type} at {name!r}"
             try:
                 is_standard = node.domain in ("", "ai.onnx")
-                results = (self._node if is_standard else self._rounding)(node, values)
+                results = (self._node if is_standard else self._primitive)(node, values)
                 values.update(zip(node.output, results, strict=True))
             except (Untraceable, ValueError, LookupError, TypeError):
                 raise Untraceable(self._place) from None
         return values
 
-    def _rounding(self, node: onnx.NodeProto, values: dict[str, _Value]) -> Sequence[_Value]:
+    def _primitive(self, node: onnx.NodeProto, values: dict[str, _Value]) -> Sequence[_Value]:
         x, *key = (values[name] for name in node.input)
         is_plain = x.rows is None if isinstance(x, _Tensor) else math.prod(x.shape) == 1
-        if node.domain != contract.DOMAIN or not is_plain or _dtype(x) != "float32":
+        if node.domain != contract.DOMAIN or not is_plain:
             raise Untraceable
-        return [self._map(f"Stochastic {self._roundings[node.op_type]}", x, *key)]
+        name = self._primitives[node.op_type]
+        if (grid := primitives.ROUNDINGS.get(name)) in dtypes.FLOATS:
+            if _dtype(x) != "float32":
+                raise Untraceable
+            return [self._map(f"Stochastic {grid}", x, *key)]
+        self.packing = self.packing or self._place
+        expr = self._table.make(name, list(map(_uniform, (x, *key))), primitives.result_type(name))
+        return [_tensor(expr, scales_shape(x.shape) if name == "block_scales" else x.shape)]
 
     def _node(self, node: onnx.NodeProto, values: dict[str, _Value]) -> Sequence[_Value]:
         op = node.op_type
@@ -226,8 +237,10 @@ class Trace:
             return x
         if dtype == "bool":
             return self._apply("Not", self._apply("Equal", x, self._table.constant(0, x.dtype)))
-        if dtype not in (*dtypes.NUMPY, "int32"):
+        if dtype not in dtypes.NUMPY:
             raise Untraceable
+        if dtype in dtypes.PACKED and dtype != "int32":
+            self.packing = self.packing or self._place
         if x.op == "Constant" and (x.dtype, dtype) == ("float64", "float32"):
             with np.errstate(over="ignore"):  # as folding would
                 return self._table.constant(np.float32(x.payload), dtype)

@@ -51,6 +51,9 @@ class Mirrored:
         self._pairs, self.slots = [(as_array(params[n], n), x) for n, x in held.items()], {}
         for name, slots in self._on_card.slots.items():
             first = next((n for n, x in self._on_card.slots.items() if x is slots), name)
+            if any(isinstance(x, np.ndarray) for x in slots.values()):  # packed, and so decoded
+                self.slots[name] = slots
+                continue
             self.slots[name] = self.slots.get(first) or {s: np.array(x) for s, x in slots.items()}
             self._pairs += zip(self.slots[name].values(), slots.values(), strict=True)
 

@@ -12,7 +12,7 @@ from optgraph import OptgraphError, OptgraphWarning, custom
 from optgraph.api.program import compiled_step
 from optgraph.api.step import CompiledStep
 from optgraph.base import dtypes
-from optgraph.compiler.ir import rounding
+from optgraph.compiler.ir import primitives, rounding
 from optgraph.format.artifact import Artifact
 from optgraph.reference.stochastic import fractions, rounded
 from tests.rules.custom_rules import RULES
@@ -217,7 +217,7 @@ def test_settings_that_lose_updates_are_warned_of(settings, arithmetic):
 def test_the_rounding_is_a_named_function_of_standard_operators():
     model = compiled(MANIFEST).model
     onnx.checker.check_model(model, full_check=True)
-    assert rounding.defined_in(model) == {name: x for x, name in rounding.NAMES.items()}
+    assert list(primitives.defined_in(model)) == ["stochastic_bfloat16", "stochastic_float16"]
     for function in model.functions[:2]:
         assert function.name.startswith("stochastic_") and not any(x.domain for x in function.node)
 
@@ -238,7 +238,7 @@ def test_two_such_steps_merge_into_one_model():
     for prefix in ("one/", "two/"):
         program.merge_into(model, prefix)
     onnx.checker.check_model(model, full_check=True)
-    assert len(rounding.defined_in(model)) == 4
+    assert len(primitives.defined_in(model)) == 4
     with pytest.raises(OptgraphError, match="needs 18"):
         program.merge_into(host(17))
 

@@ -1,19 +1,21 @@
 """The storage formats, a file each, and their registry. Tensors go by their names in the graph."""
 
 from collections.abc import Container, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.compiler import extensions
 from optgraph.compiler.codecs import eight_bit, master, plain, split, stochastic
-from optgraph.compiler.codecs.record import Codec
+from optgraph.compiler.codecs.record import Codec as Codec
 from optgraph.format import contract
 from optgraph.format.contract import CUSTOM_SLOT, WEIGHTS, Role, slot_of, tensor_name
 from optgraph.format.spec import Parameter, Spec
 
 PLAIN, STOCHASTIC, MASTER = plain.Plain(), stochastic.Stochastic(), master.Master()
-_PACKED = (split.Split16(), split.Split8(), eight_bit.EightBit())
+EIGHT_BIT = eight_bit.EightBit()
+_PACKED = (split.Split16(), split.Split8(), EIGHT_BIT)
 CODECS: dict[str, Codec] = {codec.name: codec for codec in (PLAIN, STOCHASTIC, MASTER, *_PACKED)}
 
 
@@ -60,6 +62,18 @@ def rounded(parameters: Iterable[Parameter]) -> list[str]:
             is_written = p.grad_dtype or contract.role_of(name) is Role.SLOT
             slots += [slot_of(name)] if codec.is_random and is_written else []
     return list(dict.fromkeys(slots))
+
+
+def unpacked(spec: Spec) -> Spec:
+    """With float32 in the place of all that is packed."""
+
+    def widened(p: Parameter) -> Parameter:
+        slots = {s: x if x in dtypes.FLOATS else "float32" for s, x in p.slots.items()}
+        packed = [s for s, x in p.slots.items() if "." in s and x in dtypes.PACKED]
+        master = MASTER.parts if any(map(is_weight_part, packed)) else {}
+        return replace(p, slots=master | {s: x for s, x in slots.items() if s not in packed})
+
+    return replace(spec, parameters=tuple(map(widened, spec.parameters)))
 
 
 def smallest_square(dtype: str) -> float:

@@ -63,7 +63,9 @@ class EightBit(Codec):
     def nearest(self, value: Array, dtype: str) -> tuple[Array, Array]:
         x = value.astype(_BFLOAT16)
         levels = (_magnitudes(x) + (1 << _SPARE - 1)) >> _SPARE
-        return _packed(x, np.where(np.isfinite(x), np.minimum(levels, _INFINITE - 1), levels), dtype)
+        return _packed(
+            x, np.where(np.isfinite(x), np.minimum(levels, _INFINITE - 1), levels), dtype
+        )
 
 
 def _magnitudes(x: Array) -> Array:

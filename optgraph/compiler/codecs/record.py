@@ -6,9 +6,9 @@ from typing import ClassVar
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.compiler.ir.symbolic import Symbol
+from optgraph.compiler.optimizers.record import Slot
 from optgraph.format.contract import CUSTOM_SLOT
 from optgraph.format.spec import SCALES
-from optgraph.compiler.optimizers.record import Slot
 
 
 class Codec:
@@ -56,6 +56,10 @@ class Codec:
     def nearest(self, value: Array, dtype: str) -> tuple[Array, ...]:
         """As `encode_array`, for a change of precision, which draws no random bits."""
         return self.encode_array(value, dtype, lambda x, grid: x.astype(dtypes.NUMPY[grid]))
+
+    def widened(self, *stored: Array) -> Array:
+        """As `decode_array`, for a change of precision, which must not change a weight."""
+        return self.decode_array(*stored)
 
     def beside(self, slot: str) -> dict[str, str]:
         """The slots of its parts, where it stores `slot`. No state of a rule has a dot."""

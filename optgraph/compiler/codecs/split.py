@@ -52,6 +52,12 @@ class Split16(Codec):
         units = np.rint(rest / halves.UNITS[self._rest])
         return upper, np.clip(units, limits.min, limits.max).astype(self._rest)
 
+    def widened(self, *stored: Array) -> Array:
+        """A tie that a cast would give to the other neighbour moves by float32's last place."""
+        value, upper = self.decode_array(*stored), stored[0]
+        nearer = np.nextafter(value, upper.astype(np.float32))
+        return np.where(value.astype(_BFLOAT16) == upper, value, nearer)
+
     def _rounded(self, x: Any, stochastic: Any) -> Any:
         return x
 

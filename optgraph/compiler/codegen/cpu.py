@@ -11,6 +11,7 @@ import tvm
 from tvm import tirx
 
 from optgraph.base import dtypes
+from optgraph.compiler.codegen.blocks import Block, scaled_values
 from optgraph.compiler.codegen.elements import Case, Elements, Operands, guarded_cases, summand
 from optgraph.compiler.codegen.emitter import Accumulator, Emitter, Expr, Memory, i64, machine_type
 from optgraph.compiler.codegen.function import Body
@@ -18,7 +19,6 @@ from optgraph.compiler.codegen.kernel import emit_kernel
 from optgraph.compiler.codegen.operators import cast
 from optgraph.format.plan import Cpu, Kernel, Schedule, Task
 from optgraph.format.spec import BLOCK
-from optgraph.compiler.codegen.blocks import Block, scaled_values
 
 _CACHE_LINE = 64
 # These fix the order of summation, so a schedule cannot choose them. A chunk is read as several

@@ -11,14 +11,22 @@ import tvm
 from tvm import tirx
 
 from optgraph.base import dtypes
+from optgraph.compiler.codegen.blocks import Block, scaled_values
 from optgraph.compiler.codegen.elements import Case, Elements, Operands, guarded_cases, summand
-from optgraph.compiler.codegen.emitter import Accumulator, Emitter, Expr, Memory, Value, i64, machine_type
+from optgraph.compiler.codegen.emitter import (
+    Accumulator,
+    Emitter,
+    Expr,
+    Memory,
+    Value,
+    i64,
+    machine_type,
+)
 from optgraph.compiler.codegen.function import Body
 from optgraph.compiler.codegen.kernel import emit_kernel
 from optgraph.compiler.codegen.operators import cast
 from optgraph.format.plan import CUDA_THREADS, Kernel, Task
 from optgraph.format.spec import BLOCK
-from optgraph.compiler.codegen.blocks import Block, scaled_values
 
 _ACCESS_BYTES = 16
 _MOST_BLOCKS = 2**31 - 1

@@ -12,8 +12,8 @@ from optgraph.compiler.codegen import operators
 from optgraph.compiler.codegen.emitter import Accumulator, Emitter, Expr, Memory, Value, i64, spread
 from optgraph.compiler.codegen.function import STOCHASTIC, Body
 from optgraph.compiler.codegen.packing import emit_packing
-from optgraph.compiler.ir.primitives import PACKINGS
 from optgraph.compiler.codegen.stochastic import Key, emit_key, emit_rounding
+from optgraph.compiler.ir.primitives import PACKINGS
 from optgraph.format.plan import Argument, CallRow, Kernel, Task
 
 

@@ -37,9 +37,9 @@ class _Planner:
                 is_buffer = role == "tensor" and len(dims) > rank
                 self.types[value.name] = Argument(
                     role,
- dtype,
- dims[0].dim_value if is_buffer else None,
- BLOCK if contract.is_scales(value.name) else 1,
+                    dtype,
+                    dims[0].dim_value if is_buffer else None,
+                    BLOCK if contract.is_scales(value.name) else 1,
                 )
             else:
                 self.types[value.name] = Argument(

@@ -68,7 +68,9 @@ def _in_blocks(x: Symbol) -> Symbol:
     """A row for each block, with zeros after the last element."""
     count = as_vector(_size(x))
     blocks = quotient(count + (BLOCK - 1), count.constant(BLOCK))
-    padded = apply("Pad", _reshaped(x, count), concat([count.constant([0]), blocks * BLOCK - count]))
+    padded = apply(
+        "Pad", _reshaped(x, count), concat([count.constant([0]), blocks * BLOCK - count])
+    )
     return _reshaped(padded, concat([blocks, count.constant([BLOCK])]))
 
 

@@ -7,10 +7,13 @@ import datetime
 import functools
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from optgraph import __version__
+from optgraph.format.contract import owner_of
 from optgraph.format.spec import Group, Spec
+
+Orders: TypeAlias = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -56,11 +59,18 @@ class Info:
     # Of an EMA: whether it was given a list. Of a running state: its name.
     is_list: bool = False
     name: str | None = None
+    # For each tensor whose blocks are not row-major, its axes from the slowest to the fastest.
+    orders: Orders = field(default_factory=dict)
+
+    def order_of(self, name: str) -> tuple[int, ...]:
+        """Of any value of a tensor, by its name in the graph. Empty for row-major."""
+        return self.orders.get(owner_of(name), ())
 
     def as_json(self) -> dict[str, Any]:
         """Lists of pairs where order matters, which not every reader of JSON objects keeps."""
         ordered = {key: list(map(list, getattr(self, key).items())) for key in _ORDERED}
-        return asdict(self) | ordered | {"groups": [group.as_json() for group in self.groups]}
+        own = {key: x for key, x in asdict(self).items() if x or key != "orders"}
+        return own | ordered | {"groups": [group.as_json() for group in self.groups]}
 
     @staticmethod
     def from_json(content: Any) -> "Info":

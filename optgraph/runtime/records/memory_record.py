@@ -7,17 +7,18 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, brief
+from optgraph.runtime.arrays import recoding
 from optgraph.runtime.arrays.layout import tensor_of
 from optgraph.runtime.arrays.views import as_array
 from optgraph.runtime.records.info import Info
-from optgraph.runtime.records.record import FORMAT
+from optgraph.runtime.records.record import FORMAT, format_for
 
 _INFO = "info"
 
 
 def as_dict(arrays: Mapping[str, Array], info: Info) -> dict[str, Any]:
     copies = {name: np.array(array, order="C") for name, array in arrays.items()}
-    return copies | {_INFO: info.as_json() | {"format": FORMAT}}
+    return copies | {_INFO: info.as_json() | {"format": format_for(arrays)}}
 
 
 class MemoryRecord:
@@ -41,6 +42,9 @@ class MemoryRecord:
 
     def verify(self) -> None:
         """Memory has no checksums to compare."""
+
+    def elements_of(self, name: str) -> recoding.Elements:
+        return recoding.elements_of(self._arrays[name])
 
     def read_into(self, targets: Mapping[str, Array]) -> None:
         for name, target in targets.items():

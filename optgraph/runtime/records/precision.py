@@ -1,4 +1,4 @@
-"""A record, seen in the precision of another manifest."""
+"""A record, seen in another precision."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,64 +10,115 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.compiler import codecs
 from optgraph.format import contract
-from optgraph.format.contract import Role, slot_of
-from optgraph.format.spec import Spec, Tensor
-from optgraph.runtime.records.record import Record, read_arrays
+from optgraph.format.contract import Role, owner_of, slot_of, tensor_name
+from optgraph.format.spec import Spec, Tensor, scales_shape
+from optgraph.runtime.arrays import recoding
+from optgraph.runtime.records.info import Orders
+from optgraph.runtime.records.record import Record, StoredRecord
 
 
-class ConvertedRecord:
-    """Values are rounded to nearest, and codecs' parts made or dropped. One tensor at a time."""
+def converted(record: StoredRecord, spec: Spec, orders: Orders | None = None) -> Record:
+    """In the precision of a manifest. Blocks follow `orders`, or else the record's own."""
+    wanted = {tensor.name: tensor.dtype for tensor in contract.state_tensors(spec)}
+    omits = record.info.omits
+    if not any(x == "param" or codecs.is_weight_part(x) for x in map(slot_of, record.tensors)):
+        # With no weights to make them of, the next step makes them of the bound ones.
+        omits += tuple(filter(codecs.is_weight_part, dict.fromkeys(map(slot_of, wanted))))
+    for p in spec.parameters:
+        wanted[Role.GRAD.of(p.name)] = dtypes.arithmetic_type(p.grad_dtype or p.dtype)
+    wanted |= {Role.STAT.of(r.name): r.dtype for r in spec.running}
+    result = _Converted(record, wanted, record.info.orders if orders is None else orders)
+    changes = (x for x in record.info.changes if x.key != "seed" or "seed" in spec.hyper)
+    result.info = replace(result.info, changes=tuple(changes), omits=omits)
+    return result
 
-    def __init__(self, record: Record, spec: Spec) -> None:
-        self._record, self.label = record, record.label
-        changes = (x for x in record.info.changes if x.key != "seed" or "seed" in spec.hyper)
-        wanted = {tensor.name: tensor.dtype for tensor in contract.state_tensors(spec)}
-        omits = record.info.omits
-        if not any(x == "param" or codecs.is_weight_part(x) for x in map(slot_of, record.tensors)):
-            # With no weights to make them of, the next step makes them of the bound ones.
-            omits += tuple(filter(codecs.is_weight_part, dict.fromkeys(map(slot_of, wanted))))
-        self.info = replace(record.info, changes=tuple(changes), omits=omits)
-        for p in spec.parameters:
-            wanted[Role.GRAD.of(p.name)] = dtypes.arithmetic_type(p.grad_dtype or p.dtype)
-        wanted |= {Role.STAT.of(r.name): r.dtype for r in spec.running}
 
+def unpacked(record: StoredRecord) -> Record:
+    """With float32 for all that is packed, as other libraries need it."""
+    stored = record.tensors
+    wanted = {name: tensor.dtype for name, tensor in stored.items()}
+    for name in filter(contract.is_tensor, stored):
+        codec, names = codecs.storage(name, stored[name].dtype, stored)
+        if codec.is_packed:
+            wanted = {key: x for key, x in wanted.items() if key not in names[1:]}
+            whole = tensor_name("master", owner_of(name)) if slot_of(name) == "param" else name
+            wanted[whole] = "float32"
+    return _Converted(record, wanted, {})
+
+
+class _Converted:
+    """Values are rounded to nearest, and codecs' parts made or dropped."""
+
+    def __init__(self, record: StoredRecord, wanted: Mapping[str, str], orders: Orders) -> None:
+        self._record, self.label, self._wanted = record, record.label, wanted
         self.tensors: dict[str, Tensor] = {}
-        for name, stored in record.tensors.items():
-            whole = None if name in wanted else codecs.whole_of(name, wanted)
-            if whole and name in codecs.storage(whole, stored.dtype, record.tensors).names:
+        # For each value that changes, by its own tensor: the record's tensor that it is read from.
+        self._sources: dict[str, str] = {}
+        stored = record.tensors
+        for name, tensor in stored.items():
+            whole = codecs.whole_of(name, wanted)
+            if whole and whole in stored and name in self._storage_of(whole).names:
                 continue
-            for part in codecs.storage(name, stored.dtype, wanted).names:
-                keeps_type = part == name and stored.dtype not in dtypes.FLOATS
-                dtype = stored.dtype if keeps_type else wanted.get(part, stored.dtype)
-                self.tensors[part] = Tensor(part, stored.shape, dtype)
+            if not whole or name in wanted:
+                self._add(name, tensor, orders)
+            elif not codecs.is_copy(slot_of(name)):
+                self.tensors[name] = tensor
+            else:  # a master stands for the weight that was left out
+                self._add(whole, tensor, orders)
+                del self.tensors[whole]
+        blocked = {owner_of(name) for name in self.tensors if contract.is_scales(name)}
+        self.info = replace(record.info, orders={n: x for n, x in orders.items() if n in blocked})
 
     def verify(self) -> None:
         self._record.verify()
-        for name, tensor in self.tensors.items():
-            stored = self._record.tensors.get(name, tensor)
-            if stored.dtype != tensor.dtype and tensor.dtype != dtypes.arithmetic_type(
-                stored.dtype
-            ):
-                self._converted(name)
+        for name, source in self._sources.items():
+            stored, dtype = self._record.tensors[source], self._wanted[name]
+            dtype = dtype if dtype in dtypes.FLOATS else "bfloat16"
+            values = self._values(source)
+            if stored.dtype in dtypes.FLOATS and dtype != dtypes.arithmetic_type(stored.dtype):
+                for piece in (values(*span) for span in recoding.spans(stored.size)):
+                    with np.errstate(over="ignore", invalid="ignore"):
+                        if (np.isinf(piece.astype(dtypes.NUMPY[dtype])) & np.isfinite(piece)).any():
+                            raise OptgraphError(
+                                f"{self.label}: {name!r} has values too large for {dtype}"
+                            )
 
     def read_into(self, targets: Mapping[str, Array]) -> None:
-        for name, target in targets.items():
-            target[...] = self._converted(name)
+        left = dict(targets)
+        for name, source in self._sources.items():
+            codec, names = codecs.storage(name, dtype := self._wanted[name], self._wanted)
+            if left.keys() & names:
+                own = [left.pop(x, None) for x in names]
+                shape, order = self._record.tensors[source].shape, self.info.order_of(name)
+                recoding.encode_into(own, codec, dtype, self._values(source), shape, order)
+        self._record.read_into(left)
 
-    @np.errstate(over="ignore", invalid="ignore")
-    def _converted(self, name: str) -> Array:
-        whole, dtype = codecs.whole_of(name, self._record.tensors) or name, self.tensors[name].dtype
-        value, own_type = self._value(whole), self.tensors[whole].dtype
-        codec, names = codecs.storage(whole, own_type, self.tensors)
-        parts = codec.encode_array(value, own_type, lambda x, to: x.astype(dtypes.NUMPY[to]))
-        result = parts[names.index(name)].astype(dtypes.NUMPY[dtype], copy=False)
-        if result is not value and (np.isinf(result) & np.isfinite(value)).any():
-            raise OptgraphError(f"{self.label}: {name!r} has values too large for {dtype}")
-        return result
+    def _add(self, name: str, source: Tensor, orders: Orders) -> None:
+        stored, wanted = self._record.tensors, self._wanted
+        had, held = self._storage_of(source.name)
+        if name not in wanted or (source.dtype not in dtypes.FLOATS and not had.is_packed):
+            self.tensors |= {x: stored[x] for x in held}
+            return
+        codec, names = codecs.storage(name, wanted[name], wanted)
+        for part in names:
+            shape = scales_shape(source.shape) if contract.is_scales(part) else source.shape
+            self.tensors[part] = Tensor(part, shape, wanted[part])
+        kinds = [(x, stored[x].shape, stored[x].dtype) for x in held]
+        is_moved = orders.get(owner_of(name), ()) != self._record.info.order_of(name)
+        if (codec.has_blocks and is_moved) or kinds != [
+            (x, self.tensors[x].shape, wanted[x]) for x in names
+        ]:
+            self._sources[name] = source.name
 
-    def _value(self, name: str) -> Array:
-        stored = self._record.tensors
-        codec, names = codecs.storage(name, stored[name].dtype, stored)
-        if any(stored[part].shape != stored[name].shape for part in names):
-            codec, names = codecs.PLAIN, [name]
-        return codec.decode_array(*read_arrays(self._record, names).values())
+    def _storage_of(self, name: str) -> codecs.Storage:
+        return codecs.storage(name, self._record.tensors[name].dtype, self._record.tensors)
+
+    def _values(self, name: str) -> recoding.Elements:
+        stored, (codec, names) = self._record.tensors, self._storage_of(name)
+        shape, order = stored[name].shape, self._record.info.order_of(name)
+        shapes = [scales_shape(shape) if contract.is_scales(x) else shape for x in names]
+        is_order = sorted(order) in ([], list(range(len(shape))))
+        if [stored[x].shape for x in names] != shapes or not is_order:
+            raise OptgraphError(f"{self.label}: the parts of {name!r} do not fit each other")
+        parts = list(map(self._record.elements_of, names))
+        return recoding.decoding(codec.widened, codec, parts, shape, order)

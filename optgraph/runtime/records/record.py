@@ -19,11 +19,12 @@ from optgraph.base.errors import OptgraphError, listing
 from optgraph.base.files import as_path, writing
 from optgraph.format.spec import Tensor
 from optgraph.runtime.arrays.layout import tensor_of
+from optgraph.runtime.arrays.recoding import Elements
 from optgraph.runtime.records import tensor_file
 from optgraph.runtime.records.info import Info
 from optgraph.runtime.records.tensor_file import PIECE_BYTES, StoredTensor, pieces, raw
 
-FORMAT = 1
+FORMAT = 2
 _FORMAT, _INFO = "optgraph.format", "optgraph.info"
 _TENSOR_CHECKSUMS, _HEADER_CHECKSUM = "optgraph.checksums", "optgraph.checksum"
 _KINDS = {"state": "a TrainState", "ema": "an EMA", "running": "a RunningState"}
@@ -47,6 +48,17 @@ class Record(Protocol):
     def read_into(self, targets: Mapping[str, Array]) -> None: ...
 
 
+class StoredRecord(Record, Protocol):
+    """One that is not converted, and so can be read in pieces."""
+
+    def elements_of(self, name: str) -> Elements: ...
+
+
+def format_for(arrays: Mapping[str, Array]) -> int:
+    """The oldest that holds them, so that older releases read all that they can."""
+    return FORMAT if any(x.dtype.name in dtypes.PACKED for x in arrays.values()) else 1
+
+
 def read_arrays(record: Record, names: Iterable[str]) -> dict[str, Array]:
     tensors = (record.tensors[name] for name in names)
     arrays = {t.name: np.empty(t.shape, dtypes.NUMPY[t.dtype]) for t in tensors}
@@ -66,7 +78,7 @@ def write_record(path: Any, arrays: Mapping[str, Array], info: Info) -> None:
 
     def header(checksums: dict[str, str]) -> bytes:
         metadata = {
-            _FORMAT: str(FORMAT),
+            _FORMAT: str(format_for(arrays)),
             _INFO: text,
             _TENSOR_CHECKSUMS: json.dumps(checksums, ensure_ascii=False),
         }
@@ -177,6 +189,14 @@ class FileRecord:
                 final[...] = target
 
         self._for_each(targets, read)
+
+    def elements_of(self, name: str) -> Elements:
+        def read(start: int, stop: int) -> Array:
+            piece = np.empty(stop - start, dtypes.NUMPY[self.tensors[name].dtype])
+            self._read(raw(piece), self.tensors[name].offset + start * piece.itemsize)
+            return piece
+
+        return read
 
     def _checksum(self, tensor: StoredTensor) -> str:
         checksum, buffer = xxh3_64(), np.empty(min(PIECE_BYTES, tensor.length), np.uint8)

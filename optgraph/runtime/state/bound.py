@@ -12,7 +12,7 @@ from optgraph.base.locks import new_lock
 from optgraph.base.names import Named
 from optgraph.format import contract, values
 from optgraph.format.contract import Role
-from optgraph.format.spec import Parameter, Spec
+from optgraph.format.spec import Spec
 from optgraph.runtime.arrays.devices import Device
 from optgraph.runtime.arrays.views import as_array
 from optgraph.runtime.averages.swap import Swap
@@ -20,6 +20,7 @@ from optgraph.runtime.backends.backend import BackendFactory
 from optgraph.runtime.report import StepReport
 from optgraph.runtime.state.binding import Binding, TorchTensors
 from optgraph.runtime.state.hyper import Hyperparameters
+from optgraph.runtime.state.slots import slots_of
 from optgraph.runtime.state.stepper import Stepper
 
 # The reciprocal must be a normal float32.
@@ -50,12 +51,7 @@ class BoundState(Stepper):
 
     @functools.cached_property
     def slots(self) -> Named[Named[Array]]:
-        def of(p: Parameter) -> dict[str, Array]:
-            names = (contract.tensor_name(slot, p.name) for slot in p.slots)
-            return {contract.slot_of(name): self.arrays[name].view() for name in names}
-
-        slots = {p.name: Named(f"slot of {p.name!r} named", of(p)) for p in self.spec.parameters}
-        return Named("parameter with state named", self.spec.with_ties(slots))
+        return slots_of(self.spec, self.arrays)
 
     def replace_with(self, other: "BoundState") -> None:
         """Take over all that `other` has, in one assignment, so that handles follow."""

@@ -11,12 +11,12 @@ from optgraph.compiler import codecs, optimizers
 from optgraph.format import contract, values
 from optgraph.format.contract import Count, Role, role_of, tensor_name
 from optgraph.format.spec import Tensor
-from optgraph.runtime.arrays.layout import tensor_of
+from optgraph.runtime.arrays.layout import axis_order, tensor_of
 from optgraph.runtime.records import matching
-from optgraph.runtime.records.info import Change, Info, describe
+from optgraph.runtime.records.info import Change, Info, Orders, describe
 from optgraph.runtime.records.matching import LoadReport, kind_of
-from optgraph.runtime.records.precision import ConvertedRecord
-from optgraph.runtime.records.record import Record, read_arrays, require_kind
+from optgraph.runtime.records.precision import converted
+from optgraph.runtime.records.record import Record, StoredRecord, read_arrays, require_kind
 from optgraph.runtime.report import History
 from optgraph.runtime.state.bound import BoundState
 
@@ -46,28 +46,38 @@ def capture(state: BoundState, params: bool = True) -> tuple[dict[str, Array], I
         loss=loss,
         lr=lr,
         metadata=dict(state.metadata),
+        orders=_orders(state),
     )
+
+
+def _orders(state: BoundState) -> Orders:
+    blocked = (p.name for p in state.spec.parameters if p.has_blocks)
+    weights = {name: state.arrays[Role.PARAM.of(name)] for name in blocked}
+    return {name: tuple(axis_order(x)) for name, x in weights.items() if not x.flags.c_contiguous}
 
 
 def restore(
     state: BoundState,
-    record: Record,
+    stored: StoredRecord,
     strict: bool = True,
     params: bool = True,
     convert: bool = False,
 ) -> LoadReport:
-    require_kind(record, "state")
-    record = ConvertedRecord(record, state.spec) if convert else record
+    require_kind(stored, "state")
+    orders = _orders(state)
+    record = converted(stored, state.spec, orders) if convert else stored
     state.swap.refuse("load")
     state.torch_tensors.check()
     load = _Load(state, record, params)
     if not convert and load.differs_in_precision(strict):
         load.problems.append("its precision differs; convert=True rounds or widens it")
     matching.refuse_unless_fitting(record, load.problems, load.report, strict)
-    record.verify()
+    # Blocks follow memory, so another layout needs new ones.
+    source = record if record.info.orders == orders else converted(stored, state.spec, orders)
+    source.verify()
     differences = matching.manifest_differences(record.info, describe(state.spec))
     matching.warn_of_differences(record, differences)
-    load.commit()
+    load.commit(source)
     return load.report
 
 
@@ -93,11 +103,12 @@ class _Load:
         self.wanted |= self._in_flight()
         # Other libraries keep no moments for a parameter until its first gradient.
         self.unstarted = [
-            tensor_name(slot, p.name)
+            part
             for p in spec.parameters
             if "unstarted" in info.omits and p.name in info.tensors
             for slot in self._moments(p.group)
             if tensor_name(self._moments(p.group)[0], p.name) not in stored
+            for part in codecs.storage(tensor_name(slot, p.name), p.slots[slot], needed).names
         ]
 
         self.problems = list(matching.mismatches(record, self.wanted))
@@ -159,7 +170,7 @@ class _Load:
             self.problems.append(f"with its changed hyperparameters, {problem}")
         return changes
 
-    def commit(self) -> None:
+    def commit(self, source: Record) -> None:
         state, record, arrays = self.state, self.record, self.state.arrays
         present = [name for name in self.wanted if name in record.tensors]
         small = read_arrays(
@@ -173,7 +184,7 @@ class _Load:
         with uninterrupted():
             state.half_loaded = True
             state.torch_tensors.mark_written()
-            record.read_into(targets)
+            source.read_into(targets)
             for name in self.unstarted:
                 arrays[name][...] = 0
             self._set_counters(small, {*targets, *self.unstarted})

@@ -15,7 +15,7 @@ from optgraph.format.contract import Count, Role, tensor_name
 from optgraph.runtime.arrays.views import float_views, is_integer, mark_written
 from optgraph.runtime.averages import ema_files
 from optgraph.runtime.averages.swap import assign
-from optgraph.runtime.records.precision import ConvertedRecord
+from optgraph.runtime.records.precision import converted
 from optgraph.runtime.records.record import Record, open_record
 from optgraph.runtime.state.bound import BoundState
 
@@ -103,7 +103,7 @@ class StateEma:
         """Take the average and its counter from the record of an EMA or of a whole state."""
         with self._lock, open_record(path) as stored:
             state = self._state
-            record: Record = ConvertedRecord(stored, state.spec) if convert else stored
+            record: Record = converted(stored, state.spec) if convert else stored
             state.check_writable("load")
             targets = ema_files.check_average(record, state.arrays, state.current_spec())
             with uninterrupted():

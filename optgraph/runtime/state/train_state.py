@@ -38,7 +38,10 @@ class TrainState:
 
     @property
     def slots(self) -> Mapping[str, Mapping[str, Array]]:
-        """Live views of each parameter's state: `m`, `v`, `vmax`, `master`, `ema`."""
+        """Live views of each parameter's state: `m`, `v`, `vmax`, `master`, `ema`.
+
+        One that is packed reads as a float32 copy, which is not writable.
+        """
         return self._state.slots
 
     @functools.cached_property
