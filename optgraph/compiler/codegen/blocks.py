@@ -51,7 +51,12 @@ class Block:
         }
         stores |= {_staged(value): value for value in self._stages}
         stages = {_staged(value): stage for value, stage in self._stages.items()}
-        operands = replace(self._operands, tensors=self._operands.tensors | stages)
+        # The old scales are read once, since a compiler must think that any store changes them.
+        inputs = zip(self._case.body.inputs, self._case.kernel.arguments, strict=True)
+        tensors = self._operands.tensors
+        scales = {name: tensors[name].load(self._first) for name, x in inputs if x.block > 1}
+        scalars = self._operands.scalars | scales
+        operands = replace(self._operands, tensors=tensors | stages, scalars=scalars)
         return replace(self._case, only=stores), operands
 
     def second_pass(self, lanes: int) -> tuple[Case, Operands]:

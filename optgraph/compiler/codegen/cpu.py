@@ -35,7 +35,9 @@ def build(body: Body, kernel: Kernel, cpu: Cpu, schedule: Schedule) -> Any:
     pointer = tirx.Var("task", tvm.ir.PointerType(tvm.ir.PrimType("int64"), "global"))
     task = Memory(emitter, tirx.reinterpret("int64", pointer), "int64", "task")
     # Two of the machine's vectors, whose long chains of operations then overlap.
-    lanes = schedule.lanes or (32 if "avx512bw" in cpu.features else 16)
+    # Codes are worked on in 16 bits, of which a vector holds twice as many.
+    is_wide = "avx512bw" in cpu.features or any(x.block > 1 for x in kernel.arguments)
+    lanes = schedule.lanes or (32 if is_wide else 16)
     emit_kernel(emitter, body, kernel, task, lambda x: _Chunk(emitter, task, x, lanes, schedule))
 
     # Not the default pipeline: it narrows indices to 32 bits, and simplifies floats as if they

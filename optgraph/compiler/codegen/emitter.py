@@ -30,6 +30,8 @@ class Value:
     widened: bool = False
     # The operators in it, were every name in it spelled out.
     size: int = 1
+    # A rounding has left no NaN in it but the usual one.
+    rounded: bool = False
 
 
 def machine_type(dtype: str, lanes: int = 1) -> str:

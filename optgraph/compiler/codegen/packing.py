@@ -91,6 +91,8 @@ class Packer:
         """A NaN is kept apart: the carry could turn it into a number."""
         value = self._emitter.opaque(x.expr)
         bits = tirx.reinterpret(machine_type("uint32", self._lanes), value)
+        if x.rounded:
+            return bits
         return tirx.Select(tirx.isnan(value), self._number(_NAN, "uint32"), bits)
 
     def _magnitude(self, x: Value) -> Expr:

@@ -54,7 +54,7 @@ def emit_rounding(emitter: Emitter, x: Value, grid: str, key: Key, element: Expr
             raised = tirx.BitwiseAnd(raised, words.constant(2**32 - 2**lost))
         if dtype == "float32":
             single = tirx.reinterpret(machine_type(dtype, lanes), emitter.opaque(raised))
-            return Value(emitter.opaque(single), dtype, lanes)
+            return Value(emitter.opaque(single), dtype, lanes, rounded=True)
         return Value(emitter.opaque(emitter.high_halves(raised, lanes)), dtype, lanes)
     half = tirx.Select(
         tirx.isnan(value), words.constant(_HALF_NAN), _half(emitter, words, bits, draw)

@@ -237,8 +237,8 @@ class _Step:
         if codec.is_exact:
             self.outputs.update(zip(names, map(new.__getitem__, stored), strict=True))
             return new["value"]
-        written = [self.outputs[name] for name in names]
-        return codec.decode(*written) if codec.parts else written[0]
+        # With parts it is as good as stored, and need not be decoded again.
+        return new["value"] if codec.parts else self.outputs[names[0]]
 
     def _stored(self, names: list[str]) -> dict[str, Symbol]:
         """A weight's tensors, as arguments of a rule."""
