@@ -34,6 +34,17 @@ HOST_BACKENDS = ["tvm", "onnxruntime", "reference"]
 BACKENDS = HOST_BACKENDS + ["cuda"] * HAS_A_CARD
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 LEAN = {"moments": "bfloat16", "ema": "bfloat16", "master": False}
+# `a` ends within a block, and `b` is too small for 8 bits.
+PACKED = {
+    "parameters": {
+        "a": {"shape": [67, 71], "dtype": "bfloat16"},
+        "b": {"shape": [33], "dtype": "bfloat16"},
+    },
+    "optimizer": "adamw",
+    "clip": {"norm": 1},
+    "ema": {"decay": 0.9},
+    "precision": {"moments": "8bit", "master": "split8"},
+}
 
 
 def compiled(manifest):

@@ -67,15 +67,19 @@ def reference_step(spec: Spec, state: Mapping[str, Array], given: Mapping[str, A
     decay = _ema_decay(spec.ema, int(state[Count.EMA]) + 1, hyper) if spec.ema else None
     for index, parameter in enumerate(spec.parameters):
         group = spec.groups[parameter.group]
+        p = None
         if index in grads and group.rule:
             g = _clip(spec.clip, grads[index], norms[index], norm, hyper)
             state[Count.STEPS][index] += 1
             settings = {key: hyper[key][parameter.group] for key in group.hyper}
             settings |= {"lr": state["lr"][parameter.group], "step": state[Count.STEPS][index]}
             settings |= {"loss": hyper["loss"]} if "loss" in hyper else {}
-            _update(group.rule, parameter, values, g, settings)
+            p = _update(group.rule, parameter, values, g, settings)
         if decay is not None:
-            old, p = values.read("ema", parameter), values.read("param", parameter)
+            old = values.read("ema", parameter)
+            # It follows a weight with a master as computed, and any other as it was rounded.
+            if p is None or not any(codecs.is_weight_part(slot) for slot in parameter.slots):
+                p = values.read("param", parameter)
             new = p if decay == 0 else old + (1 - decay) * (p - old)
             values.write("ema", parameter, np.where(np.isinf(old) & (decay != 0), old + p, new))
     if spec.ema:
@@ -126,7 +130,7 @@ class _Values:
 
 def _update(
     rule: Rule, parameter: Parameter, values: _Values, g: Array, h: dict[str, float]
-) -> None:
+) -> Array:
     optimizer = optimizers.find(rule.kind)
     words = {slot.removeprefix(CUSTOM_SLOT): slot for slot in rule.slots}
     slots = {word: values.read(slot, parameter) for word, slot in words.items()}
@@ -135,6 +139,7 @@ def _update(
     for word, slot in words.items():
         wide = _flushed(optimizer.slot(slot).holds, parameter.slots[slot], slots[word], h)
         values.write(slot, parameter, wide)
+    return p
 
 
 def _flushed(holds: str, dtype: str, value: Array, h: dict[str, float]) -> Array:

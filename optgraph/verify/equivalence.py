@@ -62,8 +62,6 @@ class _Search:
         evaluations = {x: Evaluation(self._cases.draw, x) for x in ("float32", "float64")}
         prover, unproved, cases = Prover(self._table, seconds), [], 0
         for outputs, precision in self._batches():
-            if packing := self._a.packing or self._b.packing:
-                raise Untraceable(packing)
             pairs, cases = list(map(self._pair, outputs)), COUNT
             evaluate = evaluations[precision]
             results = evaluate([expr for pair in pairs for expr in pair])
@@ -73,6 +71,9 @@ class _Search:
                 return self._explain(outputs[min(found)[1]], precision, locate)
             proofs = prover.prove(pairs, evaluate.values)
             unproved += [output for output, holds in zip(outputs, proofs, strict=True) if not holds]
+            # The cases above could not have shown a difference in what is packed.
+            if unproved and (packing := self._a.packing or self._b.packing):
+                raise Untraceable(packing)
         if not unproved:
             return Comparison("proved", cases)
         why = "the time limit passed" if prover.is_out_of_time else "none was found"

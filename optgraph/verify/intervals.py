@@ -16,6 +16,7 @@ import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import LIMITS, Array
+from optgraph.compiler.ir import primitives
 from optgraph.reference.stochastic import fractions, rounded
 from optgraph.verify.expressions import Expr, cone
 from optgraph.verify.tolerances import rounding_error
@@ -72,6 +73,9 @@ class Interval(NamedTuple):
             return np.where(self.low == self.high, self.low, self.low / 2 + self.high / 2)
 
 
+_UNKNOWN = Interval(np.full((1, 1, 1), -np.inf), np.full((1, 1, 1), np.inf))
+
+
 def apart(a: Interval, b: Interval) -> Array:
     """Where two results certainly differ. Infinities and NaNs count as one value."""
     finite = [np.isfinite(x.low) & np.isfinite(x.high) for x in (a, b)]
@@ -96,6 +100,8 @@ class Evaluation:
         return [self.values[root] for root in roots]
 
     def _compute(self, expr: Expr) -> Interval:
+        if expr.op in primitives.NAMES or (expr.dtype in dtypes.PACKED and expr.op == "Leaf"):
+            return _UNKNOWN
         if not expr.args:
             given = self._draw(expr) if expr.op == "Leaf" else np.full((1, 1, 1), expr.payload)
             return Interval(point := given.astype(np.float64), point)
@@ -121,6 +127,8 @@ class Evaluation:
 
     def _cast(self, expr: Expr, x: Interval) -> Interval:
         source = expr.args[0].dtype
+        if expr.dtype in dtypes.PACKED and expr.dtype != "int32":  # it may wrap
+            return _UNKNOWN
         if expr.dtype not in dtypes.FLOATS:
             return Interval(np.trunc(x.low), np.trunc(x.high))
         if expr.dtype == "float64" or (expr.dtype == "float32" and dtypes.is_narrow(source)):

@@ -50,6 +50,9 @@ def scenarios(interface: Interface) -> Iterator[Scenario]:
     for decades in (5, 12, 24) if interface.packed() else ():
         yield Scenario("gradients of many sizes", 0.01, restart=True, decades=decades)
         yield Scenario("pruned weights", 0.01, decades=decades, pruned=True)
+    for scale in (1e-13, 1e-32) if interface.packed() else ():
+        yield Scenario("moments near underflow", scale, restart=True, decades=5)
+        yield Scenario("moments near underflow", scale, decades=5)
     yield Scenario("huge gradients", 1e12)
     yield Scenario("an infinite gradient", poison=np.inf)
     yield Scenario("a NaN gradient", restart=True, poison=np.nan)

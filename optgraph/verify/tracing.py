@@ -66,7 +66,7 @@ class Trace:
         #: By output and entry. Tensors with no elements are left out.
         self.outputs: dict[tuple[str, str | None], Expr] = {}
 
-        #: What packs or unpacks, if anything does. It can be compared, but not evaluated.
+        #: What packs or unpacks, if anything does. Its results count as unknown.
         self.packing = "packed state" if interface.packed() else None
 
         self._primitives = primitives.defined_in(interface.model)

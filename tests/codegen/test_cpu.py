@@ -14,7 +14,7 @@ from optgraph.compiler.codegen.function import bodies_of
 from optgraph.format.artifact import Artifact
 from optgraph.format.plan import Schedule
 from optgraph.runtime.backends.library import host_cpu
-from tests.support import ROOT, assert_identical, compiled, contents, random_params, train
+from tests.support import PACKED, ROOT, assert_identical, compiled, contents, random_params, train
 
 MANIFEST = {
     "parameters": {
@@ -51,6 +51,15 @@ def sweep_module(machine):
 def test_a_schedule_never_changes_a_result():
     program = compiled(MANIFEST)
     other = rebuilt(program, host_cpu(), Schedule(lanes=4, prefetch_bytes=0))
+    assert_identical(result_of(other), result_of(program))
+
+
+@x86
+@pytest.mark.parametrize(("lanes", "features"), [(None, ()), (8, ("sse4.1", "avx", "avx2"))])
+def test_packed_state_has_the_same_bits_with_any_instructions(lanes, features):
+    program = compiled(PACKED)
+    machine = replace(host_cpu(), features=tuple(x for x in host_cpu().features if x in features))
+    other = rebuilt(program, machine, Schedule(lanes=lanes))
     assert_identical(result_of(other), result_of(program))
 
 
