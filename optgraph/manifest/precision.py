@@ -47,13 +47,11 @@ def with_state(
             slots |= codec.beside("param")
         codec = codecs.CODECS.get(precision.moments, codecs.PLAIN)
         for slot, count in itertools.zip_longest(rule.slots, rule.rows):
-            try:
-                dtype = codec.dtype_for(optimizers.find(rule.kind).slot(slot))
-            except ValueError as error:
-                word = slot.removeprefix(CUSTOM_SLOT)
-                refusal = f"`moments: {codec.name}` cannot hold {word!r}"
-                raise OptgraphError(f"{refusal} in the group {group.name!r}: {error}") from None
-            own = {slot: dtype or stored(precision.moments)} | codec.beside(slot)
+            kind = optimizers.find(rule.kind).slot(slot)
+            if codec.is_coarse and not kind.fits_a_byte:
+                raise _too_coarse(codec.name, slot, kind.needs, group.name)
+            own = {slot: codec.dtype_for(kind.holds) or stored(precision.moments)}
+            own |= codec.beside(slot)
             if tensor.size < codec.least_size:
                 own = {slot: stored("float32")}
             elif codec.is_packed and tensor.dtype == "float64":
@@ -64,6 +62,16 @@ def with_state(
     if has_ema:
         slots["ema"] = stored(precision.ema)
     return Parameter(**vars(tensor), group=index, grad_dtype=grad_dtype, slots=slots, rows=rows)
+
+
+def _too_coarse(codec: str, slot: str, setting: str | None, group: str) -> OptgraphError:
+    why = "its rule may not bear an error of 12%, or a small value stored as 0"
+    if setting:
+        why = f"{setting}'s state would keep the rounding's noise, where an average forgets it"
+    return OptgraphError(
+        f"`moments: {codec}` cannot hold {slot.removeprefix(CUSTOM_SLOT)!r} in the group "
+        f"{group!r}: {why}; bfloat16 is the smallest type for it"
+    )
 
 
 def warn_of_lost_updates(document: Document, spec: Spec) -> None:

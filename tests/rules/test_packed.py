@@ -49,7 +49,7 @@ def drawn(x, grid, slot):
 
 
 def as_documented(values, largest):
-    """The codes, scales and decoded values of docs/precision.md, one number at a time."""
+    """The codes, scales and decoded values of docs/packed.md, one number at a time."""
     codes, scales, decoded = [], [], []
     for start in range(0, len(values), 64):
         block = values[start : start + 64].tolist()
@@ -213,6 +213,12 @@ def test_so_do_gradients_of_any_scale_and_sparsity(height, decades, density, dri
         sizes * (drift + rng.standard_normal(SIZE)) * (rng.random(SIZE) < density)
         for _ in range(400)
     )
+
+
+def test_steady_gradients_keep_their_mean_step_and_show_the_documented_noise():
+    sizes = 10 ** -np.random.default_rng(0).random(SIZE)
+    largest, late = updates(sizes for _ in range(400))
+    assert largest[0] < 1.7 and late[0] == pytest.approx(1, abs=0.03)
 
 
 def test_beyond_a_blocks_range_updates_are_too_small_and_never_too_large():

@@ -9,6 +9,7 @@ import onnxruntime
 import pytest
 
 from optgraph import OptgraphError
+from optgraph.compiler import codecs
 from optgraph.ort import CheckpointState, Optimizer, make_artifacts
 from optgraph.ort._installation import import_training
 from tests.support import assert_close, run_command
@@ -38,6 +39,18 @@ def stock_run(steps, folder="plain", checkpoint=None):
 
 def test_there_is_no_torch_here():
     assert importlib.util.find_spec("torch") is None
+
+
+def test_8_bit_moments_stay_near_float32(monkeypatch):
+    monkeypatch.setattr(codecs.eight_bit.EightBit, "least_size", 0)
+    artifacts(STOCK)
+    results = []
+    for manifest in (STOCK, STOCK | {"precision": {"moments": "8bit"}}):
+        state, module = load()
+        start = weights(state)["w"]
+        run(module, Optimizer(manifest, state), range(20))
+        results.append(weights(state)["w"] - start)
+    assert 0 < np.linalg.norm(results[1] - results[0]) < 0.15 * np.linalg.norm(results[0])
 
 
 def test_100_steps_follow_the_stock_optimizer():

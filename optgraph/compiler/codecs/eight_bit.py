@@ -11,7 +11,6 @@ from optgraph.compiler.ir import primitives
 from optgraph.compiler.ir.bits import infinite_level
 from optgraph.compiler.ir.blocks import DIGITS, LARGEST, TOP
 from optgraph.compiler.ir.symbolic import Symbol
-from optgraph.compiler.optimizers.record import Slot
 from optgraph.format.spec import BLOCK
 
 SMALLEST = 2.0 ** -(126 + DIGITS)
@@ -25,18 +24,11 @@ _NAN = _INFINITE + 2 ** (DIGITS - 1)
 class EightBit(Codec):
     name, keys, is_random = "8bit", ("moments",), True
     parts = {"scales": "int32"}
-    least_size = 4096
+    least_size, is_coarse = 4096, True
     tolerance = 2.0**-DIGITS
 
-    def dtype_for(self, slot: Slot) -> str:
-        if slot.fits_a_byte:
-            return "uint8" if slot.holds == "square" else "int8"
-        raise ValueError(
-            f"{slot.needs}'s state would keep the rounding's noise, where an average forgets it"
-            if slot.needs
-            else "its rule may not bear an error of 12%, or a small value stored as 0; bfloat16 "
-            "is the smallest type for it"
-        )
+    def dtype_for(self, holds: str) -> str:
+        return "uint8" if holds == "square" else "int8"
 
     def decode(self, codes: Symbol, scales: Symbol) -> Symbol:
         return primitives.call(f"block_values_{codes.dtype}", codes, scales).astype("float32")

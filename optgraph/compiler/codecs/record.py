@@ -6,7 +6,6 @@ from typing import ClassVar
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.compiler.ir.symbolic import Symbol
-from optgraph.compiler.optimizers.record import Slot
 from optgraph.format.contract import CUSTOM_SLOT
 from optgraph.format.spec import SCALES
 
@@ -23,6 +22,8 @@ class Codec:
     parts: ClassVar[dict[str, str]] = {}
     # Smaller tensors are not worth it, and keep their usual storage.
     least_size: ClassVar[int] = 0
+    # Whether it is sound only for a slot that `fits_a_byte`.
+    is_coarse: ClassVar[bool] = False
     # Whether `decode` gives back just what was encoded, and whether `encode` draws random bits.
     is_exact: ClassVar[bool] = False
     is_random: ClassVar[bool] = False
@@ -49,8 +50,8 @@ class Codec:
         """Then its NumPy functions take the elements in memory order, from the start of a block."""
         return any(f".{part}" == SCALES for part in self.parts)
 
-    def dtype_for(self, slot: Slot) -> str | None:
-        """Of the own tensor of a rule's slot. Raises `ValueError` where it would not be sound."""
+    def dtype_for(self, holds: str) -> str | None:
+        """Of the own tensor of a rule's slot, by `Slot.holds`."""
         return self.dtype
 
     def nearest(self, value: Array, dtype: str) -> tuple[Array, ...]:
