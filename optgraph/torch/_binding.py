@@ -34,6 +34,7 @@ from optgraph.torch._addresses import TensorAddresses, may_write
 from optgraph.torch._counters import Counters
 from optgraph.torch._describing import Description
 from optgraph.torch._pages import prefer_huge_pages
+from optgraph.torch._precision import CODES
 from optgraph.torch._state import States
 from optgraph.torch._tensors import is_sharded, local, plain
 from optgraph.torch._threads import torch_openmp
@@ -69,6 +70,7 @@ class Binding:
         _check_model(description, model, layouts)
 
         _state.complete(description, states, shared)
+        _state.drop_weight_parts(description, states)
         slots = _state.slots_of(description, states, shared)
         _state.drop_strays(description, slots, shared)
         _state.fit(description, slots, in_state_dict)
@@ -91,6 +93,9 @@ class Binding:
         counted = [n for n in range(len(homes)) if n not in self._counters.of_others]
         self._homes = _picker([numbers[id(slot.home)] for slot in slots] + counted)
         self._keys = [slot.key for slot in slots] + ["step"] * len(counted)
+        # A moment that is assigned under torch's key, beside its codes, must not go unnoticed.
+        coded = (slot for slot in slots if slot.key.endswith(CODES))
+        self._absent = [(numbers[id(x.home)], x.key.removesuffix(CODES)) for x in coded]
 
         # A kernel needs dense memory, so it works on copies of the tensors that are not.
         self._copies = {
@@ -124,6 +129,8 @@ class Binding:
             ):
                 return None
             tensors = self.find(members, states, shared)
+            if self._absent and any(key in states[tensors[n]] for n, key in self._absent):
+                return None
             moved = self._addresses.changes(tensors)
         except (LookupError, TypeError, AttributeError, RuntimeError):
             return None  # something is no longer there, or no longer a plain tensor

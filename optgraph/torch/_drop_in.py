@@ -103,9 +103,14 @@ class _DropIn(Base):
         super()._check_group(group)
         _refuse_misplaced(group)
         _numbers.make_plain(group, self._RECORD)
-        self._kind(group)("float32", 1)
+        if group.get("precision") is not None:
+            # torch gives every group the one dict that is in `defaults`.
+            group["precision"] = merged_precision(group["precision"])
+        kind = self._kind(group)
+        kind("float32", 1)
         for parameter in group["params"]:
-            _is_float("a parameter", parameter)
+            if _is_float("a parameter", parameter) and has_values(parameter):
+                kind(dtypes.name_of(parameter), parameter.numel())
 
     def _kind(self, group: dict[str, Any]) -> Callable[[str, int], Spec]:
         """From a dtype and a size to how such a parameter of the group is stepped and stored."""

@@ -190,14 +190,10 @@ class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
         """What a binding depends on besides the tensors."""
         keys = (*_UNSUPPORTED, *self._SWITCHES)
         groups = [[len(x["params"]), *map(bool, map(x.get, keys))] for x in self.param_groups]
-        precisions = [
-            x and repr(x) for x in (group.get("precision") for group in self.param_groups)
-        ]
-        return [
-            groups,
-            precisions,
-            *(x is None for x in members[sum(group[0] for group in groups) :]),
-        ]
+        absent = [x is None for x in members[sum(group[0] for group in groups) :]]
+        # As text, since a dict may be changed in place.
+        precisions = ["precision" in x and repr(x["precision"]) for x in self.param_groups]
+        return [groups, absent, precisions]
 
 
 def internals_of(optimizer: Grouped) -> Internals:

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, checked, listing, warn
 from optgraph.compiler import codecs
@@ -12,8 +14,8 @@ from optgraph.format import values
 from optgraph.format.contract import SHARED, Count
 from optgraph.manifest.torch_names import match_names
 from optgraph.torch._describing import Description
-from optgraph.torch._precision import key_of
-from optgraph.torch._state import Slot, States
+from optgraph.torch._precision import from_portable, keys_of
+from optgraph.torch._state import Slot, States, follows_weights, weight_parts
 from optgraph.torch._tensors import is_sharded
 
 Groups = Sequence[dict[str, Any]]
@@ -78,7 +80,7 @@ def of_no_parameter(content: Mapping[str, Any]) -> dict[str, Any]:
 def _present(state: Mapping[str, Any]) -> dict[str, Any]:
     """For what it lacks, torch's SGD may have None, and a flattened checkpoint an empty dict."""
     own = {k: x for k, x in state.items() if x is not None and not (isinstance(x, dict) and not x)}
-    return own | ({"step": int(own["step"])} if "step" in own else {})
+    return from_portable(own) | ({"step": int(own["step"])} if "step" in own else {})
 
 
 def merged_group(
@@ -139,7 +141,7 @@ def warn_of_rounding(slots: Sequence[Slot], states: States, packed: list[str]) -
     rounded += [
         key
         for parameter, state in states.items()
-        for key in _weight_parts(state)
+        for key in weight_parts(state)
         if (id(state), key) not in kept and parameter.itemsize == 2
     ]
     if rounded:
@@ -149,16 +151,26 @@ def warn_of_rounding(slots: Sequence[Slot], states: States, packed: list[str]) -
         )
 
 
-def drop_weight_parts(description: Description, states: States) -> None:
-    """Those of another precision."""
-    for parameter in description.trained:
-        state = states[description.tensors[parameter.name]]
-        for key in _weight_parts(state) - {key_of(description.spec, x) for x in parameter.slots}:
-            del state[key]
+def warn_of_unloaded(description: Description, states: States, unstarted: set[int]) -> None:
+    """A partial load fills the counters, and passes over moments that were saved under other keys.
 
-
-def _weight_parts(state: Mapping[Any, Any]) -> set[str]:
-    return {key for key in state if codecs.is_weight_part(str(key))}
+    `unstarted` has the `id`s of the zeros that were handed out to be filled.
+    """
+    empty = []
+    for parameter in description.trained if unstarted else ():
+        tensor = description.tensors[parameter.name]
+        state, keys = states.get(tensor, {}), keys_of(description.spec, parameter, tensor)
+        moments = [state.get(key) for slot, key in keys.items() if not follows_weights(slot)]
+        may_be_packed = parameter.size >= codecs.EIGHT_BIT.least_size and not is_sharded(tensor)
+        are_ours = moments and all(torch.is_tensor(x) and id(x) in unstarted for x in moments)
+        if may_be_packed and are_ours and state.get("step") and not any(map(torch.any, moments)):
+            empty.append(parameter.name)
+    if empty:
+        warn(
+            f"{listing(empty)} have stepped, but their loaded moments are all zero; "
+            "torch.distributed.checkpoint does not convert, so load with the `precision` that "
+            "was saved and change it afterwards"
+        )
 
 
 def count_averages(states: States) -> int:

@@ -1,12 +1,12 @@
 """The keys of a value's tensors in `optimizer.state`, and changes from one storage to another."""
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from optgraph.base import dtypes
-from optgraph.base.errors import OptgraphError
+from optgraph.base.errors import OptgraphError, brief
 from optgraph.compiler import codecs, optimizers
 from optgraph.format.contract import CUSTOM_SLOT, tensor_name
 from optgraph.format.spec import SCALES, Parameter, Spec, Tensor, scales_shape
@@ -21,12 +21,18 @@ BLOCK_ORDER = "block_order"
 # After the key of a moment in 8 bits, so that torch's optimizers do not take it for the moment.
 # A shard's key is plain, since `state_dict` gives it unpacked and torch goes by the live keys.
 CODES = ".codes"
+_LOW16 = "param.low16"
 
 
 class _Stored(NamedTuple):
     codec: codecs.Codec
-    # Of the own tensor, which for a weight is not in the state, and then of the parts.
-    keys: list[str]
+    # The key of the value's own tensor. None for a weight, which is not in the state.
+    own: str | None
+    parts: list[str]
+
+    @property
+    def keys(self) -> list[str]:
+        return self.parts if self.own is None else [self.own, *self.parts]
 
 
 def key_of(spec: Spec, slot: str) -> str:
@@ -45,8 +51,7 @@ def keys_of(spec: Spec, parameter: Parameter, tensor: Any) -> dict[str, str]:
 
 
 def block_order(tensor: Any) -> Any:
-    order = _tensors.order_like(local(tensor), tensor.ndim)
-    return torch.tensor(order, device="cpu")
+    return torch.tensor(_memory_order(tensor), device=local(tensor).device)
 
 
 def convert(description: Description, states: Mapping[Any, dict[str, Any]]) -> list[str]:
@@ -54,125 +59,195 @@ def convert(description: Description, states: Mapping[Any, dict[str, Any]]) -> l
 
     Returns the keys of those that lost digits. A plain tensor is left to be cast.
     """
-    spec, rounded = description.spec, []
-    storages = codecs.storages(spec)
+    rounded = []
     for parameter in description.trained:
         tensor = description.tensors[parameter.name]
-        if not (state := states.get(tensor)):
-            continue
-        keys, changes = keys_of(spec, parameter, tensor), dict[str, Any]()
-        for slot in ("param", *parameter.slots):
-            if storage := storages.get(tensor_name(slot, parameter.name)):
-                parts = [keys[part] for part in storage.codec.beside(slot)]
-                had, has = (
-                    _held(spec, slot, state),
-                    _Stored(storage.codec, [keys.get(slot, ""), *parts]),
-                )
-                if _must_change(had, has, state, tensor):
-                    changes |= dict.fromkeys(had.keys) | _recoded(
-                        parameter, slot, had, has, state, tensor
-                    )
-                    rounded += [key_of(spec, slot)] * _loses_digits(had, has, state)
-        if changes:
-            changes[BLOCK_ORDER] = block_order(tensor) if parameter.has_blocks else None
-            state |= changes
-            for key in [key for key, x in changes.items() if x is None]:
-                del state[key]
+        state = states.get(tensor)
+        if state and any("." in str(key) for key in (*state, *parameter.slots)):
+            with torch.inference_mode(False):
+                rounded += _convert(description.spec, parameter, tensor, state)
     return rounded
 
 
-def portable(state: MutableMapping[str, Any]) -> None:
-    """For a `state_dict`. Other ranks will have other blocks, so a shard's moments are unpacked,
-    into the bfloat16 that holds them exactly.
-    """
-    for key in [x.removesuffix(SCALES) for x in state if str(x).endswith(SCALES)]:
-        if is_sharded(codes := state.get(key)):
-            part = local(codes)
-            values = _values(codecs.EIGHT_BIT, [codes, state.pop(key + SCALES)], state)
-            made = _on_host(Tensor(key, tuple(part.shape), "bfloat16"), part)
-            recoding.filled(as_array(made, key), values)
-            state[key] = _tensors.sharded_like(made.to(part.device), codes)
-    if not any(str(key).endswith(SCALES) for key in state):
+def portable(state: dict[str, Any]) -> dict[str, Any]:
+    """A parameter's state as a `state_dict` has it."""
+    saved = dict(state)
+    for key, tensor in state.items():
+        if is_sharded(tensor) and key + SCALES in state:
+            # Other ranks will have other blocks, and bfloat16 holds these values exactly.
+            values = _values(codecs.EIGHT_BIT, [tensor, saved.pop(key + SCALES)], state)
+            part = _on_host(Tensor(key, tuple(local(tensor).shape), "bfloat16"), tensor)
+            recoding.filled(as_array(part, key), values)
+            saved[key] = _placed(part, tensor)
+            saved.pop(BLOCK_ORDER, None)
+    if is_sharded(state.get(_LOW16)):
+        # The same bits, since torch.distributed cannot gather an int16.
+        saved[_LOW16] = _viewed(state[_LOW16], torch.float16)
+    for key in _optional_keys():
+        if torch.is_tensor(codes := state.get(key + CODES)):
+            # torch would start afresh without this key. On an empty tensor it fails.
+            saved[key] = torch.empty(0, device=codes.device)
+    return saved
+
+
+def from_portable(saved: dict[str, Any]) -> dict[str, Any]:
+    """Undoes `portable`, except that `convert` packs the moments."""
+    state = dict(saved)
+    for key in _optional_keys():
+        if key + CODES in state and torch.is_tensor(state.get(key)) and not state[key].numel():
+            del state[key]
+    if getattr(state.get(_LOW16), "dtype", None) == torch.float16:
+        state[_LOW16] = _viewed(state[_LOW16], torch.int16)
+    return state
+
+
+def _optional_keys() -> set[str]:
+    """Of the moments that torch takes to be zero if they are missing."""
+    return {x.torch_first_step[0] for x in optimizers.OPTIMIZERS.values() if x.torch_first_step}
+
+
+def _convert(spec: Spec, parameter: Parameter, tensor: Any, state: dict[str, Any]) -> list[str]:
+    """All of a parameter's values or none, since they share the order of their blocks."""
+    keys, storages = keys_of(spec, parameter, tensor), codecs.storages(Spec((parameter,), ()))
+    old, new, rounded = list[str](), dict[str, Any](), []
+    for slot in ("param", *parameter.slots):
+        if not (storage := storages.get(tensor_name(slot, parameter.name))):
+            continue  # a part
+        had = _held(spec, parameter, slot, state)
+        has = _Stored(storage.codec, keys.get(slot), [keys[x] for x in storage.codec.beside(slot)])
+        if had and _must_change(had, has, state, tensor):
+            old += had.keys
+            if made := _recoded(parameter, slot, had, has, state, tensor):
+                new |= made
+                rounded += had.keys[:1] * _loses_digits(had, has, state)
+    for key in old:
+        del state[key]
+    state |= new
+    if any(key.endswith(SCALES) for key in new):
+        state[BLOCK_ORDER] = block_order(tensor)
+    elif not any(str(key).endswith(SCALES) for key in state):
         state.pop(BLOCK_ORDER, None)
+    return rounded
 
 
-def _held(spec: Spec, slot: str, state: Mapping[str, Any]) -> _Stored:
-    key = "" if slot == "param" else key_of(spec, slot)
-    own = key + CODES if key + CODES in state else key
+def _held(spec: Spec, parameter: Parameter, slot: str, state: Mapping[str, Any]) -> _Stored | None:
+    """How the state holds a value, if it does. Codes must never pass for numbers."""
+    own = None if slot == "param" else key_of(spec, slot)
+    if own and own + CODES in state:
+        if state.get(own) is not None:
+            raise OptgraphError(
+                f"the state of {parameter.name!r} has both {own!r} and {own + CODES!r}; to start "
+                "it afresh, delete optimizer.state[parameter]"
+            )
+        own += CODES
+    if own and not torch.is_tensor(state.get(own)):
+        return None
+    held, wanted = _Stored(codecs.PLAIN, own, []), {}
     for codec in codecs.CODECS.values():
-        parts = [key_of(spec, part) for part in codec.beside(slot)]
-        if parts and all(torch.is_tensor(state.get(part)) for part in parts):
-            return _Stored(codec, [own, *parts])
-    return _Stored(codecs.PLAIN, [key])
+        parts = {key_of(spec, part): dtype for part, dtype in codec.beside(slot).items()}
+        if parts and all(torch.is_tensor(state.get(key)) for key in parts):
+            held, wanted = _Stored(codec, own, list(parts)), parts if codec.is_packed else {}
+            break
+    if own and held.codec.has_blocks:
+        is_square = optimizers.find(spec.optimizer).slot(slot).holds == "square"
+        wanted[own] = "uint8" if is_square else "int8"
+    elif own and (own.endswith(CODES) or not state[own].is_floating_point()):
+        raise OptgraphError(f"the {own} of {parameter.name!r} has codes, but not their scales")
+    for key, dtype in wanted.items():
+        if dtypes.name_of(state[key]) != dtype:
+            raise OptgraphError(
+                f"the {key} of {parameter.name!r} is {state[key].dtype}, expected {dtype}; packed "
+                "state does not survive a cast, such as the one in torch's load_state_dict"
+            )
+    return held
 
 
 def _must_change(had: _Stored, has: _Stored, state: Mapping[str, Any], tensor: Any) -> bool:
-    if had.keys[0] and not torch.is_tensor(state.get(had.keys[0])):
-        return False
-    if had.keys == has.keys:
-        return has.codec.has_blocks and _order(state, tensor) != block_order(tensor).tolist()
-    # A weight's parts can start afresh, or be dropped.
-    return bool(had.keys[0] or (had.codec.parts and has.codec.parts))
+    if had.own is None and not (had.parts and has.parts):
+        return False  # a weight's parts start afresh, or are dropped
+    if had.keys != has.keys:
+        return True
+    return has.codec.has_blocks and _order(state, state[had.keys[0]]) != _memory_order(tensor)
 
 
 def _loses_digits(had: _Stored, has: _Stored, state: Mapping[str, Any]) -> bool:
-    """A bfloat16 moment may be one that `portable` gave."""
-    is_wider = had.codec.parts or state[had.keys[0]].itemsize > 2
-    return bool(has.codec.is_random and has.codec is not had.codec and is_wider)
+    """Beyond those that `portable` and a change of blocks keep."""
+    if not has.codec.is_random or had.codec.has_blocks:
+        return False
+    if had.parts or (tensor := state[had.keys[0]]).dtype != torch.bfloat16:
+        return True
+    # A code has none of a bfloat16's last four bits.
+    bits = recoding.elements_of(_on_cpu(tensor).view("int16"))
+    return any((bits(*span) & 0xF).any() for span in recoding.spans(local(tensor).numel()))
 
 
 def _recoded(
     parameter: Parameter, slot: str, had: _Stored, has: _Stored, state: Mapping[str, Any], like: Any
 ) -> dict[str, Any]:
     """The new tensors by their keys, or none where the old ones no longer serve."""
-    codec, sources = had.codec, [state.get(key, like) for key in had.keys]
+    codec, sources = had.codec, [state[key] for key in had.keys]
     if codec is codecs.MASTER:  # alone, since the model's weights may be loaded afterwards
-        codec, sources = codecs.PLAIN, sources[1:]
-    part, rows = local(like), parameter.shape_of(slot)[: slot in parameter.rows]
-    shape = (*rows, *part.shape)
+        codec = codecs.PLAIN
+    elif had.own is None:
+        sources.insert(0, like)
+    shape = (*parameter.shape_of(slot)[: slot in parameter.rows], *local(like).shape)
     fitting = [(shape, is_sharded(like))] * len(sources)
     if codec.has_blocks:
         fitting[1] = scales_shape(shape), False
-    found = [(tuple(local(x).shape), is_sharded(x)) for x in sources]
-    if found != fitting or (slot == "param" and codec.dtype not in (None, parameter.dtype)):
-        if slot == "param" or not state.get("step", 1):
+    fits = fitting == [(tuple(local(x).shape), is_sharded(x)) for x in sources]
+    if had.own is None and not (fits and codec.dtype in (None, parameter.dtype)):
+        return {}
+    if not fits:
+        if not state.get("step", 1):
             return {}
         raise OptgraphError(
-            f"the {had.keys[0]} of {parameter.name!r} has the shape {list(sources[0].shape)}, and "
+            f"the {had.own} of {parameter.name!r} has the shape {list(sources[0].shape)}, and "
             f"does not fit its parameter's {list(like.shape)}, its shards or its scales; if the "
             "parameter was resized, delete optimizer.state[parameter] to start it afresh"
         )
     dtype, made = parameter.slots.get(slot, parameter.dtype), {}
-    for key, kind in zip(has.keys, (dtype, *has.codec.parts.values()), strict=True):
-        if key.endswith(SCALES):
+    for key, kind in zip((has.own, *has.parts), (dtype, *has.codec.parts.values()), strict=True):
+        if key and key.endswith(SCALES):
             made[key] = torch.empty(scales_shape(shape), dtype=getattr(torch, kind), device="cpu")
         elif key:
-            made[key] = _on_host(Tensor(key, shape, kind), part)
-    targets = [as_array(made[key], key) if key else None for key in has.keys]
-    values, order = _values(codec, sources, state), block_order(like).tolist()
-    recoding.encode_into(targets, has.codec, dtype, values, shape, order)
-    placed = {key: x.to(part.device) for key, x in made.items()}
-    return {
-        k: x if k.endswith(SCALES) else _tensors.sharded_like(x, like) for k, x in placed.items()
-    }
+            made[key] = _on_host(Tensor(key, shape, kind), like)
+    targets = [as_array(made[key], key) if key else None for key in (has.own, *has.parts)]
+    values = _values(codec, sources, state)
+    recoding.encode_into(targets, has.codec, dtype, values, shape, _memory_order(like))
+    return {k: _placed(x, local(like) if k.endswith(SCALES) else like) for k, x in made.items()}
 
 
 def _values(codec: codecs.Codec, tensors: list[Any], state: Mapping[str, Any]) -> recoding.Elements:
-    for tensor in tensors:
-        _tensors.require_memory(tensor, "a tensor of the state")
-    arrays = [as_array(_tensors.plain(x).detach().cpu(), "a tensor of the state") for x in tensors]
     order = _order(state, tensors[0]) if codec.has_blocks else []
-    parts = list(map(recoding.elements_of, arrays))
-    return recoding.decoding(codec.widened, codec, parts, arrays[0].shape, order)
+    parts = [recoding.elements_of(_on_cpu(tensor)) for tensor in tensors]
+    return recoding.decoding(codec.widened, codec, parts, tuple(local(tensors[0]).shape), order)
 
 
-def _order(state: Mapping[str, Any], tensor: Any) -> list[int]:
-    order = [int(axis) for axis in torch.as_tensor(state.get(BLOCK_ORDER, [])).flatten()]
-    if sorted(order) != list(range(tensor.ndim)):
-        raise OptgraphError(f"the state has moments in 8 bits, but no fitting {BLOCK_ORDER!r}")
+def _order(state: Mapping[str, Any], codes: Any) -> list[int]:
+    given = state.get(BLOCK_ORDER)
+    order: list[int] = torch.as_tensor(() if given is None else given).long().flatten().tolist()
+    if sorted(order) != list(range(codes.ndim)):
+        raise OptgraphError(f"the state has 8-bit moments, but {brief(given)} for {BLOCK_ORDER!r}")
     return order
 
 
+def _memory_order(tensor: Any) -> list[int]:
+    return _tensors.order_like(local(tensor), tensor.ndim)
+
+
+def _on_cpu(tensor: Any) -> dtypes.Array:
+    _tensors.require_memory(tensor, "a tensor of the state")
+    return as_array(_tensors.plain(tensor).detach().cpu().resolve_neg(), "a tensor of the state")
+
+
 def _on_host(wanted: Tensor, like: Any) -> Any:
-    order, dtype = _tensors.order_like(like, len(wanted.shape)), getattr(torch, wanted.dtype)
+    order, dtype = _tensors.order_like(local(like), len(wanted.shape)), getattr(torch, wanted.dtype)
     return torch.empty_permuted(wanted.shape, order, dtype=dtype, device="cpu")
+
+
+def _placed(part: Any, like: Any) -> Any:
+    return _tensors.sharded_like(part.to(local(like).device), like)
+
+
+def _viewed(tensor: Any, dtype: Any) -> Any:
+    return _tensors.sharded_like(local(tensor).view(dtype), tensor)

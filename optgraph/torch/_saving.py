@@ -21,7 +21,7 @@ class Saving(Grouped):
     _OWN: tuple[str, ...] = ("param_names", "precision")
 
     def state_dict(self) -> dict[str, Any]:
-        """In torch's own form, which `torch.optim` loads too."""
+        """In torch's own form, which `torch.optim` loads too unless it is packed."""
         with self._step_lock:
             if _hosts.is_placing_state(sys._getframe(1)):
                 self._described()
@@ -69,8 +69,7 @@ class Saving(Grouped):
         for key, state in content["state"].items():
             if isinstance(state, dict) and "step" in state:
                 step = torch.tensor(float(state["step"]), dtype=torch.float32, device="cpu")
-                content["state"][key] = state | {"step": step}
-                _precision.portable(content["state"][key])
+                content["state"][key] = _precision.portable(state) | {"step": step}
 
     def _load(self, state_dict: dict[str, Any], before: dict[str, Any]) -> None:
         """Empties `before` once the state is known to fit."""
@@ -95,7 +94,7 @@ class Saving(Grouped):
                 if description:
                     _state.fit(description, slots, {id(slot.tensor) for slot in slots} - ours)
                     _state.complete(description, self._states, self._shared)
-                    _loading.drop_weight_parts(description, self._states)
+                    _state.drop_weight_parts(description, self._states)
 
         with (
             self.register_load_state_dict_pre_hook(set_aside),
@@ -125,8 +124,8 @@ class Saving(Grouped):
         if description is None or not any(stored.values()):
             self._is_new = not any(stored.values())
             return None, []
-        with torch.inference_mode(False):
-            packed = _precision.convert(description, self._states)
+        _loading.warn_of_unloaded(description, self._states, self._in_state_dict)
+        packed = _precision.convert(description, self._states)
         slots = _state.check(description, self._states, shared)[0]
         for slot in slots:
             require_memory(slot.tensor, slot.label)

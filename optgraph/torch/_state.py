@@ -15,7 +15,7 @@ from optgraph.base.errors import OptgraphError, brief, listing, warn
 from optgraph.compiler import codecs, optimizers
 from optgraph.format import contract
 from optgraph.format.contract import Count, Role, owner_of, role_of, slot_of
-from optgraph.format.spec import Parameter, Tensor, scales_shape
+from optgraph.format.spec import SCALES, Parameter, Tensor, scales_shape
 from optgraph.manifest.torch_names import match_names
 from optgraph.runtime.arrays.layout import overlaps
 from optgraph.torch import _precision, _tensors
@@ -127,8 +127,7 @@ def check(
 def complete(description: Description, states: States, shared: dict[str, Any]) -> None:
     """Make what is missing. Tensors that are there stay as they are, offloaded ones too."""
     spec, tensors = description.spec, description.tensors
-    with torch.inference_mode(False):
-        _precision.convert(description, states)
+    _precision.convert(description, states)
     fresh = check(description, states, shared)[1]
     resized = [x.owner for x in fresh if x.kind == "ema" and x.tensor is not None]
     if resized and _averages(shared):
@@ -198,6 +197,19 @@ def drop_strays(description: Description, slots: Iterable[Slot], shared: dict[st
         del shared[key]
 
 
+def weight_parts(state: Mapping[Any, Any]) -> set[str]:
+    return {key for key in state if codecs.is_weight_part(str(key))}
+
+
+def drop_weight_parts(description: Description, states: States) -> None:
+    """Those of another precision or dtype, which the next step would leave behind."""
+    for parameter in description.trained:
+        state = states[description.tensors[parameter.name]]
+        if parts := weight_parts(state):
+            for key in parts - {_precision.key_of(description.spec, x) for x in parameter.slots}:
+                del state[key]
+
+
 def _averages(shared: Mapping[str, Any]) -> bool:
     return bool(shared.get(Count.EMA, 0))
 
@@ -241,7 +253,9 @@ def _settle_counter(description: Description, parameter: Parameter, state: dict[
         state["step"] = torch.tensor(steps, device="cpu")
     first = optimizers.find(spec.optimizer).torch_first_step
     if first and not steps and all(map(follows_weights, parameter.slots)):
-        state.pop(first[0], None)  # never filled, though steps will now be counted
+        # Never filled, though steps will now be counted.
+        for key in (first[0], first[0] + _precision.CODES, first[0] + SCALES):
+            state.pop(key, None)
 
 
 def _strays(slots: Iterable[Slot], shared: Mapping[str, Any]) -> list[str]:

@@ -253,9 +253,12 @@ class TestACodec:
         p, m = slow_sgd(start, grads)
         state = {key: x.float() for key, x in optimizer.state[model.weight].items()}
         np.testing.assert_array_equal(model.weight.detach() + state["param.rest"], p)
-        np.testing.assert_array_equal(state["momentum_buffer"] + state["m.rest"], m)
-        with pytest.raises(OptgraphError, match="'m.rest', of another precision"):
-            optgraph.torch.SGD(model.parameters(), **SLOW).load_state_dict(content)
+        np.testing.assert_array_equal(state["momentum_buffer"] + state["momentum_buffer.rest"], m)
+        wide = optgraph.torch.SGD(model.parameters(), **SLOW)
+        wide.load_state_dict(optimizer.state_dict())
+        assert wide.state[model.weight].keys() == {"step", "master", "momentum_buffer"}
+        np.testing.assert_array_equal(wide.state[model.weight]["master"], p)
+        np.testing.assert_array_equal(wide.state[model.weight]["momentum_buffer"], m)
 
 
 def test_what_is_not_registered_is_refused():

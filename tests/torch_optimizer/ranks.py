@@ -139,16 +139,20 @@ def job(name, folder):
     )
     reports = train(wrapped, optimizer, range(first, 10), rank, ranks)
     dist.all_reduce = all_reduce
-    everyones = [None] * ranks
-    dist.all_gather_object(
-        everyones, (reports, outcome(model, optimizer), calls.count(torch.float64))
-    )
-    if rank == 0:
-        torch.save(everyones, folder / f"{name}.pt")
+    return reports, outcome(model, optimizer), calls.count(torch.float64)
+
+
+def packed_job(name, folder):
+    jobs = runpy.run_path(str(Path(__file__).with_name("packed_ranks.py")))["JOBS"]
+    return jobs[name.removesuffix("-packed")](folder / "checkpoints" / "packed")
 
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
+    folder, everyones = Path(sys.argv[1]), [None] * dist.get_world_size()
     for name in sys.argv[2:]:
-        job(name, Path(sys.argv[1]))
+        result = (packed_job if name.endswith("-packed") else job)(name, folder)
+        dist.all_gather_object(everyones, result)
+        if dist.get_rank() == 0:
+            torch.save(everyones, folder / f"{name}.pt")
     dist.destroy_process_group()

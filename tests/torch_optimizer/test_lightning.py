@@ -114,6 +114,26 @@ def test_a_run_matches_torch_resumes_exactly_and_yields_its_average(tmp_path, pr
     assert found == [{"sum": earlier.item()}]
 
 
+def test_a_packed_run_resumes_exactly(tmp_path):
+    class Large(Module):
+        def __init__(self, make):
+            super().__init__(make)
+            self.table = torch.nn.Parameter(torch.linspace(-1, 1, 5000))
+
+        def training_step(self, *arguments):
+            return super().training_step(*arguments) + self.table.square().mean()
+
+    def trained(resume=None):
+        make = ours(max_grad_norm=LIMIT, precision={"moments": "8bit", "master": "split16"})
+        callbacks = [OptgraphCallback(), ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)]
+        trainer, module = fit(make, tmp_path, "bf16-true", resume, Large, callbacks=callbacks)
+        assert trainer.optimizers[0].state[module.table]["exp_avg.codes"].any()
+        return module.state_dict(), trainer.optimizers[0].state_dict()["state"]
+
+    whole = trained()
+    assert_same(trained(tmp_path / "epoch=0.ckpt"), whole)
+
+
 @pytest.mark.parametrize("kind", [Module, OldModule])
 def test_every_way_of_saving_keeps_the_average_and_the_weights_apart(tmp_path, kind):
     class Saving(kind):

@@ -10,7 +10,7 @@ import torch
 
 from optgraph.torch import Optimizer
 from tests.support import ROOT, assert_close
-from tests.torch_optimizer import ranks
+from tests.torch_optimizer import packed_ranks, ranks
 
 
 def torchrun(count, folder, *jobs, script=ranks.__file__):
@@ -29,10 +29,12 @@ def results(tmp_path_factory):
     """Two ranks save and one of them is killed; three resume."""
     folders = {count: tmp_path_factory.mktemp("ranks") for count in (2, 3)}
     jobs = ["ddp-adamw", "sharded-adamw", "sharded-lamb"]
-    killed = torchrun(2, folders[2], *jobs, "replicated-adamw", "saved-lstm", "killed-adamw")
+    first = ["replicated-adamw", "saved-lstm", "saving-packed", "replicas-packed", "killed-adamw"]
+    killed = torchrun(2, folders[2], *jobs, *first)
     assert "SIGKILL" in killed.stderr and not [*folders[2].glob("killed*")], killed.stderr
     (folders[2] / "checkpoints").rename(folders[3] / "checkpoints")
-    resumed = torchrun(3, folders[3], *jobs, "sharded-centred", "resumed-adamw", "resumed-lstm")
+    second = ["sharded-centred", "resumed-adamw", "resumed-lstm", "resuming-packed"]
+    resumed = torchrun(3, folders[3], *jobs, *second)
     assert resumed.returncode == 0, resumed.stderr
     return {
         (n, path.stem): torch.load(path)
@@ -63,6 +65,43 @@ def test_all_ranks_follow_one_process_and_skip_together(results, rule, jobs, sum
             # that sums.
             each = 1 + (rule == "lstm") + (0 if kind.startswith("ddp") else sums)
             assert all_reduces == len(own_reports) * each
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_packed_replicas_stay_equal(results):
+    first, second = results[2, "replicas-packed"]
+    assert first["0.weight exp_avg.codes"].any()
+    assert_same(first, second)
+
+
+@pytest.mark.parametrize("way", packed_ranks.WAYS)
+def test_packed_shards_resume_exactly_on_the_same_ranks(results, way):
+    for found in results[2, "saving-packed"]:
+        assert found["saved"]["1.weight exp_avg"].dtype == torch.bfloat16
+        for moment in ("saved", "later"):
+            assert_same(found[f"{way} {moment}"], found[moment])
+
+
+@pytest.mark.parametrize("way", packed_ranks.WAYS)
+def test_packed_shards_resume_on_other_ranks(results, way):
+    found = results[3, "resuming-packed"][0][f"{way} saved"]
+    for name, saved in results[2, "saving-packed"][0]["saved"].items():
+        # In a new block, a mean far below the largest may become 0.
+        least = 2**-15 * float(saved.abs().max()) if name.endswith("weight exp_avg") else 0
+        torch.testing.assert_close(found[name], saved, rtol=0, atol=least)
+
+
+@pytest.mark.parametrize("job", [(2, "saving-packed"), (3, "resuming-packed")])
+def test_packed_shards_stay_near_one_process_in_float32(results, job):
+    model, optimizer = packed_ranks.made(False, None)
+    start, found = packed_ranks.whole(model, optimizer), results[job][0]["widened"]
+    expected = packed_ranks.train(model, optimizer, range(6))
+    assert found.keys() == expected.keys()
+    for name in (x for x in expected if " " in x):
+        assert (found[name] - expected[name]).norm() <= 0.15 * (expected[name] - start[name]).norm()
 
 
 def test_accelerates_fsdp2_matches_torch_resumes_exactly_and_yields_its_average(tmp_path):

@@ -124,6 +124,20 @@ def test_a_run_matches_torch_resumes_exactly_and_yields_its_average(tmp_path, ma
     assert_models_equal(its_average, average)
 
 
+def test_a_packed_run_resumes_exactly(tmp_path):
+    def trained(resume=None):
+        model = tiny_gpt()
+        model.resize_token_embeddings(300, mean_resizing=False)  # enough for 8 bits
+        settings = OURS | {"precision": {"moments": "8bit", "master": "split16"}}
+        trainer = with_callback(model.bfloat16(), tmp_path, (AdamW, settings))
+        trainer.train(resume_from_checkpoint=resume)
+        assert trainer.optimizer.state[model.lm_head.weight]["exp_avg.codes"].any()
+        return model.state_dict(), trainer.optimizer.state_dict()["state"]
+
+    whole = trained()
+    torch.testing.assert_close(trained(str(tmp_path / "checkpoint-3")), whole, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("is_edited", [False, True])
 def test_a_second_run_goes_on_from_the_trained_weights_unless_given_others(tmp_path, is_edited):
     class Interrupting(TrainerCallback):
