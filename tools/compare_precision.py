@@ -1,107 +1,150 @@
-"""Fine-tune MiniLM in float32 and with 16-bit state. Prints the table of the docs.
+"""Train in float32, with packed state and with 16-bit state. Prints the docs' table.
 
-The task is to tell, from the first line of a docstring, which package of Python's standard library
-it is from. A seed decides the head, the dropout, the order of the batches and the rounding.
+A seed decides the new weights, the dropout, the order of the batches and the rounding. A run is
+within float32's spread if its mean held-out loss lies between float32's lowest and highest.
 
-Usage: python tools/compare_precision.py [--steps N] [--seeds N]
+Usage: python tools/compare_precision.py [--steps N] [--seeds N] [--tasks NAME...] [--runs NAME...]
+                                         [--keep FOLDER] [--curves FILE]
 """
 
 import argparse
-import ast
+import json
 import random
-import sysconfig
 from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
 
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, logging
+from training_tasks import TASKS
+from transformers import logging
 
 import optgraph.torch
 
-MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-PACKAGES = ["asyncio", "concurrent", "email", "http", "importlib", "json", "logging"]
-PACKAGES += ["multiprocessing", "unittest", "urllib", "xml"]
-BATCH, TOKENS, RATE, DECAY, HELD_OUT = 16, 20, 5e-5, 0.98, 400
-# The model's dtype and the manifest's `precision`; None is torch's AdamW, which rounds to nearest.
+DECAY, CLIP = 0.98, 1
+
+
+class Run(NamedTuple):
+    title: str
+    dtype: torch.dtype
+    # The manifest's. None is torch's AdamW, which rounds to nearest.
+    precision: dict | None
+    tasks: tuple[str, ...] = tuple(TASKS)
+
+
 RUNS = {
-    "float32": (torch.float32, {}),
-    "bfloat16 weights, moments and EMA, and no master": (
+    "float32": Run("float32", torch.float32, {}),
+    "8bit": Run("float32 weights, `8bit`", torch.float32, {"moments": "8bit"}),
+    "split8": Run(
+        "bfloat16 weights, `split8`, `8bit`",
+        torch.bfloat16,
+        {"moments": "8bit", "master": "split8"},
+    ),
+    "16bit": Run(
+        "bfloat16 weights, moments and EMA, and no master",
         torch.bfloat16,
         {"moments": "bfloat16", "ema": "bfloat16", "master": False},
+        ("minilm",),
     ),
-    "torch's AdamW in bfloat16, which rounds to nearest": (torch.bfloat16, None),
+    "torch": Run(
+        "torch's AdamW in bfloat16, which rounds to nearest", torch.bfloat16, None, ("minilm",)
+    ),
 }
+DRAWN = ("float32", "8bit", "split8")
 
 
-def docstrings():
-    found, library = {}, Path(sysconfig.get_path("stdlib"))
-    for label, package in enumerate(PACKAGES):
-        files = (
-            path
-            for path in (library / package).rglob("*.py")
-            if "test" not in path.parent.parts[-2:]
-        )
-        for path in sorted(files):
-            for node in ast.walk(ast.parse(path.read_bytes())):
-                if isinstance(node, ast.FunctionDef | ast.ClassDef) and ast.get_docstring(node):
-                    found.setdefault(ast.get_docstring(node).partition("\n")[0], label)
-    return random.Random(0).sample(list(found.items()), len(found))
-
-
-def train(dtype, precision, seed, steps, data):
-    """The mean loss of the last 50 batches, and the held-out loss of the weights and the EMA."""
+def train(task, run, seed, steps):
+    """The loss of each batch, and the held-out loss of the weights and of the EMA."""
     torch.manual_seed(seed)
-    model = AutoModelForSequenceClassification.from_pretrained(MODEL, num_labels=len(PACKAGES))
-    model = model.to(dtype).train()
-    held_out, seen = list(range(HELD_OUT)), range(HELD_OUT, len(data["labels"]))
-
-    def loss_on(rows):
-        logits = model(data["input_ids"][rows], data["attention_mask"][rows]).logits
-        return torch.nn.functional.cross_entropy(logits.float(), data["labels"][rows])
-
-    if precision is None:
-        optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, fused=True)
+    model, manifest = task.model().to(run.dtype).train(), task.manifest(steps)
+    if run.precision is None:
+        optimizer = torch.optim.AdamW(model.parameters(), manifest["optimizer"]["lr"], fused=True)
     else:
-        manifest = {"optimizer": {"kind": "adamw", "lr": RATE}, "clip": {"norm": 1}}
-        manifest |= {"ema": {"decay": DECAY}, "precision": precision | {"seed": seed}}
+        manifest |= {"clip": {"norm": CLIP}, "ema": {"decay": DECAY}}
+        manifest |= {"precision": run.precision | {"seed": seed}}
         optimizer = optgraph.torch.Optimizer(model, manifest)
-    order, losses = random.Random(seed), []
+    order, seen, losses = random.Random(seed), range(task.held_out, task.rows), []
     for _ in range(steps):
         optimizer.zero_grad()
-        (loss := loss_on(order.sample(seen, BATCH))).backward()
-        if precision is None:
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        (loss := task.loss(model, order.sample(seen, task.batch))).backward()
+        if run.precision is None:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
         optimizer.step()
         losses.append(loss.item())
     model.eval().requires_grad_(False)
-    results = [sum(losses[-50:]) / len(losses[-50:]), loss_on(held_out).item()]
-    if precision is not None:
+    result = {"losses": losses, "held_out": held_out_loss(task, model)}
+    if run.precision is not None:
         with optimizer.ema.applied():
-            results.append(loss_on(held_out).item())
-    return results
+            result["ema"] = held_out_loss(task, model)
+    return result
+
+
+def held_out_loss(task, model):
+    batches = torch.arange(task.held_out).view(-1, task.batch)
+    return fmean(task.loss(model, rows).item() for rows in batches)
+
+
+def result_of(arguments, task, key, name, seed):
+    path = arguments.keep and arguments.keep / f"{key}-{name}-{arguments.steps}-{seed}.json"
+    if path and path.exists():
+        return json.loads(path.read_text())
+    result = train(task, RUNS[name], seed, arguments.steps)
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(result))
+    return result
+
+
+def verdict(results, baseline):
+    ours, theirs = fmean(x["held_out"] for x in results), [x["held_out"] for x in baseline]
+    beyond = max(min(theirs) - ours, ours - max(theirs))
+    place = "within" if beyond <= 0 else f"outside by {beyond:.4f}"
+    return f"{ours - fmean(theirs):+.4f}, {place}"
+
+
+def print_row(title, results, baseline):
+    columns = [
+        [fmean(x["losses"][-50:]) for x in results],
+        [x["held_out"] for x in results],
+        [x["ema"] for x in results if "ema" in x],
+    ]
+    cells = [", ".join(f"{x:.3f}" for x in column) for column in columns]
+    cells.append("" if results is baseline else verdict(results, baseline))
+    print(f"| {title} | {' | '.join(cells)} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS, help="beside float32")
+    parser.add_argument("--keep", type=Path, help="a folder of finished runs, to reuse and add to")
+    parser.add_argument("--curves", type=Path, help="where to draw them; needs matplotlib")
     arguments = parser.parse_args()
+    if arguments.curves:  # now, so that a missing matplotlib costs no training
+        from training_curves import draw
     logging.set_verbosity_error()
     logging.disable_progress_bar()
-    texts, labels = zip(*docstrings(), strict=True)
-    tokenize = AutoTokenizer.from_pretrained(MODEL)
-    data = tokenize(
-        list(texts), padding=True, truncation=True, max_length=TOKENS, return_tensors="pt"
-    )
-    data = {**data, "labels": torch.tensor(labels)}
 
-    print(f"{len(texts)} lines\n")
-    print("| Run | Last 50 batches | Held out | Held out, EMA |\n|---|---|---|---|")
-    for name, (dtype, precision) in RUNS.items():
-        runs = [
-            train(dtype, precision, seed, arguments.steps, data) for seed in range(arguments.seeds)
-        ]
-        cells = [", ".join(f"{x:.3f}" for x in column) for column in zip(*runs, strict=True)]
-        print(f"| {name} | {' | '.join([*cells, ''][:3])} |", flush=True)
+    tasks, curves = {key: TASKS[key]() for key in arguments.tasks}, {}
+    print(*(f"{task.title}: {task.summary}" for task in tasks.values()), "", sep="\n")
+    print("| Run | Last 50 batches | Held out | Held out, EMA | Beside float32 |")
+    print("|---|---|---|---|---|")
+    for key, task in tasks.items():
+        print(f"| **{task.title}** | | | | |")
+        results = {}
+        for name in dict.fromkeys(["float32", *arguments.runs]):
+            if key in RUNS[name].tasks:
+                seeds = range(arguments.seeds)
+                results[name] = [result_of(arguments, task, key, name, seed) for seed in seeds]
+                print_row(RUNS[name].title, results[name], results["float32"])
+        curves[task.title] = {
+            RUNS[name].title: [x["losses"] for x in results[name]]
+            for name in DRAWN
+            if name in results
+        }
+    if arguments.curves:
+        draw(curves, arguments.curves)
 
 
 if __name__ == "__main__":

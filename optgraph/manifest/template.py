@@ -61,7 +61,7 @@ clip: {{norm: 1.0}}             # also skips a step whose gradients are not fini
 
 # schedule: {{kind: cosine, warmup_steps: 100, total_steps: 10000}}   # or constant, linear
 # ema: {{decay: 0.999}}
-# precision: {{moments: bfloat16, ema: bfloat16}}   # less memory, and a faster step; or 8bit moments
+# precision: {{moments: bfloat16, ema: bfloat16}}   # less memory; `moments: 8bit` is less still
 """
 
 
