@@ -302,6 +302,24 @@ def test_a_damaged_state_is_refused_and_changes_nothing(kind, precision):
     assert_go_on_alike(untouched, target)
 
 
+def test_a_load_never_rounds_v_to_0_beside_an_m():
+    moves = []
+    weight = nn.Parameter(torch.zeros(4096))
+    weight.grad = torch.full_like(weight, 3e-19)
+    theirs = torch.optim.Adam([weight], 1, eps=1e-30)
+    for _ in range(3):
+        theirs.step()
+    ours = Adam([weight], precision={"moments": "8bit"})
+    with rounded():
+        ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
+    weight.grad.zero_()
+    for optimizer in (theirs, ours):
+        weight.data.zero_()
+        optimizer.step()
+        moves.append(float(weight.detach().abs().max()))
+    assert 0.2 * moves[0] < moves[1] < moves[0] < 1
+
+
 def test_a_moment_assigned_beside_its_codes_is_refused():
     model, optimizer = run(*made())
     state_of(model, optimizer)["exp_avg"] = torch.zeros(model[0].weight.shape)

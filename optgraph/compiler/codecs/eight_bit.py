@@ -55,9 +55,10 @@ class EightBit(Codec):
     def nearest(self, value: Array, dtype: str) -> tuple[Array, Array]:
         x = value.astype(_BFLOAT16)
         levels = (_magnitudes(x) + (1 << _SPARE - 1)) >> _SPARE
-        return _packed(
-            x, np.where(np.isfinite(x), np.minimum(levels, _INFINITE - 1), levels), dtype
-        )
+        levels = np.where(np.isfinite(x), np.minimum(levels, _INFINITE - 1), levels)
+        if dtype == "uint8":  # a square of 0 would leave its m to be divided by eps alone
+            levels = np.maximum(levels, value > 0)
+        return _packed(x, levels, dtype)
 
 
 def _magnitudes(x: Array) -> Array:
