@@ -80,13 +80,15 @@ def portable(state: dict[str, Any]) -> dict[str, Any]:
             recoding.filled(as_array(part, key), values)
             saved[key] = _placed(part, tensor)
             saved.pop(BLOCK_ORDER, None)
+        elif str(key).endswith(CODES) and _was_zeroed(state, tensor):
+            saved[BLOCK_ORDER] = block_order(tensor)
     if is_sharded(state.get(_LOW16)):
         # The same bits, since torch.distributed cannot gather an int16.
         saved[_LOW16] = _viewed(state[_LOW16], torch.float16)
     for key in _optional_keys():
-        if torch.is_tensor(codes := state.get(key + CODES)):
+        if torch.is_tensor(state.get(key + CODES)):
             # torch would start afresh without this key. On an empty tensor it fails.
-            saved[key] = torch.empty(0, device=codes.device)
+            saved[key] = torch.empty(0, device=state[key + CODES].device)
     return saved
 
 
@@ -223,7 +225,15 @@ def _values(codec: codecs.Codec, tensors: list[Any], state: Mapping[str, Any]) -
     return recoding.decoding(codec.widened, codec, parts, tuple(local(tensors[0]).shape), order)
 
 
+def _was_zeroed(state: Mapping[str, Any], codes: Any) -> bool:
+    """As by a loop that resets every tensor of a state. The codes' strides then tell the order."""
+    given: Any = state.get(BLOCK_ORDER)
+    return bool(torch.is_tensor(given) and given.tolist() == [0] * codes.ndim)
+
+
 def _order(state: Mapping[str, Any], codes: Any) -> list[int]:
+    if _was_zeroed(state, codes):
+        return _memory_order(codes)
     given = state.get(BLOCK_ORDER)
     order: list[int] = torch.as_tensor(() if given is None else given).long().flatten().tolist()
     if sorted(order) != list(range(codes.ndim)):

@@ -302,6 +302,23 @@ def test_a_damaged_state_is_refused_and_changes_nothing(kind, precision):
     assert_go_on_alike(untouched, target)
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, LAST])
+def test_a_state_that_was_reset_by_zeroing_its_tensors_is_saved_and_converted(layout):
+    source = run(*made(layout=layout))
+    for tensor in state_of(*source).values():
+        tensor.zero_()
+    run(*source, [3])
+    target = made(layout=layout)
+    target[0].load_state_dict(source[0].state_dict())
+    target[1].load_state_dict(without_strides(copy.deepcopy(source[1].state_dict())))
+    expected = 0.001 * source[0][0].weight.grad.float() ** 2
+    torch.testing.assert_close(unpacked(*target)["exp_avg_sq"], expected, rtol=2**-3, atol=1e-10)
+    assert_go_on_alike(source, target)
+    for _, optimizer in (source, target):
+        optimizer.param_groups[0]["precision"] = WIDE
+    assert_go_on_alike(source, target)
+
+
 def test_a_load_never_rounds_v_to_0_beside_an_m():
     moves = []
     weight = nn.Parameter(torch.zeros(4096))
