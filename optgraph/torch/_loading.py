@@ -154,18 +154,22 @@ def warn_of_rounding(slots: Sequence[Slot], states: States, packed: list[str]) -
 def warn_of_unloaded(description: Description, states: States, unstarted: set[int]) -> None:
     """A partial load fills the counters, and passes over moments that were saved under other keys.
 
-    `unstarted` has the `id`s of the zeros that were handed out to be filled.
+    `unstarted` has the `id`s of the zeros that were handed out to be filled. A precision is a whole
+    group's, so one parameter's zeros beside another's moments are just those of its gradients.
     """
-    empty = []
+    zeros, filled_groups = [], set()
     for parameter in description.trained if unstarted else ():
         tensor = description.tensors[parameter.name]
         state, keys = states.get(tensor, {}), keys_of(description.spec, parameter, tensor)
         moments = [state.get(key) for slot, key in keys.items() if not follows_weights(slot)]
         may_be_packed = parameter.size >= codecs.EIGHT_BIT.least_size and not is_sharded(tensor)
         are_ours = moments and all(torch.is_tensor(x) and id(x) in unstarted for x in moments)
-        if may_be_packed and are_ours and state.get("step") and not any(map(torch.any, moments)):
-            empty.append(parameter.name)
-    if empty:
+        if may_be_packed and are_ours and state.get("step"):
+            if any(map(torch.any, moments)):
+                filled_groups.add(parameter.group)
+            else:
+                zeros.append(parameter)
+    if empty := [p.name for p in zeros if p.group not in filled_groups]:
         warn(
             f"{listing(empty)} have stepped, but their loaded moments are all zero; "
             "torch.distributed.checkpoint does not convert, so load with the `precision` that "

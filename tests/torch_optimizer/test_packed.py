@@ -192,6 +192,22 @@ def test_a_partial_load_that_misses_the_moments_says_so(tmp_path, saved, live):
         resume(run(*made(saved)), made(live), tmp_path, partial=True)
 
 
+def test_a_parameter_whose_gradients_were_all_zero_resumes_without_a_warning(tmp_path):
+    def two_layers():
+        """As with LoRA, the first has no gradient to speak of until the second has moved."""
+        model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
+        nn.init.zeros_(model[1].weight)
+        return model, AdamW(model.parameters())
+
+    source, target = two_layers(), two_layers()
+    source[0](torch.ones(64)).sum().backward()
+    source[1].step()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", OptgraphWarning)
+        resume(source, target, tmp_path)
+    assert_go_on_alike(source, target)
+
+
 @pytest.mark.parametrize("kind", [AdamW, SGD])
 def test_torch_fails_on_a_packed_state_and_goes_on_from_an_unpacked_one(kind):
     source = run(*made(kind=kind))
