@@ -49,6 +49,12 @@ def merged_precision(*levels: Any) -> dict[str, Any]:
     return {key: value for level in levels for key, value in (level or {}).items()}
 
 
+def own_precision(group: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A program may keep something of its own under that key."""
+    precision = group.get("precision")
+    return precision if isinstance(precision, Mapping) else {}
+
+
 def describe(
     spec: Spec,
     tensors: Mapping[str, Any],

@@ -4,12 +4,12 @@ import functools
 import inspect
 import math
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from optgraph.base import dtypes
-from optgraph.base.errors import OptgraphError
+from optgraph.base.errors import OptgraphError, brief, warn
 from optgraph.compiler import codecs
 from optgraph.compiler.optimizers import OPTIMIZERS
 from optgraph.compiler.optimizers.record import Optimizer, SettingError
@@ -18,7 +18,7 @@ from optgraph.format.spec import Parameter, Spec
 from optgraph.manifest.resolve import read_manifest
 from optgraph.torch import _numbers
 from optgraph.torch._base import Base
-from optgraph.torch._describing import Description, describe, merged_precision
+from optgraph.torch._describing import Description, describe, merged_precision, own_precision
 from optgraph.torch._tensors import has_values, needs_state
 
 _Items = tuple[tuple[str, Any], ...]
@@ -103,9 +103,14 @@ class _DropIn(Base):
         super()._check_group(group)
         _refuse_misplaced(group)
         _numbers.make_plain(group, self._RECORD)
-        if group.get("precision") is not None:
+        if isinstance(precision := group.get("precision"), Mapping):
             # torch gives every group the one dict that is in `defaults`.
-            group["precision"] = merged_precision(group["precision"])
+            group["precision"] = dict(precision)
+        elif precision is not None:
+            warn(
+                f"a group's precision is {brief(precision)}, and has no effect; to change how its "
+                'state is stored, give a dict such as {"moments": "8bit"}'
+            )
         kind = self._kind(group)
         kind("float32", 1)
         for parameter in group["params"]:
@@ -116,7 +121,7 @@ class _DropIn(Base):
         """From a dtype and a size to how such a parameter of the group is stepped and stored."""
         rule = tuple(({"kind": self._RECORD.formula} | self._RECORD.from_torch(group)).items())
         overall = merged_precision(self.defaults.get("precision"))
-        precision = merged_precision(overall, group.get("precision"))
+        precision = merged_precision(overall, own_precision(group))
         if precision.get("seed") != overall.get("seed"):
             raise OptgraphError("precision.seed is for all groups; give it to the optimizer itself")
         items = tuple(

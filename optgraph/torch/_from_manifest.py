@@ -17,7 +17,7 @@ from optgraph.manifest.torch_names import match_names
 from optgraph.runtime.report import StepReport
 from optgraph.torch import _numbers
 from optgraph.torch._base import Base
-from optgraph.torch._describing import Description, describe, merged_precision
+from optgraph.torch._describing import Description, describe, merged_precision, own_precision
 from optgraph.torch._export import require_module
 from optgraph.torch._tensors import refuse_lazy
 
@@ -136,7 +136,7 @@ class Optimizer(Base):
         live = {
             (x.get("name"), name) for x in self.param_groups for name in x.get("param_names", ())
         }
-        if any(group.get("precision") for group in self.param_groups):
+        if any(map(own_precision, self.param_groups)):
             raise OptgraphError("the manifest decides the groups; give a group's precision there")
         if live != wanted or len(self._parameters()) != len(wanted):
             raise OptgraphError(

@@ -10,7 +10,7 @@ import torch
 from optgraph.base.signals import uninterrupted
 from optgraph.format.contract import AVERAGED, SHARED, Role, role_of
 from optgraph.torch import _hosts, _loading, _precision, _state
-from optgraph.torch._describing import Description
+from optgraph.torch._describing import Description, own_precision
 from optgraph.torch._grouped import Grouped
 from optgraph.torch._membership import Membership
 from optgraph.torch._tensors import refuse_lazy, require_memory
@@ -62,7 +62,7 @@ class Saving(Grouped):
         for group, switches in zip(groups, self._fixed_switches(), strict=False):
             group |= switches
         # torch.distributed.checkpoint loads into these dicts.
-        for group in (x for x in groups if x.get("precision")):
+        for group in filter(own_precision, groups):
             group["precision"] = dict(group["precision"])
         for group in groups[:1]:
             group[SHARED] = self._shared | counters | {AVERAGED: averaged}

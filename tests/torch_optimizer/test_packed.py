@@ -89,7 +89,6 @@ def rounded():
 @pytest.mark.parametrize(
     ("precision", "options", "message"),
     [
-        ("8bit", {}, "precision: expected a dict"),
         ({"moments": "4bit"}, {}, "precision.moments: expected one of.*8bit"),
         ({"moments": ["8bit"]}, {}, "precision.moments: expected one of"),
         ({"moment": "8bit"}, {}, "moments"),
@@ -105,6 +104,16 @@ def test_what_is_not_sound_is_refused_at_once(precision, options, message):
     with pytest.raises(OptgraphError, match=message):
         optimizer.add_param_group({"params": [("half", half)], "precision": precision, **options})
     assert len(optimizer.param_groups) == 1
+
+
+def test_a_word_is_refused_as_the_argument_and_kept_as_a_groups_label():
+    with pytest.raises(OptgraphError, match="precision: expected a dict"):
+        made("8bit")
+    model = network()
+    with pytest.warns(OptgraphWarning, match="'8bit', and has no effect"):
+        optimizer = AdamW([{"params": model.parameters(), "precision": "8bit"}], 0.01)
+    assert_models_equal(run(model, optimizer)[0], run(*made(None))[0])
+    assert optimizer.state_dict()["param_groups"][0]["precision"] == "8bit"
 
 
 def test_a_group_overrides_the_optimizer_key_by_key():
