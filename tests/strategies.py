@@ -52,6 +52,8 @@ REST = optional(
             {"kind": "constant", "warmup_steps": 2},
             {"kind": "linear", "warmup_steps": 1, "total_steps": 4, "min_factor": 0.1},
             {"kind": "cosine", "total_steps": 5},
+            {"kind": "wsd", "warmup_steps": 1, "decay_steps": 2, "total_steps": 4},
+            {"kind": "multi_step", "milestones": [1, 3]},
         ]
     ),
     clip=st.sampled_from([{"norm": 1.5}, {"norm": 0.7, "scope": "tensor"}, {"value": 0.3}]),

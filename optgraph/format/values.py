@@ -75,11 +75,19 @@ BETA = Range(0, 1, open_high=True)
 COUNT = Range(0, 2**53, whole=True)
 POSITIVE_COUNT = Range(1, 2**53, whole=True)
 
+# Each milestone of a schedule has this name and then its number.
+MILESTONE = "schedule_milestone"
 RANGES = {
     "lr": NOT_NEGATIVE,
     "warmup_steps": COUNT,
     "total_steps": POSITIVE_COUNT,
     "min_factor": FRACTION,
+    "schedule_decay_steps": POSITIVE_COUNT,
+    "schedule_timescale": POSITIVE,
+    "schedule_power": POSITIVE,
+    "schedule_cycles": POSITIVE_COUNT,
+    "schedule_gamma": NOT_NEGATIVE,
+    MILESTONE: COUNT,
     "clip_norm": POSITIVE,
     "clip_value": POSITIVE,
     "clip_eps": NOT_NEGATIVE,
@@ -94,10 +102,17 @@ RANGES = {
 }
 
 
+def shared_range(key: str) -> Range:
+    return RANGES[MILESTONE if key.startswith(MILESTONE) else key]
+
+
 def conflict(hyper: Mapping[str, float], ema: str | None) -> str | None:
     """What is wrong with hyperparameters that are each in range, if anything."""
     if hyper.get("total_steps", math.inf) <= hyper.get("warmup_steps", 0):
         return "total_steps must be more than warmup_steps"
+    decay_steps = hyper.get("schedule_decay_steps")
+    if decay_steps and hyper["warmup_steps"] + decay_steps > hyper["total_steps"]:
+        return "total_steps must be at least warmup_steps and decay_steps together"
     if ema and hyper["ema_min_decay"] > hyper["ema_decay"]:
         return "the EMA's min_decay must be at most its decay"
     if ema == "debiased" and hyper["ema_decay"] == 1:

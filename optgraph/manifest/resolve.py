@@ -18,6 +18,7 @@ from optgraph.manifest.fitting import fit_to_model
 from optgraph.manifest.groups import resolve_groups
 from optgraph.manifest.host import HostTensors
 from optgraph.manifest.precision import precision_of, warn_of_lost_updates, with_state
+from optgraph.manifest.schedule import resolve_schedule
 from optgraph.manifest.tensors import collect
 
 ManifestSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
@@ -61,9 +62,11 @@ def resolve(document: Document, host: HostTensors | None) -> Spec:
         document.fail([], "nothing to do; give an `optimizer`, an `ema` or `running_state`")
 
     clip, clip_hyper = _clip(document, manifest.clip)
-    schedule = manifest.schedule.kind if manifest.schedule else None
+    schedule, schedule_hyper = resolve_schedule(document, manifest.schedule)
     ema = manifest.ema.schedule if manifest.ema else None
-    hyper = _schedule(document, manifest.schedule) | clip_hyper | _ema(document, manifest.ema)
+    hyper = schedule_hyper | clip_hyper | _ema(document, manifest.ema)
+    for key in sorted(hyper.keys() & groups[-1].hyper.keys()):
+        document.fail(["optimizer"], f"{key!r} is taken by the schedule; choose another name")
     if problem := values.conflict(hyper, ema):
         document.fail(["ema" if problem.startswith("the EMA") else "schedule"], problem)
     if codecs.rounded(parameters):
@@ -96,22 +99,6 @@ def _check_sections(document: Document, manifest: schema.Manifest) -> None:
     for key in ("schedule", "clip"):
         if getattr(manifest, key) and not manifest.optimizer:
             document.fail([key], "has no effect without an `optimizer`")
-
-
-def _schedule(document: Document, schedule: schema.Schedule | None) -> dict[str, float]:
-    if schedule is None:
-        return {}
-    if schedule.kind == "constant":
-        for key in sorted(schedule.given().keys() & {"total_steps", "min_factor"}):
-            document.fail(["schedule", key], "has no effect on a constant schedule")
-        return {"warmup_steps": schedule.warmup_steps}
-    if schedule.total_steps is None:
-        document.fail(["schedule"], f"a {schedule.kind} schedule needs `total_steps`")
-    return {
-        "warmup_steps": schedule.warmup_steps,
-        "total_steps": schedule.total_steps,
-        "min_factor": schedule.min_factor,
-    }
 
 
 def _clip(document: Document, clip: schema.Clip | None) -> tuple[str | None, dict[str, float]]:

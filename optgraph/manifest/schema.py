@@ -146,12 +146,39 @@ class Group(Settings):
     precision: GroupPrecision | None = None
 
 
+_ENDING = ("total_steps", "min_factor")
+# What each kind of schedule takes besides `warmup_steps`.
+SCHEDULE_KEYS = {
+    "constant": (),
+    "linear": _ENDING,
+    "cosine": _ENDING,
+    "wsd": (*_ENDING, "decay_steps", "decay_type"),
+    "polynomial": (*_ENDING, "power"),
+    "cosine_restarts": (*_ENDING, "cycles"),
+    "inverse_sqrt": ("timescale",),
+    "multi_step": ("milestones", "gamma"),
+}
+
+
+def _milestones(value: Any) -> Any:
+    if isinstance(value, list) and len(value) > limits.MAX_MILESTONES:
+        raise ValueError(f"has more than the limit of {limits.MAX_MILESTONES}")
+    return _one_or_many(RANGES[values.MILESTONE])(value)
+
+
 class Schedule(Section):
     shorthand = "kind"
-    kind: Annotated[str, _one_of("constant", "linear", "cosine")]
+    kind: Annotated[str, _one_of(*SCHEDULE_KEYS)]
     warmup_steps: Annotated[float, RANGES["warmup_steps"]] = 0.0
     total_steps: Annotated[float | None, RANGES["total_steps"]] = None
     min_factor: Annotated[float, RANGES["min_factor"]] = 0.0
+    decay_steps: Annotated[float | None, RANGES["schedule_decay_steps"]] = None
+    decay_type: Annotated[str, _one_of("cosine", "linear", "1-sqrt")] = "cosine"
+    power: Annotated[float, RANGES["schedule_power"]] = 1.0
+    cycles: Annotated[float, RANGES["schedule_cycles"]] = 1.0
+    timescale: Annotated[float | None, RANGES["schedule_timescale"]] = None
+    milestones: Annotated[tuple[float, ...], _milestones] = ()
+    gamma: Annotated[float, RANGES["schedule_gamma"]] = 0.1
 
 
 class Clip(Section):

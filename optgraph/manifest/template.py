@@ -59,7 +59,7 @@ groups:                       # the first match wins; the rest form the group "d
 
 clip: {{norm: 1.0}}             # also skips a step whose gradients are not finite
 
-# schedule: {{kind: cosine, warmup_steps: 100, total_steps: 10000}}   # or constant, linear
+# schedule: {{kind: cosine, warmup_steps: 100, total_steps: 10000}}   # or wsd, linear, ...
 # ema: {{decay: 0.999}}
 # precision: {{moments: bfloat16, ema: bfloat16}}   # less memory; `moments: 8bit` is less still
 """

@@ -17,6 +17,7 @@ from optgraph.compiler import codecs, optimizers
 from optgraph.compiler.ir.rounding import number_of
 from optgraph.format.contract import CUSTOM_SLOT, Count, Role, owner_of, role_of, tensor_name
 from optgraph.format.spec import Parameter, Rule, Spec, Tensor
+from optgraph.format.values import MILESTONE
 from optgraph.reference.stochastic import fractions, rounded
 from optgraph.runtime.backends.backend import Batch, as_kernels_see
 
@@ -165,14 +166,27 @@ def _clip(
 
 
 def schedule_factor(kind: str | None, done: int, hyper: Mapping[str, Array]) -> float:
-    warmup = float(hyper.get("warmup_steps", 0))
-    if done < warmup:
-        return done / warmup
-    if kind in (None, "constant"):
-        return 1
-    progress = min(1, (done - warmup) / (float(hyper["total_steps"]) - warmup))
-    falling = 1 - progress if kind == "linear" else (1 + math.cos(math.pi * progress)) / 2
-    return falling * (1 - float(hyper["min_factor"])) + float(hyper["min_factor"])
+    h = {key.removeprefix("schedule_"): float(x) for key, x in hyper.items() if np.ndim(x) == 0}
+    warmup, floor = h.get("warmup_steps", 0), h.get("min_factor", 0)
+    kind, _, shape = (kind or "constant").partition(" ")
+    rising = done / warmup if done < warmup else 1
+    if kind == "multi_step":
+        passed = sum(done >= hyper[key] for key in hyper if key.startswith(MILESTONE))
+        return float(rising * h["gamma"] ** passed)
+    if done < warmup or kind == "constant":
+        return rising * (1 - floor) + floor if kind == "wsd" else rising
+    if kind == "inverse_sqrt":
+        return math.sqrt(h["timescale"] / (done - warmup + h["timescale"]))
+    start = h["total_steps"] - h["decay_steps"] if kind == "wsd" else warmup
+    progress = min(1, max(0, done - start) / (h["total_steps"] - start))
+    if kind == "cosine_restarts" and progress < 1:
+        progress = h["cycles"] * progress % 1
+    falling: float = {
+        "linear": 1 - progress,
+        "polynomial": (1 - progress) ** (h["power"] if kind == "polynomial" else 1),
+        "1-sqrt": 1 - math.sqrt(progress),
+    }.get(shape or kind, (1 + math.cos(math.pi * progress)) / 2)
+    return falling * (1 - floor) + floor
 
 
 def _ema_decay(kind: str, n: int, hyper: Mapping[str, Array]) -> float | None:

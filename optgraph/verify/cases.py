@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from string import digits
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from optgraph.base.dtypes import LIMITS, Array
 from optgraph.compiler import codecs, optimizers
 from optgraph.format import contract
 from optgraph.format.contract import HAS_GRAD, Role, owner_of, role_of, slot_of
+from optgraph.format.values import MILESTONE
 from optgraph.reference.step import EPS_THAT_BOUNDS, EPS_THAT_HIDES
 from optgraph.verify.expressions import Expr, Leaf
 from optgraph.verify.interface import Interface
@@ -38,6 +40,11 @@ HYPERPARAMETERS: dict[str, list[float]] = {
     "warmup_steps": [0, 1, 2, 10],
     "total_steps": [11, 12, 100],
     "min_factor": [0.1, 0.4, 1, 0],
+    "schedule_decay_steps": [1, 4, 10],
+    "schedule_timescale": [1, 10, 10_000],
+    "schedule_power": [1, 0.5, 3],
+    "schedule_cycles": [1, 2, 3],
+    "schedule_gamma": [0.1, 0.5, 2, 0],
     "clip_norm": [1, 0.01, 50],
     "clip_value": [0.5, 0.01, 50],
     "clip_eps": [1e-6, 0.2, 0],
@@ -52,12 +59,17 @@ HYPERPARAMETERS: dict[str, list[float]] = {
 }
 # Where the way in which a subnormal moment is stored changes.
 _EDGES_OF_EPS = [EPS_THAT_BOUNDS, *(x**n for x in EPS_THAT_HIDES.values() for n in (1, 2))]
-_MILESTONES = [*map(Role.HYPER.of, ("warmup_steps", "total_steps", "ema_update_after_step"))]
+_TOTAL, _DECAY = Role.HYPER.of("total_steps"), Role.HYPER.of("schedule_decay_steps")
+_MILESTONES = [_TOTAL, *map(Role.HYPER.of, ("warmup_steps", "ema_update_after_step", MILESTONE))]
 
 
 def milestones(interfaces: Sequence[Interface]) -> list[int]:
     """Step counts on both sides of each point at which a schedule turns."""
-    points = [x.defaults[name] for x in interfaces for name in _MILESTONES if name in x.defaults]
+    points = []
+    for defaults in (x.defaults for x in interfaces):
+        points += [x for name, x in defaults.items() if name.rstrip(digits) in _MILESTONES]
+        if defaults.keys() >= {_TOTAL, _DECAY}:
+            points += [defaults[_TOTAL] - defaults[_DECAY] * share for share in (1, 0.25)]
     whole = {int(point) for point in points if point.shape == () and 0 < point < 2**52}
     return sorted({n for point in whole for n in (point // 2, point - 1, point, point + 1)})
 

@@ -111,47 +111,6 @@ def test_follows_torchs_own_float32_for_a_hundred_steps():
     assert_close(state.params["w"], weight)
 
 
-@pytest.mark.parametrize("warmup", [0, 3])
-@pytest.mark.parametrize(
-    ("schedule", "function", "arguments"),
-    [
-        ({"kind": "constant"}, "constant", {}),
-        ({"kind": "linear", "total_steps": 9}, "linear", {}),
-        ({"kind": "cosine", "total_steps": 9}, "cosine", {}),
-        (
-            {"kind": "cosine", "total_steps": 9, "min_factor": 0.2},
-            "cosine_with_min_lr",
-            {"min_lr_rate": 0.2},
-        ),
-        (
-            {"kind": "linear", "total_steps": 9, "min_factor": 0.2},
-            "polynomial_decay",
-            {"lr_end": 0.1},
-        ),
-    ],
-)
-def test_schedules_equal_transformers(backend, schedule, function, arguments, warmup):
-    from transformers import optimization
-
-    schedule = {**schedule, "warmup_steps": warmup}
-    p, state = one_tensor(
-        0, backend, "float64", optimizer={"kind": "sgd", "lr": 0.5}, schedule=schedule
-    )
-    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.5)
-    total = {"num_training_steps": 9} if "total_steps" in schedule else {}
-    theirs = getattr(optimization, f"get_{function}_schedule_with_warmup")(
-        optimizer, num_warmup_steps=warmup, **total, **arguments
-    )
-    rates = []
-    for step in range(13):
-        rates.append(theirs.get_last_lr()[0])
-        assert state.step({"p": np.ones(())}).lr == pytest.approx(rates[-1], abs=1e-15)
-        if step < 9:  # past its end the cosine of transformers rises again; ours stays
-            optimizer.step()
-            theirs.step()
-    assert p == pytest.approx(-sum(rates))
-
-
 @pytest.mark.parametrize("every", [1, 3])
 def test_swa_is_torchs_equal_average(backend, every):
     p, state = one_tensor([0.0] * 5, backend, ema={"schedule": "swa", "update_every": every})

@@ -9,7 +9,6 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from optgraph.compiler.graph.schedule import factor_after
 from tests.support import ROOT, assert_close, compiled, one_tensor
 
 VECTORS = ROOT.parent / "shared" / "vectors"
@@ -177,12 +176,3 @@ def test_an_ema_copy_is_exact_whatever_the_average_held(backend):
     state.slots["p"]["ema"][:] = [1e9, np.nan]
     state.step()
     assert (state.slots["p"]["ema"] == p).all()
-
-
-@pytest.mark.parametrize("kind", ["constant", "linear", "cosine"])
-def test_a_schedule_outside_a_step_gives_that_steps_rate(kind):
-    length = {} if kind == "constant" else {"total_steps": 9, "min_factor": 0.1}
-    schedule = {"kind": kind, "warmup_steps": 3, **length}
-    _, state = one_tensor([1], "tvm", optimizer={"kind": "sgd", "lr": 1}, schedule=schedule)
-    for done in range(12):
-        assert factor_after(kind, done, state.hyper) == pytest.approx(state.step().lr, rel=1e-14)

@@ -46,6 +46,6 @@ class Hyperparameters:
 
     def checked(self, key: str, value: Any, group: int | None) -> float:
         if group is None:
-            return checked(key, value, values.RANGES[key])
+            return checked(key, value, values.shared_range(key))
         what = f"{key} of the group {self.spec.groups[group].name!r}"
         return checked(what, value, optimizers.find(self.spec.optimizer).range_of(key))
