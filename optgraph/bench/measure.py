@@ -40,9 +40,14 @@ class Timing:
 def fitting_peers(program: Program) -> list[str]:
     """Those that are installed and have such a step."""
     spec = compiled_step(program).spec
-    in_torch = not spec.optimizer or optimizers.find(spec.optimizer).torch_arguments
-    packages = {"onnxruntime", *["torch"] * bool(spec.parameters and in_torch)}
-    return [peer for peer, x in PEERS.items() if x in packages and importlib.util.find_spec(x)]
+    kinds = optimizers.in_use(spec)
+    in_torch = bool(spec.parameters) and all(x.is_in_torch for x in kinds)
+    fits = {"torch-fused": in_torch and all("fused" in x.torch_arguments for x in kinds)}
+    return [
+        peer
+        for peer, package in PEERS.items()
+        if fits.get(peer, in_torch or package != "torch") and importlib.util.find_spec(package)
+    ]
 
 
 def sample_data(spec: Spec) -> tuple[dict[str, Array], dict[str, Array]]:

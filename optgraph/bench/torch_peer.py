@@ -7,7 +7,7 @@ import torch
 
 from optgraph.base.dtypes import Array
 from optgraph.compiler import optimizers
-from optgraph.format.spec import Group, Spec
+from optgraph.format.spec import Group, Rule, Spec
 
 
 def torch_step(
@@ -18,14 +18,14 @@ def torch_step(
     weights = [_tensor(array) for array in params.values()]
     for weight, grad in zip(weights, grads.values(), strict=False):
         weight.grad = _tensor(grad).to(weight.dtype)
-    groups = []
+    groups: dict[str, list[dict[str, Any]]] = {}
     for index, group in enumerate(spec.groups):
-        if members := [weights[n] for n, p in enumerate(spec.parameters) if p.group == index]:
-            groups.append({"params": members, **_settings(group)})
-    name = spec.optimizer and optimizers.find(spec.optimizer).torch_name
-    optimizer = (
-        getattr(torch.optim, name)(groups, **({"fused": True} if fused else {})) if name else None
-    )
+        members = [weights[n] for n, p in enumerate(spec.parameters) if p.group == index]
+        if members and group.rule:
+            name = optimizers.of_group(group).torch_name
+            groups.setdefault(name, []).append({"params": members, **_settings(group, group.rule)})
+    options = {"fused": True} if fused else {}
+    steps = [getattr(torch.optim, name)(own, **options).step for name, own in groups.items()]
     averages = [weight.clone() for weight in weights] if spec.ema else []
     foreach = fused or None
 
@@ -35,8 +35,8 @@ def torch_step(
         elif spec.clip:
             for scope in weights if spec.clip == "tensor" else [weights]:
                 torch.nn.utils.clip_grad_norm_(scope, spec.hyper["clip_norm"], foreach=foreach)
-        if optimizer:
-            optimizer.step()
+        for take_step in steps:
+            take_step()
         if averages:
             torch._foreach_lerp_(averages, weights, 1 - spec.hyper["ema_decay"])
 
@@ -50,8 +50,8 @@ def _tensor(array: Array) -> Any:
     return torch.from_numpy(array).clone()
 
 
-def _settings(group: Group) -> dict[str, Any]:
+def _settings(group: Group, rule: Rule) -> dict[str, Any]:
     settings: dict[str, Any] = dict(group.hyper)
-    if "beta1" in settings:
-        settings["betas"] = (settings.pop("beta1"), settings.pop("beta2"))
-    return settings | (optimizers.find(group.rule.kind).to_torch(group.rule) if group.rule else {})
+    if group.betas:
+        settings["betas"] = tuple(map(settings.pop, group.betas))
+    return settings | optimizers.find(rule.kind).to_torch(rule)

@@ -56,10 +56,16 @@ def _print_program(summary: dict[str, Any]) -> None:
     say(", ".join(parts + ["skips non-finite steps"] * summary["skip_nonfinite"]))
     if summary["hyper"]:
         say(_settings(summary["hyper"]))
+    is_mixed = len({x["rule"]["kind"] for x in summary["groups"] if x["rule"]}) > 1
     print_table(
         ["Group", "Tensors>", "Elements>", "Settings"],
         (
-            [group["name"], len(group["tensors"]), f"{group['elements']:,}", _group_settings(group)]
+            [
+                group["name"],
+                len(group["tensors"]),
+                f"{group['elements']:,}",
+                _group_settings(group, is_mixed),
+            ]
             for group in summary["groups"]
         ),
     )
@@ -97,10 +103,11 @@ def _settings(hyper: dict[str, float]) -> str:
     )
 
 
-def _group_settings(group: dict[str, Any]) -> str:
+def _group_settings(group: dict[str, Any], with_kind: bool) -> str:
     from optgraph.compiler import optimizers
 
     rule = group["rule"]
     if rule is None:
         return ""
-    return ", ".join([_settings(group["hyper"]), *optimizers.find(rule["kind"]).describe(rule)])
+    switches = optimizers.find(rule["kind"]).describe(rule)
+    return ", ".join([*[rule["kind"]] * with_kind, _settings(group["hyper"]), *switches])

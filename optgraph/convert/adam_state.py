@@ -8,6 +8,7 @@ import numpy as np
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing, suggestion, warn
+from optgraph.compiler import optimizers
 from optgraph.format import contract
 from optgraph.format.contract import Count, tensor_name
 from optgraph.format.spec import Group, Parameter, Spec
@@ -59,7 +60,7 @@ class AdamState:
 
 def fit_to_manifest(state: AdamState, spec: Spec, source: Path) -> AdamState:
     """Check names, shapes and slots, and give each parameter its owner's name and its dtypes."""
-    if spec.optimizer not in ("adam", "adamw"):
+    if [x.kind for x in optimizers.in_use(spec)] != ["adam"]:
         raise OptgraphError(
             f"{source}: holds Adam's state, but the manifest's optimizer is not Adam"
         )

@@ -25,8 +25,10 @@ _KEYS = ADAM_KEYS | {slot: slot for slot in COPIES}
 def to_state_dict(record: Record, spec: Spec | None) -> dict[str, Any]:
     require_kind(record, "state")
     info = record.info
-    if info.optimizer not in ("adam", "adamw"):
-        raise OptgraphError(f"{record.label}: its optimizer is {info.optimizer}, not Adam or AdamW")
+    rules = [x.rule for n, x in enumerate(info.groups) if n in info.tensors.values()]
+    for kind in [rule.kind if rule else info.optimizer for rule in rules] or [info.optimizer]:
+        if kind not in ("adam", "adamw"):
+            raise OptgraphError(f"{record.label}: its optimizer is {kind}, not Adam or AdamW")
     if info.micro_batches:
         raise OptgraphError(f"{record.label}: holds micro-batches, which torch's file cannot")
     order = _model_order(record, spec)

@@ -5,6 +5,7 @@ mappings, under their names there. Compiled folders store these classes as JSON,
 needs a default that keeps the old meaning.
 """
 
+import functools
 import math
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -73,6 +74,13 @@ class Group:
     rule: Rule | None
     hyper: dict[str, float]
 
+    @property
+    def betas(self) -> tuple[str, ...]:
+        """The keys of the numbers that are also known together as `betas`."""
+        keys = ("beta1", "beta2") if self.rule and self.rule.graph else ("beta1", "beta2", "beta3")
+        has_two = {"beta1", "beta2"} <= self.hyper.keys()
+        return tuple(key for key in keys if has_two and key in self.hyper)
+
     def as_json(self) -> dict[str, Any]:
         return vars(self) | {"rule": self.rule and self.rule.as_json()}
 
@@ -128,6 +136,7 @@ class Spec:
     # Each further name of a tensor, and the name that owns its state.
     ties: dict[str, str] = field(default_factory=dict)
     running: tuple[Running, ...] = ()
+    # The kind of the group `default`. Another group's rule may be of another.
     optimizer: str | None = None
     schedule: str | None = None
     clip: str | None = None  # global | tensor | value
@@ -147,9 +156,9 @@ class Spec:
             self.skip_nonfinite or self.clip in ("global", "tensor")
         )
 
-    @property
+    @functools.cached_property
     def reads_loss(self) -> bool:
-        return bool((rule := self.groups[-1].rule) and rule.reads_loss)
+        return any(group.rule and group.rule.reads_loss for group in self.groups)
 
     @property
     def is_packed(self) -> bool:

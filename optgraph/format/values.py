@@ -16,6 +16,7 @@ from optgraph.base.errors import brief, suggestion
 from optgraph.format import limits
 
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+IN_WORDS = {2: "two", 3: "three"}
 _DTYPE_SPELLINGS = {
     "float16": ("fp16", "f16", "half"),
     "bfloat16": ("bf16",),
@@ -120,10 +121,11 @@ def conflict(hyper: Mapping[str, float], ema: str | None) -> str | None:
     return None
 
 
-def pair(value: Any) -> tuple[float, float]:
-    if not isinstance(value, list | tuple) or len(value) != 2:
-        raise ValueError(f"expected two numbers such as [0.9, 0.999], got {brief(value)}")
-    return BETA(value[0]), BETA(value[1])
+def betas(value: Any, usual: tuple[float, ...]) -> tuple[float, ...]:
+    if not isinstance(value, list | tuple) or len(value) != len(usual):
+        count = IN_WORDS[len(usual)]
+        raise ValueError(f"expected {count} numbers such as {list(usual)}, got {brief(value)}")
+    return tuple(map(BETA, value))
 
 
 def flag(value: Any) -> bool:

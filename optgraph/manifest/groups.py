@@ -21,11 +21,16 @@ def resolve_groups(
         custom.read_rule(document, optimizer) if optimizer and optimizer.kind == "custom" else None
     )
 
-    def make(name: str, own: dict[str, Any], location: Location) -> Group:
+    def make(name: str, own: dict[str, Any], location: Location, kind: str | None = None) -> Group:
         if optimizer is None:
-            for key in own:
+            for key in [*own, *["kind"] * bool(kind)]:
                 document.fail([*location, key], "has no effect without an `optimizer`")
             return Group(name, None, {})
+        if kind == "custom" and not own_rule:
+            problem = "a custom rule belongs under `optimizer`; give the groups the other kinds"
+            document.fail([*location, "kind"], problem)
+        if kind and kind != optimizer.kind:
+            return Group(name, *_built_in(document, location, kind, own))
         if own_rule:
             declared = optimizer.hyperparameters or {}
             settings = {key: x for key, x in shared.items() if key != "hyperparameters"} | own
@@ -48,7 +53,8 @@ def resolve_groups(
         selected = _select(document, location, entry, tensors, owner_of, candidates)
         free = [tensor for tensor in selected if tensor not in placed]
         if entry.frozen:
-            for key in [*entry.settings(), *["precision"] * bool(entry.precision)]:
+            others = [key for key in ("kind", "precision") if getattr(entry, key)]
+            for key in [*entry.settings(), *others]:
                 document.fail([*location, key], "has no effect on a frozen group")
             if taken := sorted(tensor for tensor in selected if placed.get(tensor) is not None):
                 document.fail(
@@ -57,7 +63,7 @@ def resolve_groups(
                     "the first match wins, so move this group up",
                 )
         else:
-            groups.append(make(name, entry.settings(), location))
+            groups.append(make(name, entry.settings(), location, entry.kind))
         if not free:
             cause = "earlier groups have taken all that it matches" if selected else "none fits"
             problem = f"the group {name!r} has no tensors: {cause}"

@@ -48,6 +48,11 @@ def with_state(
         codec = codecs.CODECS.get(precision.moments, codecs.PLAIN)
         for slot, count in itertools.zip_longest(rule.slots, rule.rows):
             kind = optimizers.find(rule.kind).slot(slot)
+            if kind.needs_float32 and (codec.is_coarse or dtypes.is_narrow(precision.moments)):
+                raise OptgraphError(
+                    f"`moments: {precision.moments}` cannot hold {slot!r} in the group "
+                    f"{group.name!r}: {kind.needs_float32}; float32 is the smallest type for it"
+                )
             if codec.is_coarse and not kind.fits_a_byte:
                 raise _too_coarse(codec.name, slot, kind.needs, group.name)
             own = {slot: codec.dtype_for(kind.holds) or stored(precision.moments)}
@@ -105,7 +110,8 @@ def _problems(spec: Spec) -> Iterator[tuple[tuple[str, ...], str]]:
 
 
 def _of_adaptive_rule(hyper: Mapping[str, float]) -> Iterator[tuple[tuple[str, ...], str]]:
-    if 1 - (beta := max(hyper.get("beta1", 0), hyper.get("beta2", 0))) < _LOST / _TOLERABLE_LAG:
+    beta = max(hyper.get(key, 0) for key in ("beta1", "beta2", "beta3"))
+    if 1 - beta < _LOST / _TOLERABLE_LAG:
         yield (
             ("optimizer", "betas"),
             f"a moment can stall: {_lag(beta)}; set `precision.moments: float64`",

@@ -44,6 +44,10 @@ def _moment_dtype(value: Any) -> str:
     return dtype
 
 
+def _kind(value: Any) -> str:
+    return values.choice(value, list(OPTIMIZERS))
+
+
 def _path(value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or "\0" in str(value):
         raise ValueError(f"expected a path, got {brief(value)}")
@@ -68,7 +72,7 @@ class Section:
 
     @classmethod
     def known_keys(cls, kind: str = "") -> dict[str, Any]:
-        """With their annotations. `kind` is the manifest's optimizer."""
+        """With their annotations. `kind` is the optimizer that will read them."""
         hints = _annotations(cls, include_extras=True)
         return {key: hint for key, hint in hints.items() if key != "shorthand"}
 
@@ -121,7 +125,7 @@ class Settings(Section):
 
 class Optimizer(Settings):
     shorthand = "kind"
-    kind: Annotated[str, lambda kind: values.choice(kind, list(OPTIMIZERS))]
+    kind: Annotated[str, _kind]
     graph: Annotated[Any, lambda x: x if hasattr(x, "opset_import") else _path(x)] = None
     hidden_states: Patterns = None
     memory_buffers: dict[str, Annotated[float, _ROWS]] | None = None
@@ -139,6 +143,7 @@ class Precision(GroupPrecision):
 
 
 class Group(Settings):
+    kind: Annotated[str | None, _kind] = None
     name: Name = None
     match: Patterns = None
     ndim: Annotated[tuple[float, ...] | None, _one_or_many(values.COUNT)] = None
@@ -225,7 +230,7 @@ def validate(document: Document) -> Manifest:
         if sum(len(table) for table in tables if isinstance(table, dict)) > limits.MAX_TENSORS:
             document.fail([], limits.TOO_MANY_TENSORS)
         kind = content.get("optimizer")
-    reading = _Reading(str(kind.get("kind") if isinstance(kind, dict) else kind).strip().lower())
+    reading = _Reading(kind.get("kind") if isinstance(kind, dict) else kind)
     manifest: Manifest = reading.read(Manifest, content, ())
     lines = [document.describe(*mistake) for mistake in reading.mistakes[:_MOST_ERRORS_SHOWN]]
     if unshown := len(reading.mistakes) - len(lines):
@@ -238,9 +243,12 @@ def validate(document: Document) -> Manifest:
 class _Reading:
     """Goes on past a mistake, so that one error can list them all."""
 
-    def __init__(self, kind: str) -> None:
+    def __init__(self, kind: Any) -> None:
         self.mistakes: list[tuple[Location, str]] = []
-        self._keys: _Reader = functools.cache(lambda section: section.known_keys(kind))
+        self._kind = kind
+        self._keys: Callable[..., Any] = functools.cache(
+            lambda section, kind: section.known_keys(kind)
+        )
 
     def read(self, hint: Any, value: Any, place: Location) -> Any:
         origin, inner = typing.get_origin(hint), typing.get_args(hint)
@@ -261,7 +269,8 @@ class _Reading:
             self.mistakes.append((place, str(error)))
 
     def _section(self, section: type[Section], content: Any, place: Location) -> Section | None:
-        hints = self._keys(section)
+        kind = content.get("kind") if section is Group and isinstance(content, dict) else None
+        hints = self._keys(section, str(kind or self._kind).strip().lower())
         if not isinstance(content, dict):
             if section.shorthand is None or content is None:
                 keys = ", ".join(hints)

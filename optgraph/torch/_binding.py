@@ -21,7 +21,7 @@ from optgraph.base.signals import uninterrupted_if
 from optgraph.compiler import optimizers
 from optgraph.format import contract
 from optgraph.format.contract import Role, owner_of
-from optgraph.format.spec import Spec, Tensor
+from optgraph.format.spec import Group, Spec, Tensor
 from optgraph.runtime.arrays import layout
 from optgraph.runtime.arrays.devices import Device, find_device
 from optgraph.runtime.arrays.views import as_array, view_like
@@ -146,11 +146,11 @@ class Binding:
     def send(self, groups: Sequence[Mapping[str, Any]], shared: Mapping[str, Any]) -> None:
         """What schedulers write to `param_groups` are inputs of the step: nothing recompiles."""
         arrays = self.stepper.arrays
-        for place, keys, rows in self._groups:
-            numbers = _numbers.read(groups[place], keys)
+        for place, group, rows in self._groups:
+            numbers = _numbers.read(groups[place], group.hyper)
             if numbers != self._sent.get(place):
-                named = dict(zip(keys, numbers, strict=True))
-                _numbers.check(named, optimizers.find(self.spec.optimizer))
+                named = dict(zip(group.hyper, numbers, strict=True))
+                _numbers.check(named, optimizers.of_group(group))
                 self._sent.pop(place, None)
                 for key, value in named.items():
                     arrays[Role.HYPER.of(key)][rows] = value
@@ -256,14 +256,14 @@ def _check_model(
             )
 
 
-def _groups(description: Description, reported: int) -> list[tuple[int, list[str], Array]]:
-    """For each of torch's groups: its index, its numbers' keys, and its rows in the inputs."""
+def _groups(description: Description, reported: int) -> list[tuple[int, Group, Array]]:
+    """For each of torch's groups: its index, the spec's group, and its rows in the inputs."""
     spec, rows = description.spec, dict[int, list[int]]()
     for row, parameter in enumerate(spec.parameters):
         rows.setdefault(parameter.group, []).append(row)
     rows[description.reported_group].append(reported)
     return [
-        (cast(int, description.groups[group]), list(spec.groups[group].hyper), np.array(members))
+        (cast(int, description.groups[group]), spec.groups[group], np.array(members))
         for group, members in rows.items()
     ]
 

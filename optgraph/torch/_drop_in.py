@@ -1,7 +1,6 @@
 """A class with torch's arguments for each optimizer's record."""
 
 import functools
-import inspect
 import math
 import sys
 from collections.abc import Callable, Hashable, Mapping
@@ -12,21 +11,21 @@ from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, brief, warn
 from optgraph.compiler import codecs
 from optgraph.compiler.optimizers import OPTIMIZERS
-from optgraph.compiler.optimizers.record import Optimizer, SettingError
+from optgraph.compiler.optimizers.record import Optimizer
 from optgraph.format import values
 from optgraph.format.spec import Parameter, Spec
 from optgraph.manifest.resolve import read_manifest
-from optgraph.torch import _numbers
+from optgraph.torch import _kinds, _numbers
 from optgraph.torch._base import Base
 from optgraph.torch._describing import Description, describe, merged_precision, own_precision
 from optgraph.torch._tensors import has_values, needs_state
 
 _Items = tuple[tuple[str, Any], ...]
-_NOT_FOR_GROUPS = ("max_grad_norm", "ema_decay", "skip_nonfinite")
 # No finite norm exceeds this, so with it the norm is only reported.
 NO_LIMIT = sys.float_info.max
-_TORCH_DEFAULTS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
-_DOCSTRING = """{} as one fused step, with torch's arguments. `foreach` and `fused` are ignored.
+_DOCSTRING = """{} as one fused step, with the arguments of `{}`.
+
+`foreach` and `fused` are ignored. A parameter group may have a `kind` of its own, such as "sgd".
 
 Args:
     max_grad_norm: Clip to this global norm, without writing to the gradients.
@@ -58,8 +57,7 @@ def _size_class(size: int) -> int:
 
 class _DropIn(Base):
     _RECORD: Optimizer
-    _FIXED: dict[str, Any]
-    _SWITCHES = _NOT_FOR_GROUPS
+    _SWITCHES = _kinds.OVERALL
 
     def __init__(
         self,
@@ -69,10 +67,7 @@ class _DropIn(Base):
         ema_decay: float | None,
         skip_nonfinite: bool | None,
     ) -> None:
-        try:
-            self._RECORD.settle(self._RECORD.defaults() | defaults, defaults)
-        except SettingError as error:
-            raise OptgraphError(" ".join(error.args)) from None
+        _kinds.require_settled(self._RECORD, defaults)
         settings: dict[str, Any] = {"optimizer": self._RECORD.formula}
         if max_grad_norm is not None:
             limit = NO_LIMIT if max_grad_norm == math.inf else max_grad_norm
@@ -90,19 +85,40 @@ class _DropIn(Base):
     def _overall_spec(self) -> Spec:
         return _resolved({key: x for key, x in self._settings.items() if key != "model"})
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if not isinstance(param_group, dict):
+            raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
+        record, foreign = self._record_of(param_group), set[str]()
+        _kinds.warn_of_label(param_group, record)
+        if record is not self._RECORD:
+            param_group |= _kinds.of_another_kind(record, param_group)
+            foreign = self.defaults.keys() - param_group.keys() - {"precision"}
+        try:
+            super().add_param_group(param_group)
+        finally:
+            for key in foreign:  # which torch has filled in
+                param_group.pop(key, None)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         # As in torch, whatever the optimizer that was saved.
         for group in self.param_groups:
-            group |= self._FIXED
+            group |= _kinds.fixed(self._record_of(group))
 
     def _outline(self, members: list[Any]) -> list[Any]:
-        return [*super()._outline(members), *map(self._RECORD.from_torch, self.param_groups)]
+        records = map(self._record_of, self.param_groups)
+        rules = [
+            (x, x.from_torch(group)) for x, group in zip(records, self.param_groups, strict=True)
+        ]
+        return [*super()._outline(members), *rules]
+
+    def _record_of(self, group: dict[str, Any]) -> Optimizer:
+        return _kinds.named_by(group) or self._RECORD
 
     def _check_group(self, group: dict[str, Any]) -> None:
         super()._check_group(group)
         _refuse_misplaced(group)
-        _numbers.make_plain(group, self._RECORD)
+        _numbers.make_plain(group, self._record_of(group))
         if isinstance(precision := group.get("precision"), Mapping):
             # torch gives every group the one dict that is in `defaults`.
             group["precision"] = dict(precision)
@@ -119,7 +135,9 @@ class _DropIn(Base):
 
     def _kind(self, group: dict[str, Any]) -> Callable[[str, int], Spec]:
         """From a dtype and a size to how such a parameter of the group is stepped and stored."""
-        rule = tuple(({"kind": self._RECORD.formula} | self._RECORD.from_torch(group)).items())
+        record = self._record_of(group)
+        _kinds.refuse_lacking(record, group)
+        rule = tuple(({"kind": record.formula} | record.from_torch(group)).items())
         overall = merged_precision(self.defaults.get("precision"))
         precision = merged_precision(overall, own_precision(group))
         if precision.get("seed") != overall.get("seed"):
@@ -169,7 +187,7 @@ class _DropIn(Base):
 
 
 def _refuse_misplaced(group: dict[str, Any]) -> None:
-    if misplaced := [key for key in _NOT_FOR_GROUPS if group.get(key) is not None]:
+    if misplaced := [key for key in _kinds.OVERALL if group.get(key) is not None]:
         raise OptgraphError(
             f"{misplaced[0]} is for all of a model's parameters together, so neither a "
             "group nor ZeroRedundancyOptimizer can take it; give it to the optimizer itself"
@@ -187,13 +205,13 @@ def _is_float(what: str, parameter: Any) -> bool:
 @functools.cache
 def drop_in(record: Optimizer) -> type[_DropIn]:
     """An optimizer's class. One whose record is a subclass has a class that is a subclass too."""
-    signature, own = _signature(record), record.torch_defaults
+    signature, own = _kinds.signature(record), record.torch_defaults
 
     def __init__(self: _DropIn, *arguments: Any, **options: Any) -> None:
         (given := signature.bind(self, *arguments, **options)).apply_defaults()
         (_, _), (_, params), *rest = given.arguments.items()
         defaults = own | dict(rest)
-        overall = [defaults.pop(key) for key in _NOT_FOR_GROUPS]
+        overall = [defaults.pop(key) for key in _kinds.OVERALL]
         # Only if it is given, so that groups have just the keys that torch's have.
         if (precision := defaults.pop("precision")) is not None:
             defaults["precision"] = merged_precision(precision)
@@ -202,21 +220,8 @@ def drop_in(record: Optimizer) -> type[_DropIn]:
     __init__.__signature__ = signature  # type: ignore[attr-defined]
     parent = next((x for x in OPTIMIZERS.values() if type(x) is type(record).__base__), None)
     members = {"__init__": __init__, "__module__": __name__, "_RECORD": record}
-    members["__doc__"] = _DOCSTRING.format(record.torch_name)
-    members["_FIXED"] = {key: x for key, x in own.items() if key not in signature.parameters}
+    members["__doc__"] = _DOCSTRING.format(record.torch_name, record.oracle or record.kind)
     return type(record.torch_name, (drop_in(parent) if parent else _DropIn,), members)
-
-
-def _signature(record: Optimizer) -> inspect.Signature:
-    defaults = _TORCH_DEFAULTS | record.defaults() | record.torch_defaults
-    defaults |= dict.fromkeys(ours := (*_NOT_FOR_GROUPS, "precision"))
-    first, _, rest = (record.torch_arguments or " ".join(record.settings)).partition("*")
-    new = inspect.Parameter
-    return inspect.Signature(
-        [new(key, new.POSITIONAL_OR_KEYWORD) for key in ("self", "params")]
-        + [new(key, new.POSITIONAL_OR_KEYWORD, default=defaults[key]) for key in first.split()]
-        + [new(x, new.KEYWORD_ONLY, default=defaults[x]) for x in (*rest.split(), *ours)]
-    )
 
 
 def __getattr__(name: str) -> Any:

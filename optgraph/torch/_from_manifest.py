@@ -9,6 +9,7 @@ import torch
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError
 from optgraph.compiler import optimizers
+from optgraph.compiler.optimizers import record
 from optgraph.format.spec import Spec
 from optgraph.manifest.document import Document
 from optgraph.manifest.host import host_tensors
@@ -31,7 +32,7 @@ class Optimizer(Base):
     the manifest's schedule. The keys of `precision` override the manifest's.
     """
 
-    _OWN = ("name", "param_names", "precision")
+    _OWN = ("name", "param_names", "precision", "kind")
 
     def __init__(
         self,
@@ -53,15 +54,20 @@ class Optimizer(Base):
         for index, group in enumerate(spec.groups):
             members = [(p.name, tensors[p.name]) for p in spec.parameters if p.group == index]
             numbers: dict[str, Any] = dict(group.hyper)
-            if numbers.keys() >= set(_BETAS):
-                take = numbers.get if spec.optimizer == "custom" else numbers.pop
-                numbers["betas"] = tuple(map(take, _BETAS))
+            if group.betas:
+                take = numbers.get if optimizers.of_group(group).kind == "custom" else numbers.pop
+                numbers["betas"] = tuple(map(take, group.betas))
             groups += [{"params": members, "name": group.name, **numbers}] * bool(members)
         defaults = {
             key: value for key, value in groups[-1].items() if key not in ("params", "name")
         }
         settings = {"model": model, "manifest": document, "spec": spec}
+        lacking = [defaults.keys() - group.keys() for group in groups]
         super().__init__(groups, defaults, settings)
+        # torch has filled each group from the last, which may be of another kind.
+        for filled, keys in zip(self.param_groups, lacking, strict=True):
+            for key in keys if self._record_of(filled) is not self._record_of(groups[-1]) else ():
+                del filled[key]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         # torch's constructor adds the manifest's own groups through here.
@@ -79,8 +85,13 @@ class Optimizer(Base):
 
     def _fixed_switches(self) -> list[dict[str, bool]]:
         rules = {group.name: group.rule for group in self._overall_spec.groups if group.rule}
-        record = optimizers.find(self._overall_spec.optimizer)
-        return [record.to_torch(rules[group["name"]]) for group in self.param_groups]
+        return [self._record_of(x).to_torch(rules[x["name"]]) for x in self.param_groups]
+
+    def _record_of(self, group: dict[str, Any]) -> record.Optimizer:
+        groups = self._overall_spec.groups
+        return optimizers.of_group(
+            next((x for x in groups if x.name == group.get("name")), groups[-1])
+        )
 
     def _members(self) -> list[Any]:
         homes = self._settings.get("statistics", {}).values()
@@ -93,7 +104,7 @@ class Optimizer(Base):
     def _join_betas(self) -> None:
         """A custom rule's `beta1` and `beta2` are also `betas`, which schedulers cycle."""
         for group in self.param_groups if self._overall_spec.optimizer == "custom" else ():
-            if "betas" in group:
+            if "betas" in group and self._record_of(group).kind == "custom":
                 joined = self._settings.setdefault("betas", {})
                 betas, own = _numbers.read(group, _BETAS), [group[key] for key in _BETAS]
                 newer = (

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from optgraph.base.errors import OptgraphError
+from optgraph.compiler import optimizers
 from optgraph.torch._describing import Description
 from optgraph.torch._tensors import is_sharded
 
@@ -22,7 +23,8 @@ def reshard(tensors: Iterable[Any]) -> None:
 
 def refuse_flattened(description: Description) -> None:
     """FSDP1's shards are plain tensors, which would pass for whole ones."""
-    if description.spec.computes_norm or description.spec.optimizer == "custom":
+    spec = description.spec
+    if spec.computes_norm or any(x.sums_tensors for x in optimizers.in_use(spec)):
         for name, tensor in description.tensors.items():
             if getattr(tensor, "_fsdp_flattened", False):
                 raise OptgraphError(

@@ -9,6 +9,7 @@ import torch
 
 from optgraph.base.errors import OptgraphError
 from optgraph.base.locks import new_lock
+from optgraph.compiler.optimizers.record import Optimizer
 from optgraph.format.contract import SHARED
 from optgraph.format.spec import Spec
 from optgraph.torch import _fsdp, _state
@@ -117,6 +118,9 @@ class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
         )
 
     def _describe(self) -> Description | None:
+        raise NotImplementedError
+
+    def _record_of(self, group: dict[str, Any]) -> Optimizer:
         raise NotImplementedError
 
     def _check_group(self, group: dict[str, Any]) -> None:

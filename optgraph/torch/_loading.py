@@ -9,11 +9,13 @@ import torch
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, checked, listing, warn
 from optgraph.compiler import codecs
-from optgraph.compiler.optimizers import OPTIMIZERS
+from optgraph.compiler.optimizers import OPTIMIZERS, owners_of
+from optgraph.compiler.optimizers.record import Optimizer
 from optgraph.format import values
 from optgraph.format.contract import SHARED, Count
 from optgraph.manifest.torch_names import match_names
 from optgraph.torch._describing import Description
+from optgraph.torch._kinds import named_by
 from optgraph.torch._precision import from_portable, keys_of
 from optgraph.torch._state import Slot, States, follows_weights, weight_parts
 from optgraph.torch._tensors import is_sharded
@@ -81,6 +83,16 @@ def _present(state: Mapping[str, Any]) -> dict[str, Any]:
     """For what it lacks, torch's SGD may have None, and a flattened checkpoint an empty dict."""
     own = {k: x for k, x in state.items() if x is not None and not (isinstance(x, dict) and not x)}
     return from_portable(own) | ({"step": int(own["step"])} if "step" in own else {})
+
+
+def require_kind(record: Optimizer, loaded: Mapping[str, Any]) -> None:
+    """Between torch's own optimizers the keys of the state decide, as they do there."""
+    if (named := named_by(loaded)) and named.formula != record.formula:
+        raise OptgraphError(f"the state is {named.kind}'s, and this group's kind is {record.kind}")
+    foreign = [key for key in loaded if owners_of(key) and key not in record.settings]
+    if foreign and record.saves_kind and not named:
+        cause = f"its groups have {listing(foreign)}"
+        raise OptgraphError(f"the state is another kind of optimizer's: {cause}")
 
 
 def merged_group(

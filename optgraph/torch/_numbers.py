@@ -1,6 +1,6 @@
 """The numbers of a parameter group, which may be of any type and change at any time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from optgraph.base.errors import OptgraphError, brief
 from optgraph.compiler.optimizers.record import Number, Optimizer
 from optgraph.format import values
 
-_BETAS = {"beta1": 0, "beta2": 1}
+_BETAS = ("beta1", "beta2", "beta3")
 
 
 def make_plain(group: dict[str, Any], record: Optimizer) -> None:
@@ -26,24 +26,29 @@ def make_plain(group: dict[str, Any], record: Optimizer) -> None:
 
     keys = {key for key, x in record.settings.items() if isinstance(x, Number)} - {"betas"}
     group |= {key: plain(key, value) for key, value in group.items() if key in keys}
-    if "betas" in group:
+    if "betas" in group and "betas" in record.settings:
         # As in torch, a group's own list can still be assigned to.
         kind = list if type(group["betas"]) is list and "params" in group else tuple
-        group["betas"] = kind(map(plain, _BETAS, pair_of(group["betas"])))
+        betas = _betas(group["betas"], len(record.settings["betas"].default))
+        group["betas"] = kind(map(plain, betas, betas.values()))
     group |= {key: bool(value) for key, value in group.items() if isinstance(value, np.bool_)}
 
 
-def pair_of(betas: Any) -> tuple[Any, Any]:
+def _betas(betas: Any, count: int) -> dict[str, Any]:
     try:
-        first, second = betas
+        return dict(zip(_BETAS[:count], betas, strict=True))
     except (TypeError, ValueError):
-        raise OptgraphError(f"betas: expected two numbers, got {brief(betas)}") from None
-    return first, second
+        expected = values.IN_WORDS[count]
+        raise OptgraphError(f"betas: expected {expected} numbers, got {brief(betas)}") from None
 
 
-def read(group: Mapping[str, Any], keys: Sequence[str]) -> list[float]:
+def read(group: Mapping[str, Any], keys: Collection[str]) -> list[float]:
+    betas = {}
+    if "beta2" in keys and "betas" in group:
+        # A custom rule's third stands on its own.
+        betas = _betas(group["betas"], 3 if "beta3" in keys and "beta3" not in group else 2)
     try:
-        given = [group[key] if key not in _BETAS else _beta(group, key) for key in keys]
+        given = [betas[key] if key in betas else group[key] for key in keys]
     except KeyError as error:
         raise OptgraphError(f"a parameter group lacks {error}") from None
     return [
@@ -59,10 +64,6 @@ def check(numbers: Mapping[str, float], record: Optimizer) -> None:
 
 def _range(record: Optimizer, key: str) -> Any:
     return record.torch_ranges.get(key) or record.range_of(key)
-
-
-def _beta(group: Mapping[str, Any], key: str) -> Any:
-    return pair_of(group["betas"])[_BETAS[key]] if "betas" in group else group[key]
 
 
 def checked(key: str, value: Any, allowed: Any) -> float:

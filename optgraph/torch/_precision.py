@@ -35,17 +35,17 @@ class _Stored(NamedTuple):
         return self.parts if self.own is None else [self.own, *self.parts]
 
 
-def key_of(spec: Spec, slot: str) -> str:
+def key_of(spec: Spec, parameter: Parameter, slot: str) -> str:
     """A slot's name in `optimizer.state`, which is torch's own where torch has one."""
     word, dot, part = slot.removeprefix(CUSTOM_SLOT).partition(".")
-    return optimizers.find(spec.optimizer).slot(word).torch_name + dot + part
+    return optimizers.of_group(spec.groups[parameter.group]).slot(word).torch_name + dot + part
 
 
 def keys_of(spec: Spec, parameter: Parameter, tensor: Any) -> dict[str, str]:
     """By the slots' names in the spec."""
     suffix = "" if is_sharded(tensor) else CODES
     return {
-        slot: key_of(spec, slot) + suffix * (dtype in dtypes.PACKED and "." not in slot)
+        slot: key_of(spec, parameter, slot) + suffix * (dtype in dtypes.PACKED and "." not in slot)
         for slot, dtype in parameter.slots.items()
     }
 
@@ -134,7 +134,7 @@ def _convert(spec: Spec, parameter: Parameter, tensor: Any, state: dict[str, Any
 
 def _held(spec: Spec, parameter: Parameter, slot: str, state: Mapping[str, Any]) -> _Stored | None:
     """How the state holds a value, if it does. Codes must never pass for numbers."""
-    own = None if slot == "param" else key_of(spec, slot)
+    own = None if slot == "param" else key_of(spec, parameter, slot)
     if own and own + CODES in state:
         if state.get(own) is not None:
             raise OptgraphError(
@@ -146,12 +146,12 @@ def _held(spec: Spec, parameter: Parameter, slot: str, state: Mapping[str, Any])
         return None
     held, wanted = _Stored(codecs.PLAIN, own, []), {}
     for codec in codecs.CODECS.values():
-        parts = {key_of(spec, part): dtype for part, dtype in codec.beside(slot).items()}
+        parts = {key_of(spec, parameter, part): dtype for part, dtype in codec.beside(slot).items()}
         if parts and all(torch.is_tensor(state.get(key)) for key in parts):
             held, wanted = _Stored(codec, own, list(parts)), parts if codec.is_packed else {}
             break
     if own and held.codec.has_blocks:
-        is_square = optimizers.find(spec.optimizer).slot(slot).holds == "square"
+        is_square = optimizers.of_group(spec.groups[parameter.group]).slot(slot).holds == "square"
         wanted[own] = "uint8" if is_square else "int8"
     elif own and (own.endswith(CODES) or not state[own].is_floating_point()):
         raise OptgraphError(f"the {own} of {parameter.name!r} has codes, but not their scales")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from optgraph.base.signals import uninterrupted
+from optgraph.compiler.optimizers.record import Optimizer
 from optgraph.format.contract import AVERAGED, SHARED, Role, role_of
 from optgraph.torch import _hosts, _loading, _precision, _state
 from optgraph.torch._describing import Description, own_precision
@@ -18,7 +19,7 @@ from optgraph.torch._tensors import refuse_lazy, require_memory
 
 class Saving(Grouped):
     # The keys of a group that a load leaves as they are.
-    _OWN: tuple[str, ...] = ("param_names", "precision")
+    _OWN: tuple[str, ...] = ("param_names", "precision", "kind")
 
     def state_dict(self) -> dict[str, Any]:
         """In torch's own form, which `torch.optim` loads too unless it is packed."""
@@ -61,6 +62,11 @@ class Saving(Grouped):
         counters = {key: x.clone() for key, x in self._shared.items() if _is_counter(key, x)}
         for group, switches in zip(groups, self._fixed_switches(), strict=False):
             group |= switches
+        for group, live in zip(groups, self.param_groups, strict=False):
+            record = self._record_of(live)
+            if record.saves_kind:
+                group.setdefault("kind", record.kind)
+            _start_as_torch_does(record, group, content["state"])
         # torch.distributed.checkpoint loads into these dicts.
         for group in filter(own_precision, groups):
             group["precision"] = dict(group["precision"])
@@ -106,6 +112,8 @@ class Saving(Grouped):
         self, stored: dict[Any, Any], live: list[dict[str, Any]]
     ) -> tuple[Description | None, list[_state.Slot]]:
         """Put a loaded state in place, still in the caller's memory, and check it."""
+        for old, loaded in zip(live, self.param_groups, strict=True):
+            _loading.require_kind(self._record_of(old), loaded)
         self.param_groups = [
             {key: value for key, value in self.defaults.items() if key in old}
             | _loading.merged_group(old, loaded, self._OWN)
@@ -131,6 +139,16 @@ class Saving(Grouped):
             require_memory(slot.tensor, slot.label)
         _loading.warn_of_rounding(slots, self._states, packed)
         return description, slots
+
+
+def _start_as_torch_does(record: Optimizer, group: dict[str, Any], states: dict[Any, Any]) -> None:
+    """Ours are zeros until the first step, which torch would take at their word."""
+    for slot in record.slots.values():
+        start = float(group[slot.torch_start]) if slot.torch_start else 0
+        for key in group["params"] if start else ():
+            state = states.get(key, {})
+            if slot.torch_name in state and not state.get("step", 1):
+                states[key] = state | {slot.torch_name: state[slot.torch_name].clamp(min=start)}
 
 
 def _is_counter(key: str, value: Any) -> bool:

@@ -206,7 +206,8 @@ def drop_weight_parts(description: Description, states: States) -> None:
     for parameter in description.trained:
         state = states[description.tensors[parameter.name]]
         if parts := weight_parts(state):
-            for key in parts - {_precision.key_of(description.spec, x) for x in parameter.slots}:
+            kept = {_precision.key_of(description.spec, parameter, x) for x in parameter.slots}
+            for key in parts - kept:
                 del state[key]
 
 
@@ -226,7 +227,7 @@ def _misfit(slot: Slot) -> str | None:
 
 def _steps(description: Description, parameter: Parameter, state: Mapping[str, Any]) -> int:
     """Refuses a moment that would restart from zero at a late step, and give huge updates."""
-    optimizer = optimizers.find(description.spec.optimizer)
+    optimizer = optimizers.of_group(description.spec.groups[parameter.group])
     every = _precision.keys_of(description.spec, parameter, description.tensors[parameter.name])
     moments = {slot: key for slot, key in every.items() if not follows_weights(slot)}
     if optimizer.torch_first_step:
@@ -236,6 +237,8 @@ def _steps(description: Description, parameter: Parameter, state: Mapping[str, A
         if not (has_begun and parameter.has_blocks):
             return steps
         state = {**state, "step": steps}
+    if not optimizer.torch_needs_step:
+        state = {"step": any(state.get(key) is not None for key in moments.values()), **state}
     keys = [key for slot, key in moments.items() if not optimizer.slot(slot).may_restart]
     steps = int(state.get("step", 0))
     lacking = [key for key in (*keys, "step") if state.get(key) is None]
@@ -251,7 +254,7 @@ def _settle_counter(description: Description, parameter: Parameter, state: dict[
     spec, steps = description.spec, _steps(description, parameter, state)
     if not torch.is_tensor(state.get("step")) or int(state["step"]) != steps:
         state["step"] = torch.tensor(steps, device="cpu")
-    first = optimizers.find(spec.optimizer).torch_first_step
+    first = optimizers.of_group(spec.groups[parameter.group]).torch_first_step
     if first and not steps and all(map(follows_weights, parameter.slots)):
         # Never filled, though steps will now be counted.
         for key in (first[0], first[0] + _precision.CODES, first[0] + SCALES):

@@ -96,7 +96,7 @@ def measure(
     rules = {p.name: rule for p in spec.parameters if (rule := spec.groups[p.group].rule)}
     leaning = {name: n for name, x in rules.items() if (n := optimizers.find(x.kind).leaning(x))}
     signed = {name: optimizers.find(x.kind).deciding_slot(x) for name, x in rules.items()}
-    may_jump = spec.optimizer and optimizers.find(spec.optimizer).may_jump
+    jumping = {name for name, x in rules.items() if optimizers.find(x.kind).may_jump}
     lossy = Lossy(interface.inputs)
     judged = lossy.decoded
     run, steps = Run(interface, seed, leaning), list(scenarios(interface))
@@ -105,14 +105,14 @@ def measure(
         feeds = run.feeds(scenario)
         state = reference(feeds)
         before, expected = judged(feeds), judged(state)
-        nearby = [judged(reference(_nudged(feeds, x))) for x in (1, -1) if may_jump]
+        nearby = [judged(reference(_nudged(feeds, x))) for x in (1, -1) if jumping]
         for backend, runner in runners.items():
             for name, actual in judged(runner(feeds)).items():
                 owner, slot = owner_and_slot(name)
                 if not actual.size:
                     continue
                 error = errors(actual, expected[name], before.get(name))
-                for other in nearby if owner else ():
+                for other in nearby if owner in jumping else ():
                     error = np.minimum(error, errors(actual, other[name], before.get(name)))
                 error = lossy.sharpened(name, error, actual, expected[name])
                 if owner and (deciding := signed.get(owner)):

@@ -20,6 +20,7 @@ from optgraph.verify.tracing import Trace
 # Large enough that every switch shows, even in a 16-bit parameter.
 _PROBE = {"lr": 0.5, "beta1": 0.75, "beta2": 0.875, "eps": 0.25, "weight_decay": 0.375}
 _PROBE |= {"momentum": 0.5, "dampening": 0.25, "clip_norm": 1e30, "clip_value": 1e30}
+_PROBE |= {"beta3": 0.625, "alpha": 0.625, "rho": 0.625}
 _STEP = 2
 
 
@@ -53,6 +54,7 @@ def _draw(expr: Expr) -> Array:
     return np.full((1, 1, 1), number)
 
 
+@np.errstate(invalid="ignore")  # the probe is no state that every rule could have
 def _recognise(trace: Trace, tensor: str) -> Rule | None:
     outputs = {name.removeprefix(NEXT): x for (name, _), x in trace.outputs.items()}
     found = {
@@ -67,9 +69,10 @@ def _recognise(trace: Trace, tensor: str) -> Rule | None:
     moments = {x for x in found if not codecs.is_copy(x)} - {"param", "ema"}
     p, g = _probe(Role.PARAM.of(tensor)), _probe(Role.GRAD.of(tensor))
     for rule, numbers in (variant for x in OPTIMIZERS.values() for variant in x.variants()):
-        if {slot.removeprefix(contract.CUSTOM_SLOT) for slot in rule.slots} != moments:
+        slots = {slot.removeprefix(contract.CUSTOM_SLOT): slot for slot in rule.slots}
+        if slots.keys() != moments or OPTIMIZERS[rule.kind].sums_tensors:
             continue
-        state = {slot: _probe(tensor_name(slot, tensor)) for slot in moments}
+        state = {word: _probe(tensor_name(slot, tensor)) for word, slot in slots.items()}
         hyper = dict.fromkeys(numbers, 1.0) | _PROBE | {"step": _STEP}
         expected = OPTIMIZERS[rule.kind].reference(rule, p, g, state, hyper)
         if np.abs(seen - expected).max() <= TOLERANCES[result.dtype] * np.abs(expected).max():

@@ -286,6 +286,23 @@ def total(x: Symbol) -> Symbol:
     return apply("ReduceSum", _number(x), is_tensor=False, keepdims=0)
 
 
+def filled(like: Symbol, value: Operand) -> Symbol:
+    """A tensor with this value in every element."""
+    scalar = value if isinstance(value, Symbol) else like.constant(value)
+    return where(like > 0, scalar, scalar)
+
+
+def mean(x: Symbol, like: Symbol) -> Symbol:
+    """In float64. The count of `like`'s elements is a sum too, and so covers all its shards."""
+    return total(x.astype("float64")) / total(filled(like, 1).astype("float64"))
+
+
+def norm(x: Symbol) -> Symbol:
+    """In float64, where no float32 square overflows."""
+    wide = x.astype("float64")
+    return sqrt(total(wide * wide))
+
+
 def sum_rows(x: Symbol) -> Symbol:
     """The sum along the first axis."""
     return apply("ReduceSum", x, x.constant([0], "int64"), keepdims=0)

@@ -2,8 +2,13 @@
 
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.compiler import extensions
-from optgraph.compiler.optimizers import adam, custom, sgd
+from optgraph.compiler.optimizers import (
+    adam,
+    custom,
+    sgd,
+)
 from optgraph.compiler.optimizers.record import Optimizer
+from optgraph.format.spec import Group, Spec
 from optgraph.format.values import Range
 
 OPTIMIZERS: dict[str, Optimizer] = {}
@@ -22,6 +27,16 @@ def find(kind: str | None) -> Optimizer:
     return OPTIMIZERS[kind]
 
 
+def of_group(group: Group) -> Optimizer:
+    return find(group.rule.kind if group.rule else None)
+
+
+def in_use(spec: Spec) -> list[Optimizer]:
+    """Those that step a parameter."""
+    groups = (spec.groups[index] for index in sorted({p.group for p in spec.parameters}))
+    return list(dict.fromkeys(of_group(group) for group in groups if group.rule))
+
+
 def owners_of(setting: str) -> list[str]:
     return [kind for kind, x in OPTIMIZERS.items() if setting in ("convention", *x.settings)]
 
@@ -37,5 +52,10 @@ def common_range(key: str) -> Range | None:
     return ranges.pop() if len(ranges) == 1 else None
 
 
-for _optimizer in (adam.Adam, adam.AdamW, sgd.SGD, custom.Custom):
+for _optimizer in (
+    adam.Adam,
+    adam.AdamW,
+    sgd.SGD,
+    custom.Custom,
+):
     register(_optimizer)

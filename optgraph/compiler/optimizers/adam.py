@@ -16,7 +16,7 @@ import numpy as np
 from optgraph.base.dtypes import Array
 from optgraph.compiler.ir.symbolic import Symbol, equal, maximum, sqrt, where
 from optgraph.compiler.optimizers import record
-from optgraph.compiler.optimizers.record import Number, Optimizer, SettingError, Slot, Switch
+from optgraph.compiler.optimizers.record import Optimizer, SettingError, Slot, Switch
 from optgraph.format import values
 from optgraph.format.spec import Rule
 
@@ -96,8 +96,8 @@ class Adam(Optimizer):
     update, reference = staticmethod(adam), staticmethod(_reference)
     settings = {
         "lr": record.LR,
-        "betas": Number((0.9, 0.999), values.BETA, ((0.5, 0.6), (0, 0.9))),
-        "eps": Number(1e-8, values.NOT_NEGATIVE, (1e-3, 0.1)),
+        "betas": record.betas(0.9, 0.999),
+        "eps": record.eps(1e-8),
         "weight_decay": record.WEIGHT_DECAY,
         "decay": Switch(
             {
@@ -136,8 +136,7 @@ class Adam(Optimizer):
         ),
     }
     slots = {
-        "m": Slot("exp_avg", "mean", fits_a_byte=True),
-        "v": Slot("exp_avg_sq", "square", fits_a_byte=True),
+        **record.ADAM_MOMENTS,
         "vmax": Slot("max_exp_avg_sq", "square", needs="amsgrad", may_restart=True),
     }
     conventions = {
@@ -149,7 +148,8 @@ class Adam(Optimizer):
         "onnxruntime": {"eps": 1e-6, "eps_mode": "raw", "decay": "after"},
         "transformers": {"eps": 1e-6, "eps_mode": "raw", "decay": "after"},
     }
-    torch_name = "Adam"
+    has_l2_decay = True
+    oracle, torch_name = "torch.optim.Adam", "Adam"
     torch_arguments = """lr betas eps weight_decay amsgrad
         * foreach maximize capturable differentiable fused decoupled_weight_decay"""
     torch_defaults = {"amsgrad": False, "decoupled_weight_decay": False}
@@ -166,7 +166,7 @@ class Adam(Optimizer):
         return settings | {"amsgrad": {False: "off", True: usual}.get(amsgrad, amsgrad)}
 
     def leaning(self, rule: Rule) -> int:
-        return (-1 if rule["maximize"] else 1) if rule["decay"] == "l2" else 0
+        return super().leaning(rule) if rule["decay"] == "l2" else 0
 
     def deciding_slot(self, rule: Rule) -> str | None:
         return "m" if rule["cautious"] else None
@@ -189,7 +189,7 @@ class AdamW(Adam):
         "optax": {"decay": "before", "weight_decay": 1e-4},
         "onnx": Adam.conventions["onnx"] | {"decay": "after"},
     }
-    torch_name = "AdamW"
+    oracle, torch_name = "torch.optim.AdamW", "AdamW"
     torch_arguments = """lr betas eps weight_decay amsgrad
         * maximize foreach capturable differentiable fused"""
     torch_defaults = {"amsgrad": False, "decoupled_weight_decay": True}

@@ -23,7 +23,7 @@ class Custom(Optimizer):
     kind = formula = "custom"
     update, reference = staticmethod(custom), staticmethod(_reference)
     settings = {"lr": LR}
-    may_jump = True
+    may_jump = sums_tensors = True
 
     def variants(self) -> Iterator[Any]:
         return iter(())

@@ -18,7 +18,7 @@ class SettingError(OptgraphError):
 
 @dataclass(frozen=True)
 class Number:
-    """An input of the graph, so it can change while training. `betas` is beta1 and beta2."""
+    """An input of the graph, so it can change while training. `betas` is beta1, beta2, ..."""
 
     default: Any
     allowed: values.Range
@@ -26,7 +26,9 @@ class Number:
     examples: tuple[Any, ...]
 
     def read(self, value: Any) -> Any:
-        return values.pair(value) if isinstance(self.default, tuple) else self.allowed(value)
+        if isinstance(self.default, tuple):
+            return values.betas(value, self.default)
+        return self.allowed(value)
 
 
 @dataclass(frozen=True)
@@ -60,11 +62,32 @@ class Slot:
     may_restart: bool = False
     # Whether 8 bits are sound for it: it is an average, in which unbiased errors fade.
     fits_a_byte: bool = False
+    # Why not even bfloat16 is, if so.
+    needs_float32: str = ""
+    # The number from which torch starts it. The rule takes zeros for that at its first step.
+    torch_start: str | None = None
 
 
-LR = Number(1e-3, values.RANGES["lr"], (0.1, 0.01))
+def rate(default: float) -> Number:
+    return Number(default, values.RANGES["lr"], (0.1, 0.01))
+
+
+def betas(*default: float) -> Number:
+    count = len(default)
+    return Number(default, values.BETA, ((0.5, 0.6, 0.8)[:count], (0, 0.9, 0.7)[:count]))
+
+
+def eps(default: float) -> Number:
+    return Number(default, values.NOT_NEGATIVE, (1e-3, 0.1))
+
+
+LR = rate(1e-3)
 WEIGHT_DECAY = Number(0, values.NOT_NEGATIVE, (0.1,))
 MAXIMIZE = Switch({False: "the loss is minimised", True: "the loss is maximised"})
+ADAM_MOMENTS = {
+    "m": Slot("exp_avg", "mean", fits_a_byte=True),
+    "v": Slot("exp_avg_sq", "square", fits_a_byte=True),
+}
 
 
 class Optimizer:
@@ -77,10 +100,20 @@ class Optimizer:
     conventions: ClassVar[dict[str, dict[str, Any]]] = {"torch": {}}
     # Whether it jumps, as a sign does, so that a gradient's last place may decide which way.
     may_jump: ClassVar[bool] = False
+    # Whether its weight decay can join the gradient. It then has `maximize` too.
+    has_l2_decay: ClassVar[bool] = False
+    # Whether it takes a sum, a mean or a norm of a whole tensor.
+    sums_tensors: ClassVar[bool] = False
+    # What it follows in its results, its settings and their defaults.
+    oracle: ClassVar[str] = ""
 
-    # Its class in `optgraph.torch`. For one that `torch.optim` has too, torch's order of arguments.
+    # Its class in `optgraph.torch`, and the order of its arguments if not that of `settings`.
     torch_name: ClassVar[str] = ""
     torch_arguments: ClassVar[str] = ""
+    # The oracle's arguments that are refused unless they are off, each with what to do instead.
+    torch_refused: ClassVar[dict[str, str]] = {}
+    # False if the rule does not read `t`, so that a state without a "step" is whole.
+    torch_needs_step: ClassVar[bool] = True
     # Of a parameter group, where they are not settings' defaults. One that is no argument is fixed.
     torch_defaults: ClassVar[dict[str, Any]] = {}
     # Where torch allows more than a manifest does.
@@ -97,6 +130,15 @@ class Optimizer:
     # The same in float64 NumPy, with no code in common: from the rule, `p`, `g`, the slots, and the
     # numbers with "step" among them, to the next `p`. It replaces each slot by its next value.
     reference: Callable[[Rule, Array, Array, dict[str, Array], dict[str, float]], Array]
+
+    @property
+    def is_in_torch(self) -> bool:
+        return self.oracle.startswith("torch.optim.")
+
+    @property
+    def saves_kind(self) -> bool:
+        """In a `state_dict`, since torch's own rules use the same keys for other things."""
+        return bool(self.oracle) and not self.is_in_torch
 
     def settle(self, settings: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
         """Refuse settings that conflict, and leave out numbers that the rule will not read."""
@@ -170,7 +212,7 @@ class Optimizer:
 
     def leaning(self, rule: Rule) -> int:
         """For `verify`: the sign of g p with which a decay that joins g cannot cancel it, or 0."""
-        return 0
+        return (-1 if rule["maximize"] else 1) if self.has_l2_decay else 0
 
     def deciding_slot(self, rule: Rule) -> str | None:
         """For `verify`: a slot by whose sign the rule goes."""
@@ -182,6 +224,8 @@ class Optimizer:
         for key, value in chosen.items():
             if isinstance(setting := self.settings[key], Number):
                 chosen[key] = setting.examples[0] if value else 0
+            elif isinstance(setting.default, bool):
+                chosen[key] = bool(value)
         return chosen
 
     def to_torch(self, rule: Rule) -> dict[str, Any]:

@@ -60,7 +60,8 @@ class SGD(Optimizer):
         "nesterov": Switch({False: "the momentum is plain", True: "the momentum is Nesterov's"}),
     }
     slots = {"m": Slot("momentum_buffer", needs="momentum", fits_a_byte=True)}
-    torch_name = "SGD"
+    has_l2_decay = True
+    oracle, torch_name = "torch.optim.SGD", "SGD"
     torch_arguments = """lr momentum dampening weight_decay nesterov
         * maximize foreach differentiable fused"""
     torch_ranges = {"momentum": values.NOT_NEGATIVE, "dampening": values.number}
@@ -73,9 +74,6 @@ class SGD(Optimizer):
         if not settings["momentum"]:
             del settings["momentum"], settings["dampening"]
         return settings | {"decay": "l2"}
-
-    def leaning(self, rule: Rule) -> int:
-        return -1 if rule["maximize"] else 1
 
     def from_torch(self, group: Mapping[str, Any]) -> dict[str, Any]:
         moves = bool(group.get("momentum"))

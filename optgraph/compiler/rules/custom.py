@@ -21,7 +21,7 @@ from onnx.reference import ReferenceEvaluator
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler.ir.symbolic import Symbol, equal, total, where
+from optgraph.compiler.ir.symbolic import Symbol, equal, filled, total
 from optgraph.compiler.rules.elementwise import elementwise, kind_of
 from optgraph.format.contract import CUSTOM_SLOT
 from optgraph.format.spec import Rule
@@ -81,14 +81,9 @@ def retrace(rule: Rule, *, p: Symbol, g: Symbol, t: Symbol, **given: Symbol) -> 
                 raise OptgraphError(f"the rule's output 'next_{name}' treats elements differently")
             value = row[0].value
             if not isinstance(value, Symbol) or not value.is_tensor:
-                value = _filled(p, value)
+                value = filled(p, value)
             results[f"{slot}.{index}" if count else slot] = value.astype(p.dtype)
     return results
-
-
-def _filled(like: Symbol, value: Symbol | float) -> Symbol:
-    scalar = value if isinstance(value, Symbol) else like.constant(value)
-    return where(like > 0, scalar, scalar)
 
 
 class _Tracer:
@@ -183,7 +178,7 @@ class _Tracer:
     @functools.cached_property
     def _length(self) -> Symbol:
         """As a sum, so that it counts all the shards of a tensor."""
-        return total(_filled(self._p, 1).astype("float64")).astype("int64")
+        return total(filled(self._p, 1).astype("float64")).astype("int64")
 
     def _move(self, node: _Node) -> Sequence[Array]:
         """ONNX's own evaluator does it, to the cells' positions."""

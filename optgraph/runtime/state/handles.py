@@ -7,6 +7,7 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, brief, suggestion
 from optgraph.base.names import unknown
 from optgraph.format.contract import Role
+from optgraph.format.values import IN_WORDS
 from optgraph.runtime.state.bound import BoundState
 
 
@@ -41,17 +42,18 @@ class GroupSettings:
             raise AttributeError(key)
         self._require(key)
         if key == "betas":
-            return self.beta1, self.beta2
+            return tuple(getattr(self, key) for key in self._betas())
         return self._state.hyper.get(key, self._index)
 
     def __setattr__(self, key: str, value: Any) -> None:
         self._require(key)
         if key != "betas":
             _set(self._state, {key: value}, self._index)
-        elif isinstance(value, list | tuple) and len(value) == 2:
-            _set(self._state, {"beta1": value[0], "beta2": value[1]}, self._index)
+        elif isinstance(value, list | tuple) and len(value) == len(self._betas()):
+            _set(self._state, dict(zip(self._betas(), value, strict=True)), self._index)
         else:
-            raise OptgraphError(f"betas of the group {self.name!r}: expected two numbers")
+            count = IN_WORDS[len(self._betas())]
+            raise OptgraphError(f"betas of the group {self.name!r}: expected {count} numbers")
 
     def __getitem__(self, key: str) -> Any:
         self._require(key)
@@ -69,7 +71,10 @@ class GroupSettings:
 
     def _keys(self) -> list[str]:
         keys = list(self._state.spec.groups[self._index].hyper)
-        return [*keys, "betas"] if {"beta1", "beta2"} <= {*keys} else keys
+        return [*keys, "betas"] if self._betas() else keys
+
+    def _betas(self) -> tuple[str, ...]:
+        return self._state.spec.groups[self._index].betas
 
     def _require(self, key: str) -> None:
         if key not in (keys := self._keys()):

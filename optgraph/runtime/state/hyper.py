@@ -48,4 +48,4 @@ class Hyperparameters:
         if group is None:
             return checked(key, value, values.shared_range(key))
         what = f"{key} of the group {self.spec.groups[group].name!r}"
-        return checked(what, value, optimizers.find(self.spec.optimizer).range_of(key))
+        return checked(what, value, optimizers.of_group(self.spec.groups[group]).range_of(key))
