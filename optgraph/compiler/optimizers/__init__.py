@@ -5,6 +5,7 @@ from optgraph.compiler import extensions
 from optgraph.compiler.optimizers import (
     adam,
     custom,
+    rmsprop,
     sgd,
 )
 from optgraph.compiler.optimizers.record import Optimizer
@@ -56,6 +57,7 @@ for _optimizer in (
     adam.Adam,
     adam.AdamW,
     sgd.SGD,
+    rmsprop.RMSprop,
     custom.Custom,
 ):
     register(_optimizer)

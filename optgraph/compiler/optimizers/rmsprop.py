@@ -1,0 +1,91 @@
+"""RMSprop (Tieleman and Hinton, 2012), as in PyTorch.
+
+g = g + wd p
+v = alpha v + (1 - alpha) g^2
+m = alpha m + (1 - alpha) g         if centered, and else 0
+u = g / (sqrt(v - m^2) + eps)
+b = momentum b + u                  with a momentum, and else u
+p = p - lr b
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from optgraph.base.dtypes import Array
+from optgraph.compiler.ir.symbolic import Symbol, sqrt
+from optgraph.compiler.optimizers import record
+from optgraph.compiler.optimizers.record import Number, Optimizer, Slot, Switch
+from optgraph.format import values
+from optgraph.format.spec import Rule
+
+
+def rmsprop(
+    rule: Rule,
+    *,
+    p: Symbol,
+    g: Symbol,
+    t: Symbol,
+    v: Symbol,
+    m: Symbol | None = None,
+    velocity: Symbol | None = None,
+    lr: Symbol,
+    alpha: Symbol,
+    eps: Symbol,
+    weight_decay: Symbol,
+    momentum: Symbol | None = None,
+) -> dict[str, Symbol]:
+    g = (-g if rule["maximize"] else g) + weight_decay * p
+    variance = alpha * v + (1 - alpha) * g * g
+    slots = {"v": variance}
+    if m is not None:
+        m = slots["m"] = alpha * m + (1 - alpha) * g
+        variance = variance - m * m
+    u = g / (sqrt(variance) + eps)
+    if velocity is not None and momentum is not None:
+        u = slots["velocity"] = momentum * velocity + u
+    return {"p": p - lr * u, **slots}
+
+
+def _reference(rule: Rule, p: Array, g: Array, slots: dict[str, Array], h: dict[str, float]) -> Any:
+    g, a = (-g if rule["maximize"] else g) + h["weight_decay"] * p, h["alpha"]
+    slots["v"] = a * slots["v"] + (1 - a) * g**2
+    if "m" in slots:
+        slots["m"] = a * slots["m"] + (1 - a) * g
+    u = g / (np.sqrt(slots["v"] - slots.get("m", 0) ** 2) + h["eps"])
+    if "velocity" in slots:
+        u = slots["velocity"] = h["momentum"] * slots["velocity"] + u
+    return p - h["lr"] * u
+
+
+class RMSprop(Optimizer):
+    kind = formula = "rmsprop"
+    update, reference = staticmethod(rmsprop), staticmethod(_reference)
+    settings = {
+        "lr": record.rate(0.01),
+        "alpha": Number(0.99, values.FRACTION, (0.8, 0.95)),
+        "eps": record.eps(1e-8),
+        "weight_decay": record.WEIGHT_DECAY,
+        "momentum": Number(0, values.FRACTION, (0.9, 0.5)),
+        "centered": Switch({False: "v is a mean square", True: "v is centred on the mean"}),
+        "maximize": record.MAXIMIZE,
+    }
+    slots = {
+        "v": Slot("square_avg", "square", fits_a_byte=True),
+        "m": Slot(
+            "grad_avg",
+            "mean",
+            needs="centered",
+            needs_float32="once rounded, the centered variance v - m^2 can be negative",
+        ),
+        "velocity": Slot("momentum_buffer", needs="momentum", may_restart=True, fits_a_byte=True),
+    }
+    has_l2_decay = True
+    oracle, torch_name = "torch.optim.RMSprop", "RMSprop"
+    torch_arguments = """lr alpha eps weight_decay momentum centered
+        capturable foreach maximize differentiable"""
+    torch_ranges = {"momentum": values.NOT_NEGATIVE}
+
+    def settle(self, settings: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: x for key, x in settings.items() if key != "momentum" or x}
