@@ -3,6 +3,7 @@
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.compiler import extensions
 from optgraph.compiler.optimizers import (
+    adagrad,
     adam,
     custom,
     rmsprop,
@@ -58,6 +59,7 @@ for _optimizer in (
     adam.AdamW,
     sgd.SGD,
     rmsprop.RMSprop,
+    adagrad.Adagrad,
     custom.Custom,
 ):
     register(_optimizer)
