@@ -3,6 +3,7 @@
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.compiler import extensions
 from optgraph.compiler.optimizers import (
+    adadelta,
     adagrad,
     adam,
     custom,
@@ -60,6 +61,7 @@ for _optimizer in (
     sgd.SGD,
     rmsprop.RMSprop,
     adagrad.Adagrad,
+    adadelta.Adadelta,
     custom.Custom,
 ):
     register(_optimizer)
