@@ -6,6 +6,7 @@ from optgraph.compiler.optimizers import (
     adadelta,
     adagrad,
     adam,
+    adamax,
     custom,
     rmsprop,
     sgd,
@@ -62,6 +63,7 @@ for _optimizer in (
     rmsprop.RMSprop,
     adagrad.Adagrad,
     adadelta.Adadelta,
+    adamax.Adamax,
     custom.Custom,
 ):
     register(_optimizer)

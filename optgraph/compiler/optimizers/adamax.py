@@ -1,0 +1,63 @@
+"""Adamax (Kingma and Ba, 2015), as in PyTorch.
+
+g = g + wd p
+m = b1 m + (1 - b1) g
+u = max(b2 u, |g| + eps)
+p = p - lr / (1 - b1^t) m / u
+"""
+
+from typing import Any
+
+import numpy as np
+
+from optgraph.base.dtypes import Array
+from optgraph.compiler.ir.symbolic import (
+    Symbol,
+    maximum,
+)
+from optgraph.compiler.optimizers import record
+from optgraph.compiler.optimizers.record import Optimizer, Slot
+from optgraph.format.spec import Rule
+
+
+def adamax(
+    rule: Rule,
+    *,
+    p: Symbol,
+    g: Symbol,
+    t: Symbol,
+    m: Symbol,
+    peak: Symbol,
+    lr: Symbol,
+    beta1: Symbol,
+    beta2: Symbol,
+    eps: Symbol,
+    weight_decay: Symbol,
+) -> dict[str, Symbol]:
+    g = (-g if rule["maximize"] else g) + weight_decay * p
+    m = beta1 * m + (1 - beta1) * g
+    peak = maximum(beta2 * peak, abs(g) + eps)
+    return {"p": p - lr / (1 - beta1**t) * (m / peak), "m": m, "peak": peak}
+
+
+def _reference(rule: Rule, p: Array, g: Array, slots: dict[str, Array], h: dict[str, float]) -> Any:
+    g, b1 = (-g if rule["maximize"] else g) + h["weight_decay"] * p, h["beta1"]
+    m = slots["m"] = b1 * slots["m"] + (1 - b1) * g
+    peak = slots["peak"] = np.maximum(h["beta2"] * slots["peak"], np.abs(g) + h["eps"])
+    return p - h["lr"] * m / (peak * (1 - b1 ** h["step"]))
+
+
+class Adamax(Optimizer):
+    kind = formula = "adamax"
+    update, reference = staticmethod(adamax), staticmethod(_reference)
+    settings = {
+        "lr": record.rate(2e-3),
+        "betas": record.betas(0.9, 0.999),
+        "eps": record.eps(1e-8),
+        "weight_decay": record.WEIGHT_DECAY,
+        "maximize": record.MAXIMIZE,
+    }
+    slots = {"m": Slot("exp_avg", "mean", fits_a_byte=True), "peak": Slot("exp_inf")}
+    has_l2_decay = True
+    oracle, torch_name = "torch.optim.Adamax", "Adamax"
+    torch_arguments = "lr betas eps weight_decay foreach * maximize differentiable capturable"
