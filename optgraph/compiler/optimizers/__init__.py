@@ -8,6 +8,7 @@ from optgraph.compiler.optimizers import (
     adam,
     adamax,
     custom,
+    radam,
     rmsprop,
     sgd,
 )
@@ -64,6 +65,7 @@ for _optimizer in (
     adagrad.Adagrad,
     adadelta.Adadelta,
     adamax.Adamax,
+    radam.RAdam,
     custom.Custom,
 ):
     register(_optimizer)
