@@ -8,6 +8,7 @@ from optgraph.compiler.optimizers import (
     adam,
     adamax,
     custom,
+    lion,
     radam,
     rmsprop,
     sgd,
@@ -66,6 +67,7 @@ for _optimizer in (
     adadelta.Adadelta,
     adamax.Adamax,
     radam.RAdam,
+    lion.Lion,
     custom.Custom,
 ):
     register(_optimizer)

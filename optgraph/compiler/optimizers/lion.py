@@ -1,0 +1,57 @@
+"""Lion (Chen et al., 2023).
+
+p = p - lr (sign(b1 m + (1 - b1) g) + wd p)
+m = b2 m + (1 - b2) g
+"""
+
+from typing import Any
+
+import numpy as np
+
+from optgraph.base.dtypes import Array
+from optgraph.compiler.ir.symbolic import (
+    Symbol,
+    sign,
+)
+from optgraph.compiler.optimizers import record
+from optgraph.compiler.optimizers.record import Optimizer, Slot
+from optgraph.format.spec import Rule
+
+
+def lion(
+    rule: Rule,
+    *,
+    p: Symbol,
+    g: Symbol,
+    t: Symbol,
+    m: Symbol,
+    lr: Symbol,
+    beta1: Symbol,
+    beta2: Symbol,
+    weight_decay: Symbol,
+) -> dict[str, Symbol]:
+    u = sign(beta1 * m + (1 - beta1) * g)
+    return {"p": p - lr * (u + weight_decay * p), "m": beta2 * m + (1 - beta2) * g}
+
+
+def _reference(rule: Rule, p: Array, g: Array, slots: dict[str, Array], h: dict[str, float]) -> Any:
+    m, b1, b2 = slots["m"], h["beta1"], h["beta2"]
+    slots["m"] = b2 * m + (1 - b2) * g
+    return p * (1 - h["lr"] * h["weight_decay"]) - h["lr"] * np.sign(b1 * m + (1 - b1) * g)
+
+
+class Lion(Optimizer):
+    kind = formula = "lion"
+    update, reference = staticmethod(lion), staticmethod(_reference)
+    settings = {
+        "lr": record.rate(1e-4),
+        "betas": record.betas(0.9, 0.99),
+        "weight_decay": record.WEIGHT_DECAY,
+    }
+    slots = {"m": Slot("exp_avg", fits_a_byte=True)}
+    may_jump = True
+    oracle, torch_name = "lion_pytorch.Lion", "Lion"
+    torch_arguments = "lr betas weight_decay use_triton decoupled_weight_decay"
+    torch_defaults = {"use_triton": False, "decoupled_weight_decay": False}
+    torch_refused = {"decoupled_weight_decay": "divide weight_decay by the first rate instead"}
+    torch_needs_step = False
