@@ -7,6 +7,7 @@ from optgraph.compiler.optimizers import (
     adagrad,
     adam,
     adamax,
+    ademamix,
     custom,
     lion,
     radam,
@@ -68,6 +69,7 @@ for _optimizer in (
     adamax.Adamax,
     radam.RAdam,
     lion.Lion,
+    ademamix.AdEMAMix,
     custom.Custom,
 ):
     register(_optimizer)
