@@ -9,6 +9,7 @@ from optgraph.compiler.optimizers import (
     adamax,
     ademamix,
     custom,
+    lamb,
     lion,
     radam,
     rmsprop,
@@ -70,6 +71,7 @@ for _optimizer in (
     radam.RAdam,
     lion.Lion,
     ademamix.AdEMAMix,
+    lamb.Lamb,
     custom.Custom,
 ):
     register(_optimizer)
