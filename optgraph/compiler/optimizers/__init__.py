@@ -14,6 +14,7 @@ from optgraph.compiler.optimizers import (
     radam,
     rmsprop,
     sgd,
+    stable_adamw,
 )
 from optgraph.compiler.optimizers.record import Optimizer
 from optgraph.format.spec import Group, Spec
@@ -72,6 +73,7 @@ for _optimizer in (
     lion.Lion,
     ademamix.AdEMAMix,
     lamb.Lamb,
+    stable_adamw.StableAdamW,
     custom.Custom,
 ):
     register(_optimizer)
