@@ -117,7 +117,7 @@ class TestAnOptimizer:
         for optimizer, message in [
             ({"kind": "toy_rmsprop", "alpha": 1}, "alpha: must be at least 0 and below 1"),
             ({"kind": "toy_rmsprop", "betas": [0, 0]}, "setting of adam, not of toy_rmsprop"),
-            ({"kind": "adam", "alpha": 0.5}, "setting of toy_rmsprop, not of adam"),
+            ({"kind": "adam", "alpha": 0.5}, "setting of rmsprop, not of adam"),
         ]:
             with pytest.raises(OptgraphError, match=message):
                 read_manifest(RMSPROP | {"optimizer": optimizer})

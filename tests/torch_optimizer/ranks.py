@@ -39,6 +39,13 @@ def manifest_of(rule):
         return MANIFEST | {
             "optimizer": {"kind": "custom", "graph": custom.trace(centred), "lr": 0.1}
         }
+    if rule == "mixed":
+        groups = [
+            {"match": "0.*", "kind": "lamb", "lr": 0.02, "eps": 1e-3},
+            {"match": "2.*", "kind": "stable_adamw", "betas": [0.9, 0.5], "eps": 1e-3},
+            {"match": "3.bias", "kind": "adagrad", "initial_accumulator_value": 0.1},
+        ]
+        return MANIFEST | {"groups": groups}
     if rule == "adamw":
         return MANIFEST
     return MANIFEST | {"optimizer": runpy.run_path(str(RULES / f"{rule}.py"))["OPTIMIZER"]}

@@ -34,6 +34,7 @@ def results(tmp_path_factory):
     assert "SIGKILL" in killed.stderr and not [*folders[2].glob("killed*")], killed.stderr
     (folders[2] / "checkpoints").rename(folders[3] / "checkpoints")
     second = ["sharded-centred", "resumed-adamw", "resumed-lstm", "resuming-packed"]
+    second += ["sharded-mixed", "ddp-mixed"]
     resumed = torchrun(3, folders[3], *jobs, *second)
     assert resumed.returncode == 0, resumed.stderr
     return {
@@ -44,7 +45,8 @@ def results(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("rule", "jobs", "sums"), [("adamw", 6, 1), ("lamb", 2, 2), ("lstm", 2, 1), ("centred", 1, 2)]
+    ("rule", "jobs", "sums"),
+    [("adamw", 6, 1), ("lamb", 2, 2), ("lstm", 2, 1), ("centred", 1, 2), ("mixed", 2, 2)],
 )
 def test_all_ranks_follow_one_process_and_skip_together(results, rule, jobs, sums):
     results = {key: value for key, value in results.items() if key[1].endswith(rule)}

@@ -1,0 +1,82 @@
+"""Each optimizer's own package, over all its switches. Run as a script, it pickles Optax's results.
+
+JAX has a process of its own, since its threads would endanger the tests that fork.
+"""
+
+import importlib
+import itertools
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from optgraph.compiler.optimizers import OPTIMIZERS
+from optgraph.compiler.optimizers.record import Number
+
+KINDS = [kind for kind in OPTIMIZERS if kind not in ("adam", "adamw", "sgd", "custom")]
+IN_OPTAX = [kind for kind in KINDS if OPTIMIZERS[kind].oracle.startswith("optax")]
+SHAPES = {"matrix": (5, 7), "conv": (3, 2, 3, 3), "vector": (33,), "scalar": (), "empty": (3, 0)}
+# Growing gradients reach StableAdamW's limit, and shrinking ones Adamax's decay.
+SCALES = (1, 0.3, 2, 9, 1, 0.1, 0.1, 1, 5, 1)
+
+
+def groups_of(kind):
+    """The defaults, and each combination of switches with other numbers."""
+    record, groups = OPTIMIZERS[kind], [{}]
+    choices, numbers = record.choices(), record.settings.items()
+    for n, chosen in enumerate(itertools.product(*choices.values())):
+        own = {k: x.examples[n % len(x.examples)] for k, x in numbers if isinstance(x, Number)}
+        groups.append(own | dict(zip(choices, chosen, strict=True)))
+    return groups
+
+
+def tensors(step, dtype="float32"):
+    """The gradients of a step, or for None the parameters."""
+    rng, scale = np.random.default_rng(99 if step is None else step), SCALES[step or 0]
+    drawn = {n: np.array(scale * rng.standard_normal(x), dtype) for n, x in SHAPES.items()}
+    # A bias starts as zeros, and LAMB has a case for that.
+    return drawn | ({"vector": 0 * drawn["vector"]} if step is None else {})
+
+
+def oracle_of(kind):
+    module, _, name = OPTIMIZERS[kind].oracle.rpartition(".")
+    return getattr(importlib.import_module(module), name)
+
+
+def required(kind, settings):
+    """These packages have no default rate."""
+    return {"lr": 1e-3} | settings if kind in (*IN_OPTAX, "stable_adamw") else settings
+
+
+def in_pytorch(kind, settings):
+    import torch
+
+    params = {name: torch.tensor(x) for name, x in tensors(None).items()}
+    optimizer = oracle_of(kind)(list(params.values()), **required(kind, settings))
+    for step in range(len(SCALES)):
+        for name, grad in tensors(step).items():
+            params[name].grad = torch.tensor(grad)
+        optimizer.step()
+    return {name: p.numpy() for name, p in params.items()}
+
+
+def in_optax(kind, settings):
+    """In float64, since in float32 its bias correction is good to only five digits."""
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    settings = required(kind, settings)
+    betas = {f"b{n}": beta for n, beta in enumerate(settings.pop("betas", ()), 1)}
+    optimizer = oracle_of(kind)(settings.pop("lr"), **betas, **settings)
+    params, update = tensors(None, "float64"), jax.jit(optimizer.update)
+    state = optimizer.init(params)
+    for step in range(len(SCALES)):
+        changes, state = update(tensors(step, "float64"), state, params)
+        params = {name: p + np.array(changes[name]) for name, p in params.items()}
+    return params
+
+
+if __name__ == "__main__":
+    results = {kind: [in_optax(kind, x) for x in groups_of(kind)] for kind in IN_OPTAX}
+    Path(sys.argv[1]).write_bytes(pickle.dumps(results))

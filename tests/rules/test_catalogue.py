@@ -1,0 +1,199 @@
+"""The optimizers besides Adam and SGD, and several kinds in one step."""
+
+import json
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from optgraph import OptgraphError, custom
+from optgraph.compiler.optimizers import OPTIMIZERS
+from optgraph.manifest.resolve import read_manifest
+from optgraph.testing import assert_equivalent
+from tests.rules import oracles
+from tests.support import (
+    assert_close,
+    assert_identical,
+    bound,
+    compiled,
+    contents,
+    random_grads,
+    random_params,
+    run_command,
+    train,
+)
+
+pytestmark = pytest.mark.usefixtures("in_scratch_folder")
+
+
+def mixed(kinds=oracles.KINDS, shape=(5, 7), **more):
+    """A tensor for each kind, which is named after it, and one for AdamW."""
+    return {
+        "parameters": {name: list(shape) for name in (*kinds, "rest")},
+        "optimizer": {"kind": "adamw", "lr": 0.1, "eps": 0.5},
+        "groups": [{"name": kind, "match": kind, "kind": kind} for kind in kinds],
+        **more,
+    }
+
+
+FULL = mixed(clip={"norm": 1}, ema={"decay": 0.9})
+
+
+@pytest.fixture(scope="module")
+def optax_results(tmp_path_factory):
+    path = tmp_path_factory.mktemp("optax") / "results"
+    subprocess.run([sys.executable, oracles.__file__, path], check=True)
+    return pickle.loads(path.read_bytes())
+
+
+@pytest.mark.parametrize("kind", oracles.KINDS)
+def test_each_equals_its_oracle(backend, kind, request):
+    groups = oracles.groups_of(kind)
+    if kind in oracles.IN_OPTAX:
+        results = request.getfixturevalue("optax_results")[kind]
+    else:
+        results = [oracles.in_pytorch(kind, settings) for settings in groups]
+
+    def in_each_group(step):
+        tensors = oracles.tensors(step).items()
+        return {f"{n}.{name}": np.array(x) for n in range(len(groups)) for name, x in tensors}
+
+    params = in_each_group(None)
+    manifest = {"parameters": {name: list(x.shape) for name, x in params.items()}}
+    manifest["groups"] = [{"match": f"{n}.*", **settings} for n, settings in enumerate(groups)]
+    state = compiled(manifest | {"optimizer": kind}).bind(params, backend=backend)
+    for step in range(len(oracles.SCALES)):
+        state.step(in_each_group(step))
+    for n, expected in enumerate(results):
+        # `vector` starts as zeros, so its whole value is the change.
+        for name, p in expected.items():
+            assert_close(params[f"{n}.{name}"], p, f"{name} with {groups[n]}")
+
+
+def test_kinds_share_one_clip_skip_and_average(backend):
+    program, state = bound(FULL, backend)
+    # With no clip or average of their own, and each from its own defaults.
+    alone = {kind: {"kind": kind} for kind in oracles.KINDS} | {"rest": FULL["optimizer"]}
+    params = random_params(program)
+    states = {
+        name: compiled({"parameters": {name: [5, 7]}, "optimizer": optimizer}).bind(
+            {name: params[name]}, backend="reference"
+        )
+        for name, optimizer in alone.items()
+    }
+    averages = {}
+    for step in range(4):
+        grads = random_grads(program, step)
+        assert not state.step(grads | {"lion": grads["lion"] * np.float32("inf")}).applied
+        norm = np.linalg.norm(list(grads.values()))
+        assert state.step(grads).grad_norm == pytest.approx(norm, rel=1e-6)
+        for name, own in states.items():
+            own.step({name: grads[name] / (norm + np.float32(1e-6))})
+            averages[name] = 0.9 * averages.get(name, params[name]) + 0.1 * params[name]
+    for name, p in params.items():
+        assert_close(state.params[name], p, name)
+        assert_close(state.slots[name]["ema"], averages[name], name)
+
+
+def test_a_record_resumes_and_knows_each_tensors_kind(backend):
+    (program, state), (_, resumed) = bound(FULL, backend), bound(FULL, backend)
+    state.groups["ademamix"].betas = 0.5, 0.6, 0.7
+    train(program, state, range(3))
+    state.save("record.safetensors")
+    resumed.load("record.safetensors")
+    assert resumed.groups["ademamix"].betas == (0.5, 0.6, 0.7)
+    for one in (state, resumed):
+        train(program, one, range(3, 6))
+    assert_identical(contents(resumed), contents(state))
+    # Its slots have the same names and shapes as AdamW's.
+    groups = [x for x in FULL["groups"] if x["kind"] != "stable_adamw"]
+    with pytest.raises(OptgraphError, match="was stable_adamw, and is adamw, for 'stable_adamw'"):
+        bound(FULL | {"groups": groups}, "reference")[1].load("record.safetensors")
+
+
+def test_the_commands():
+    Path("m.json").write_text(json.dumps(FULL))
+    run_command("compile", "m.json", "-o", "folder")
+    assert "lion, lr 0.0001" in run_command("inspect", "folder")
+    assert json.loads(run_command("verify", "folder", "--json"))["verdict"] == "agrees"
+    bound(FULL, "reference")[1].save("record.safetensors")
+    refusal = run_command("convert", "record.safetensors", "--to", "torch", "-o", "x.pt", status=2)
+    assert "rmsprop, not Adam" in refusal
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "cause"),
+    [
+        ("adam", "radam", "the rule is RAdam in B; the rule is Adam in A"),
+        ("rmsprop", {"kind": "rmsprop", "maximize": True}, "the loss is maximised in B"),
+        ("lamb", "stable_adamw", "differ"),
+    ],
+)
+def test_verify_tells_them_apart(a, b, cause):
+    with pytest.raises(AssertionError, match=cause):
+        assert_equivalent(*(compiled({"parameters": {"w": [9]}, "optimizer": x}) for x in (a, b)))
+
+
+def test_a_custom_rule_beside_a_built_in_one(backend):
+    def scaled(param, grad, lr, loss):
+        return {"param": param - lr * loss * grad}
+
+    optimizer = {"kind": "custom", "graph": custom.trace(scaled), "lr": 0.5}
+    params = {"lion": np.zeros(3, "f"), "rest": np.zeros(3, "f")}
+    manifest = mixed(["lion"], [3]) | {"optimizer": optimizer}
+    state = compiled(manifest).bind(params, backend=backend)
+    state.step({name: np.full(3, 2, "f") for name in params}, loss=3)
+    assert (params["rest"] == -3).all() and (params["lion"] == np.float32(-1e-4)).all()
+
+
+IN_A_BYTE = ["rmsprop", "radam", "lion", "lamb", "stable_adamw"]
+
+
+def test_8_bit_moments_stay_near_float32(backend):
+    manifest = mixed(IN_A_BYTE, (67, 71))
+    changes = []
+    for precision, on in (({}, "reference"), ({"moments": "8bit"}, backend)):
+        program, state = bound(manifest | {"precision": precision}, on)
+        for step in range(12):
+            state.step({name: x + 1 for name, x in random_grads(program, step).items()})
+        changes.append({n: state.params[n] - x for n, x in random_params(program).items()})
+    for name, (wide, packed) in ((name, [x[name] for x in changes]) for name in IN_A_BYTE):
+        assert 0 < np.linalg.norm(packed - wide) < 0.06 * np.linalg.norm(wide), name
+
+
+@pytest.mark.parametrize("kind", sorted({*oracles.KINDS} - {*IN_A_BYTE}))
+def test_8_bits_are_refused_where_they_are_not_sound(kind):
+    with pytest.raises(OptgraphError, match=f"`moments: 8bit` cannot hold.*group '{kind}'"):
+        read_manifest(mixed([kind], precision={"moments": "8bit"}))
+
+
+@pytest.mark.parametrize(
+    ("group", "message"),
+    [
+        ({"kind": "lion", "eps": 0.1}, "eps: is a setting of adam, not of lion"),
+        ({"kind": "ademamix", "betas": [0.9, 0.99]}, "expected three numbers"),
+        ({"kind": "lion", "betas": [0.9, 0.99, 0.9]}, "expected two numbers"),
+        ({"kind": "rmsprop", "alpha": 5}, "alpha: must be at least 0 and at most 1"),
+        ({"kind": "lamb", "mask": None}, "unknown key 'mask'"),
+        ({"kind": "loin"}, "did you mean 'lion'"),
+        ({"kind": "custom"}, "a custom rule belongs under `optimizer`"),
+        ({"kind": "lion", "frozen": True}, "kind: has no effect on a frozen group"),
+        (
+            {"kind": "rmsprop", "centered": True, "precision": {"moments": "bfloat16"}},
+            "variance v - m\\^2 can be negative",
+        ),
+    ],
+)
+def test_a_bad_group_is_refused(group, message):
+    with pytest.raises(OptgraphError, match=message):
+        read_manifest(mixed(["lion"]) | {"groups": [{"match": "lion", **group}]})
+
+
+def test_only_a_group_of_the_same_kind_inherits():
+    groups = [{"match": "lion", "kind": "AdamW"}, {"match": "lamb", "kind": "adam"}]
+    same, other, default = read_manifest(mixed(["lion", "lamb"]) | {"groups": groups}).groups
+    assert (same.rule, same.hyper) == (default.rule, default.hyper)
+    assert (other.rule, other.hyper) == OPTIMIZERS["adam"].resolve({})

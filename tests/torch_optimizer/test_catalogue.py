@@ -1,0 +1,220 @@
+"""Every class beside its oracle, and parameter groups of other kinds."""
+
+import copy
+import inspect
+import pickle
+
+import pytest
+import torch
+
+import optgraph.torch
+from optgraph import OptgraphError, OptgraphWarning
+from optgraph.compiler.optimizers import OPTIMIZERS
+from optgraph.torch import Adagrad, AdamW, AdEMAMix, Lion, Optimizer, StableAdamW
+from tests.rules.oracles import IN_OPTAX, oracle_of
+from tests.support import assert_close
+from tests.torch_optimizer.models import assert_models_close, assert_models_equal, network, run
+from tests.torch_optimizer.test_loading import resume
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+CLASSES = {k: getattr(optgraph.torch, x.torch_name) for k, x in OPTIMIZERS.items() if x.torch_name}
+IN_TORCH = [kind for kind in CLASSES if OPTIMIZERS[kind].is_in_torch]
+
+
+def weights():
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(5, 7), (3, 2, 3, 3), (33,), (), (3, 0)]
+    return [torch.randn(x, generator=generator).requires_grad_() for x in shapes]
+
+
+def members(optimizer):
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def take_steps(steps, *optimizers):
+    for step in steps:
+        for optimizer in optimizers:
+            generator = torch.Generator().manual_seed(step + 1)
+            for p in members(optimizer):
+                p.grad = torch.randn(p.shape, generator=generator)
+            optimizer.step()
+
+
+def assert_alike(a, b):
+    for x, y in zip(members(a), members(b), strict=True):
+        assert_close(x.detach(), y.detach())
+
+
+def entry_of(kind):
+    from torch.testing._internal.common_optimizers import optim_db
+
+    return next(x for x in optim_db if x.optim_cls is oracle_of(kind))
+
+
+@pytest.mark.parametrize("kind", [kind for kind in CLASSES if kind not in IN_OPTAX])
+def test_the_arguments_are_the_oracles(kind):
+    ours, theirs = (inspect.signature(x).parameters for x in (CLASSES[kind], oracle_of(kind)))
+    assert list(ours)[:-4] == list(theirs)
+    for name, argument in theirs.items():
+        assert ours[name].kind == argument.kind
+        assert argument.default in (ours[name].default, argument.empty), name
+
+
+@pytest.mark.parametrize("kind", IN_TORCH)
+def test_torchs_own_table_of_settings_with_the_states_traded_midway(kind):
+    for case in entry_of(kind).optim_inputs_func(device="cpu"):
+        if case.kwargs.get("capturable"):
+            with pytest.raises(OptgraphError, match="capturable"):
+                CLASSES[kind](weights(), **case.kwargs)
+            continue
+        makers = [CLASSES[kind], oracle_of(kind)]
+        pair = [make(weights(), **case.kwargs) for make in makers]
+        take_steps(range(4), *pair, whole := oracle_of(kind)(weights(), **case.kwargs))
+        traded = [make(members(x)) for make, x in zip(makers[::-1], pair, strict=True)]
+        for new, old in zip(traded, pair, strict=True):
+            new.load_state_dict(copy.deepcopy(old.state_dict()))
+        take_steps(range(4, 8), *traded, whole)
+        for optimizer in traded:
+            assert_alike(optimizer, whole)
+
+
+@pytest.mark.parametrize("kind", IN_TORCH)
+def test_torchs_own_table_of_mistakes(kind):
+    cases = entry_of(kind).optim_error_inputs_func("cpu", torch.float32)
+    # The others are about what `foreach` and `fused` cannot do, or are warnings.
+    invalid = [x for x in cases if x.error_regex.startswith("Invalid")]
+    assert invalid
+    for case in invalid:
+        with pytest.raises(OptgraphError):
+            given = case.optimizer_error_input
+            CLASSES[kind](given.params or weights(), **given.kwargs)
+
+
+def test_adagrads_first_value_crosses_before_the_first_step():
+    ours, theirs = Adagrad(weights(), initial_accumulator_value=4), torch.optim.Adagrad(weights())
+    theirs.load_state_dict(copy.deepcopy(ours.state_dict()))
+    (back := Adagrad(weights())).load_state_dict(copy.deepcopy(theirs.state_dict()))
+    whole = torch.optim.Adagrad(weights(), initial_accumulator_value=4)
+    take_steps(range(2), ours, theirs, back, whole)
+    for optimizer in (ours, theirs, back):
+        assert_alike(optimizer, whole)
+
+
+def test_lion_trades_states_with_its_package():
+    theirs, ours, back = (make(weights(), 0.1) for make in (oracle_of("lion"), Lion, Lion))
+    take_steps(range(3), theirs, ours)
+    ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
+    (back := oracle_of("lion")(copy.deepcopy(members(ours)))).load_state_dict(
+        copy.deepcopy(ours.state_dict())
+    )
+    take_steps(range(3, 6), theirs, ours, back)
+    assert_alike(ours, theirs)
+    assert_alike(back, theirs)
+
+
+def test_no_class_takes_anothers_state_for_its_own():
+    # RAdam and Adam mean the same by their moments, so torch lets them trade too.
+    alike = {"adam", "adamw", "radam"}
+    for source, make in CLASSES.items():
+        take_steps([0], saved := make(weights()))
+        for target in CLASSES.keys() - (alike if source in alike else {source}):
+            with pytest.raises(OptgraphError, match="kind"):
+                CLASSES[target](weights()).load_state_dict(saved.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["lion", "stable_adamw"])
+def test_what_an_oracle_has_and_we_lack_is_refused_by_name(kind):
+    for key in OPTIMIZERS[kind].torch_refused:
+        with pytest.raises(OptgraphError, match=f"does not support {key}"):
+            CLASSES[kind](weights(), **{key: True})
+        with pytest.raises(OptgraphError, match=f"does not support {key}"):
+            AdamW([{"params": weights(), "kind": kind, key: True}])
+    with pytest.raises(TypeError, match="mask"):
+        optgraph.torch.Lamb(weights(), mask=None)
+
+
+def test_the_third_beta_and_alpha_can_be_scheduled():
+    early = AdEMAMix(weights(), 0.1, (0.9, 0.99, 0.5), alpha=2)
+    late = AdEMAMix(weights(), 0.1)
+    late.param_groups[0] |= {"betas": (0.9, 0.99, 0.5), "alpha": 2}
+    take_steps(range(3), early, late, usual := AdEMAMix(weights(), 0.1, (0.9, 0.99, 0.9), alpha=2))
+    assert_alike(early, late)
+    assert not torch.allclose(members(early)[0], members(usual)[0])
+    late.param_groups[0]["betas"] = 0.9, 0.99
+    with pytest.raises(OptgraphError, match="expected three numbers"):
+        late.step()
+
+
+SETTINGS = [
+    {"kind": "stable_adamw", "lr": 0.01, "eps": 1e-3},
+    {"kind": "sgd", "lr": 0.1, "momentum": 0.9},
+    {"kind": "adamw", "eps": 1e-3},
+]
+LAYERS = [0, 1, 4, 6]
+
+
+def groups_of(model):
+    named = list(model.named_parameters())
+    parts = [[x for x in named if x[0].startswith(f"{layer}.")] for layer in LAYERS]
+    return [{"params": x, **own} for x, own in zip(parts, [*SETTINGS, {}], strict=True)]
+
+
+def by_class():
+    model = network()
+    return model, optgraph.torch.RMSprop(groups_of(model), 0.003, eps=0.1, max_grad_norm=0.1)
+
+
+def by_manifest():
+    groups = [{"match": f"{n}.*", **own} for n, own in zip(LAYERS, SETTINGS, strict=False)]
+    manifest = {"optimizer": {"kind": "rmsprop", "lr": 0.003, "eps": 0.1}, "clip": {"norm": 0.1}}
+    return (model := network()), Optimizer(model, manifest | {"groups": groups})
+
+
+class Several:
+    def __init__(self, model):
+        self.optimizers = []
+        for group in groups_of(model):
+            given = {"kind": "rmsprop", "lr": 0.003, "eps": 0.1} if len(group) == 1 else {}
+            given |= group | {"params": [p for _, p in group["params"]]}
+            self.optimizers.append(oracle_of(given.pop("kind"))(**given))
+
+    def __getattr__(self, name):
+        return lambda **options: [getattr(x, name)(**options) for x in self.optimizers]
+
+
+@pytest.mark.parametrize("make", [by_class, by_manifest])
+def test_groups_of_other_kinds_equal_several_optimizers(make, tmp_path):
+    (model, optimizer), twin = make(), network()
+    run(model, optimizer, range(5))
+    run(twin, Several(twin), range(5), clip=0.1)
+    assert_models_close(model, twin)
+    assert "alpha" not in optimizer.param_groups[1]
+
+    copies = [pickle.loads(pickle.dumps((model, optimizer))), make(), make(), make()]
+    copies[1][0].load_state_dict(model.state_dict())
+    copies[1][1].load_state_dict(optimizer.state_dict())
+    for flat in (False, True):
+        resume((model, optimizer), copies[2 + flat], tmp_path / str(flat), flat=flat)
+    for pair in ((model, optimizer), *copies):
+        run(*pair, range(5, 7))
+        assert_models_equal(pair[0], model)
+
+
+def test_a_group_of_another_kind_is_checked_as_that_kind():
+    optimizer = StableAdamW(weights())
+    for settings, message in [
+        ({"kind": "lion", "eps": 0.1}, "kind lion does not take 'eps'"),
+        ({"kind": "ademamix", "betas": (0.9, 0.99)}, "three numbers"),
+        ({"kind": "sgd", "nesterov": True}, "needs a momentum"),
+    ]:
+        with pytest.raises(OptgraphError, match=message):
+            optimizer.add_param_group({"params": weights(), **settings})
+    assert len(optimizer.param_groups) == 1
+
+
+def test_a_kind_that_is_a_programs_own_label_changes_nothing():
+    with pytest.warns(OptgraphWarning, match="'embedding' is no optimizer, so adamw steps"):
+        labelled = AdamW([{"params": weights(), "kind": "embedding"}], 0.1)
+    take_steps(range(2), labelled, plain := torch.optim.AdamW(weights(), 0.1))
+    assert_alike(labelled, plain)
