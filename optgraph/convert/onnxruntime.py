@@ -105,6 +105,7 @@ def _stock(record: Record, arrays: dict[str, Array], template: Checkpoint) -> St
         raise OptgraphError(
             f"{record.label}: the stock optimizer needs Adam's state at one step count"
         )
+    matching.require_adam(record)
     if absent := [name for name in template.trainable if tensor_name("m", name) not in arrays]:
         raise OptgraphError(f"{record.label}: has no moments for {listing(absent)}")
     if "ema" in slots:
@@ -121,6 +122,8 @@ def _stock(record: Record, arrays: dict[str, Array], template: Checkpoint) -> St
 def _embedded(
     record: Record, arrays: dict[str, Array], template: Checkpoint, info: Info
 ) -> dict[str, Array]:
+    for problem in matching.other_optimizers(record.info, info):
+        raise OptgraphError(f"{record.label}: {problem}")
     state = {name: array.copy() for name, array in embedded_state(template).items()}
     wanted = [name for name in state if role_of(name) is not Role.HYPER]
     omitted = {name for name in wanted if {name, slot_of(name)} & set(record.info.omits)}

@@ -17,6 +17,7 @@ from optgraph.format.contract import AVERAGED, SHARED, Count, slot_of
 from optgraph.format.spec import DEFAULT_GROUP, Group, Spec
 from optgraph.manifest.torch_names import match_names
 from optgraph.runtime.records.info import Info
+from optgraph.runtime.records.matching import require_adam
 from optgraph.runtime.records.record import Record, read_arrays, require_kind
 
 _KEYS = ADAM_KEYS | {slot: slot for slot in COPIES}
@@ -25,10 +26,7 @@ _KEYS = ADAM_KEYS | {slot: slot for slot in COPIES}
 def to_state_dict(record: Record, spec: Spec | None) -> dict[str, Any]:
     require_kind(record, "state")
     info = record.info
-    rules = [x.rule for n, x in enumerate(info.groups) if n in info.tensors.values()]
-    for kind in [rule.kind if rule else info.optimizer for rule in rules] or [info.optimizer]:
-        if kind not in ("adam", "adamw"):
-            raise OptgraphError(f"{record.label}: its optimizer is {kind}, not Adam or AdamW")
+    require_adam(record)
     if info.micro_batches:
         raise OptgraphError(f"{record.label}: holds micro-batches, which torch's file cannot")
     order = _model_order(record, spec)

@@ -8,7 +8,7 @@ import numpy as np
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler import codecs
+from optgraph.compiler import codecs, optimizers
 from optgraph.embed.checkpoint import Checkpoint
 from optgraph.format import contract
 from optgraph.format.contract import HAS_GRAD, Count, Role, role_of, tensor_name
@@ -36,9 +36,8 @@ def initial_state(spec: Spec, checkpoint: Checkpoint) -> dict[str, Array]:
     state = contract.counters(spec)
     state |= {name: x for name, x in contract.options(spec).items() if name != HAS_GRAD}
     stock = checkpoint.optimizer if checkpoint.optimizer and checkpoint.optimizer.step else None
-    if stock and any(
-        p.slots.keys() & {"m", "v", "vmax"} != MOMENTS.keys() for p in spec.parameters
-    ):
+    is_adam = all(x.formula == "adam" for x in optimizers.in_use(spec))
+    if stock and (not is_adam or any("vmax" in p.slots for p in spec.parameters)):
         raise OptgraphError(
             "the checkpoint holds the stock optimizer's state, which this optimizer cannot go on "
             "from; save it without include_optimizer_state"

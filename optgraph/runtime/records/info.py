@@ -10,6 +10,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, TypeAlias
 
 from optgraph import __version__
+from optgraph.compiler.optimizers import find
+from optgraph.compiler.optimizers.record import Optimizer
 from optgraph.format.contract import owner_of
 from optgraph.format.spec import Group, Spec
 
@@ -65,6 +67,13 @@ class Info:
     def order_of(self, name: str) -> tuple[int, ...]:
         """Of any value of a tensor, by its name in the graph. Empty for row-major."""
         return self.orders.get(owner_of(name), ())
+
+    def optimizers(self) -> dict[str, Optimizer]:
+        """Each tensor's. A rule is "adam" under `adamw` too, and a converted group may have none."""
+        usual = find(self.optimizer)
+        rules = (group.rule for group in self.groups)
+        kinds = [find(x.kind) if x and x.kind != usual.formula else usual for x in rules]
+        return {name: kinds[index] for name, index in self.tensors.items()}
 
     def as_json(self) -> dict[str, Any]:
         """Lists of pairs where order matters, which not every reader of JSON objects keeps."""

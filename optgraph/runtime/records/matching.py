@@ -35,6 +35,28 @@ def mismatches(record: Record, wanted: Mapping[str, Tensor]) -> Iterator[str]:
             )
 
 
+def other_optimizers(then: Info, now: Info) -> list[str]:
+    """Two rules may have slots of the same names, and mean other things by them."""
+    if not (then.optimizer and now.optimizer):
+        return []
+    had, names = then.optimizers(), dict[tuple[str, str], list[str]]()
+    for name, has in now.optimizers().items():
+        if had.get(name, has).formula != has.formula:
+            names.setdefault((had[name].kind, has.kind), []).append(name)
+    return [
+        f"the optimizer was {old}, and is {new}, for {listing(owners)}"
+        for (old, new), owners in names.items()
+    ]
+
+
+def require_adam(record: Record) -> None:
+    info = record.info
+    if not info.optimizer:
+        raise OptgraphError(f"{record.label}: its optimizer is None, not Adam or AdamW")
+    for kind in (x.kind for x in info.optimizers().values() if x.formula != "adam"):
+        raise OptgraphError(f"{record.label}: its optimizer is {kind}, not Adam or AdamW")
+
+
 def refuse_unless_fitting(
     record: Record, problems: list[str], report: LoadReport, strict: bool
 ) -> None:

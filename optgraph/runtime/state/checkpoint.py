@@ -6,13 +6,11 @@ import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
-from optgraph.base.errors import listing
 from optgraph.base.signals import uninterrupted
 from optgraph.compiler import codecs, optimizers
-from optgraph.compiler.optimizers.record import Optimizer
 from optgraph.format import contract, values
 from optgraph.format.contract import Count, Role, role_of, tensor_name
-from optgraph.format.spec import Group, Tensor
+from optgraph.format.spec import Tensor
 from optgraph.runtime.arrays.layout import axis_order, tensor_of
 from optgraph.runtime.records import matching
 from optgraph.runtime.records.info import Change, Info, Orders, describe
@@ -83,12 +81,6 @@ def restore(
     return load.report
 
 
-def _kind(group: Group, default: str | None) -> Optimizer:
-    """A rule is "adam" under `adamw` too, and a converted record may have none."""
-    usual = optimizers.find(default)
-    return optimizers.of_group(group) if group.rule and group.rule.kind != usual.formula else usual
-
-
 class _Load:
     def __init__(self, state: BoundState, record: Record, params: bool) -> None:
         self.state, self.record, self.spec, self.info = state, record, state.spec, record.info
@@ -122,8 +114,8 @@ class _Load:
         self.problems = list(matching.mismatches(record, self.wanted))
         if not set(info.tensors.values()) <= set(range(len(info.groups))):
             self.problems.append("its groups are incomplete")
-        elif info.optimizer and spec.optimizer:
-            self.problems += self._other_optimizers()
+        else:
+            self.problems += matching.other_optimizers(info, describe(spec))
         if info.micro_batches < bool(self.sums):
             self.problems.append("its count of micro-batches is wrong")
         absent = self.wanted.keys() - stored.keys() - set(self.unstarted)
@@ -139,19 +131,6 @@ class _Load:
             return True
         odd, known = [*missing, *extra], {*stored, *self.state.arrays}
         return bool(strict and odd) and all(codecs.whole_of(name, known) for name in odd)
-
-    def _other_optimizers(self) -> list[str]:
-        """Two rules may have slots of the same names, and mean other things by them."""
-        spec, info, names = self.spec, self.info, dict[tuple[str, str], list[str]]()
-        for p in (p for p in spec.parameters if p.name in info.tensors):
-            then = _kind(info.groups[info.tensors[p.name]], info.optimizer)
-            now = _kind(spec.groups[p.group], spec.optimizer)
-            if then.formula != now.formula:
-                names.setdefault((then.kind, now.kind), []).append(p.name)
-        return [
-            f"the optimizer was {then}, and is {now}, for {listing(owners)}"
-            for (then, now), owners in names.items()
-        ]
 
     def _moments(self, group: int) -> tuple[str, ...]:
         rule = self.spec.groups[group].rule
