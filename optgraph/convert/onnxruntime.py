@@ -130,8 +130,9 @@ def _embedded(
     if absent := [name for name in wanted if name not in arrays and name not in omitted]:
         raise OptgraphError(f"{record.label}: lacks {listing(absent)}")
     state |= {name: arrays[name] for name in wanted if name in arrays}
-    steps = dict(zip(record.info.tensors, arrays[Count.STEPS], strict=True))
-    state[Count.STEPS] = np.array([steps[name] for name in info.tensors])
+    for vector in filter(contract.is_by_parameter, wanted):
+        entries = dict(zip(record.info.tensors, arrays[vector], strict=True))
+        state[vector] = np.array([entries[name] for name in info.tensors])
     groups = {None: 0} | {group.name: index for index, group in enumerate(info.groups)}
     for change in record.info.changes:
         if change.group not in groups or Role.HYPER.of(change.key) not in state:

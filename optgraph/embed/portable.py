@@ -18,7 +18,8 @@ OLDEST_OPSET = 15
 
 
 def check_portable(spec: Spec, opset: int) -> None:
-    if other := [t.name for t in contract.state_tensors(spec) if t.dtype != "float32"]:
+    other = [t.name for t in contract.state_tensors(spec) if t.dtype != "float32"]
+    if other := other + list(contract.scalar_states(spec)):
         raise OptgraphError(
             f"--kernel portable can store only float32, and so not {listing(other)}; "
             "use --kernel native"

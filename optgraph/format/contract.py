@@ -32,6 +32,8 @@ class Role(enum.Enum):
     RUNNING = "running"
     # State that belongs to one of those two: a moment, an average, a master copy.
     SLOT = "slot"
+    # A rule's state that has one number for each parameter, in one vector for all of them.
+    SCALAR = "scalar"
     GRAD = "grad"
     STAT = "stat"
     COUNT = "count"
@@ -99,6 +101,11 @@ def is_tensor(name: str) -> bool:
     return role_of(name) in _TENSORS
 
 
+def is_by_parameter(name: str) -> bool:
+    """Whether it is a vector of state with an entry for each parameter."""
+    return name == Count.STEPS or role_of(name) is Role.SCALAR
+
+
 def is_scales(name: str) -> bool:
     """Whether it is a tensor with only one value for each block of elements."""
     return role_of(name) is Role.SLOT and slot_of(name).endswith(SCALES)
@@ -136,7 +143,15 @@ def state_tensors(spec: Spec) -> Iterator[Tensor]:
             yield Tensor(tensor_name("master", running.name), running.shape, "float32")
 
 
+def scalar_states(spec: Spec) -> dict[str, Array]:
+    """A parameter whose rule lacks one keeps a 0 there."""
+    rules = (spec.groups[index].rule for index in sorted({p.group for p in spec.parameters}))
+    words = (word for rule in rules if rule for word in rule.scalars)
+    return {Role.SCALAR.of(word): np.zeros(len(spec.parameters)) for word in dict.fromkeys(words)}
+
+
 def counters(spec: Spec) -> dict[str, Array]:
+    """With the scalar states, which are kept and advanced in the same way."""
     shapes = {
         Count.STEPS: (len(spec.parameters),) if spec.optimizer else None,
         Count.APPLIED: (),
@@ -144,7 +159,8 @@ def counters(spec: Spec) -> dict[str, Array]:
         Count.EMA: () if spec.ema else None,
         Count.RUNNING: (len(spec.running),) if spec.running else None,
     }
-    return {name: np.zeros(shape, np.int64) for name, shape in shapes.items() if shape is not None}
+    counts = {name: np.zeros(x, np.int64) for name, x in shapes.items() if x is not None}
+    return counts | scalar_states(spec)
 
 
 def options(spec: Spec) -> dict[str, Array]:

@@ -39,6 +39,8 @@ class Rule:
     graph: str | None = None
     rows: tuple[int, ...] = ()
     reads_loss: bool = False
+    # Its states that have one number for each tensor.
+    scalars: tuple[str, ...] = ()
 
     def __getitem__(self, switch: str) -> Any:
         return self.switches[switch]
@@ -51,6 +53,8 @@ class Rule:
 
     def as_json(self) -> dict[str, Any]:
         own = {key: value for key, value in vars(self).items() if key != "switches"}
+        if not self.scalars:
+            del own["scalars"]
         return {"kind": self.kind, "slots": self.slots} | _FORMAT_1 | self.switches | own
 
     @classmethod

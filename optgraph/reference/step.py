@@ -75,7 +75,8 @@ def reference_step(spec: Spec, state: Mapping[str, Array], given: Mapping[str, A
             settings = {key: hyper[key][parameter.group] for key in group.hyper}
             settings |= {"lr": state["lr"][parameter.group], "step": state[Count.STEPS][index]}
             settings |= {"loss": hyper["loss"]} if "loss" in hyper else {}
-            p = _update(group.rule, parameter, values, g, settings)
+            scalars = {x: state[Role.SCALAR.of(x)][index, ...] for x in group.rule.scalars}
+            p = _update(group.rule, parameter, values, g, settings, scalars)
         if decay is not None:
             old = values.read("ema", parameter)
             # It follows a weight with a master as computed, and any other as it was rounded.
@@ -130,13 +131,20 @@ class _Values:
 
 
 def _update(
-    rule: Rule, parameter: Parameter, values: _Values, g: Array, h: dict[str, float]
+    rule: Rule,
+    parameter: Parameter,
+    values: _Values,
+    g: Array,
+    h: dict[str, float],
+    scalars: dict[str, Array],
 ) -> Array:
     optimizer = optimizers.find(rule.kind)
     words = {slot.removeprefix(CUSTOM_SLOT): slot for slot in rule.slots}
-    slots = {word: values.read(slot, parameter) for word, slot in words.items()}
+    slots = {word: values.read(slot, parameter) for word, slot in words.items()} | scalars
     p = optimizer.reference(rule, values.read("param", parameter), g, slots, h)
     values.write("param", parameter, p)
+    for word, entry in scalars.items():
+        entry[...] = slots[word]
     for word, slot in words.items():
         wide = _flushed(optimizer.slot(slot).holds, parameter.slots[slot], slots[word], h)
         values.write(slot, parameter, wide)

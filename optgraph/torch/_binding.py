@@ -90,9 +90,9 @@ class Binding:
         self._idle = [n for n, twin in others if twin not in used and members[n] is not None]
         self._names = [p.name for p in description.trained]
         numbers = {id(home): number for number, home in enumerate([*homes, shared])}
-        counted = [n for n in range(len(homes)) if n not in self._counters.of_others]
-        self._homes = _picker([numbers[id(slot.home)] for slot in slots] + counted)
-        self._keys = [slot.key for slot in slots] + ["step"] * len(counted)
+        entries = [(numbers[id(slot.home)], slot.key) for slot in slots] + self._counters.views
+        self._homes = _picker([number for number, _ in entries])
+        self._keys = [key for _, key in entries]
         # A moment that is assigned under torch's key, beside its codes, must not go unnoticed.
         coded = (slot for slot in slots if slot.key.endswith(CODES))
         self._absent = [(numbers[id(x.home)], x.key.removesuffix(CODES)) for x in coded]
@@ -135,7 +135,7 @@ class Binding:
         except (LookupError, TypeError, AttributeError, RuntimeError):
             return None  # something is no longer there, or no longer a plain tensor
         others = self._counters.of_others.items()
-        if moved is None or any(states[tensors[n]].get("step") is not x for n, x in others):
+        if moved is None or any(states[tensors[n]].get(key) is not x for (n, key), x in others):
             return None
         if moved:
             if self._copies:

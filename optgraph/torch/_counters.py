@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from optgraph.format import contract
-from optgraph.format.contract import Count
-from optgraph.format.spec import Spec
+from optgraph.format.contract import Count, Role
+from optgraph.format.spec import Rule, Spec
 from optgraph.torch._state import follows_weights
 from optgraph.torch._tensors import is_shared
 
@@ -18,30 +18,51 @@ class Counters:
     ) -> None:
         """`states` are those of the first parameters of `spec`."""
         counters = contract.counters(spec)
-        steps = [int(state["step"]) for state in states]
-        counters[Count.STEPS][: len(steps)] = steps
+        entries = [
+            (number, key, name)
+            for number, parameter in enumerate(spec.parameters[: len(states)])
+            for key, name in _vectors(spec.groups[parameter.group].rule).items()
+        ]
+        for number, key, name in entries:
+            counters[name][number] = float(states[number][key])
         self.tensors = {
-            name: torch.as_tensor(shared.get(name, value), dtype=torch.int64, device=device).clone()
-            for name, value in counters.items()
+            name: torch.as_tensor(
+                shared.get(name, zeros), dtype=getattr(torch, zeros.dtype.name), device=device
+            ).clone()
+            for name, zeros in counters.items()
         }
-        shared |= {name: tensor for name, tensor in self.tensors.items() if name != Count.STEPS}
-        self._steps = self.tensors[Count.STEPS]
-        #: Those that other processes count in too, by their parameters' numbers. They stay.
-        self.of_others = {n: state["step"] for n, state in enumerate(states) if _is_shared(state)}
-        for number, (state, view) in enumerate(zip(states, self._steps, strict=False)):
-            if number not in self.of_others:
-                state["step"] = view
+        shared |= {n: x for n, x in self.tensors.items() if not contract.is_by_parameter(n)}
+        #: By a parameter's number and a key of its state: the entries that are now views, and those
+        #: that other processes advance too, which stay.
+        self.views, self.of_others = list[tuple[int, str]](), dict[tuple[int, str], Any]()
+        self._copies, are_shared = [], list(map(_is_shared, states))
+        for number, key, name in entries:
+            if are_shared[number]:
+                self.of_others[number, key] = states[number][key]
+                self._copies.append(self.tensors[name][number])
+            else:
+                states[number][key] = self.tensors[name][number]
+                self.views.append((number, key))
 
-    def fetch(self) -> list[int]:
-        counts = list(map(int, self.of_others.values()))
-        self._steps[list(self.of_others)] = self._steps.new_tensor(counts)
-        return counts
+    def fetch(self) -> list[float]:
+        fetched = [entry.item() for entry in self.of_others.values()]
+        for copy, value in zip(self._copies, fetched, strict=True):
+            copy.fill_(value)
+        return fetched
 
-    def publish(self, fetched: list[int]) -> None:
-        """By adding, since the others may have stepped meanwhile."""
-        counts = self._steps[list(self.of_others)].tolist()
-        for counter, new, old in zip(self.of_others.values(), counts, fetched, strict=True):
-            counter.add_(new - old)
+    def publish(self, fetched: list[float]) -> None:
+        for entry, copy, old in zip(self.of_others.values(), self._copies, fetched, strict=True):
+            if copy.is_floating_point():
+                entry.fill_(copy.item())
+            else:  # by adding, since the others may have stepped meanwhile
+                entry.add_(copy.item() - int(old))
+
+
+def _vectors(rule: Rule | None) -> dict[str, str]:
+    """The graph's name for each key of a parameter's state that holds one number."""
+    return {"step": Count.STEPS} | {
+        key: Role.SCALAR.of(key) for key in (rule.scalars if rule else ())
+    }
 
 
 def _is_shared(state: dict[str, Any]) -> bool:

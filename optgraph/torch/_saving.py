@@ -66,7 +66,7 @@ class Saving(Grouped):
             record = self._record_of(live)
             if record.saves_kind:
                 group.setdefault("kind", record.kind)
-            _start_as_torch_does(record, group, content["state"])
+            _as_torch_has_them(record, group, content["state"])
         # torch.distributed.checkpoint loads into these dicts.
         for group in filter(own_precision, groups):
             group["precision"] = dict(group["precision"])
@@ -141,14 +141,17 @@ class Saving(Grouped):
         return description, slots
 
 
-def _start_as_torch_does(record: Optimizer, group: dict[str, Any], states: dict[Any, Any]) -> None:
+def _as_torch_has_them(record: Optimizer, group: dict[str, Any], states: dict[Any, Any]) -> None:
     """Ours are zeros until the first step, which torch would take at their word."""
-    for slot in record.slots.values():
-        start = float(group[slot.torch_start]) if slot.torch_start else 0
-        for key in group["params"] if start else ():
-            state = states.get(key, {})
-            if slot.torch_name in state and not state.get("step", 1):
-                states[key] = state | {slot.torch_name: state[slot.torch_name].clamp(min=start)}
+    starts = {x.torch_name: group[x.torch_start] for x in record.slots.values() if x.torch_start}
+    starts |= {key: x.torch_start for key, x in record.scalars.items()}
+    for member in (x for x in group["params"] if starts and states.get(x)):
+        state = states[member] = dict(states[member])
+        for key in state.keys() & starts:
+            if starts[key] and not state.get("step", 1):
+                state[key] = state[key].clamp(min=float(starts[key]))
+            elif key in record.scalars:  # a view of all the parameters' entries
+                state[key] = state[key].to("cpu", copy=True)
 
 
 def _is_counter(key: str, value: Any) -> bool:

@@ -148,7 +148,7 @@ def complete(description: Description, states: States, shared: dict[str, Any]) -
             if contract.is_scales(slot.wanted.name):
                 slot.home[_precision.BLOCK_ORDER] = _precision.block_order(tensors[slot.owner])
         for name, zeros in contract.counters(spec).items():
-            if name != Count.STEPS and not torch.is_tensor(shared.get(name)):
+            if not contract.is_by_parameter(name) and not torch.is_tensor(shared.get(name)):
                 shared[name] = torch.tensor(shared.get(name, zeros), device="cpu")
         # Other processes may have begun an average that they share with this one.
         for state in (states[tensors[p.name]] for p in description.trained if spec.ema):
@@ -240,6 +240,7 @@ def _steps(description: Description, parameter: Parameter, state: Mapping[str, A
     if not optimizer.torch_needs_step:
         state = {"step": any(state.get(key) is not None for key in moments.values()), **state}
     keys = [key for slot, key in moments.items() if not optimizer.slot(slot).may_restart]
+    keys += optimizer.scalars
     steps = int(state.get("step", 0))
     lacking = [key for key in (*keys, "step") if state.get(key) is None]
     if lacking and (steps or set(keys) - set(lacking)):
@@ -254,7 +255,11 @@ def _settle_counter(description: Description, parameter: Parameter, state: dict[
     spec, steps = description.spec, _steps(description, parameter, state)
     if not torch.is_tensor(state.get("step")) or int(state["step"]) != steps:
         state["step"] = torch.tensor(steps, device="cpu")
-    first = optimizers.of_group(spec.groups[parameter.group]).torch_first_step
+    optimizer = optimizers.of_group(spec.groups[parameter.group])
+    for key in optimizer.scalars:
+        if getattr(value := state.get(key), "dtype", None) != torch.float64:
+            state[key] = torch.tensor(float(value or 0), dtype=torch.float64, device="cpu")
+    first = optimizer.torch_first_step
     if first and not steps and all(map(follows_weights, parameter.slots)):
         # Never filled, though steps will now be counted.
         for key in (first[0], first[0] + _precision.CODES, first[0] + SCALES):

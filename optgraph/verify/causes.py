@@ -73,6 +73,7 @@ def _recognise(trace: Trace, tensor: str) -> Rule | None:
         if slots.keys() != moments or OPTIMIZERS[rule.kind].sums_tensors:
             continue
         state = {word: _probe(tensor_name(slot, tensor)) for word, slot in slots.items()}
+        state |= {word: np.array(_PROBE.get(word, 1)) for word in rule.scalars}
         hyper = dict.fromkeys(numbers, 1.0) | _PROBE | {"step": _STEP}
         expected = OPTIMIZERS[rule.kind].reference(rule, p, g, state, hyper)
         if np.abs(seen - expected).max() <= TOLERANCES[result.dtype] * np.abs(expected).max():

@@ -178,7 +178,7 @@ def _example(
     for name, array in feeds.items():
         if contract.is_tensor(name) and owner_of(name) == owner and array.shape == a.shape:
             inputs[name] = at(array, index)
-        elif role_of(name) in (Role.HYPER, Role.COUNT) and array.size <= 8:
+        elif role_of(name) in (Role.HYPER, Role.COUNT, Role.SCALAR) and array.size <= 8:
             inputs[name] = array.tolist()
     rest = f"element {index} of random tensors, on {step}"
     return Counterexample(output, inputs, at(a, index), at(b, index), rest)

@@ -52,7 +52,7 @@ class Interface:
         described = self.inputs.get(name) or self.outputs[name]
         if contract.is_tensor(name) or not described.shape:
             return None
-        if name in (HAS_GRAD, Count.STEPS):
+        if name == HAS_GRAD or contract.is_by_parameter(name):
             return self.tensors
         is_of_running = name in (Count.RUNNING, Role.HYPER.of("running_momentum"))
         return self.running if is_of_running else self.groups
@@ -158,10 +158,11 @@ class Interface:
                 types = dtypes.FLOATS | (dtypes.PACKED if role_of(name) is Role.SLOT else {})
                 fits = owner_of(name) in owners and described.dtype in types
             else:
-                fits = name == HAS_GRAD or role_of(name) in (Role.COUNT, Role.HYPER)
+                fits = name == HAS_GRAD or role_of(name) in (Role.COUNT, Role.SCALAR, Role.HYPER)
             if not fits:
                 self._refuse(f"the input {name!r} is not in the contract")
-        state = [n for n in self.inputs if role_of(n) in (*contract.WEIGHTS, Role.SLOT, Role.COUNT)]
+        lasting = (*contract.WEIGHTS, Role.SLOT, Role.SCALAR, Role.COUNT)
+        state = [name for name in self.inputs if role_of(name) in lasting]
         needed = [*map(Role.PARAM.of, self.tensors), *map(Role.RUNNING.of, self.running)]
         if lacking := [name for name in [*needed, Count.APPLIED] if name not in self.inputs]:
             self._refuse(f"it lacks the input {listing(lacking)}")

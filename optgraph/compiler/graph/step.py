@@ -87,7 +87,7 @@ class _Step:
         }
         for name, zeros in contract.counters(spec).items():
             self.shapes[name] = zeros.shape
-            self.inputs[name] = builder.input(name, "int64", zeros.shape)
+            self.inputs[name] = builder.input(name, zeros.dtype.name, zeros.shape)
         self.grads = [
             builder.input(Role.GRAD.of(p.name), p.grad_dtype, p.shape)
             for p in spec.parameters
@@ -179,7 +179,22 @@ class _Step:
             {key: gather(vectors[key], self.index(index)) for key in group.hyper}
             for index, group in enumerate(spec.groups)
         ]
-        return _Update(active, self.inputs[Count.STEPS] + 1.0, factor, groups)
+        t = self.inputs[Count.STEPS] + 1.0
+        self._advance_scalars(active, t, vectors)
+        return _Update(active, t, factor, groups)
+
+    def _advance_scalars(self, active: Symbol, t: Symbol, hyper: dict[str, Symbol]) -> None:
+        """For all tensors at once. Each keeps the result of its own rule."""
+        groups = [self.spec.groups[p.group] for p in self.spec.parameters]
+        for rule, keys in {x.rule: x.hyper for x in groups if x.rule and x.rule.scalars}.items():
+            places = t.constant([p.group for p in self.spec.parameters], "int64")
+            numbers = {key: gather(hyper[key], places) for key in keys}
+            old = {word: self.inputs[Role.SCALAR.of(word)] for word in rule.scalars}
+            new = optimizers.find(rule.kind).advance(rule, t=t, **old, **numbers)
+            is_own = active & t.constant([group.rule == rule for group in groups], "bool")
+            for word, value in new.items():
+                name = Role.SCALAR.of(word)
+                self.outputs[name] = where(is_own, value, self.outputs.get(name, old[word]))
 
     def _parameter(
         self,
@@ -221,6 +236,7 @@ class _Step:
         hyper = update.groups[parameter.group]
         loss = {"loss": self.hyper["loss"]} if rule.reads_loss else {}
         settings = {prefix + key: x for key, x in (hyper | loss).items()}
+        settings |= {word: gather(self.outputs[Role.SCALAR.of(word)], row) for word in rule.scalars}
         optimizer, t = optimizers.find(rule.kind), gather(update.t, row)
         result = call(optimizer.update, rule, p=p, g=g, t=t, **moments, **settings)
 

@@ -18,7 +18,7 @@ from optgraph.compiler.ir.symbolic import (
     where,
 )
 from optgraph.compiler.optimizers import record
-from optgraph.compiler.optimizers.record import Optimizer, Switch
+from optgraph.compiler.optimizers.record import Optimizer
 from optgraph.format.spec import Rule
 
 
@@ -84,12 +84,7 @@ class RAdam(Optimizer):
         "betas": record.betas(0.9, 0.999),
         "eps": record.eps(1e-8),
         "weight_decay": record.WEIGHT_DECAY,
-        "decoupled_weight_decay": Switch(
-            {
-                False: "the weight decay is added to the gradient",
-                True: "the weight decay comes before the update",
-            }
-        ),
+        "decoupled_weight_decay": record.DECOUPLED,
         "maximize": record.MAXIMIZE,
     }
     slots = record.ADAM_MOMENTS

@@ -68,6 +68,14 @@ class Slot:
     torch_start: str | None = None
 
 
+@dataclass(frozen=True)
+class Scalar:
+    """State with one float64 for each tensor. It starts as 0, and has this name in torch too."""
+
+    # The number from which torch starts it. The rule takes 0 for that at its first step.
+    torch_start: float = 0
+
+
 def rate(default: float) -> Number:
     return Number(default, values.RANGES["lr"], (0.1, 0.01))
 
@@ -84,6 +92,12 @@ def eps(default: float) -> Number:
 LR = rate(1e-3)
 WEIGHT_DECAY = Number(0, values.NOT_NEGATIVE, (0.1,))
 MAXIMIZE = Switch({False: "the loss is minimised", True: "the loss is maximised"})
+DECOUPLED = Switch(
+    {
+        False: "the weight decay is added to the gradient",
+        True: "the weight decay comes before the update",
+    }
+)
 ADAM_MOMENTS = {
     "m": Slot("exp_avg", "mean", fits_a_byte=True),
     "v": Slot("exp_avg_sq", "square", fits_a_byte=True),
@@ -96,6 +110,7 @@ class Optimizer:
     formula: ClassVar[str]
     settings: ClassVar[dict[str, Number | Switch]]
     slots: ClassVar[dict[str, Slot]] = {}
+    scalars: ClassVar[dict[str, Scalar]] = {}
     # Each library's defaults, where they are not those of `settings`.
     conventions: ClassVar[dict[str, dict[str, Any]]] = {"torch": {}}
     # Whether it jumps, as a sign does, so that a gradient's last place may decide which way.
@@ -127,8 +142,11 @@ class Optimizer:
     # From the rule and, by name, the parameter `p`, the gradient `g`, the step number `t` and each
     # slot and number that the group has, to the next `p` and the next value of each slot.
     update: Callable[..., dict[str, Symbol]]
-    # The same in float64 NumPy, with no code in common: from the rule, `p`, `g`, the slots, and the
-    # numbers with "step" among them, to the next `p`. It replaces each slot by its next value.
+    # With `scalars`: from the rule and, by name, `t`, each of them and each number, to their next
+    # values. It comes first, so `update` is given those.
+    advance: Callable[..., dict[str, Symbol]]
+    # Both in float64 NumPy, with no code in common: from the rule, `p`, `g`, the slots and scalars,
+    # and the numbers with "step" among them, to the next `p`. It replaces each state by its next.
     reference: Callable[[Rule, Array, Array, dict[str, Array], dict[str, float]], Array]
 
     @property
@@ -172,7 +190,7 @@ class Optimizer:
                 numbers |= {f"{key[:-1]}{n}": float(x) for n, x in enumerate(value, 1)}
             else:
                 numbers[key] = float(value)
-        return Rule(self.formula, slots, switches), numbers
+        return Rule(self.formula, slots, switches, scalars=tuple(self.scalars)), numbers
 
     def slot(self, name: str) -> Slot:
         """By its name in the graph or in a rule. A user's rule has none but plain ones."""

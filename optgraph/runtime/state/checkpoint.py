@@ -90,9 +90,10 @@ class _Load:
         needed = {tensor.name: tensor for tensor in contract.state_tensors(spec)}
         needed |= {name: tensor_of(name, zeros) for name, zeros in contract.counters(spec).items()}
         # These have an entry for each tensor, and are matched by the tensors' names.
-        for name, entries in ((Count.STEPS, info.tensors), (Count.RUNNING, info.running)):
-            if name in needed:
-                needed[name] = replace(needed[name], shape=(len(entries),))
+        self.vectors = [n for n in needed if n == Count.RUNNING or contract.is_by_parameter(n)]
+        for name in self.vectors:
+            entries = info.running if name == Count.RUNNING else info.tensors
+            needed[name] = replace(needed[name], shape=(len(entries),))
         self.wanted = {name: t for name, t in needed.items() if kind_of(name) not in left_out}
         self.sums = {
             name: index
@@ -172,9 +173,7 @@ class _Load:
     def commit(self, source: Record) -> None:
         state, record, arrays = self.state, self.record, self.state.arrays
         present = [name for name in self.wanted if name in record.tensors]
-        small = read_arrays(
-            record, (n for n in present if n in (Count.STEPS, Count.RUNNING, *self.stats))
-        )
+        small = read_arrays(record, (n for n in present if n in (*self.vectors, *self.stats)))
         sums = state.gradients.reserve(list(self.sums.values()))
         targets = {name: arrays[name] for name in present if name in arrays and name not in small}
         targets |= zip(self.sums, sums, strict=True)
@@ -198,15 +197,16 @@ class _Load:
 
     def _set_counters(self, small: dict[str, Array], loaded: set[str]) -> None:
         """A counter goes with the moments that it counts."""
-        steps = dict(zip(self.info.tensors, small.get(Count.STEPS, ()), strict=False))
+        places = {name: place for place, name in enumerate(self.info.tensors)}
+        vectors = list(filter(contract.is_by_parameter, small))
         for index, p in enumerate(self.spec.parameters):
             moments = {
                 tensor_name(slot, p.name)
                 for slot in self._moments(p.group)
                 if not optimizers.of_group(self.spec.groups[p.group]).slot(slot).may_restart
             }
-            if p.name in steps and moments <= loaded:
-                self.state.arrays[Count.STEPS][index] = steps[p.name]
+            for name in vectors if p.name in places and moments <= loaded else ():
+                self.state.arrays[name][index] = small[name][places[p.name]]
         updates = dict(zip(self.info.running, small.get(Count.RUNNING, ()), strict=False))
         for index, running in enumerate(self.spec.running):
             if running.name in updates and Role.RUNNING.of(running.name) in loaded:

@@ -30,7 +30,7 @@ class _Slots(Named[Any]):
 def slots_of(spec: Spec, arrays: Mapping[str, Array]) -> Named[Named[Array]]:
     storages = codecs.storages(spec)
 
-    def of(p: Parameter) -> Named[Array]:
+    def of(index: int, p: Parameter) -> Named[Array]:
         names = [tensor_name(slot, p.name) for slot in p.slots]
         items: dict[str, Any] = {slot_of(name): arrays[name].view() for name in names}
         for name in storages.keys() & {Role.PARAM.of(p.name), *names}:
@@ -39,9 +39,11 @@ def slots_of(spec: Spec, arrays: Mapping[str, Array]) -> Named[Named[Array]]:
                 items = {key: x for key, x in items.items() if key not in map(slot_of, parts[1:])}
                 word = slot_of(name) if name in names else "master"
                 items[word] = functools.partial(_decoded, codec, [arrays[x] for x in parts])
+        for word in rule.scalars if (rule := spec.groups[p.group].rule) else ():
+            items[word] = arrays[Role.SCALAR.of(word)][index, ...]
         return _Slots(f"slot of {p.name!r} named", items)
 
-    slots = {p.name: of(p) for p in spec.parameters}
+    slots = {p.name: of(index, p) for index, p in enumerate(spec.parameters)}
     return Named("parameter with state named", spec.with_ties(slots))
 
 
