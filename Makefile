@@ -36,6 +36,7 @@ bench: .venv/installed $(TRAINING)/installed
 	$(BIN)/python tools/benchmark.py > $(ROWS)
 	$(BIN)/python tools/benchmark_packed.py >> $(ROWS)
 	$(BIN)/python tools/benchmark_torch.py >> $(ROWS)
+	$(BIN)/python tools/benchmark_optimizers.py >> $(ROWS)
 	$(BIN)/python tools/benchmark_rules.py >> $(ROWS)
 	$(TRAINING)/bin/python tools/benchmark_ort.py >> $(ROWS)
 	$(BIN)/python tools/benchmark_state.py >> $(ROWS)

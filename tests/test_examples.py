@@ -53,7 +53,7 @@ def test_the_tables_of_optimizers_are_the_registrys():
 
 
 def test_every_manifest_key_is_documented():
-    text = (ROOT / "docs/manifest.md").read_text()
+    text = (ROOT / "docs/manifest.md").read_text() + optimizer_tables.PAGE.read_text()
     sections = [value for value in vars(schema).values() if isinstance(value, type)]
     keys = {key for s in sections if issubclass(s, schema.Section) for key in s.known_keys()}
     assert not {key for key in keys if f"`{key}`" not in text}

@@ -1,12 +1,17 @@
-"""Write the tables of optimizers and conventions in docs/manifest.md, from the registry."""
+"""Write the docs' tables of optimizers and conventions, and their equations, from the registry."""
 
 import json
-import re
+import sys
+import textwrap
 from pathlib import Path
 
+from optgraph import OptgraphError
 from optgraph.compiler.optimizers import OPTIMIZERS
+from optgraph.manifest.resolve import read_manifest
 
-PAGE = Path(__file__).resolve().parent.parent / "docs/manifest.md"
+PAGE = Path(__file__).resolve().parent.parent / "docs/optimizers.md"
+BUILT_IN = {kind: x for kind, x in OPTIMIZERS.items() if x.oracle}
+BYTES = {"float32": 4, "bfloat16": 2, "8bit": 1 + 4 / 64}
 
 
 def shown(value):
@@ -14,29 +19,59 @@ def shown(value):
     return text.replace("e-0", "e-").replace("0.0001", "1e-4")
 
 
-def optimizers():
-    for kind, x in OPTIMIZERS.items():
-        settings = (f"`{key}` {shown(value)}" for key, value in x.defaults().items())
-        slots = (
+def state_bytes(kind, moments):
+    """With the default settings."""
+    manifest = {"parameters": {"w": [4096]}, "optimizer": kind, "precision": {"moments": moments}}
+    try:
+        return f"{BYTES[moments] * len(read_manifest(manifest).groups[0].rule.slots):.4g}"
+    except OptgraphError:
+        return "refused"
+
+
+def overview():
+    yield "| `kind` | In `optgraph.torch` | Follows | float32 | bfloat16 | `8bit` |"
+    yield "|---|---|---|--:|--:|--:|"
+    for kind, x in BUILT_IN.items():
+        sizes = " | ".join(state_bytes(kind, moments) for moments in BYTES)
+        yield f"| [`{kind}`](#{kind}) | `{x.torch_name}` | `{x.oracle}` | {sizes} |"
+
+
+def rules():
+    for kind, x in BUILT_IN.items():
+        yield from (f"### {kind}", "")
+        if kind == x.formula:
+            title, equations, *rest = sys.modules[type(x).__module__].__doc__.strip().split("\n\n")
+            for paragraph in (title, textwrap.indent(textwrap.dedent(equations), "    "), *rest):
+                yield from (paragraph, "")
+        settings = [f"`{key}` {shown(value)}" for key, value in x.defaults().items()]
+        state = [
             f"`{name}` (`{slot.torch_name}`)" + f" with `{slot.needs}`" * bool(slot.needs)
             for name, slot in x.slots.items()
-        )
-        yield f"`{kind}`", f"`{x.torch_name or 'Optimizer'}`", ", ".join(settings), ", ".join(slots)
+        ]
+        state += [f"the scalar `{name}`" for name in x.scalars]
+        refused = [f"`{key}` ({remedy})" for key, remedy in x.torch_refused.items()]
+        for label, items in (("Settings", settings), ("State", state), ("Refused", refused)):
+            if items:
+                text = f"- {label}: {', '.join(items)}."
+                yield textwrap.fill(text, 100, subsequent_indent="  ", break_on_hyphens=False)
+        yield ""
 
 
 def conventions():
+    yield "| Convention | `eps` | `eps_mode` | Decay of `adam` | Decay of `adamw` |"
+    yield "|---|---|---|---|---|"
     for name in OPTIMIZERS["adam"].conventions:
         adam, adamw = (OPTIMIZERS[kind].defaults(name) for kind in ("adam", "adamw"))
-        decays = (f"{x['decay']}, {shown(x['weight_decay'])}" for x in (adam, adamw))
-        yield f"`{name}`", shown(adam["eps"]), adam["eps_mode"], *decays
+        decays = " | ".join(f"{x['decay']}, {shown(x['weight_decay'])}" for x in (adam, adamw))
+        yield f"| `{name}` | {shown(adam['eps'])} | {adam['eps_mode']} | {decays} |"
 
 
 def updated(text):
-    for heading, rows in (("`kind` | In", optimizers()), ("Convention", conventions())):
-        table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
-        pattern = rf"^(\| {re.escape(heading)} .*\n\|-.*\n)(\|.*\n)*"
-        text, count = re.subn(pattern, rf"\1{table}", text, flags=re.M)
-        assert count == 1, f"the page has lost its table {heading}"
+    for part in (overview, rules, conventions):
+        before, start, rest = text.partition(f"<!-- generated: {part.__name__} -->\n")
+        assert start, f"the page has lost its {part.__name__}"
+        lines = "\n".join(part()).rstrip()
+        text = f"{before}{start}{lines}\n\n{rest[rest.index('<!-- end -->') :]}"
     return text
 
 

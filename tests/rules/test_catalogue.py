@@ -114,6 +114,20 @@ def test_a_record_resumes_and_knows_each_tensors_kind(backend):
         bound(FULL | {"groups": groups}, "reference")[1].load("record.safetensors")
 
 
+def test_a_scalar_state_goes_with_its_tensor(backend):
+    manifest = {"parameters": {"a": [3], "b": [3], "c": [3]}, "optimizer": "nadam"}
+    manifest["groups"] = [{"match": "c", "betas": [0.5, 0.9], "maximize": True}]
+    (_, state), grad = bound(manifest, backend), np.ones(3, "f")
+    for names in ("ac", "a", "a"):
+        state.step(dict.fromkeys(names, grad))
+    state.save("record.safetensors")
+    _, other = bound(manifest | {"parameters": {"c": [3], "a": [3], "b": [3]}}, backend)
+    other.load("record.safetensors")
+    mu = 1 - 0.96 ** (0.004 * np.arange(1, 4)) / 2
+    found = [float(np.asarray(other.slots[name]["mu_product"])) for name in "abc"]
+    assert found == pytest.approx([np.prod(0.9 * mu), 0, 0.5 * mu[0]], rel=1e-14)
+
+
 def test_the_commands():
     Path("m.json").write_text(json.dumps(FULL))
     run_command("compile", "m.json", "-o", "folder")
@@ -129,6 +143,11 @@ def test_the_commands():
     [
         ("adam", "radam", "the rule is RAdam in B; the rule is Adam in A"),
         ("rmsprop", {"kind": "rmsprop", "maximize": True}, "the loss is maximised in B"),
+        (
+            "nadam",
+            {"kind": "nadam", "decoupled_weight_decay": True},
+            "comes before the update in B",
+        ),
         ("lamb", "stable_adamw", "differ"),
     ],
 )
@@ -149,7 +168,7 @@ def test_a_custom_rule_beside_a_built_in_one(backend):
     assert (params["rest"] == -3).all() and (params["lion"] == np.float32(-1e-4)).all()
 
 
-IN_A_BYTE = ["rmsprop", "radam", "lion", "lamb", "stable_adamw"]
+IN_A_BYTE = ["rmsprop", "nadam", "radam", "lion", "lamb", "stable_adamw"]
 
 
 def test_8_bit_moments_stay_near_float32(backend):

@@ -43,6 +43,7 @@ def manifest_of(rule):
         groups = [
             {"match": "0.*", "kind": "lamb", "lr": 0.02, "eps": 1e-3},
             {"match": "2.*", "kind": "stable_adamw", "betas": [0.9, 0.5], "eps": 1e-3},
+            {"match": "3.weight", "kind": "nadam", "eps": 1e-3},
             {"match": "3.bias", "kind": "adagrad", "initial_accumulator_value": 0.1},
         ]
         return MANIFEST | {"groups": groups}

@@ -10,7 +10,7 @@ import torch
 import optgraph.torch
 from optgraph import OptgraphError, OptgraphWarning
 from optgraph.compiler.optimizers import OPTIMIZERS
-from optgraph.torch import Adagrad, AdamW, AdEMAMix, Lion, Optimizer, StableAdamW
+from optgraph.torch import AdamW, AdEMAMix, Lion, Optimizer, StableAdamW
 from tests.rules.oracles import IN_OPTAX, oracle_of
 from tests.support import assert_close
 from tests.torch_optimizer.models import assert_models_close, assert_models_equal, network, run
@@ -91,14 +91,31 @@ def test_torchs_own_table_of_mistakes(kind):
             CLASSES[kind](given.params or weights(), **given.kwargs)
 
 
-def test_adagrads_first_value_crosses_before_the_first_step():
-    ours, theirs = Adagrad(weights(), initial_accumulator_value=4), torch.optim.Adagrad(weights())
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("adagrad", {"initial_accumulator_value": 4}), ("nadam", {"lr": 0.1})]
+)
+def test_a_state_that_torch_does_not_start_from_0_crosses_before_the_first_step(kind, settings):
+    ours, theirs = CLASSES[kind](weights(), **settings), oracle_of(kind)(weights())
     theirs.load_state_dict(copy.deepcopy(ours.state_dict()))
-    (back := Adagrad(weights())).load_state_dict(copy.deepcopy(theirs.state_dict()))
-    whole = torch.optim.Adagrad(weights(), initial_accumulator_value=4)
+    (back := CLASSES[kind](weights())).load_state_dict(copy.deepcopy(theirs.state_dict()))
+    whole = oracle_of(kind)(weights(), **settings)
     take_steps(range(2), ours, theirs, back, whole)
     for optimizer in (ours, theirs, back):
         assert_alike(optimizer, whole)
+
+
+def test_a_scalar_state_can_be_replaced_and_shared():
+    ours, theirs = CLASSES["nadam"](weights(), 0.1), oracle_of("nadam")(weights(), 0.1)
+    take_steps(range(2), ours, theirs)
+    for optimizer in (ours, theirs):
+        first, *others = optimizer.state.values()
+        first["mu_product"] = torch.tensor(0.75)
+        for state in others:
+            state |= {key: x.clone().share_memory_() for key, x in state.items()}
+    kept = ours.state[members(ours)[1]]["mu_product"]
+    take_steps(range(2, 4), ours, theirs)
+    assert_alike(ours, theirs)
+    assert float(kept) == pytest.approx(float(theirs.state[members(theirs)[1]]["mu_product"]))
 
 
 def test_lion_trades_states_with_its_package():
@@ -114,11 +131,11 @@ def test_lion_trades_states_with_its_package():
 
 
 def test_no_class_takes_anothers_state_for_its_own():
-    # RAdam and Adam mean the same by their moments, so torch lets them trade too.
+    # These and NAdam mean the same by their moments, so torch lets them trade too.
     alike = {"adam", "adamw", "radam"}
     for source, make in CLASSES.items():
         take_steps([0], saved := make(weights()))
-        for target in CLASSES.keys() - (alike if source in alike else {source}):
+        for target in CLASSES.keys() - {source} - (alike if source in (*alike, "nadam") else set()):
             with pytest.raises(OptgraphError, match="kind"):
                 CLASSES[target](weights()).load_state_dict(saved.state_dict())
 
@@ -149,7 +166,7 @@ def test_the_third_beta_and_alpha_can_be_scheduled():
 SETTINGS = [
     {"kind": "stable_adamw", "lr": 0.01, "eps": 1e-3},
     {"kind": "sgd", "lr": 0.1, "momentum": 0.9},
-    {"kind": "adamw", "eps": 1e-3},
+    {"kind": "nadam", "eps": 1e-3},
 ]
 LAYERS = [0, 1, 4, 6]
 

@@ -116,6 +116,42 @@ def test_both_routes_agree_on_a_custom_rule(kernel, rule):
     assert not np.allclose(state.parameters["w"].data, load()[0].parameters["w"].data)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "kinds", "schedule"),
+    [
+        ("native", ["nadam", "lamb", "lion", "rmsprop"], {"kind": "polynomial", "power": 2}),
+        ("portable", ["radam", "stable_adamw", "lamb", "adagrad"], {"kind": "cosine_restarts"}),
+        ("portable", ["adamax", "adadelta", "ademamix", "lion"], {"kind": "wsd", "decay_steps": 5}),
+    ],
+)
+def test_both_routes_agree_on_the_other_optimizers(kernel, kinds, schedule):
+    names = ["w", "gain", "shift", "out"]
+    groups = [{"match": name, "kind": kind} for name, kind in zip(names, kinds, strict=True)]
+    manifest = FULL | {"groups": groups, "schedule": schedule | {"total_steps": 9}}
+    artifacts(manifest)
+    embed(manifest, kernel)
+    expected, module = load()
+    run_python_route(module, Optimizer(manifest, expected), range(10))
+    state, module = load("embedded")
+    run_embedded(module, range(4))
+    CheckpointState.save_checkpoint(state, "first")
+    run_command("convert", "first", "--to", "optgraph", "-o", "record")
+    run_command("convert", "record", "--to", "onnxruntime", "--checkpoint", "first", "-o", "second")
+    state, module = load("embedded", "second")
+    run_embedded(module, range(4, 10))
+    assert_weights_close(state, expected)
+
+
+def test_no_other_rules_moments_pass_for_adams():
+    artifacts(manifest := {"optimizer": "stable_adamw"})
+    Optimizer(manifest, load()[0]).state.save("record")
+    convert = ["convert", "record", "--to", "onnxruntime", "-o", "out", "--checkpoint"]
+    assert "stable_adamw, not Adam" in run_command(*convert, "plain/checkpoint", status=2)
+    embed({"optimizer": "adamw"}, "portable")
+    assert "was stable_adamw" in run_command(*convert, "embedded/checkpoint", status=2)
+    assert "scalar/mu_product" in embed({"optimizer": "nadam"}, "portable", "other", status=2)
+
+
 def test_a_rate_that_was_set_moves_too():
     artifacts(FULL)
     embed(FULL, "native")

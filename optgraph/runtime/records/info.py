@@ -69,7 +69,7 @@ class Info:
         return self.orders.get(owner_of(name), ())
 
     def optimizers(self) -> dict[str, Optimizer]:
-        """Each tensor's. A rule is "adam" under `adamw` too, and a converted group may have none."""
+        """By tensor. A rule is "adam" under `adamw` too, and a converted group may have none."""
         usual = find(self.optimizer)
         rules = (group.rule for group in self.groups)
         kinds = [find(x.kind) if x and x.kind != usual.formula else usual for x in rules]

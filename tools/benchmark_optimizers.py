@@ -1,0 +1,90 @@
+"""Time each further optimizer beside the fastest mode of its own package.
+
+Usage: python tools/benchmark_optimizers.py [--seconds S] [--workloads NAME...] [KIND ...]
+"""
+
+import argparse
+import functools
+import importlib
+import inspect
+from pathlib import Path
+
+import torch
+import yaml
+from figure_rows import print_row
+
+import optgraph
+from optgraph.api.program import compiled_step
+from optgraph.base.cores import available_cores
+from optgraph.bench.floor import floor_step
+from optgraph.bench.measure import interleave, sample_data
+from optgraph.compiler.optimizers import OPTIMIZERS
+
+WORKLOADS = Path(__file__).parent / "workloads"
+KINDS = [kind for kind in OPTIMIZERS if kind not in ("adam", "adamw", "sgd", "custom")]
+RATE = 1e-5
+
+
+def in_pytorch(make, spec):
+    arguments = inspect.signature(make).parameters
+    modes = {"loop": {"foreach": False} if "foreach" in arguments else {}}
+    modes |= {key: {key: True} for key in ("foreach", "fused") if key in arguments}
+    for mode, options in modes.items():
+        params, grads = sample_data(spec)
+        weights = [torch.from_numpy(x).clone() for x in params.values()]
+        for weight, grad in zip(weights, grads.values(), strict=True):
+            weight.grad = torch.from_numpy(grad).clone()
+        yield mode, make(weights, lr=RATE, **options).step
+
+
+def in_optax(make, spec):
+    import jax
+    import optax
+
+    optimizer, (params, grads) = make(RATE), jax.device_put(sample_data(spec))
+    held = [params, optimizer.init(params)]
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def update(params, state, grads):
+        changes, state = optimizer.update(grads, state, params)
+        return optax.apply_updates(params, changes), state
+
+    def step():
+        held[:] = jax.block_until_ready(update(*held, grads))
+
+    yield "jit", step
+
+
+def compare(kind, workload, seconds):
+    record, (module, _, name) = OPTIMIZERS[kind], OPTIMIZERS[kind].oracle.rpartition(".")
+    shapes = yaml.safe_load((WORKLOADS / f"{workload}.yaml").read_bytes())["parameters"]
+    program = optgraph.compile({"parameters": shapes, "optimizer": {"kind": kind, "lr": RATE}})
+    spec, package = compiled_step(program).spec, module.partition(".")[0]
+    params, grads = sample_data(spec)
+    steps = {"ours": functools.partial(program.bind(params).step, grads)}
+    if not record.sums_tensors:
+        steps["floor"] = floor_step(program, *sample_data(spec), available_cores())
+    peers = in_optax if package == "optax" else in_pytorch
+    steps |= dict(peers(getattr(importlib.import_module(module), name), spec))
+
+    times = {key: x.median_ms for key, x in interleave(steps, seconds).items()}
+    ours, floor = times.pop("ours"), times.pop("floor", None)
+    best, also = min(times, key=times.get), f"Floor {ours / floor - 1:+.0%}" if floor else ""
+    peer = f"{package} {best}"
+    print_row("Other rules", workload, record.torch_name, ours, peer, times[best], also)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", default=KINDS)
+    parser.add_argument("--workloads", nargs="+", default=["minilm", "gpt2"])
+    parser.add_argument("--seconds", type=float, default=5)
+    arguments = parser.parse_args()
+    torch.set_num_threads(available_cores())
+    for workload in arguments.workloads:
+        for kind in arguments.kinds:
+            compare(kind, workload, arguments.seconds)
+
+
+if __name__ == "__main__":
+    main()
