@@ -1,17 +1,19 @@
 """Write the docs' tables of optimizers and conventions, and their equations, from the registry."""
 
 import json
+import math
 import sys
 import textwrap
 from pathlib import Path
 
 from optgraph import OptgraphError
+from optgraph.base.dtypes import NUMPY
 from optgraph.compiler.optimizers import OPTIMIZERS
 from optgraph.manifest.resolve import read_manifest
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/optimizers.md"
 BUILT_IN = {kind: x for kind, x in OPTIMIZERS.items() if x.oracle}
-BYTES = {"float32": 4, "bfloat16": 2, "8bit": 1 + 4 / 64}
+MOMENTS = ("float32", "bfloat16", "8bit")
 
 
 def shown(value):
@@ -23,16 +25,18 @@ def state_bytes(kind, moments):
     """With the default settings."""
     manifest = {"parameters": {"w": [4096]}, "optimizer": kind, "precision": {"moments": moments}}
     try:
-        return f"{BYTES[moments] * len(read_manifest(manifest).groups[0].rule.slots):.4g}"
+        (w,) = read_manifest(manifest).parameters
     except OptgraphError:
         return "refused"
+    held = sum(math.prod(w.shape_of(slot)) * NUMPY[x].itemsize for slot, x in w.slots.items())
+    return f"{held / w.size:.4g}"
 
 
 def overview():
     yield "| `kind` | In `optgraph.torch` | Follows | float32 | bfloat16 | `8bit` |"
     yield "|---|---|---|--:|--:|--:|"
     for kind, x in BUILT_IN.items():
-        sizes = " | ".join(state_bytes(kind, moments) for moments in BYTES)
+        sizes = " | ".join(state_bytes(kind, moments) for moments in MOMENTS)
         yield f"| [`{kind}`](#{kind}) | `{x.torch_name}` | `{x.oracle}` | {sizes} |"
 
 

@@ -11,6 +11,7 @@ from optgraph.api.loading import compile_spec
 from optgraph.api.program import compiled_step
 from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.base.files import make_folder, read_graph, writing
+from optgraph.compiler import optimizers
 from optgraph.embed import native, portable, stock, wiring
 from optgraph.embed.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from optgraph.embed.state import LAST_FINITE, as_limbs, embedded_info, initial_state, with_state
@@ -42,6 +43,11 @@ def embed(
 
 
 def _embeddable(spec: Spec) -> Spec:
+    for kind in (x.kind for x in optimizers.in_use(spec) if x.has_modes):
+        raise OptgraphError(
+            f"an embedded step cannot give {kind}'s weights for evaluation; "
+            "optgraph.ort.Optimizer can, with state.eval()"
+        )
     if spec.is_packed:
         raise OptgraphError(
             "an embedded step cannot keep `moments: 8bit`, `master: split16` or `split8` in a "

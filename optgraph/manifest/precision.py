@@ -48,6 +48,9 @@ def with_state(
         codec = codecs.CODECS.get(precision.moments, codecs.PLAIN)
         for slot, count in itertools.zip_longest(rule.slots, rule.rows):
             kind = optimizers.find(rule.kind).slot(slot)
+            if kind.is_weight:
+                slots[slot] = stored("float64" if precision.moments == "float64" else "float32")
+                continue
             if kind.needs_float32 and (codec.is_coarse or dtypes.is_narrow(precision.moments)):
                 raise OptgraphError(
                     f"`moments: {precision.moments}` cannot hold {slot!r} in the group "

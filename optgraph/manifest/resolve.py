@@ -65,8 +65,8 @@ def resolve(document: Document, host: HostTensors | None) -> Spec:
     schedule, schedule_hyper = resolve_schedule(document, manifest.schedule)
     ema = manifest.ema.schedule if manifest.ema else None
     hyper = schedule_hyper | clip_hyper | _ema(document, manifest.ema)
-    for key in sorted(hyper.keys() & groups[-1].hyper.keys()):
-        document.fail(["optimizer"], f"{key!r} is taken by the schedule; choose another name")
+    for key in sorted(hyper.keys() & {key for group in groups for key in group.hyper}):
+        document.fail(["schedule"], f"cannot go with an optimizer that has its own {key!r}")
     if problem := values.conflict(hyper, ema):
         document.fail(["ema" if problem.startswith("the EMA") else "schedule"], problem)
     if codecs.rounded(parameters):

@@ -12,8 +12,9 @@ import torch
 from optgraph.api.loading import compile_spec
 from optgraph.api.program import Program
 from optgraph.base.errors import OptgraphError, warn
+from optgraph.runtime.averages.modes import IN_EVAL_MODE
 from optgraph.runtime.report import StepReport
-from optgraph.torch import _hosts, _loading, _numbers, _ranks
+from optgraph.torch import _hosts, _loading, _modes, _numbers, _ranks
 from optgraph.torch._average import Average
 from optgraph.torch._binding import Binding, compile_for
 from optgraph.torch._saving import Saving
@@ -78,6 +79,30 @@ class Base(Saving):
         with self._step_lock:
             self._report = self._take_step(stats, loss, result)
         return result
+
+    def eval(self) -> None:
+        """Give a schedule-free rule's parameters their average. Other rules have just one mode."""
+        self._set_mode(is_training=False)
+
+    def train(self) -> None:
+        """Undo `eval`, so that the optimizer can step again."""
+        self._set_mode(is_training=True)
+
+    def _set_mode(self, is_training: bool) -> None:
+        with self._step_lock:
+            if changing := self._groups_not_in_mode(is_training):
+                self._ema_swap.refuse("change the mode")
+                _modes.switch(
+                    self._completed(), self._states, self.param_groups, changing, is_training
+                )
+
+    def _groups_not_in_mode(self, is_training: bool) -> list[int]:
+        return [
+            place
+            for place, group in enumerate(self.param_groups)
+            if group.get(_modes.TRAIN_MODE, True) != is_training
+            and self._record_of(group).has_modes
+        ]
 
     @staticmethod
     def profile_hook_step(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -144,6 +169,8 @@ class Base(Saving):
 
     def _take_step(self, stats: Any, loss: Any, closure_result: Any) -> StepReport:
         self._ema_swap.refuse("step")
+        if self._groups_not_in_mode(is_training=True):
+            raise OptgraphError(IN_EVAL_MODE)
         bound = self._bound()
         if bound is None:
             if self._parameters():

@@ -16,6 +16,7 @@ from optgraph.torch import _fsdp, _state
 from optgraph.torch._binding import Binding
 from optgraph.torch._describing import Description
 from optgraph.torch._membership import Membership
+from optgraph.torch._modes import TRAIN_MODE
 from optgraph.torch._state import States
 from optgraph.torch._swap import Swap
 from optgraph.torch._tensors import needs_state
@@ -172,6 +173,8 @@ class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
     def _described(self) -> Description | None:
         for group in self.param_groups:
             Grouped._check_group(self, group)
+            if self._record_of(group).has_modes:
+                group.setdefault(TRAIN_MODE, True)
         if self.param_groups:
             # A flattened torch.distributed.checkpoint loads only the keys that the live group has.
             self.param_groups[0][SHARED] = None

@@ -62,6 +62,8 @@ class Slot:
     may_restart: bool = False
     # Whether 8 bits are sound for it: it is an average, in which unbiased errors fade.
     fits_a_byte: bool = False
+    # Whether it is another copy of the weights, to which `precision.moments` does not apply.
+    is_weight: bool = False
     # Why not even bfloat16 is, if so.
     needs_float32: str = ""
     # The number from which torch starts it. The rule takes zeros for that at its first step.
@@ -119,6 +121,8 @@ class Optimizer:
     has_l2_decay: ClassVar[bool] = False
     # Whether it takes a sum, a mean or a norm of a whole tensor.
     sums_tensors: ClassVar[bool] = False
+    # Whether its weights are others for evaluation than for training. See `change_of_mode`.
+    has_modes: ClassVar[bool] = False
     # What it follows in its results, its settings and their defaults.
     oracle: ClassVar[str] = ""
 
@@ -227,6 +231,10 @@ class Optimizer:
         return [key if rule[key] else f"no {key}" for key in flags] + [
             f"{x} {rule[x]}" for x in words
         ]
+
+    def change_of_mode(self, numbers: Mapping[str, float], is_training: bool) -> tuple[str, float]:
+        """To enter that mode, a stepped weight moves towards this slot, by this share."""
+        raise NotImplementedError
 
     def leaning(self, rule: Rule) -> int:
         """For `verify`: the sign of g p with which a decay that joins g cannot cancel it, or 0."""

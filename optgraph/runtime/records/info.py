@@ -63,6 +63,8 @@ class Info:
     name: str | None = None
     # For each tensor whose blocks are not row-major, its axes from the slowest to the fastest.
     orders: Orders = field(default_factory=dict)
+    # Whether the weights are those that a schedule-free rule is evaluated at.
+    is_evaluating: bool = False
 
     def order_of(self, name: str) -> tuple[int, ...]:
         """Of any value of a tensor, by its name in the graph. Empty for row-major."""
@@ -78,7 +80,7 @@ class Info:
     def as_json(self) -> dict[str, Any]:
         """Lists of pairs where order matters, which not every reader of JSON objects keeps."""
         ordered = {key: list(map(list, getattr(self, key).items())) for key in _ORDERED}
-        own = {key: x for key, x in asdict(self).items() if x or key != "orders"}
+        own = {key: x for key, x in asdict(self).items() if x or key not in _OPTIONAL}
         return own | ordered | {"groups": [group.as_json() for group in self.groups]}
 
     @staticmethod
@@ -87,6 +89,8 @@ class Info:
         return _reader()(content | {key: dict(content[key]) for key in _ORDERED})
 
 
+# Written only where they are used, so that other records stay as the first release wrote them.
+_OPTIONAL = ("orders", "is_evaluating")
 _ORDERED = ("tensors", "running")
 
 

@@ -1,20 +1,26 @@
 """The state behind a `TrainState` or an `EMA`, for the modules that step, save and move it."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, checked
 from optgraph.base.locks import new_lock
 from optgraph.base.names import Named
+from optgraph.base.signals import uninterrupted
+from optgraph.compiler import codecs, optimizers
 from optgraph.format import contract, values
-from optgraph.format.contract import Role
+from optgraph.format.contract import Count, Role
 from optgraph.format.spec import Spec
 from optgraph.runtime.arrays.devices import Device
 from optgraph.runtime.arrays.views import as_array
+from optgraph.runtime.averages import modes
 from optgraph.runtime.averages.swap import Swap
 from optgraph.runtime.backends.backend import BackendFactory
 from optgraph.runtime.report import StepReport
@@ -48,6 +54,7 @@ class BoundState(Stepper):
         self.metadata: dict[str, str] = {}
         # Set while a load is writing, and left set if the disk fails under it.
         self.half_loaded = False
+        self.is_evaluating = False
 
     @functools.cached_property
     def slots(self) -> Named[Named[Array]]:
@@ -108,9 +115,30 @@ class BoundState(Stepper):
             loss = self.checked_loss(loss)
             given_stats = {} if stats is None else self.statistics.check(stats)
             self.check_writable("step")
+            if self.is_evaluating:
+                raise OptgraphError(modes.IN_EVAL_MODE)
             found = None if grads is None else gradients.find(grads, gradients.micro_batches > 0)
             mark_written = self.torch_tensors.mark_written
             return self.run(found, scale * summed, given_stats, loss, mark_written, lr_factor)
+
+    def set_mode(self, is_training: bool) -> None:
+        spec, arrays = self.spec, self.arrays
+        if is_training != self.is_evaluating or not any(
+            x.has_modes for x in optimizers.in_use(spec)
+        ):
+            return
+        self.check_writable("change the mode")
+        storages, steps = codecs.storages(spec), np.array(arrays[Count.STEPS])
+        with uninterrupted():
+            self.torch_tensors.mark_written()
+            for p in itertools.compress(spec.parameters, steps):
+                if (record := optimizers.of_group(group := spec.groups[p.group])).has_modes:
+                    numbers = {key: self.hyper.get(key, p.group) for key in group.hyper}
+                    word, share = record.change_of_mode(numbers, is_training)
+                    codec, names = storages[Role.PARAM.of(p.name)]
+                    towards = arrays[contract.tensor_name(contract.slot_name(word), p.name)]
+                    modes.interpolate(codec, [arrays[name] for name in names], towards, share)
+            self.is_evaluating = not is_training
 
     def lr_factor(self, lr: float | None) -> float:
         if lr is None:

@@ -47,6 +47,7 @@ def capture(state: BoundState, params: bool = True) -> tuple[dict[str, Array], I
         lr=lr,
         metadata=dict(state.metadata),
         orders=_orders(state),
+        is_evaluating=state.is_evaluating,
     )
 
 
@@ -193,7 +194,7 @@ class _Load:
                 state.hyper.reset(self.changes)
                 state.history = History(self.spec.default_group, self.info.loss, self.info.lr)
                 state.metadata = dict(self.info.metadata)
-            state.half_loaded = False
+            state.is_evaluating, state.half_loaded = self.info.is_evaluating, False
 
     def _set_counters(self, small: dict[str, Array], loaded: set[str]) -> None:
         """A counter goes with the moments that it counts."""

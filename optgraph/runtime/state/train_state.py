@@ -124,6 +124,16 @@ class TrainState:
         """
         return self._state.step(grads, lr, grad_scale, stats, loss)
 
+    def eval(self) -> None:
+        """Give a schedule-free rule's parameters their average. Other rules have just one mode."""
+        with self._lock:
+            self._state.set_mode(is_training=False)
+
+    def train(self) -> None:
+        """Undo `eval`, so that the state can step again."""
+        with self._lock:
+            self._state.set_mode(is_training=True)
+
     def save(self, path: str | os.PathLike[str], *, params: bool = True) -> None:
         """Write a record, which replaces any file at `path` only once it is whole on the disk."""
         with self._lock:

@@ -1,0 +1,67 @@
+"""`train()` and `eval()`, for rules whose weights differ between the two."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from optgraph.base.signals import uninterrupted
+from optgraph.compiler import codecs, optimizers
+from optgraph.format.contract import Role, slot_name
+from optgraph.format.spec import Spec
+from optgraph.runtime.arrays.views import as_array
+from optgraph.runtime.averages.modes import interpolate
+from optgraph.torch import _fsdp, _numbers
+from optgraph.torch._describing import Description
+from optgraph.torch._precision import keys_of
+from optgraph.torch._state import States
+from optgraph.torch._swap import write
+from optgraph.torch._tensors import plain, require_memory
+
+# The key of a group, as in the package `schedulefree`.
+TRAIN_MODE = "train_mode"
+
+
+def switch(
+    description: Description | None,
+    states: States,
+    groups: Sequence[dict[str, Any]],
+    changing: Sequence[int],
+    is_training: bool,
+) -> None:
+    """`changing` has the places in `groups` of those that are in the other mode."""
+    moves = list(_moves(description, states, groups, changing, is_training)) if description else []
+    with uninterrupted():
+        for codec, tensors, share in moves:
+            hosts = [plain(tensor).detach().cpu() for tensor in tensors]
+            *stored, towards = (as_array(host, "a tensor of the state") for host in hosts)
+            interpolate(codec, stored, towards, share)
+            for tensor, host in zip(tensors[:-1], hosts, strict=False):
+                write(tensor, host)
+        for place in changing:
+            groups[place][TRAIN_MODE] = is_training
+    _fsdp.reshard(tensors[0] for _, tensors, _ in moves)
+
+
+def _moves(
+    description: Description,
+    states: States,
+    groups: Sequence[dict[str, Any]],
+    changing: Sequence[int],
+    is_training: bool,
+) -> Iterator[tuple[codecs.Codec, list[Any], float]]:
+    """For each weight: its codec, its tensors and then the one to move towards, and how far."""
+    spec = description.spec
+    for parameter in description.trained:
+        place, weight = description.groups[parameter.group], description.tensors[parameter.name]
+        if place is None or place not in changing or not states[weight]["step"]:
+            continue
+        group, keys = spec.groups[parameter.group], keys_of(spec, parameter, weight)
+        record = optimizers.of_group(group)
+        numbers = dict(zip(group.hyper, _numbers.read(groups[place], group.hyper), strict=True))
+        _numbers.check(numbers, record)
+        word, share = record.change_of_mode(numbers, is_training)
+        codec = codecs.storages(Spec((parameter,), ()))[Role.PARAM.of(parameter.name)].codec
+        slots = (*codec.beside("param"), slot_name(word))
+        tensors = [weight, *(states[weight][keys[slot]] for slot in slots)]
+        for tensor in tensors:
+            require_memory(tensor, f"the parameter {parameter.name!r} or its state")
+        yield codec, tensors, share
