@@ -14,6 +14,7 @@ from optgraph.compiler.optimizers import (
     nadam,
     radam,
     rmsprop,
+    schedule_free,
     sgd,
     stable_adamw,
 )
@@ -76,6 +77,7 @@ for _optimizer in (
     ademamix.AdEMAMix,
     lamb.Lamb,
     stable_adamw.StableAdamW,
+    schedule_free.ScheduleFreeAdamW,
     custom.Custom,
 ):
     register(_optimizer)
