@@ -34,7 +34,10 @@ def in_pytorch(make, spec):
         weights = [torch.from_numpy(x).clone() for x in params.values()]
         for weight, grad in zip(weights, grads.values(), strict=True):
             weight.grad = torch.from_numpy(grad).clone()
-        yield mode, make(weights, lr=RATE, **options).step
+        optimizer = make(weights, lr=RATE, **options)
+        if hasattr(optimizer, "train"):
+            optimizer.train()
+        yield mode, optimizer.step
 
 
 def in_optax(make, spec):

@@ -54,6 +54,8 @@ def in_pytorch(kind, settings):
 
     params = {name: torch.tensor(x) for name, x in tensors(None).items()}
     optimizer = oracle_of(kind)(list(params.values()), **required(kind, settings))
+    if OPTIMIZERS[kind].has_modes:
+        optimizer.train()
     for step in range(len(SCALES)):
         for name, grad in tensors(step).items():
             params[name].grad = torch.tensor(grad)

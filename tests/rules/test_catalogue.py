@@ -168,7 +168,7 @@ def test_a_custom_rule_beside_a_built_in_one(backend):
     assert (params["rest"] == -3).all() and (params["lion"] == np.float32(-1e-4)).all()
 
 
-IN_A_BYTE = ["rmsprop", "nadam", "radam", "lion", "lamb", "stable_adamw"]
+IN_A_BYTE = ["rmsprop", "nadam", "radam", "lion", "lamb", "stable_adamw", "schedule_free_adamw"]
 
 
 def test_8_bit_moments_stay_near_float32(backend):

@@ -149,6 +149,9 @@ def test_no_other_rules_moments_pass_for_adams():
     assert "stable_adamw, not Adam" in run_command(*convert, "plain/checkpoint", status=2)
     embed({"optimizer": "adamw"}, "portable")
     assert "was stable_adamw" in run_command(*convert, "embedded/checkpoint", status=2)
+    assert "state.eval()" in embed(
+        {"optimizer": "schedule_free_adamw"}, "native", "other", status=2
+    )
     assert "scalar/mu_product" in embed({"optimizer": "nadam"}, "portable", "other", status=2)
 
 
