@@ -77,4 +77,7 @@ def manifests(draw):
     manifest = {"parameters": parameters, "optimizer": {"kind": kind, **shared}}
     if draw(st.booleans()):
         manifest["groups"] = [{"match": "t0", **draw(settings_of(OPTIMIZERS[kind], shared))}]
-    return manifest | draw(REST)
+    rest = draw(REST)
+    if "warmup_steps" in OPTIMIZERS[kind].settings:  # which no schedule may go with
+        rest.pop("schedule", None)
+    return manifest | rest

@@ -174,8 +174,9 @@ PUBLIC = {
     "StepReport": None,
     "Program": "bind merge_into model save",
     "TrainState": """
-        accumulate devices ema fork groups hyper load load_state_dict loss lr metadata num_params
-        params restore running save skip_count slots snapshot state_dict step step_count to
+        accumulate devices ema eval fork groups hyper load load_state_dict loss lr metadata
+        num_params params restore running save skip_count slots snapshot state_dict step step_count
+        to train
     """,
     "EMA": "applied copy_from copy_to decay export get_params load save update",
     "RunningState": "devices fork load name num_params save to update valid value value_sync",
@@ -196,7 +197,10 @@ EXPORTS = {
     """,
     "ort": "CheckpointState Module Optimizer make_artifacts",
     "testing": "assert_equivalent",
-    "torch": "Adam AdamW Optimizer SGD",
+    "torch": """
+        AdEMAMix Adadelta Adagrad Adam AdamW AdamWScheduleFree Adamax Lamb Lion NAdam Optimizer
+        RAdam RMSprop SGD StableAdamW
+    """,
     "torch.lightning": "OptgraphCallback",
     "torch.transformers": "OptgraphCallback",
 }
