@@ -112,8 +112,10 @@ def measure(
                 if not actual.size:
                     continue
                 error = errors(actual, expected[name], before.get(name))
-                for other in nearby if owner in jumping else ():
-                    error = np.minimum(error, errors(actual, other[name], before.get(name)))
+                if owner in jumping:
+                    sides = [other[name] for other in nearby]
+                    for other in (*sides, _nearest_between(actual, *sides)):
+                        error = np.minimum(error, errors(actual, other, before.get(name)))
                 error = lossy.sharpened(name, error, actual, expected[name])
                 if owner and (deciding := signed.get(owner)):
                     new, old = (x[tensor_name(deciding, owner)] for x in (expected, before))
@@ -131,11 +133,21 @@ def measure(
 
 
 def _nudged(feeds: Mapping[str, Array], direction: int) -> dict[str, Array]:
-    """With gradients that are a few units in the last place away."""
+    """With gradients that are a few float32 units in the last place away, once they are clipped.
+
+    The gradients themselves may have too few bits for that.
+    """
     factor = 1 + direction * TOLERANCES["float32"] / 4
-    return {
-        n: np.array(x * factor, x.dtype) if role_of(n) is Role.GRAD else x for n, x in feeds.items()
-    }
+    factors = {"grad_scale": 1 / factor, "clip_norm": factor, "clip_value": factor}
+    factors = {Role.HYPER.of(key): x for key, x in factors.items()}
+    return {n: np.array(x * factors[n]) if n in factors else x for n, x in feeds.items()}
+
+
+def _nearest_between(actual: Array, one: Array, other: Array) -> Array:
+    """At a jump a rule may take neither side, as the sign of 0 does."""
+    with np.errstate(invalid="ignore"):
+        is_between = (np.minimum(one, other) <= actual) & (actual <= np.maximum(one, other))
+    return np.where(is_between & np.isfinite(one) & np.isfinite(other), actual, one)
 
 
 def _coarsest(interface: Interface, name: str, owner: str | None) -> str:

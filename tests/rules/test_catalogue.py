@@ -156,6 +156,14 @@ def test_verify_tells_them_apart(a, b, cause):
         assert_equivalent(*(compiled({"parameters": {"w": [9]}, "optimizer": x}) for x in (a, b)))
 
 
+@pytest.mark.parametrize("clip", [{}, {"clip": {"norm": 1e-9}}])
+def test_verify_lets_lions_sign_go_either_way_where_16_bit_gradients_cancel_it(clip):
+    manifest = {"parameters": {"w": {"shape": [64, 70], "dtype": "bfloat16"}}, "ema": {}} | clip
+    manifest |= {"optimizer": "lion", "precision": {"moments": "8bit", "master": "split8"}}
+    Path("m.json").write_text(json.dumps(manifest))
+    assert json.loads(run_command("verify", "m.json", "--json"))["verdict"] == "agrees"
+
+
 def test_a_custom_rule_beside_a_built_in_one(backend):
     def scaled(param, grad, lr, loss):
         return {"param": param - lr * loss * grad}
