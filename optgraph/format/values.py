@@ -55,12 +55,19 @@ class Range:
     whole: bool = False
 
     def __call__(self, value: Any) -> float:
-        x = number(value)
-        above = x > self.low if self.open_low else x >= self.low
-        below = x < self.high if self.open_high else x <= self.high
-        if not (above and below) or (self.whole and not x.is_integer()):
+        if (x := number(value)) not in self:
             raise ValueError(f"must be {self}, got {x:.15g}")
         return x
+
+    def __contains__(self, x: float) -> bool:
+        above = x > self.low if self.open_low else x >= self.low
+        below = x < self.high if self.open_high else x <= self.high
+        return above and below and (not self.whole or x % 1 == 0)
+
+    def covers(self, other: "Range") -> bool:
+        below = (self.low, self.open_low) <= (other.low, other.open_low)
+        above = (self.high, not self.open_high) >= (other.high, not other.open_high)
+        return below and above and self.whole <= other.whole
 
     def __str__(self) -> str:
         text = f"{'above' if self.open_low else 'at least'} {self.low:g}"

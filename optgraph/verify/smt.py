@@ -100,6 +100,8 @@ class Formula:
     def _restrict(self, x: str, leaf: Leaf) -> None:
         kind, key = split_name(leaf.input)
         allowed = (_RANGES.get(key) or optimizers.common_range(key)) if kind == "hyper" else None
+        if allowed and leaf.default is not None and leaf.default not in allowed:
+            allowed = None  # a user's rule means something else by the name
         if kind in ("count", "replicas"):
             allowed = values.COUNT
         elif optimizers.is_square(kind) and not leaf.input.startswith(CUSTOM_SLOT):

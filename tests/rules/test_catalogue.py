@@ -10,9 +10,12 @@ import numpy as np
 import pytest
 
 from optgraph import OptgraphError, custom
-from optgraph.compiler.optimizers import OPTIMIZERS
+from optgraph.compiler.optimizers import OPTIMIZERS, common_range
+from optgraph.format import values
 from optgraph.manifest.resolve import read_manifest
 from optgraph.testing import assert_equivalent
+from optgraph.verify.expressions import Expressions, Leaf
+from optgraph.verify.smt import Formula
 from tests.rules import oracles
 from tests.support import (
     assert_close,
@@ -162,6 +165,16 @@ def test_verify_lets_lions_sign_go_either_way_where_16_bit_gradients_cancel_it(c
     manifest |= {"optimizer": "lion", "precision": {"moments": "8bit", "master": "split8"}}
     Path("m.json").write_text(json.dumps(manifest))
     assert json.loads(run_command("verify", "m.json", "--json"))["verdict"] == "agrees"
+
+
+def test_a_proof_does_not_hold_a_custom_rules_number_to_a_built_in_ones_range():
+    leaf = Expressions().make("Leaf", (), "float64", Leaf("hyper/r", "default", -1.0))
+    assert not [line for line in Formula([leaf], ()).lines if "assert" in line]
+
+
+def test_a_proof_may_assume_the_widest_range_that_a_name_has():
+    assert common_range("beta1") == values.BETA
+    assert common_range("alpha") == values.NOT_NEGATIVE
 
 
 def test_a_custom_rule_beside_a_built_in_one(backend):

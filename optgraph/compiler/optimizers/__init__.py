@@ -58,9 +58,9 @@ def is_square(word: str) -> bool:
 
 
 def common_range(key: str) -> Range | None:
-    """Of a number in a graph whose optimizer is not known. None unless all that have it agree."""
+    """Of a number in a graph whose optimizer is not known. It covers that of each that has it."""
     ranges = {r for x in OPTIMIZERS.values() if isinstance(r := x.range_of(key), Range)}
-    return ranges.pop() if len(ranges) == 1 else None
+    return next((r for r in ranges if all(map(r.covers, ranges))), None)
 
 
 for _optimizer in (
