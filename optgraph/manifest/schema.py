@@ -1,5 +1,6 @@
 """The keys of a manifest and the reader of each. `None` means that a key was not given."""
 
+import contextlib
 import functools
 import os
 import typing
@@ -46,6 +47,14 @@ def _moment_dtype(value: Any) -> str:
 
 def _kind(value: Any) -> str:
     return values.choice(value, list(OPTIMIZERS))
+
+
+def _setting(kinds: list[str], key: str, value: Any) -> Any:
+    """As any of these kinds reads it, or else with the first one's complaint."""
+    for kind in kinds[1:]:
+        with contextlib.suppress(ValueError):
+            return OPTIMIZERS[kind].read(key, value)
+    return OPTIMIZERS[kinds[0]].read(key, value)
 
 
 def _path(value: Any) -> str:
@@ -114,8 +123,8 @@ class Settings(Section):
         """A setting that the kind lacks is read as another's, and refused with the groups."""
         hints = {}
         for key in ("convention", *(key for x in OPTIMIZERS.values() for key in x.settings)):
-            owner = OPTIMIZERS[kind if kind in owners_of(key) else owners_of(key)[0]]
-            hints[key] = Annotated[Any, functools.partial(owner.read, key)]
+            owners = [kind] if kind in owners_of(key) else owners_of(key)
+            hints[key] = Annotated[Any, functools.partial(_setting, owners, key)]
         return hints | super().known_keys()
 
     def settings(self) -> dict[str, Any]:

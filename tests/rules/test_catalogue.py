@@ -177,6 +177,15 @@ def test_a_proof_may_assume_the_widest_range_that_a_name_has():
     assert common_range("alpha") == values.NOT_NEGATIVE
 
 
+def test_a_key_of_other_kinds_is_not_held_to_the_first_ones_range():
+    graph = custom.trace(lambda param, grad, alpha: {"param": param - alpha * grad})
+    manifest = {"parameters": {"w": [3]}, "groups": [{"match": "w", "alpha": 5}]}
+    own = {"kind": "custom", "graph": graph, "hyperparameters": {"alpha": 2}}
+    assert read_manifest(manifest | {"optimizer": own}).groups[0].hyper["alpha"] == 5
+    with pytest.raises(OptgraphError, match="alpha: is a setting of rmsprop, not of adamw"):
+        read_manifest(manifest | {"optimizer": "adamw"})
+
+
 def test_a_custom_rule_beside_a_built_in_one(backend):
     def scaled(param, grad, lr, loss):
         return {"param": param - lr * loss * grad}
