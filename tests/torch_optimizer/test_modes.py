@@ -106,6 +106,31 @@ def test_a_train_state_has_the_modes_too(backend, tmp_path):
         state.eval()
 
 
+def test_a_record_in_eval_mode_does_not_stop_a_state_that_has_no_modes(tmp_path):
+    manifest = {"parameters": {"w": [3]}, "optimizer": "sgd"}
+    wider = {"parameters": {"w": [3], "x": [3]}, "groups": [{"match": "x", **OPTIMIZER}]}
+    (saved := bound(manifest | wider, "reference")[1]).eval()
+    saved.save(tmp_path / "record")
+    program, state = bound(manifest, "reference")
+    state.load(tmp_path / "record", strict=False)
+    assert state.step(random_grads(program, 0)).applied
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_a_tensor_that_a_record_lacks_joins_it_in_its_mode(mode, tmp_path):
+    manifest = {"parameters": {"w": [3]}, "optimizer": OPTIMIZER}
+    getattr(saved := bound(manifest, "reference")[1], mode)()
+    saved.save(tmp_path / "record")
+    program, state = bound(manifest | {"parameters": {"w": [3], "x": [9]}}, "reference")
+    for step in range(4):
+        state.step(random_grads(program, step))
+    getattr(expected := state.fork(), mode)()
+    getattr(state, "eval" if mode == "train" else "train")()
+    state.load(tmp_path / "record", strict=False)
+    assert_close(contents(state)["param/x"], contents(expected)["param/x"])
+    assert np.array_equal(contents(state)["param/w"], contents(saved)["param/w"])
+
+
 def test_what_schedule_free_cannot_do_is_refused():
     manifest = {"parameters": {"w": [3]}, "optimizer": OPTIMIZER}
     with pytest.raises(OptgraphError, match="schedule: cannot go with.*own 'warmup_steps'"):

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -121,24 +121,29 @@ class BoundState(Stepper):
             mark_written = self.torch_tensors.mark_written
             return self.run(found, scale * summed, given_stats, loss, mark_written, lr_factor)
 
+    @property
+    def has_modes(self) -> bool:
+        return any(x.has_modes for x in optimizers.in_use(self.spec))
+
     def set_mode(self, is_training: bool) -> None:
-        spec, arrays = self.spec, self.arrays
-        if is_training != self.is_evaluating or not any(
-            x.has_modes for x in optimizers.in_use(spec)
-        ):
-            return
-        self.check_writable("change the mode")
-        storages, steps = codecs.storages(spec), np.array(arrays[Count.STEPS])
-        with uninterrupted():
-            self.torch_tensors.mark_written()
-            for p in itertools.compress(spec.parameters, steps):
-                if (record := optimizers.of_group(group := spec.groups[p.group])).has_modes:
-                    numbers = {key: self.hyper.get(key, p.group) for key in group.hyper}
-                    word, share = record.change_of_mode(numbers, is_training)
-                    codec, names = storages[Role.PARAM.of(p.name)]
-                    towards = arrays[contract.tensor_name(contract.slot_name(word), p.name)]
-                    modes.interpolate(codec, [arrays[name] for name in names], towards, share)
-            self.is_evaluating = not is_training
+        if is_training == self.is_evaluating and self.has_modes:
+            self.check_writable("change the mode")
+            with uninterrupted():
+                self.torch_tensors.mark_written()
+                self.enter_mode(is_training)
+
+    def enter_mode(self, is_training: bool, leaving: Container[str] = ()) -> None:
+        """From the other one. The parameters named in `leaving` are not moved."""
+        spec, arrays, storages = self.spec, self.arrays, codecs.storages(self.spec)
+        for p in itertools.compress(spec.parameters, np.array(arrays[Count.STEPS])):
+            record = optimizers.of_group(group := spec.groups[p.group])
+            if record.has_modes and p.name not in leaving:
+                numbers = {key: self.hyper.get(key, p.group) for key in group.hyper}
+                word, share = record.change_of_mode(numbers, is_training)
+                codec, names = storages[Role.PARAM.of(p.name)]
+                towards = arrays[contract.tensor_name(contract.slot_name(word), p.name)]
+                modes.interpolate(codec, [arrays[name] for name in names], towards, share)
+        self.is_evaluating = not is_training
 
     def lr_factor(self, lr: float | None) -> float:
         if lr is None:

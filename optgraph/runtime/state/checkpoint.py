@@ -183,6 +183,9 @@ class _Load:
         with uninterrupted():
             state.half_loaded = True
             state.torch_tensors.mark_written()
+            if state.is_evaluating != self.info.is_evaluating and state.has_modes:
+                # The tensors that the record lacks join it in its mode.
+                state.enter_mode(not self.info.is_evaluating, leaving=self.info.tensors)
             source.read_into(targets)
             for name in self.unstarted:
                 arrays[name][...] = 0
@@ -194,7 +197,7 @@ class _Load:
                 state.hyper.reset(self.changes)
                 state.history = History(self.spec.default_group, self.info.loss, self.info.lr)
                 state.metadata = dict(self.info.metadata)
-            state.is_evaluating, state.half_loaded = self.info.is_evaluating, False
+            state.half_loaded = False
 
     def _set_counters(self, small: dict[str, Array], loaded: set[str]) -> None:
         """A counter goes with the moments that it counts."""
