@@ -25,7 +25,8 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
 
     The trainer then evaluates on the optimizer's EMA, and leaves the clip and the schedule to an
     optimizer that has them. A checkpoint holds the weights that training goes on from, and the
-    averaged model in its folder `ema/model`. When training ends, the model holds the average.
+    averaged model in its folder `ema/model`. When training ends, the model holds the average,
+    and a schedule-free optimizer is in `eval()` mode.
     """
 
     def __init__(self, trainer: Any) -> None:
@@ -36,7 +37,8 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
         self._optimizers: list[Base] = []
         self._own_clip: float | None = None
         # The trainer has no event before an evaluation, for a checkpoint's folder, or for an error.
-        self._wrap("evaluation_loop", self._on_average)
+        self._wrap("evaluation_loop", self._evaluate)
+        self._wrap("_load_best_model", self._in_eval_mode)
         self._wrap("save_model", self._save_model)
         self._wrap("train", self._train)
 
@@ -65,6 +67,8 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         optimizers, self._optimizers = self._optimizers, []
+        for optimizer in optimizers:
+            optimizer.eval()
         best = state.best_model_checkpoint
         if averaging(optimizers) and args.load_best_model_at_end and best:
             # It was the average that scored best.
@@ -83,6 +87,15 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
             self._optimizers = []
             if self._own_clip is not None:
                 self._trainer.args.max_grad_norm, self._own_clip = self._own_clip, None
+
+    def _in_eval_mode(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """For what puts other weights in the model, which a later `eval()` would move."""
+        for optimizer in self._optimizers:
+            optimizer.eval()
+        return function(*arguments, **options)
+
+    def _evaluate(self, loop: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        return self._in_eval_mode(self._on_average, loop, *arguments, **options)
 
     def _on_average(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         with averaged(self._optimizers):

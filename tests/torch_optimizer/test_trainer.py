@@ -14,7 +14,7 @@ from transformers import (
 )
 
 from optgraph import OptgraphError, OptgraphWarning
-from optgraph.torch import AdamW, Optimizer
+from optgraph.torch import AdamW, AdamWScheduleFree, Optimizer
 from optgraph.torch.transformers import OptgraphCallback
 from tests.torch_optimizer.models import Average, assert_models_equal, tiny_gpt
 
@@ -180,6 +180,30 @@ def test_the_best_model_is_the_average_that_scored_best(tmp_path, make):
     trainer.train()
     assert trainer.state.best_global_step == 3
     assert_models_equal(trainer.model, opened(tmp_path / "checkpoint-3/ema/model"))
+    assert trainer.evaluate()["eval_first_loss"] == trainer.state.best_metric
+
+
+def test_a_schedule_free_run_ends_with_the_weights_to_evaluate(tmp_path):
+    stock = made(tiny_gpt(), tmp_path, (AdamWScheduleFree, SETTINGS), save_strategy="no")
+    stock.train()
+    stock.optimizer.eval()
+    ours = with_callback(tiny_gpt(), tmp_path, (AdamWScheduleFree, SETTINGS), save_strategy="no")
+    ours.train()
+    assert_models_equal(ours.model, stock.model)
+
+
+@pytest.mark.parametrize("settings", [SETTINGS, OURS])
+def test_evaluating_does_not_move_a_schedule_free_runs_best_model(tmp_path, settings):
+    class Unscored(TrainerCallback):
+        def on_step_end(self, args, state, control, **given):
+            control.should_evaluate = control.should_save = state.global_step == 3
+
+    best = {"metric_for_best_model": "first_loss", "load_best_model_at_end": True}
+    trainer = with_callback(
+        tiny_gpt(), tmp_path, (AdamWScheduleFree, settings), eval_strategy="steps", **best
+    )
+    trainer.add_callback(Unscored())
+    trainer.train()
     assert trainer.evaluate()["eval_first_loss"] == trainer.state.best_metric
 
 
