@@ -90,7 +90,9 @@ def require_kind(record: Optimizer, loaded: Mapping[str, Any]) -> None:
     if (named := named_by(loaded)) and named.formula != record.formula:
         raise OptgraphError(f"the state is {named.kind}'s, and this group's kind is {record.kind}")
     foreign = [key for key in loaded if owners_of(key) and key not in record.settings]
-    if foreign and record.saves_kind and not named:
+    # torch's SGD has no counter, so its state would look like one that has not started.
+    is_sgds = record.is_in_torch and "dampening" in foreign and "betas" not in record.settings
+    if foreign and not named and (record.saves_kind or is_sgds):
         cause = f"its groups have {listing(foreign)}"
         raise OptgraphError(f"the state is another kind of optimizer's: {cause}")
 

@@ -65,7 +65,7 @@ class Saving(Grouped):
         for group, live in zip(groups, self.param_groups, strict=False):
             record = self._record_of(live)
             if record.saves_kind:
-                group.setdefault("kind", record.kind)
+                group["kind"] = record.kind  # in the place of a label too, which a load leaves
             _as_torch_has_them(record, group, content["state"])
         # torch.distributed.checkpoint loads into these dicts.
         for group in filter(own_precision, groups):

@@ -230,6 +230,27 @@ def test_a_group_of_another_kind_is_checked_as_that_kind():
     assert len(optimizer.param_groups) == 1
 
 
+@pytest.mark.filterwarnings("ignore:the kind 'embedding'")
+def test_a_label_does_not_hide_whose_a_state_is():
+    saved, same, other = (
+        CLASSES[kind]([{"params": weights(), "kind": "embedding"}])
+        for kind in ("stable_adamw", "stable_adamw", "lamb")
+    )
+    take_steps([0], saved)
+    same.load_state_dict(saved.state_dict())
+    assert same.param_groups[0]["kind"] == "embedding"
+    with pytest.raises(OptgraphError, match="the state is stable_adamw's"):
+        other.load_state_dict(saved.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["adagrad", "adadelta", "rmsprop"])
+def test_torchs_sgd_with_no_counter_does_not_pass_for_an_unstarted_state(kind):
+    take_steps([0], saved := torch.optim.SGD(weights(), 0.5, momentum=0.9))
+    with pytest.raises(OptgraphError, match="another kind.*'dampening'"):
+        (ours := CLASSES[kind](weights(), 0.1)).load_state_dict(saved.state_dict())
+    assert ours.param_groups[0]["lr"] == 0.1
+
+
 def test_a_kind_that_is_a_programs_own_label_changes_nothing():
     with pytest.warns(OptgraphWarning, match="'embedding' is no optimizer, so adamw steps"):
         labelled = AdamW([{"params": weights(), "kind": "embedding"}], 0.1)
