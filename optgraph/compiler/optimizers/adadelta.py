@@ -12,10 +12,7 @@ from typing import Any
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.compiler.ir.symbolic import (
-    Symbol,
-    sqrt,
-)
+from optgraph.compiler.ir.symbolic import Symbol, sqrt
 from optgraph.compiler.optimizers import record
 from optgraph.compiler.optimizers.record import Number, Optimizer, Slot
 from optgraph.format import values

@@ -11,12 +11,7 @@ from typing import Any
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.compiler.ir.symbolic import (
-    Symbol,
-    clamp,
-    sqrt,
-    where,
-)
+from optgraph.compiler.ir.symbolic import Symbol, clamp, sqrt, where
 from optgraph.compiler.optimizers import record
 from optgraph.compiler.optimizers.record import Optimizer
 from optgraph.format.spec import Rule

@@ -62,10 +62,10 @@ class Slot:
     may_restart: bool = False
     # Whether 8 bits are sound for it: it is an average, in which unbiased errors fade.
     fits_a_byte: bool = False
-    # Whether it is another copy of the weights, to which `precision.moments` does not apply.
-    is_weight: bool = False
-    # Why not even bfloat16 is, if so.
+    # Why even bfloat16 is too coarse for it, if it is.
     needs_float32: str = ""
+    # Whether it is another copy of the weights, which `precision.moments` does not narrow.
+    is_weight: bool = False
     # The number from which torch starts it. The rule takes zeros for that at its first step.
     torch_start: str | None = None
 

@@ -11,13 +11,7 @@ from typing import Any
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.compiler.ir.symbolic import (
-    Symbol,
-    clamp,
-    mean,
-    sqrt,
-    where,
-)
+from optgraph.compiler.ir.symbolic import Symbol, clamp, mean, sqrt, where
 from optgraph.compiler.optimizers import record
 from optgraph.compiler.optimizers.record import Number, Optimizer
 from optgraph.format import values
