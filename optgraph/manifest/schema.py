@@ -279,14 +279,17 @@ class _Reading:
 
     def _section(self, section: type[Section], content: Any, place: Location) -> Section | None:
         kind = content.get("kind") if section is Group and isinstance(content, dict) else None
-        hints = self._keys(section, str(kind or self._kind).strip().lower())
+        hints = self._keys(section, kind := str(kind or self._kind).strip().lower())
         if not isinstance(content, dict):
             if section.shorthand is None or content is None:
                 keys = ", ".join(hints)
                 raise ValueError(f"expected a mapping with keys among {keys}; got {brief(content)}")
             content = {section.shorthand: content}
         if (key := next((key for key in content if key not in hints), None)) is not None:
-            hint = suggestion(key, hints) or f"; the keys here are {', '.join(hints)}"
+            own = hints
+            if issubclass(section, Settings) and kind in OPTIMIZERS:
+                own = [x for x in hints if kind in (owners_of(x) or [kind])]
+            hint = suggestion(key, hints) or f"; the keys here are {', '.join(own)}"
             self.mistakes.append(((*place, key), f"unknown key {brief(key)}{hint}"))
             return None
         for key in _annotations(section, include_extras=True).keys() - content.keys():

@@ -254,9 +254,9 @@ class TestACodec:
         state = {key: x.float() for key, x in optimizer.state[model.weight].items()}
         np.testing.assert_array_equal(model.weight.detach() + state["param.rest"], p)
         np.testing.assert_array_equal(state["momentum_buffer"] + state["momentum_buffer.rest"], m)
-        wide = optgraph.torch.SGD(model.parameters(), **SLOW)
+        wide = optgraph.torch.SGD(model.parameters(), **SLOW, ema_decay=0.5)
         wide.load_state_dict(optimizer.state_dict())
-        assert wide.state[model.weight].keys() == {"step", "master", "momentum_buffer"}
+        assert wide.state[model.weight].keys() == {"step", "master", "momentum_buffer", "ema"}
         np.testing.assert_array_equal(wide.state[model.weight]["master"], p)
         np.testing.assert_array_equal(wide.state[model.weight]["momentum_buffer"], m)
 

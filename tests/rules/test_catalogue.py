@@ -226,7 +226,10 @@ def test_8_bits_are_refused_where_they_are_not_sound(kind):
         ({"kind": "ademamix", "betas": [0.9, 0.99]}, "expected three numbers"),
         ({"kind": "lion", "betas": [0.9, 0.99, 0.9]}, "expected two numbers"),
         ({"kind": "rmsprop", "alpha": 5}, "alpha: must be at least 0 and at most 1"),
-        ({"kind": "lamb", "mask": None}, "unknown key 'mask'"),
+        (
+            {"kind": "lamb", "mask": None},
+            "unknown key 'mask'; the keys here are convention, lr, betas, eps, ",
+        ),
         ({"kind": "loin"}, "did you mean 'lion'"),
         ({"kind": "custom"}, "a custom rule belongs under `optimizer`"),
         ({"kind": "lion", "frozen": True}, "kind: has no effect on a frozen group"),

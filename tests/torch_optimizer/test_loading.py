@@ -174,3 +174,14 @@ def test_what_the_first_release_saved_goes_on_as_it_did_there(is_pickled):
     torch.testing.assert_close(model.state_dict(), saved["later"], rtol=0, atol=0)
     with optimizer.ema.applied():
         torch.testing.assert_close(model.state_dict(), saved["later average"], rtol=0, atol=0)
+
+
+def test_a_manifests_optimizer_that_the_first_release_pickled_goes_on():
+    path = ROOT / "tests/fixtures/manifest-optimizer-first-release.pickle"
+    *pair, later = torch.load(path, weights_only=False)
+    for model, optimizer in (copy.deepcopy(pair), pair):
+        for step in range(3, 6):
+            for p in model.parameters():
+                p.grad = torch.full_like(p, 2.0**-step)
+            optimizer.step()
+        torch.testing.assert_close(model.state_dict(), later, rtol=0, atol=0)

@@ -93,6 +93,8 @@ def test_a_train_state_has_the_modes_too(backend, tmp_path):
     assert_close(contents(state)["param/w"], weight)
     assert [n for n, x in contents(state).items() if (x != before[n]).any()] == ["param/w"]
 
+    with pytest.raises(OptgraphError, match="call train"):
+        state.accumulate(grads)
     state.save(tmp_path / "record")
     resumed.load(tmp_path / "record")
     for one in (state, resumed, fork := state.fork()):

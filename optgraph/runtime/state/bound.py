@@ -115,8 +115,7 @@ class BoundState(Stepper):
             loss = self.checked_loss(loss)
             given_stats = {} if stats is None else self.statistics.check(stats)
             self.check_writable("step")
-            if self.is_evaluating:
-                raise OptgraphError(modes.IN_EVAL_MODE)
+            self.require_train_mode()
             found = None if grads is None else gradients.find(grads, gradients.micro_batches > 0)
             mark_written = self.torch_tensors.mark_written
             return self.run(found, scale * summed, given_stats, loss, mark_written, lr_factor)
@@ -124,6 +123,10 @@ class BoundState(Stepper):
     @property
     def has_modes(self) -> bool:
         return any(x.has_modes for x in optimizers.in_use(self.spec))
+
+    def require_train_mode(self) -> None:
+        if self.is_evaluating:
+            raise OptgraphError(modes.IN_EVAL_MODE)
 
     def set_mode(self, is_training: bool) -> None:
         if is_training == self.is_evaluating and self.has_modes:

@@ -98,6 +98,7 @@ class TrainState:
         with self._lock:
             gradients = self._state.gradients
             self._state.swap.refuse("accumulate")
+            self._state.require_train_mode()
             found = gradients.find(grads, accumulating=True)
             with uninterrupted():
                 gradients.accumulate(found)
