@@ -3,7 +3,7 @@ BIN := .venv/bin
 TRAINING := .venv-training
 ROWS := build/figures.md
 
-.PHONY: demo test test-huge lint format wheel-check bench
+.PHONY: demo test test-slow test-huge lint format wheel-check bench
 
 demo: .venv/installed
 	$(BIN)/optgraph compile tools/workloads/minilm.yaml
@@ -12,8 +12,12 @@ demo: .venv/installed
 
 test: .venv/installed $(TRAINING)/installed
 	$(BIN)/pytest -n 2 --dist worksteal -q
-	$(BIN)/python tests/cuda/emulate.py $(BIN)/pytest -m gpu -n 2 --dist worksteal -q
+	$(BIN)/python tests/cuda/emulate.py $(BIN)/pytest -m 'gpu and not slow' -n 2 --dist worksteal -q
 	$(TRAINING)/bin/pytest -q tests/training
+
+test-slow: .venv/installed
+	$(BIN)/pytest -m slow -n 2 -q
+	$(BIN)/python tests/cuda/emulate.py $(BIN)/pytest -m 'gpu and slow' -n 2 -q
 
 test-huge: .venv/installed
 	$(BIN)/pytest -m huge

@@ -14,6 +14,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGES.remove(ROOT / "docs/onnxruntime.md")  # run in tests/training
 
 
+@pytest.mark.slow
 def test_minilm_learns_and_follows_torch():
     output = run_example("finetune_minilm.py")
     ours, theirs = np.array(re.findall(r"^ +\d+ +(\S+) +(\S+)$", output, re.M), float).T

@@ -2,7 +2,8 @@
 
 Each contender has a fresh process, which first does the same work on a tiny model. Linux only.
 
-Usage: python tools/benchmark_memory.py [--steps N] [--batch ROWS TOKENS] [--folder DIR] [NAME...]
+Usage: python tools/benchmark_memory.py [--steps N] [--batch ROWS TOKENS] [--untied] [--folder DIR]
+                                        [NAME...]
 """
 
 import argparse
@@ -68,7 +69,7 @@ def loop(sizes, arguments, name):
     (title, dtype, kind), counted = LOOPS[name], []
 
     def train():
-        model = gpt2(sizes, dtype).train()
+        model = gpt2(sizes | {"tie_word_embeddings": not arguments.untied}, dtype).train()
         optimizer = kind(model.parameters(), lr=1e-4)
         for _ in range(arguments.steps):
             tokens = torch.randint(model.config.vocab_size, arguments.batch)
@@ -162,6 +163,7 @@ def main():
     parser.add_argument("names", nargs="*", help=f"of {', '.join(loops | saving)}; by default all")
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--batch", type=int, nargs=2, default=[2, 32])
+    parser.add_argument("--untied", action="store_true", help="give the head a table of its own")
     parser.add_argument("--folder", help="for the saved files")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - {*loops, *saving}:

@@ -59,7 +59,7 @@ class Mirrored:
 
     def __getattr__(self, name):
         member = getattr(self._on_card, name)
-        if name not in ("step", "accumulate", "load", "save", "load_state_dict"):
+        if name not in ("step", "accumulate", "load", "save", "load_state_dict", "eval", "train"):
             return member
 
         def call(*arguments, **options):

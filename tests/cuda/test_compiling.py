@@ -54,6 +54,7 @@ def test_accesses_are_wide_and_global_and_arithmetic_is_exact(compiler, precisio
             assert re.search("st" + wide, code) and "div.rn" in code and "sqrt.rn" in code, name
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="needs the CUDA toolkit")
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 @pytest.mark.parametrize(

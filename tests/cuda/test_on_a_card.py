@@ -75,6 +75,7 @@ def follows_the_reference(manifest, steps):
     assert_states_close(contents(state), contents(expected))
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(manifests())
 def test_on_random_manifests(manifest):
@@ -271,6 +272,7 @@ def test_a_step_can_be_captured_in_a_graph(stream):
     assert report.applied
 
 
+@pytest.mark.slow
 def test_the_bundle_checks_its_kernels_without_tvm(tmp_path):
     gpu_bundle.fill(tmp_path, {"adamw": gpu_bundle.CHECKS["adamw"]}, workloads=())
     code = """

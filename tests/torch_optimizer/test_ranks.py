@@ -106,6 +106,7 @@ def test_packed_shards_stay_near_one_process_in_float32(results, job):
         assert (found[name] - expected[name]).norm() <= 0.15 * (expected[name] - start[name]).norm()
 
 
+@pytest.mark.slow
 def test_accelerates_fsdp2_matches_torch_resumes_exactly_and_yields_its_average(tmp_path):
     result = torchrun(2, tmp_path, script=ROOT / "tests/torch_optimizer/accelerated.py")
     assert result.returncode == 0 and result.stdout.count("agreed") == 4, result.stderr

@@ -60,6 +60,7 @@ class Averaging(TrainerCallback):
         self.average.update()
 
 
+@pytest.mark.slow
 def test_a_pretrained_model_follows_the_stock_run_and_resumes_without_the_callback(tmp_path):
     texts = [f"The {n} keepers of the light counted {n} ships" for n in ("two", "six", "ten")]
     rows = [torch.tensor(ids) for ids in AutoTokenizer.from_pretrained(MODEL)(texts)["input_ids"]]

@@ -273,6 +273,7 @@ def test_each_pass_is_proved_to_keep_the_meaning(manifest):
         assert_equivalent(before, ir.to_proto(model), require_proof=True)
 
 
+@pytest.mark.slow
 def test_mutants_are_caught_and_rewrites_are_not():
     counts, faults = mutate.run(sample=120)
     assert not faults
