@@ -3,7 +3,7 @@ BIN := .venv/bin
 TRAINING := .venv-training
 ROWS := build/figures.md
 
-.PHONY: demo test test-slow test-huge test-cross lint format wheel-check bench
+.PHONY: demo test test-slow test-huge test-cross lint format wheel-check bench gpu
 
 demo: .venv/installed
 	$(BIN)/optgraph compile tools/workloads/minilm.yaml
@@ -27,6 +27,12 @@ test-cross: .venv/installed
 test-huge: .venv/installed
 	$(BIN)/pytest -m huge
 
+# On a machine with a card. Once .venv is installed it needs no network.
+gpu: .venv/installed
+	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "torch finds no card"'
+	$(BIN)/pytest -m 'gpu and not slow' -n logical --maxprocesses 8 --dist worksteal -q
+	$(BIN)/python tools/gpu_bundle.py --run
+
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -45,6 +51,7 @@ bench: .venv/installed $(TRAINING)/installed
 	$(BIN)/python tools/benchmark.py > $(ROWS)
 	$(BIN)/python tools/benchmark_packed.py >> $(ROWS)
 	$(BIN)/python tools/benchmark_torch.py >> $(ROWS)
+	$(BIN)/python tools/benchmark_offload.py >> $(ROWS)
 	$(BIN)/python tools/benchmark_optimizers.py >> $(ROWS)
 	$(BIN)/python tools/benchmark_matrices.py >> $(ROWS)
 	$(BIN)/python tools/benchmark_backward.py speed sums >> $(ROWS)

@@ -61,9 +61,12 @@ def fill(folder, checks=CHECKS, workloads=("lora", "minilm", "resnet50", "gpt2")
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", nargs="?", type=Path, default=Path("build/gpu_bundle.zip"))
-    output = parser.parse_args().output
+    parser.add_argument("--run", action="store_true", help="run it here, and pack nothing")
+    output = (arguments := parser.parse_args()).output
     with tempfile.TemporaryDirectory() as scratch:
         fill(folder := Path(scratch))
+        if arguments.run:
+            sys.exit(subprocess.run([sys.executable, folder / "run.py"]).returncode)
         pins = [f"{name}=={importlib.metadata.version(name)}" for name in NEEDED.split()]
         options = [
             "--quiet",

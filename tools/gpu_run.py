@@ -1,4 +1,7 @@
-"""The `run.py` of a GPU bundle: checks every kernel against float64, then times the workloads."""
+"""Checks every kernel against float64 on a card, then times the workloads.
+
+It is the `run.py` of a GPU bundle. In a clone, `make gpu` runs it on what gpu_bundle.py has filled.
+"""
 
 import random
 import statistics

@@ -5,6 +5,7 @@ is compiled for anonymous places, a group for each and some to spare, and then s
 of the same kinds in the same order. A spare place is empty and never has a gradient.
 """
 
+import functools
 import itertools
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,20 +19,22 @@ from optgraph.format.plan import Call, Plan
 from optgraph.format.spec import DEFAULT_GROUP, Group, Parameter, Spec
 from optgraph.runtime.arrays.devices import CPU, Device
 from optgraph.runtime.backends.backend import BackendFactory
+from optgraph.runtime.backends.several_devices import SeveralDevices
 
 _FEWEST_PLACES = 32
 _MOST_STEPS_KEPT = 32
 _steps: dict[str, CompiledStep] = {}
 
 
-def with_room(spec: Spec, reported: int) -> Spec:
+def with_room(spec: Spec, reported: int, least_spare: int = 0) -> Spec:
     """A group for each parameter, then the spare places. Reports give the rate of `reported`."""
-    count, taken = len(spec.parameters), {t.name for t in (*spec.parameters, *spec.running)}
+    count = len(spec.parameters) + least_spare
+    taken = {t.name for t in (*spec.parameters, *spec.running)}
     # Doubling while a graph is cheap to build, and then by at most a quarter.
     unit = 1 << max((count - 1).bit_length() - 3 * (count > 128), 0)
-    spare = max(-(-count // unit) * unit, _FEWEST_PLACES) - count
+    spare = max(-(-count // unit) * unit, _FEWEST_PLACES) - len(spec.parameters)
     names = (name for n in itertools.count() if (name := f"spare {n}") not in taken)
-    empty = replace(spec.parameters[-1], shape=(0, 0), shards=None)
+    empty = spec.parameters[-1].emptied()
     places = [*spec.parameters, *(replace(empty, name=next(names)) for _ in range(spare))]
     groups = [replace(spec.groups[p.group], name=p.name + " alone") for p in places]
     return replace(
@@ -41,7 +44,7 @@ def with_room(spec: Spec, reported: int) -> Spec:
     )
 
 
-def backends_for(spec: Spec, device: Device) -> BackendFactory:
+def backends_for(spec: Spec, *devices: Device) -> BackendFactory:
     """`spec` is from `with_room`."""
     anonymous = _anonymous(spec)
     key = repr(anonymous)
@@ -50,8 +53,13 @@ def backends_for(spec: Spec, device: Device) -> BackendFactory:
     for oldest in list(_steps)[:-_MOST_STEPS_KEPT]:
         _steps.pop(oldest, None)
     names = {a.name: p.name for a, p in zip(anonymous.parameters, spec.parameters, strict=True)}
-    plan, kernels = _renamed(step.plan(), names), step.kernels() if device is CPU else None
-    return CompiledStep(Artifact(spec, step.graph, plan, kernels)).native_backend(device)
+    plan = _renamed(step.plan(), names)
+    kernels = step.kernels() if CPU in devices or len(devices) > 1 else None
+
+    def on(own: Spec, device: Device) -> BackendFactory:
+        return CompiledStep(Artifact(own, step.graph, plan, kernels)).native_backend(device)
+
+    return functools.partial(SeveralDevices, spec, on) if devices[1:] else on(spec, devices[0])
 
 
 def _anonymous(spec: Spec) -> Spec:

@@ -10,6 +10,8 @@ from pathlib import Path
 _PROCESS = Path("/proc/self")
 # Of each mounted hierarchy: the group that it shows, where, its type and its controllers.
 _MOUNT = re.compile(r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S* (\S+)$", re.M)
+# As torchrun, DeepSpeed's launcher and Open MPI give it.
+_LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
 _QUOTA_FILES = {"cgroup2": ["cpu.max"], "cgroup": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
 
 
@@ -50,8 +52,25 @@ def _unescaped(field: str) -> Path:
     return Path(re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field))
 
 
-def available_cores() -> int:
+def available_cores(process: int = 0) -> int:
     """The cores that this process may use, by its affinity and its container's quota."""
     has_affinity = hasattr(os, "sched_getaffinity")
-    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(process)) if has_affinity else os.cpu_count() or 1
     return min(cores, cpu_quota() or cores)
+
+
+def local_ranks() -> int:
+    """How many ranks a launcher has started on this host, or 0 without one."""
+    given = (os.environ.get(name, "") for name in _LOCAL_RANKS)
+    return next((int(x) for x in given if x.isdecimal()), 0)
+
+
+def cores_of_rank() -> int:
+    """This rank's share of its launcher's cores, or those that it is bound to if they are fewer."""
+    own, ranks = available_cores(), local_ranks()
+    if ranks < 2:
+        return own
+    launchers = own
+    with contextlib.suppress(OSError):  # it has ended
+        launchers = max(own, available_cores(os.getppid()))
+    return min(own, max(launchers // ranks, 1))

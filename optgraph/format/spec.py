@@ -7,7 +7,7 @@ needs a default that keeps the old meaning.
 
 import functools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from optgraph.base import dtypes
@@ -125,6 +125,10 @@ class Parameter(Tensor):
     @property
     def has_blocks(self) -> bool:
         return any(slot.endswith(SCALES) for slot in self.slots)
+
+    def emptied(self) -> "Parameter":
+        """One of the same kind with no elements, which holds its place in a plan."""
+        return replace(self, shape=(0, 0), shards=None)
 
     def moments(self, rule: Rule) -> list[str]:
         """Those of its rule's slots that it has. A matrix and a vector may have different ones."""

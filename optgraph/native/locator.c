@@ -14,7 +14,8 @@ typedef int32_t TensorNumber(void *handle, int64_t *number);
 
 typedef struct {
   PyObject *key, *dtype;
-  int type_code, item_size;
+  /* With a device_type of 0, no array is accepted. */
+  int type_code, item_size, device_type, device_id;
   long long bytes;
   const Axis *axes;
   Py_ssize_t rank;
@@ -26,7 +27,6 @@ typedef struct {
   PyObject *arguments, *numpy_type;
   Expected *expected;
   Py_ssize_t count;
-  int device_type, device_id;
   PyArrayObject *forbidden, *addresses;
 } Locator;
 
@@ -66,6 +66,7 @@ static void **handle_of(PyObject *tensor) { return (void **)(tensor + 1); }
 static int64_t from_torch(const Locator *self, const Torch *torch, Py_ssize_t index,
                           PyObject *object) {
   const Expected *wanted = &self->expected[index];
+  if (!wanted->device_type) return 0;
   if (!torch->api) {
     PyObject *answer = PyObject_CallFunction(torch->ask_python, "nO", index, object);
     int64_t address = answer ? PyLong_AsLongLong(answer) : 0;
@@ -78,8 +79,8 @@ static int64_t from_torch(const Locator *self, const Torch *torch, Py_ssize_t in
     return 0;
   }
   if (x.dtype.code != wanted->type_code || x.dtype.bits != 8 * wanted->item_size ||
-      x.dtype.lanes != 1 || (int)x.device.device_type != self->device_type ||
-      x.device.device_id != self->device_id || !has_layout(wanted, x.ndim, x.shape, x.strides, 1))
+      x.dtype.lanes != 1 || (int)x.device.device_type != wanted->device_type ||
+      x.device.device_id != wanted->device_id || !has_layout(wanted, x.ndim, x.shape, x.strides, 1))
     return 0;
   /* A storage that was freed can return smaller at the same address, which DLPack does not tell. */
   int64_t size = -1, offset = 0;
@@ -141,7 +142,8 @@ static PyObject *locate(PyObject *object, PyObject *arguments) {
     bool is_torch = array && is_tensor(&torch, array), is_none = array == Py_None;
     int64_t address = 0;
     if (is_torch) address = from_torch(self, &torch, index, array);
-    else if (array && (PyObject *)Py_TYPE(array) == self->numpy_type && self->device_type == kDLCPU)
+    else if (array && (PyObject *)Py_TYPE(array) == self->numpy_type &&
+             wanted->device_type == kDLCPU)
       address = from_numpy(wanted, (PyArrayObject *)array);
     if (address <= 0 && PyErr_Occurred()) return NULL;
     if (address && is_forbidden(self, address, address + wanted->bytes)) address = 0;
@@ -154,8 +156,8 @@ static PyObject *locate(PyObject *object, PyObject *arguments) {
 
 static int describe(Locator *self, PyObject *arguments) {
   PyObject *rows;
-  if (!PyArg_ParseTuple(arguments, "O!(ii)OOO", &PyTuple_Type, &rows, &self->device_type,
-                        &self->device_id, &self->numpy_type, &self->forbidden, &self->addresses))
+  if (!PyArg_ParseTuple(arguments, "O!OOO", &PyTuple_Type, &rows, &self->numpy_type,
+                        &self->forbidden, &self->addresses))
     return -1;
   self->arguments = Py_NewRef(arguments);
   self->count = PyTuple_Size(rows);
@@ -165,8 +167,9 @@ static int describe(Locator *self, PyObject *arguments) {
   }
   for (Py_ssize_t index = 0; index < self->count; index++) {
     Expected *x = &self->expected[index];
-    if (!PyArg_ParseTuple(PyTuple_GetItem(rows, index), "OOiiLy#", &x->key, &x->dtype,
-                          &x->type_code, &x->item_size, &x->bytes, &x->axes, &x->rank))
+    if (!PyArg_ParseTuple(PyTuple_GetItem(rows, index), "OOii(ii)Ly#", &x->key, &x->dtype,
+                          &x->type_code, &x->item_size, &x->device_type, &x->device_id,
+                          &x->bytes, &x->axes, &x->rank))
       return -1;
     x->rank /= (Py_ssize_t)sizeof(Axis);
   }

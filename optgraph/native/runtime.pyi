@@ -12,9 +12,9 @@ def cpu_name() -> str: ...
 class Locator:
     def __init__(
         self,
-        # A key, a dtype, its DLPack code and size, the bytes spanned, and int64 (size, stride)s.
-        expected: tuple[tuple[Any, Any, int, int, int, bytes], ...],
-        device: tuple[int, int],
+        # A key, a dtype, its DLPack code and size, the DLPack device, the bytes spanned, and int64
+        # (size, stride)s.
+        expected: tuple[tuple[Any, Any, int, int, tuple[int, int], int, bytes], ...],
         numpy_type: type,
         forbidden: Array,
         addresses: Array,

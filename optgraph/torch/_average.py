@@ -16,7 +16,7 @@ from optgraph.manifest.torch_names import match_names
 from optgraph.runtime.arrays.views import as_array, float_views, is_integer, mark_written
 from optgraph.runtime.averages import ema_files
 from optgraph.runtime.averages.swap import assign
-from optgraph.torch import _export, _numbers
+from optgraph.torch import _deepspeed, _export, _numbers
 from optgraph.torch._fsdp import reshard
 from optgraph.torch._grouped import Grouped, Internals, internals_of
 from optgraph.torch._tensors import is_sharded, local, require_memory
@@ -83,7 +83,7 @@ class Average:
 
         parameters = own.parameters()
         reshard(parameters)
-        with own.swap.applied(own.lock, averaged, model):
+        with _deepspeed.model_following(own.wrapper, own.swap.applied(own.lock, averaged, model)):
             try:
                 yield
             finally:
@@ -130,7 +130,7 @@ class Average:
         """
         with self._own.lock:
             own = self._own
-            if any(map(is_sharded, parameters := own.parameters())):
+            if any(map(is_sharded, parameters := own.parameters())) or own.wrapper is not None:
                 raise OptgraphError(
                     "the model is sharded; save its state inside ema.applied() instead"
                 )

@@ -17,7 +17,8 @@ from optgraph.base.errors import OptgraphError, checked, warn
 from optgraph.format import values
 from optgraph.runtime.averages.modes import IN_EVAL_MODE
 from optgraph.runtime.report import StepReport
-from optgraph.torch import _hosts, _loading, _modes, _numbers, _ranks
+from optgraph.runtime.state.open_step import OpenStep
+from optgraph.torch import _capturing, _deepspeed, _hosts, _loading, _modes, _numbers, _ranks
 from optgraph.torch._average import Average
 from optgraph.torch._binding import Binding, compile_for
 from optgraph.torch._early_step import (
@@ -53,8 +54,15 @@ class Base(Saving):
     _report: StepReport | None
 
     def __init__(
-        self, params: Any, defaults: dict[str, Any], settings: dict[str, Any], in_backward: bool
+        self,
+        params: Any,
+        defaults: dict[str, Any],
+        settings: dict[str, Any],
+        in_backward: bool,
+        norm_group: Any,
     ) -> None:
+        if _ranks.checked_norm_group(norm_group) is not None:
+            settings["norm_group"] = norm_group
         super().__init__(params, defaults, settings)
         self.in_backward = in_backward
         if description := self._described():
@@ -197,6 +205,10 @@ class Base(Saving):
             return False
         if self._early:
             raise OptgraphError(SCALED)
+        if _deepspeed.steps_by_group(self._wrapper.of(self)):
+            raise OptgraphError(
+                "DeepSpeed's torch_autocast in float16 is not supported; use `fp16`"
+            )
         # GradScaler refuses to unscale float16 gradients itself.
         if is_direct or any(p.dtype == torch.float16 for p in self._parameters()):
             return True
@@ -208,6 +220,8 @@ class Base(Saving):
     def _start(self) -> None:
         super()._start()
         self._report, self._warned = None, set[str]()
+        self._is_captured = False
+        self._begun: tuple[Binding, list[Any], OpenStep] | None = None
 
     def _bound(self) -> tuple[Binding, list[Any]] | None:
         """A binding that fits the tensors as they are now, and those tensors."""
@@ -218,6 +232,11 @@ class Base(Saving):
         if binding and is_alike and (tensors := binding.follow(members, states, shared)):
             self._binding = binding
             return binding, tensors
+        if _capturing.is_capturing():
+            raise OptgraphError(_capturing.NOT_READY)
+        if self._is_captured:
+            self._is_captured = False
+            warn(_capturing.STALE)
         del binding
         description = self._described()
         if description is None:
@@ -244,7 +263,8 @@ class Base(Saving):
         if bound := self._bound():
             bound[0].send(self.param_groups, self._shared)
             if bound[0].spec.schedule and any(
-                x.get("initial_lr", x["lr"]) != x["lr"] for x in self.param_groups
+                not x.get("capturable") and x.get("initial_lr", x["lr"]) != x["lr"]
+                for x in self.param_groups
             ):
                 self._warn_once(_TWO_SCHEDULES)
         return bound
@@ -255,8 +275,10 @@ class Base(Saving):
             self._warn_once(CHANGED_LATE)
         return early.finish(tensors, _of_all_ranks(binding, stats), loss)
 
-    def _take_step(self, stats: Any, loss: Any, closure_result: Any) -> StepReport:
+    def _take_step(self, stats: Any, loss: Any, closure_result: Any) -> StepReport | None:
         if not self._early:
+            if "deepspeed" in sys.modules and _deepspeed.steps_by_group(self._wrapper.of(self)):
+                return self._step_one_group()
             return self._take_whole_step(stats, loss, closure_result)
         if self._early.open:
             report = self._finish_early(self._early, stats, loss)
@@ -266,7 +288,28 @@ class Base(Saving):
             parameter.grad = None
         return report
 
+    def _step_one_group(self) -> StepReport | None:
+        """The one that DeepSpeed shows. The last ends the step."""
+        shown, self.param_groups = self.param_groups, self._all_groups
+        try:
+            if shown[0] is self.param_groups[0]:
+                self._begun = (bound := self._ready()) and (*bound, bound[0].begin())
+            assert self._begun
+            binding, tensors, begun = self._begun
+            places = binding.early_places(tensors)
+            grads = {places[id(p)]: p.grad for group in shown for p in group["params"]}
+            binding.apply(begun, tensors, grads)
+            if shown[-1] is not self.param_groups[-1]:
+                return self._report
+            self._begun = None
+            return binding.step(tensors, {}, 1.0, None, None, begun)
+        finally:
+            self.param_groups = shown
+
     def _take_whole_step(self, stats: Any, loss: Any, closure_result: Any) -> StepReport:
+        if self._binding and _capturing.is_capturing():
+            _capturing.refuse_host_work(self, self._binding.devices, self._binding.spec.reads_loss)
+            self._is_captured = True
         if (bound := self._ready()) is None:
             if self._parameters():
                 self._warn_once(_NO_GRADIENTS)

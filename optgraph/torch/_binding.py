@@ -13,7 +13,8 @@ import numpy as np
 import torch
 
 from optgraph.api.hosting import backends_for, with_room
-from optgraph.base.cores import available_cores
+from optgraph.base import dtypes
+from optgraph.base.cores import cores_of_rank
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.base.signals import uninterrupted_if
@@ -22,10 +23,10 @@ from optgraph.format import contract
 from optgraph.format.contract import Role, owner_of
 from optgraph.format.spec import Group, Spec, Tensor
 from optgraph.runtime.arrays import layout
+from optgraph.runtime.arrays.cuda_frameworks import TORCH
 from optgraph.runtime.arrays.devices import Device, find_device
 from optgraph.runtime.arrays.views import as_array, view_like
-from optgraph.runtime.backends.backend import BackendFactory, Compiled
-from optgraph.runtime.backends.cpu import CpuBackend
+from optgraph.runtime.backends.backend import BackendFactory, Compiled, NumberOnDevice
 from optgraph.runtime.report import StepReport
 from optgraph.runtime.state.open_step import OpenStep
 from optgraph.runtime.state.stepper import Stepper
@@ -50,8 +51,10 @@ def compile_for(description: Description) -> tuple[Spec, BackendFactory]:
         replace(p, shape=tuple(local(tensors[p.name]).shape), shards=shards_of(p, tensors[p.name]))
         for p in spec.parameters
     )
-    spec = with_room(replace(spec, parameters=parts), description.reported_group)
-    return spec, backends_for(spec, find_device(description.device))
+    spec = with_room(
+        replace(spec, parameters=parts), description.reported_group, description.shares_norm
+    )
+    return spec, backends_for(spec, *(find_device(x, TORCH) for x in description.devices))
 
 
 class Binding:
@@ -67,10 +70,11 @@ class Binding:
 
         State whose `id` is in `in_state_dict` is replaced by a copy.
         """
-        self.device, device = description.device, find_device(description.device)
+        self.device, self.devices = description.device, description.devices
+        device = find_device(self.device, TORCH)
         self.spec, backends = compile_for(description)
         model = _model_inputs(description)
-        layouts = {name: _layout(x, _label(name), device) for name, x in model.items()}
+        layouts = {name: _layout(x, _label(name)) for name, x in model.items()}
         _check_model(description, model, layouts)
 
         _state.complete(description, states, shared)
@@ -79,7 +83,7 @@ class Binding:
         _state.drop_strays(description, slots, shared)
         _state.fit(description, slots, in_state_dict)
         prefer_huge_pages(local(slot.tensor) for slot in slots)
-        layouts |= {slot.wanted.name: _layout(slot.tensor, slot.label, device) for slot in slots}
+        layouts |= {slot.wanted.name: _layout(slot.tensor, slot.label) for slot in slots}
         homes = [states[description.tensors[p.name]] for p in description.trained]
         self._counters = Counters(self.spec, homes, shared, self.device)
 
@@ -110,13 +114,18 @@ class Binding:
         }
         inputs = list(model)
         self._copied_back = [n for n in self._copies if _is_written(description, inputs[n])]
-        copies = {inputs[n]: _layout(copy, "", device) for n, copy in self._copies.items()}
+        copies = {inputs[n]: _layout(copy, "") for n, copy in self._copies.items()}
         self.stepper = self._make_stepper(layouts | copies, device, backends)
         backend = cast(Compiled, self.stepper.backend)
         self._addresses = TensorAddresses(layouts, self.find(members, states, shared))
         self._is_sharded = any(map(is_sharded, model.values()))
-        if self._is_sharded and _ranks.is_distributed():
-            backend.join(_ranks.Ranks(description.tensors))
+        if (self._is_sharded and _ranks.is_distributed()) or description.shares_norm:
+            norm_group = description.norm_group
+            backend.join(_ranks.Ranks(description.tensors, norm_group, description.shares_norm))
+        # The place of the other ranks' sum counts only if it has a gradient.
+        last = self.spec.parameters[-1]
+        nothing = np.empty(last.shape, dtypes.NUMPY[last.grad_dtype or last.dtype])
+        self._other_stages = {last.name: device.wrap(nothing)} if description.shares_norm else {}
         self._groups = _groups(description, len(self.spec.groups) - 1)
         self._shown = [
             (place, word)
@@ -157,9 +166,12 @@ class Binding:
 
     def send(self, groups: Sequence[Mapping[str, Any]], shared: Mapping[str, Any]) -> None:
         """What schedulers write to `param_groups` are inputs of the step: nothing recompiles."""
-        arrays = self.stepper.arrays
+        arrays, on_device = self.stepper.arrays, list[NumberOnDevice]()
         for place, group, tuples, rows in self._groups:
-            numbers = _numbers.read(groups[place], group.hyper, tuples)
+            numbers, tensors = self._read(groups[place], group, tuples)
+            for key, tensor in tensors.items():
+                source = as_array(tensor, key, self.stepper.device)
+                on_device += [NumberOnDevice(Role.HYPER.of(key), x, source) for x in _runs(rows)]
             if numbers != self._sent.get(place):
                 named = dict(zip(group.hyper, numbers, strict=True))
                 _numbers.check(named, optimizers.of_group(group))
@@ -167,6 +179,7 @@ class Binding:
                 for key, value in named.items():
                     arrays[Role.HYPER.of(key)][rows] = value
                 self._sent[place] = numbers
+        self.stepper.numbers = on_device
         if self.spec.ema:
             arrays[Role.HYPER.of("ema_decay")][()] = shared["ema_decay"]
 
@@ -174,9 +187,19 @@ class Binding:
         if self.spec.ema and self.stepper.arrays[Role.HYPER.of("ema_decay")] != shared["ema_decay"]:
             return False
         return all(
-            _numbers.read(groups[place], group.hyper, tuples) == self._sent.get(place)
+            self._read(groups[place], group, tuples)[0] == self._sent.get(place)
             for place, group, tuples, _ in self._groups
         )
+
+    def _read(
+        self, live: Mapping[str, Any], group: Group, tuples: Any
+    ) -> tuple[list[float], dict[str, Any]]:
+        """A capturable group's numbers on the GPU stay there, and read as their defaults."""
+        given, tensors = _numbers.given(live, group.hyper, tuples), {}
+        if live.get("capturable") and self.device.type == "cuda":
+            tensors = {key: x for key, x in given.items() if _numbers.is_on(x, self.device)}
+            given |= {key: group.hyper[key] for key in tensors}
+        return _numbers.as_floats(given), tensors
 
     def show(self, groups: Sequence[dict[str, Any]], shared: Mapping[str, Any]) -> None:
         """The states that users' logs read from the groups. To read a GPU's would be to wait."""
@@ -228,7 +251,8 @@ class Binding:
         stepper, counters = self.stepper, self._counters
         loss = stepper.checked_loss(loss)
         given_stats = {} if stats is None else stepper.statistics.check(stats)
-        found = stepper.gradients.find(grads, accumulating=False)
+        given = grads | self._other_stages if self._other_stages else grads
+        found = stepper.gradients.find(given, accumulating=False)
 
         def mark_written() -> None:
             pairs = zip(tensors, grads.values(), strict=False)
@@ -259,9 +283,8 @@ class Binding:
         arrays = layouts | {x.name: device.wrap(np.empty(x.shape, x.dtype)) for x in spare}
         arrays |= {name: as_array(x, name, device) for name, x in self._counters.tensors.items()}
         arrays |= contract.options(spec) | contract.reports(spec)
-        backend = backends(arrays, available_cores())
-        if isinstance(inner := getattr(backend, "inner", backend), CpuBackend):
-            inner.borrow(torch_openmp())
+        backend = cast(Compiled, backends(arrays, cores_of_rank()))
+        backend.borrow(torch_openmp())
         return Stepper(spec, arrays, device, backend)
 
 
@@ -288,10 +311,10 @@ def _is_written(description: Description, name: str) -> bool:
     return owner_of(name) not in description.buffers
 
 
-def _layout(tensor: Any, label: str, device: Device) -> Array:
+def _layout(tensor: Any, label: str) -> Array:
     """A view that keeps no memory alive."""
     part = plain(tensor)
-    view = as_array(part._neg_view() if part.is_neg() else part, label, device)
+    view = as_array(part._neg_view() if part.is_neg() else part, label)
     return view_like(view, view.ctypes.data, view.dtype.name)
 
 
@@ -329,6 +352,11 @@ def _groups(description: Description, reported: int) -> list[tuple[int, Group, A
         (cast(int, place), group, optimizers.of_group(group).tuples(group.hyper), np.array(members))
         for place, group, members in groups
     ]
+
+
+def _runs(rows: Array) -> list[slice]:
+    runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
+    return [slice(int(run[0]), int(run[-1]) + 1) for run in runs]
 
 
 def _local_gradient(name: str, parameter: Any, grad: Any) -> Any:

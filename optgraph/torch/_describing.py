@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, brief
 from optgraph.compiler import codecs
@@ -24,14 +26,28 @@ class Description:
     buffers: frozenset[str]
     # For each of its groups, the index in `param_groups`.
     groups: list[int | None]
+    norm_group: Any = None
 
     @property
     def trained(self) -> list[Parameter]:
         return [p for p in self.spec.parameters if p.name not in self.buffers]
 
     @property
+    def devices(self) -> list[Any]:
+        stepped = (x.name for x in (*self.spec.parameters, *self.spec.running))
+        return [*dict.fromkeys(local(self.tensors[x]).device for x in stepped if x in self.tensors)]
+
+    @property
     def device(self) -> Any:
-        return local(self.tensors[self.spec.parameters[0].name]).device
+        """That of the counters, and of whatever else belongs to no tensor of the model."""
+        first, *others = self.devices
+        return torch.device("cpu") if others else first
+
+    @property
+    def shares_norm(self) -> bool:
+        """With ranks that hold other tensors."""
+        spec = self.spec
+        return self.norm_group is not None and (spec.clip == "global" or spec.skip_nonfinite)
 
     @property
     def reported_group(self) -> int:

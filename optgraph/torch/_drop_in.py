@@ -34,6 +34,8 @@ Args:
     skip_nonfinite: Skip a step whose gradients are not finite. By default only with a clip.
         With "tensor", skip just the tensors whose gradients are not.
     in_backward: Step each tensor during backward and free its gradient. `step` ends that step.
+    norm_group: A process group whose ranks hold other parts of the model, as a pipeline's stages
+        do. The norm and the skip span them all.
     precision: As in a manifest, such as `{{"moments": "8bit"}}`. A group may have its own.
 """
 
@@ -75,6 +77,7 @@ class _DropIn(Base):
         ema_decay: float | None,
         skip_nonfinite: bool | str | None,
         in_backward: bool,
+        norm_group: Any,
     ) -> None:
         _kinds.require_settled(self._RECORD, defaults)
         settings: dict[str, Any] = {"optimizer": self._RECORD.formula}
@@ -86,11 +89,13 @@ class _DropIn(Base):
         if skip_nonfinite is not None:
             settings["skip_nonfinite"] = checked("skip_nonfinite", skip_nonfinite, _skip)
         _numbers.make_plain(defaults, self._RECORD)
-        super().__init__(params, defaults, settings, in_backward)
+        super().__init__(params, defaults, settings, in_backward, norm_group)
 
     @functools.cached_property
     def _overall_spec(self) -> Spec:
-        return _resolved({key: x for key, x in self._settings.items() if key != "model"})
+        return _resolved(
+            {k: x for k, x in self._settings.items() if k not in ("model", "norm_group")}
+        )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not isinstance(param_group, dict):

@@ -42,6 +42,7 @@ class Optimizer(Base):
         *,
         precision: Mapping[str, Any] | None = None,
         in_backward: bool = False,
+        norm_group: Any = None,
     ) -> None:
         require_module(model)
         # Read once, since a cast resolves it again.
@@ -66,7 +67,7 @@ class Optimizer(Base):
         }
         settings = {"model": model, "manifest": document, "spec": spec}
         lacking = [defaults.keys() - group.keys() for group in groups]
-        super().__init__(groups, defaults, settings, in_backward)
+        super().__init__(groups, defaults, settings, in_backward, norm_group)
         # torch has filled each group from the last, which may be of another kind.
         for filled, keys in zip(self.param_groups, lacking, strict=True):
             for key in keys if self._record_of(filled) is not self._record_of(groups[-1]) else ():

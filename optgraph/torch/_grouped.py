@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from optgraph.base.locks import new_lock
 from optgraph.compiler.optimizers.record import Optimizer
 from optgraph.format.contract import SHARED
 from optgraph.format.spec import Spec
-from optgraph.torch import _fsdp, _state
+from optgraph.torch import _deepspeed, _fsdp, _ranks, _state
 from optgraph.torch._binding import Binding
 from optgraph.torch._describing import Description
 from optgraph.torch._early_step import EarlyStep
@@ -22,7 +22,7 @@ from optgraph.torch._state import States
 from optgraph.torch._swap import Swap
 from optgraph.torch._tensors import needs_state
 
-_UNSUPPORTED = ("differentiable", "capturable")
+_UNSUPPORTED = ("differentiable",)
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ class Internals:
     averaged_buffers: Callable[[], dict[str, Any]]
     # Makes the state that is missing.
     completed: Callable[[], Description | None]
+    # DeepSpeed's around the optimizer, or None.
+    wrapper: Any
 
 
 class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
@@ -52,6 +54,9 @@ class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
     _early: EarlyStep | None
     _ema_swap: Swap
     _membership: Membership
+    _wrapper: _deepspeed.Wrapper
+    # Even while DeepSpeed shows the optimizer just one.
+    _all_groups: list[dict[str, Any]]
     _step_lock: AbstractContextManager[Any]
 
     def __init__(self, params: Any, defaults: dict[str, Any], settings: dict[str, Any]) -> None:
@@ -60,7 +65,8 @@ class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
         self._buffers: dict[str, tuple[Any, str]] = {}
         self._start()
         super().__init__(params, defaults)
-        self._is_new = True
+        self._is_new, self._all_groups = True, self.param_groups
+        self._wrapper.of(self)
 
     @property
     def state(self) -> States:
@@ -98,9 +104,11 @@ class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._all_groups = self.param_groups
         if "_settings" in state:  # and not just a load
             self._start()
             self._is_new, self._membership = not state["state"], Membership(self.param_groups)
+            self._wrapper.of(self)
 
     @property
     def _overall_spec(self) -> Spec:
@@ -121,6 +129,7 @@ class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
             self._parameter_names,
             self._averaged_buffers,
             self._completed,
+            self._wrapper.of(self),
         )
 
     def _refuse_midway(self, action: str) -> None:
@@ -143,7 +152,7 @@ class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
         self._step_lock, self._ema_swap, self._membership = new_lock(), Swap(), Membership()
         # The `id`s of the tensors that an early `state_dict` holds, which a step must not change.
         self._in_state_dict = set[int]()
-        self._is_new = False
+        self._is_new, self._wrapper = False, _deepspeed.Wrapper()
 
     @property
     def _states(self) -> States:
@@ -193,8 +202,20 @@ class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
         if self.param_groups:
             # A flattened torch.distributed.checkpoint loads only the keys that the live group has.
             self.param_groups[0][SHARED] = None
+        if (wrapper := self._wrapper.of(self)) is not None:
+            if self._early or "manifest" in self._settings:
+                what = "in_backward" if self._early else "Optimizer(model, manifest)"
+                raise OptgraphError(
+                    f"{what} cannot be used where DeepSpeed replaces the parameters"
+                )
+            _deepspeed.refuse_wrong(wrapper, None)
         self._membership.follow(self.param_groups, self._states)
         if description := self._describe():
+            if wrapper is not None:
+                _deepspeed.refuse_wrong(wrapper, description.spec)
+            if (norm_group := self._settings.get("norm_group")) is not None:
+                _ranks.refuse_across_stages(description.spec)
+                description = replace(description, norm_group=norm_group)
             _fsdp.refuse_flattened(description)
             if description.spec.ema:
                 self._shared.setdefault("ema_decay", description.spec.hyper["ema_decay"])

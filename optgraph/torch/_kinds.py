@@ -9,7 +9,7 @@ from optgraph.compiler.optimizers import OPTIMIZERS, owners_of
 from optgraph.compiler.optimizers.record import Optimizer, SettingError
 
 # Arguments of the optimizer itself, which no group holds.
-OVERALL = ("max_grad_norm", "ema_decay", "skip_nonfinite", "in_backward")
+OVERALL = ("max_grad_norm", "ema_decay", "skip_nonfinite", "in_backward", "norm_group")
 _TORCH_DEFAULTS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
 _TORCH_DEFAULTS |= {"in_backward": False}
 

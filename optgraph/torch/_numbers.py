@@ -25,9 +25,9 @@ def make_plain(group: dict[str, Any], record: Optimizer) -> None:
     for key, setting in record.settings.items():
         if key not in group or not isinstance(setting, Number):
             continue
-        given = _parts(key, setting.parts, group[key]) if setting.parts else {key: group[key]}
+        named = _parts(key, setting.parts, group[key]) if setting.parts else {key: group[key]}
         pairs = zip(
-            given.items(), setting.default if setting.parts else [setting.default], strict=True
+            named.items(), setting.default if setting.parts else [setting.default], strict=True
         )
         numbers = [x if stays_off(x, default) else plain(name, x) for (name, x), default in pairs]
         # As in torch, a group's own list can still be assigned to.
@@ -48,20 +48,32 @@ def read(
     group: Mapping[str, Any], keys: Collection[str], tuples: Mapping[str, Sequence[str]]
 ) -> list[float]:
     """`tuples` is from the group's optimizer."""
+    return as_floats(given(group, keys, tuples))
+
+
+def given(
+    group: Mapping[str, Any], keys: Collection[str], tuples: Mapping[str, Sequence[str]]
+) -> dict[str, Any]:
     parts: dict[str, Any] = {}
     for key, names in tuples.items():
         if key in group:
             parts |= _parts(key, names, group[key])
     try:
-        given = [parts.pop(key) if key in parts else group[key] for key in keys]
+        found = {key: parts.pop(key) if key in parts else group[key] for key in keys}
     except KeyError as error:
         raise OptgraphError(f"a parameter group lacks {error}") from None
     for name in (name for name, value in parts.items() if value is not None) if parts else ():
         raise OptgraphError(f"the manifest leaves {name} off, so a group cannot set it")
-    return [
-        value if type(value) is float else checked(key, value, values.number)
-        for key, value in zip(keys, given, strict=True)
-    ]
+    return found
+
+
+def as_floats(numbers: Mapping[str, Any]) -> list[float]:
+    return [x if type(x) is float else checked(key, x, values.number) for key, x in numbers.items()]
+
+
+def is_on(value: Any, device: Any) -> bool:
+    is_number = torch.is_tensor(value) and value.numel() == 1 and value.is_floating_point()
+    return bool(is_number and value.device == device)
 
 
 def check(numbers: Mapping[str, float], record: Optimizer) -> None:

@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 from optgraph.base.dtypes import Array
-from optgraph.base.errors import OptgraphError
+from optgraph.base.errors import OptgraphError, brief
+from optgraph.format.contract import Role
 from optgraph.format.spec import Spec
 from optgraph.runtime.backends.backend import Sums, Transfer
 from optgraph.runtime.state.statistics import Statistics
@@ -21,70 +22,137 @@ def is_distributed() -> bool:
     return bool(dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
 
 
-def _counts_here(name: str, tensor: Any) -> bool:
-    """Of the ranks that hold the same part of a tensor, just one adds it to a sum."""
-    if not is_sharded(tensor):
-        return bool(dist.get_rank() == 0)
-    mesh = tensor.device_mesh
-    if mesh.size() != dist.get_world_size():
+def checked_norm_group(group: Any) -> Any:
+    if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
         raise OptgraphError(
-            f"{name!r} lies on {mesh.size()} of {dist.get_world_size()} ranks, as in a pipeline, "
-            "so its norm cannot be agreed; this is not supported"
+            "norm_group: expected a process group that this rank is in, such as "
+            f"mesh.get_group('pp'), got {brief(group)}"
         )
-    places = zip(tensor.placements, mesh.get_coordinate(), strict=True)
-    return all(place == 0 for placement, place in places if placement.is_replicate())
+    return group
+
+
+def refuse_across_stages(spec: Spec) -> None:
+    rules = (group.rule for group in spec.groups if group.rule)
+    if spec.running or spec.reads_loss:
+        what = "running state" if spec.running else "a rule that reads the loss"
+    elif kind := next((x.kind for x in rules if x.sums_all or x.overall), None):
+        what = f"the rule {kind}, which sums over all its tensors"
+    else:
+        return
+    raise OptgraphError(
+        f"norm_group agrees only the norm and the skip, so it cannot go with {what}"
+    )
+
+
+def _carrier(device: Any, group: Any) -> Any:
+    """Where the group can send from. With NCCL alone that is not the host."""
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    return device if device.type in kinds else torch.device(kinds[0])
+
+
+def _all_reduce(tensor: Any, group: Any = None) -> Any:
+    sent = tensor.to(_carrier(tensor.device, group))
+    dist.all_reduce(sent, group=group)
+    return sent.to(tensor.device)
 
 
 class Ranks:
-    """For the back end. `tensors` are the model's, by name."""
+    """For the back end. `tensors` are the model's, by name.
 
-    def __init__(self, tensors: Mapping[str, Any]) -> None:
-        self._tensors = tensors
+    The ranks of `norm_group` hold other tensors. The sum of their squares stands in the last
+    place of the norm's sums, which is a spare one.
+    """
+
+    def __init__(self, tensors: Mapping[str, Any], norm_group: Any, shares_norm: bool) -> None:
+        self._tensors, self._norm_group, self._shares_norm = tensors, norm_group, shares_norm
+        self._mesh: Any = next((x.device_mesh for x in tensors.values() if is_sharded(x)), None)
 
     def combine(self, phase: Sequence[Sums]) -> Callable[[], None]:
-        return _sum_over_ranks(self._tensors, phase)
+        # Statistics are the same on every rank already.
+        sharded = [sums for sums in phase if sums.of is not Role.STAT and self._mesh is not None]
+        parts = [self._over_shards(sharded)] if sharded else []
+        if self._shares_norm:
+            parts += [self._over_stages(sums) for sums in phase if sums.of is Role.GRAD]
+
+        def combine() -> None:
+            for part in parts:
+                part()
+
+        return combine
 
     def exchange(self, scratch: Array, transfers: Sequence[Transfer]) -> Callable[[], None]:
         memory = torch.from_dlpack(scratch)
-        operations = [
-            dist.P2POp(
-                dist.isend if x.is_sent else dist.irecv,
-                memory[x.start : x.end],
-                x.rank,
-                shard_group(x.tensor, self._tensors[x.tensor]),
-            )
-            for x in transfers
-        ]
+        parts = [memory[x.start : x.end] for x in transfers]
+        groups = [shard_group(x.tensor, self._tensors[x.tensor]) for x in transfers]
 
         def exchange() -> None:
+            carried = [x.to(_carrier(x.device, g)) for x, g in zip(parts, groups, strict=True)]
+            operations = [
+                dist.P2POp(dist.isend if x.is_sent else dist.irecv, part, x.rank, group)
+                for x, part, group in zip(transfers, carried, groups, strict=True)
+            ]
             for request in dist.batch_isend_irecv(operations):
                 request.wait()
+            for x, part, copy in zip(transfers, parts, carried, strict=True):
+                if copy is not part and not x.is_sent:
+                    part.copy_(copy)
 
         return exchange
 
+    def _over_shards(self, phase: Sequence[Sums]) -> Callable[[], None]:
+        """Makes each tensor's sums those of all its shards."""
+        chunks = [torch.from_dlpack(sums.chunks) for sums in phase]
+        on_device = functools.partial(torch.tensor, device=chunks[0].device)
+        members = [on_device(np.repeat(np.arange(len(x.names)), np.diff(x.bounds))) for x in phase]
+        firsts = [on_device(sums.bounds[:-1]) for sums in phase]
+        names = [name for sums in phase for name in sums.names]
+        weights = on_device([float(n in self._tensors and self._counts_here(n)) for n in names])
+        empties = [x[on_device(sums.is_empty)] for x, sums in zip(firsts, phase, strict=True)]
+        is_whole = self._mesh.size() == dist.get_world_size()
+        groups = [None] if is_whole else self._mesh.get_all_groups()
+        lengths = [len(sums.names) for sums in phase]
 
-def _sum_over_ranks(tensors: Mapping[str, Any], phase: Sequence[Sums]) -> Callable[[], None]:
-    """Makes each tensor's sums those of all its shards, with one all-reduce."""
-    chunks = [torch.from_dlpack(sums.chunks) for sums in phase]
-    on_device = functools.partial(torch.tensor, device=chunks[0].device)
-    members = [on_device(np.repeat(np.arange(len(x.names)), np.diff(x.bounds))) for x in phase]
-    firsts = [on_device(sums.bounds[:-1]) for sums in phase]
-    names = [name for sums in phase for name in sums.names]
-    weights = on_device([float(n in tensors and _counts_here(n, tensors[n])) for n in names])
-    empties = [first[on_device(sums.is_empty)] for first, sums in zip(firsts, phase, strict=True)]
+        def combine() -> None:
+            totals = torch.zeros(len(weights), dtype=torch.float64, device=weights.device)
+            parts = totals.split(lengths)
+            for part, chunk, member, empty in zip(parts, chunks, members, empties, strict=True):
+                # No kernel has replaced what the last step left for an empty shard.
+                part.index_add_(0, member, chunk.index_fill_(0, empty, 0))
+            # By multiplying, so that a NaN anywhere still reaches everyone.
+            totals = functools.reduce(_all_reduce, groups, totals.mul_(weights))
+            for part, chunk, first in zip(totals.split(lengths), chunks, firsts, strict=True):
+                chunk.zero_().index_copy_(0, first, part)
 
-    def combine() -> None:
-        totals = torch.zeros(len(weights), dtype=torch.float64, device=weights.device)
-        parts = totals.split([len(sums.names) for sums in phase])
-        for part, chunk, member, empty in zip(parts, chunks, members, empties, strict=True):
-            # No kernel has replaced what the last step left for an empty shard.
-            part.index_add_(0, member, chunk.index_fill_(0, empty, 0))
-        # By multiplying, so that a NaN anywhere still reaches everyone.
-        dist.all_reduce(totals.mul_(weights))
-        for part, chunk, first in zip(parts, chunks, firsts, strict=True):
-            chunk.zero_().index_copy_(0, first, part)
+        return combine
 
-    return combine
+    def _over_stages(self, sums: Sums) -> Callable[[], None]:
+        group, chunks = self._norm_group, torch.from_dlpack(sums.chunks)
+        own, others, place = chunks[:-1], chunks[-1:], group.rank()
+
+        def combine() -> None:
+            # Each in an entry of its own, since to subtract ours from a total would lose digits.
+            totals = chunks.new_zeros(group.size())
+            totals[place] = own.sum()
+            totals = _all_reduce(totals, group)
+            totals[place].zero_()
+            others.copy_(totals.sum())
+
+        return combine
+
+    def _counts_here(self, name: str) -> bool:
+        """Of the ranks that hold the same part of a tensor, just one adds it to a sum."""
+        tensor, ranks = self._tensors[name], self._mesh.size()
+        if not is_sharded(tensor):
+            return not any(self._mesh.get_coordinate())
+        mesh, is_stage = tensor.device_mesh, self._norm_group is not None
+        if mesh.size() != (ranks if is_stage else dist.get_world_size()):
+            remedy = "" if is_stage else "; in a pipeline, give the stages' group as norm_group"
+            raise OptgraphError(
+                f"{name!r} lies on {mesh.size()} of {ranks if is_stage else dist.get_world_size()} "
+                f"ranks, so its norm cannot be agreed{remedy}"
+            )
+        places = zip(tensor.placements, mesh.get_coordinate(), strict=True)
+        return all(place == 0 for placement, place in places if placement.is_replicate())
 
 
 def mean_over_ranks(
@@ -96,8 +164,7 @@ def mean_over_ranks(
     for running in spec.running:
         replicas = [np.asarray(x, np.float64).ravel() for x in given.get(running.name, ())]
         parts += [sum(replicas, np.zeros(running.size)), np.array([len(replicas)])]
-    totals = torch.from_numpy(np.concatenate(parts)).to(device)
-    dist.all_reduce(totals)
+    totals = _all_reduce(torch.from_numpy(np.concatenate(parts)).to(device))
     parts = np.split(totals.cpu().numpy(), np.cumsum([len(part) for part in parts]))
     return {
         running.name: np.array(total / count, running.dtype).reshape(running.shape)
@@ -109,5 +176,4 @@ def mean_over_ranks(
 def mean_loss(loss: Any, device: Any) -> Any:
     """A rule that reads the loss must get the same on every rank."""
     total = torch.as_tensor(loss).detach().to(device, torch.float64, copy=True)
-    dist.all_reduce(total)
-    return total / dist.get_world_size()
+    return _all_reduce(total) / dist.get_world_size()

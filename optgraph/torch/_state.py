@@ -78,6 +78,7 @@ def slots_of(description: Description, states: States, shared: dict[str, Any]) -
         for p in description.trained
         for slot, key in _precision.keys_of(spec, p, tensors[p.name]).items()
     }
+    device = description.device
     parameters, coarse = {p.name: p for p in spec.parameters}, contract.coarse_slots(spec)
     for wanted in contract.state_tensors(spec):
         owner = owner_of(wanted.name)
@@ -85,7 +86,7 @@ def slots_of(description: Description, states: States, shared: dict[str, Any]) -
             continue
         like = tensors.get(owner)
         if like is None:
-            like = torch.empty(wanted.shape, device=description.device)
+            like = torch.empty(wanted.shape, device=device)
         elif contract.is_scales(wanted.name):  # each rank has blocks of its own
             wanted = replace(wanted, shape=scales_shape(local(like).shape))
             like = torch.empty((), device=local(like).device).expand(wanted.shape)

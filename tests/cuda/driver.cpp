@@ -1,7 +1,8 @@
-// A stand-in for libcuda.so.1 with one sm_90 card, which runs kernels on the CPU.
+// A stand-in for libcuda.so.1 with two sm_90 cards, which runs kernels on the CPU.
 //
-// Work waits in a queue until something synchronises, and device memory is unreadable outside the
-// driver, so a missing wait or a stray read by the host shows. Each CUDA thread is a fiber.
+// It allows all that a real driver may do. Work stays on its stream until something waits for it,
+// and no stream waits for another. Freeing poisons memory at once. A card's memory is unreadable to
+// the host and to the other card's kernels. Each CUDA thread is a fiber.
 #include <dlfcn.h>
 #include <sanitizer/asan_interface.h>
 #include <stdint.h>
@@ -10,6 +11,7 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
+#include <deque>
 #include <functional>
 #include <map>
 #include <mutex>
@@ -17,25 +19,41 @@
 #include <utility>
 #include <vector>
 
-enum { INVALID = 1, NO_MEMORY = 2, NO_CONTEXT = 201, NO_BINARY = 209, NOT_FOUND = 500, CAPTURING = 900 };
-const size_t ARENA = size_t(1) << 34, LARGEST = 1 << 30, PAGE = 4096, STACK = 1 << 21, MOST_QUEUED = 64;
-using Work = std::vector<std::function<void()>>;
+enum { INVALID = 1, NO_MEMORY = 2, NO_CONTEXT = 201, NO_BINARY = 209, WRONG_HANDLE = 400, NOT_FOUND = 500,
+       NOT_READY = 600, CAPTURING = 900 };
+const size_t ARENA = size_t(1) << 34, LARGEST = 1 << 30, PAGE = 4096, STACK = 1 << 21, MOST_QUEUED = 256;
+const int CARDS = 2, NO_CARD = -1, RELAXED = 2;
 struct Index { unsigned x; };
-struct Function { void (*start)(void *); size_t size; };
+struct Module { int card; void *library; };
+struct Function { int card; void (*start)(void *); size_t size; };
+// `card` is the one whose memory it may touch.
+struct Work { int card; std::function<void()> run; };
+struct Stream {
+  int card;
+  std::deque<Work> queue;
+  int64_t given = 0, done = 0;
+  std::vector<Work> *capture = nullptr;
+};
+struct Event { int card; Stream *stream = nullptr; int64_t position = 0; };
+struct Card {
+  char *arena = (char *)mmap(0, ARENA, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  size_t used = 0;
+  bool is_open = false;
+};
 
 static std::recursive_mutex mutex;
-static thread_local int depth;
-static char *arena = (char *)mmap(0, ARENA, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-static size_t used;
+static Card cards[CARDS];
+// The first are the cards' default streams.
+static std::deque<Stream> streams = {{0}, {1}};
 static std::map<char *, size_t> sizes;
-static Work queue, *capture;
+static int captures;
 static bool is_spoilt;
-static thread_local int capture_mode;
+static thread_local int contexts[64], depth, capture_mode;
 
 extern "C" {
 Index blockIdx, threadIdx, blockDim;
 // For the tests.
-int64_t waits, launches, last_stream;
+int64_t waits, launches, last_stream, allocations;
 }
 
 static ucontext_t scheduler, fibers[1024];
@@ -67,29 +85,42 @@ static void run_block() {
   }
 }
 
-static void flush() {
-  mprotect(arena, used, PROT_READ | PROT_WRITE);
-  for (auto &work : queue) work();
-  queue.clear();
-  mprotect(arena, used, PROT_NONE);
+static void open_only(int card) {
+  for (int n = 0; n < CARDS; n++) {
+    bool is_wanted = card == n;
+    if (std::exchange(cards[n].is_open, is_wanted) != is_wanted)
+      mprotect(cards[n].arena, cards[n].used, is_wanted ? PROT_READ | PROT_WRITE : PROT_NONE);
+  }
 }
 
-static int enqueue(int64_t stream, std::function<void()> work) {
-  last_stream = stream;
-  (capture ? *capture : queue).push_back(work);
-  if (queue.size() > MOST_QUEUED) flush();
+static int run_until(Stream &stream, int64_t position) {
+  while (stream.done < position) {
+    Work work = std::move(stream.queue.front());
+    stream.queue.pop_front();
+    open_only(work.card);
+    work.run();
+    stream.done++;
+  }
+  open_only(NO_CARD);
   return 0;
+}
+
+static int current() { return contexts[depth - 1]; }
+// 1 is another name of the default stream.
+static Stream &stream_of(int64_t handle) { return handle > 1 ? *(Stream *)handle : streams[current()]; }
+
+static int enqueue(int64_t handle, Work work) {
+  Stream &stream = stream_of(handle);
+  if (stream.card != current()) return WRONG_HANDLE;
+  if (stream.capture) return stream.capture->push_back(work), 0;
+  stream.queue.push_back(work);
+  stream.given++;
+  return stream.queue.size() > MOST_QUEUED ? run_until(stream, stream.given - MOST_QUEUED / 2) : 0;
 }
 
 #define ENTER std::lock_guard<std::recursive_mutex> guard(mutex); if (!depth) return NO_CONTEXT
-#define NOT_CAPTURABLE ENTER; if (capture) return is_spoilt = true, CAPTURING
-#define WAITS NOT_CAPTURABLE; waits++
-
-static int at_once(std::function<void()> work) {
-  queue.push_back(work);
-  flush();
-  return 0;
-}
+#define UNSAFE_IN_CAPTURE ENTER; if (captures && capture_mode != RELAXED) return is_spoilt = true, CAPTURING
+#define WAITS ENTER; if (captures) return is_spoilt = true, CAPTURING; waits++
 
 extern "C" {
 void __syncthreads() { swapcontext(&fibers[threadIdx.x], &scheduler); }
@@ -100,88 +131,126 @@ int cuInit(unsigned) {
   return 0;
 }
 int cuGetErrorString(int, const char **text) { *text = "emulated error"; return 0; }
-int cuDeviceGetCount(int *count) { *count = 1; return 0; }
-int cuDeviceGet(int *device, int number) { *device = number; return number ? INVALID : 0; }
+int cuDeviceGetCount(int *count) { *count = CARDS; return 0; }
+int cuDeviceGet(int *device, int number) { *device = number; return number < CARDS ? 0 : INVALID; }
 int cuDeviceGetAttribute(int *value, int key, int) { *value = key == 75 ? 9 : 0; return 0; }
-int cuDevicePrimaryCtxRetain(void **context, int) { *context = &mutex; return 0; }
-int cuCtxPushCurrent_v2(void *context) { depth++; return context == &mutex ? 0 : INVALID; }
+int cuDevicePrimaryCtxRetain(Card **context, int card) { *context = cards + card; return 0; }
+int cuCtxPushCurrent_v2(Card *context) { contexts[depth++] = context - cards; return 0; }
 int cuCtxPopCurrent_v2(void **) { return depth-- ? 0 : NO_CONTEXT; }
-int cuCtxSynchronize() { WAITS; return at_once([] {}); }
-
-int cuMemAlloc_v2(char **address, size_t size) {
+int cuCtxSynchronize() {
   WAITS;
-  if (size > LARGEST || used + size > ARENA - 2 * PAGE) return NO_MEMORY;
+  // The stream that was given work last goes first, which is the worst order for a missing wait.
+  Stream &last = stream_of(last_stream);
+  if (last.card == current()) run_until(last, last.given);
+  for (auto &stream : streams)
+    if (stream.card == current()) run_until(stream, stream.given);
+  return 0;
+}
+int cuStreamSynchronize(int64_t handle) { WAITS; return run_until(stream_of(handle), stream_of(handle).given); }
+
+// For the stand-ins for frameworks' pools, which neither wait nor end a capture.
+int pool_allocate(char **address, size_t size) {
+  ENTER;
+  Card &card = cards[current()];
+  if (size > LARGEST || card.used + size > ARENA - 2 * PAGE) return NO_MEMORY;
   size_t room = (size / PAGE + 2) * PAGE;
-  *address = arena + used;
-  used += room;
+  *address = card.arena + card.used;
+  card.used += room;
   sizes[*address] = room;
   ASAN_POISON_MEMORY_REGION(*address + size, room - size);
-  return at_once([=, start = *address] { memset(start, 0xff, size); });
+  open_only(current());
+  memset(*address, 0xff, size);
+  open_only(NO_CARD);
+  return 0;
 }
-int cuMemFree_v2(char *address) {
-  WAITS;
-  flush();
+static int poison(char *address) {
   ASAN_POISON_MEMORY_REGION(address, sizes.at(address));
   return madvise(address, sizes.at(address), MADV_DONTNEED);
 }
-int cuMemHostAlloc(void **address, size_t size, unsigned) {
+// A pool reuses a block for later work on the stream that it was made for.
+int pool_free(char *address, int64_t stream) {
   ENTER;
-  if (capture && capture_mode != 2) return is_spoilt = true, CAPTURING;
-  waits++;
-  *address = malloc(size);
-  return 0;
+  return stream_of(stream).capture ? 0 : enqueue(stream, {NO_CARD, [=] { poison(address); }});
 }
-int cuMemFreeHost(void *address) { WAITS; flush(); free(address); return 0; }
-int cuMemsetD8_v2(char *to, unsigned char byte, size_t size) { WAITS; return at_once([=] { memset(to, byte, size); }); }
-int cuMemcpyHtoD_v2(char *to, char *from, size_t size) { WAITS; return at_once([=] { memcpy(to, from, size); }); }
-int cuMemcpyDtoH_v2(char *to, char *from, size_t size) { return cuMemcpyHtoD_v2(to, from, size); }
-int cuMemcpyHtoDAsync_v2(char *to, char *from, size_t size, int64_t stream) {
+int cuMemAlloc_v2(char **address, size_t size) { WAITS; allocations++; return pool_allocate(address, size); }
+int cuMemFree_v2(char *address) { WAITS; return poison(address); }
+int cuMemHostAlloc(void **address, size_t size, unsigned) { UNSAFE_IN_CAPTURE; waits++; *address = malloc(size); return 0; }
+int cuMemFreeHost(void *address) { WAITS; free(address); return 0; }
+
+int cuMemsetD8Async(char *to, unsigned char byte, size_t size, int64_t stream) {
   ENTER;
-  return enqueue(stream, [=] { memcpy(to, from, size); });
+  return enqueue(last_stream = stream, {current(), [=] { memset(to, byte, size); }});
 }
-int cuMemcpyDtoHAsync_v2(char *to, char *from, size_t size, int64_t stream) { return cuMemcpyHtoDAsync_v2(to, from, size, stream); }
 int cuMemcpyDtoDAsync_v2(char *to, char *from, size_t size, int64_t stream) {
   ENTER;
-  return enqueue(stream, [=] { memmove(to, from, size); });
+  return enqueue(last_stream = stream, {current(), [=] { memmove(to, from, size); }});
+}
+int cuMemcpyHtoDAsync_v2(char *to, char *from, size_t size, int64_t stream) { return cuMemcpyDtoDAsync_v2(to, from, size, stream); }
+int cuMemcpyDtoHAsync_v2(char *to, char *from, size_t size, int64_t stream) { return cuMemcpyDtoDAsync_v2(to, from, size, stream); }
+int cuMemcpyHtoD_v2(char *to, char *from, size_t size) { return cuMemcpyDtoDAsync_v2(to, from, size, 0) ?: cuStreamSynchronize(0); }
+int cuMemcpyDtoH_v2(char *to, char *from, size_t size) { return cuMemcpyHtoD_v2(to, from, size); }
+
+int cuEventCreate(Event **event, unsigned) { ENTER; *event = new Event{current()}; return 0; }
+int cuEventRecord(Event *event, int64_t handle) {
+  ENTER;
+  Stream &stream = stream_of(handle);
+  if (stream.capture) return is_spoilt = true, CAPTURING;
+  if (stream.card != event->card) return WRONG_HANDLE;
+  event->stream = &stream, event->position = stream.given;
+  return 0;
+}
+int cuEventQuery(Event *event) { UNSAFE_IN_CAPTURE; return event->stream && event->stream->done < event->position ? NOT_READY : 0; }
+int cuEventSynchronize(Event *event) {
+  UNSAFE_IN_CAPTURE;
+  return cuEventQuery(event) ? waits++, run_until(*event->stream, event->position) : 0;
+}
+int cuEventDestroy_v2(Event *event) { ENTER; delete event; return 0; }
+int cuStreamWaitEvent(int64_t stream, Event *event, unsigned) {
+  ENTER;
+  if (stream_of(stream).capture) return is_spoilt = true, CAPTURING;
+  return enqueue(stream, {NO_CARD, [then = *event] { if (then.stream) run_until(*then.stream, then.position); }});
 }
 
-int cuEventCreate(int **pending, unsigned) { ENTER; *pending = new int(); return 0; }
-int cuEventRecord(int *pending, int64_t stream) { NOT_CAPTURABLE; ++*pending; return enqueue(stream, [=] { --*pending; }); }
-int cuEventSynchronize(int *pending) { NOT_CAPTURABLE; return *pending ? cuCtxSynchronize() : 0; }
-int cuEventDestroy_v2(int *pending) { ENTER; flush(); delete pending; return 0; }
-
-int cuStreamCreate(int64_t *stream, unsigned) { *stream = 0x5eed; return 0; }
-int cuStreamIsCapturing(int64_t, int *status) { ENTER; *status = capture != nullptr; return 0; }
-int cuStreamBeginCapture_v2(int64_t, int) { NOT_CAPTURABLE; capture = new Work; return 0; }
-int cuStreamEndCapture(int64_t, Work **graph) { ENTER; *graph = capture; capture = nullptr; return std::exchange(is_spoilt, false); }
+int cuStreamCreate(Stream **stream, unsigned) { ENTER; *stream = &streams.emplace_back(Stream{current()}); return 0; }
+int cuStreamIsCapturing(int64_t stream, int *status) { ENTER; *status = stream_of(stream).capture != nullptr; return 0; }
+int cuStreamBeginCapture_v2(int64_t stream, int) { ENTER; captures++; stream_of(stream).capture = new std::vector<Work>; return 0; }
+int cuStreamEndCapture(int64_t stream, std::vector<Work> **graph) {
+  ENTER;
+  captures--;
+  *graph = std::exchange(stream_of(stream).capture, nullptr);
+  return std::exchange(is_spoilt, false) ? CAPTURING : 0;
+}
 int cuThreadExchangeStreamCaptureMode(int *mode) { std::swap(*mode, capture_mode); return 0; }
-int cuGraphInstantiateWithFlags(Work **runnable, Work *graph, uint64_t) { *runnable = graph; return 0; }
-int cuGraphLaunch(Work *graph, int64_t stream) { ENTER; for (auto &work : *graph) enqueue(stream, work); return 0; }
+int cuGraphInstantiateWithFlags(void **runnable, void *graph, uint64_t) { *runnable = graph; return 0; }
+int cuGraphLaunch(std::vector<Work> *graph, int64_t stream) { ENTER; for (auto &work : *graph) enqueue(stream, work); return 0; }
 
 // An image is an architecture and the path of a library, as the stand-in for nvcc writes it.
-int cuModuleLoadData(void **module, const char *image) {
+int cuModuleLoadData(Module **module, const char *image) {
   ENTER;
   const char *path = strchr(image, ' ');
   if (!path || (strncmp(image, "sm_90", 5) && strncmp(image, "compute_", 8))) return NO_BINARY;
-  return (*module = dlopen(path + 1, RTLD_NOW)) ? 0 : INVALID;
+  *module = new Module{current(), dlopen(path + 1, RTLD_NOW)};
+  return (*module)->library ? 0 : INVALID;
 }
-int cuModuleGetFunction(Function **function, void *module, const char *name) {
+int cuModuleGetFunction(Function **function, Module *module, const char *name) {
   ENTER;
-  void *start = dlsym(module, (name + std::string("_start")).c_str());
+  void *start = dlsym(module->library, (name + std::string("_start")).c_str());
   if (!start) return NOT_FOUND;
-  *function = new Function{(void (*)(void *))start, *(size_t *)dlsym(module, (name + std::string("_size")).c_str())};
+  size_t size = *(size_t *)dlsym(module->library, (name + std::string("_size")).c_str());
+  *function = new Function{module->card, (void (*)(void *))start, size};
   return 0;
 }
 int cuLaunchKernel(Function *function, unsigned blocks, unsigned by, unsigned bz, unsigned threads, unsigned ty,
                    unsigned tz, unsigned shared, int64_t stream, char **parameters, void *extra) {
   ENTER;
   if (!blocks || threads > 1024 || by * bz * ty * tz != 1 || shared || extra) return INVALID;
+  if (function->card != current()) return WRONG_HANDLE;
   launches++;
   std::vector<char> copy(*parameters, *parameters + function->size);
-  return enqueue(stream, [=]() mutable {
+  return enqueue(last_stream = stream, {current(), [=]() mutable {
     running = function, parameter = copy.data(), blockDim.x = threads;
     // A GPU runs blocks in any order.
     for (blockIdx.x = blocks; blockIdx.x--;) run_block();
-  });
+  }});
 }
 }

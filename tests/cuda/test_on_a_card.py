@@ -5,7 +5,6 @@ import gc
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ from hypothesis import given, settings
 
 import optgraph
 from optgraph import OptgraphError
-from optgraph.runtime.arrays import cuda_driver
+from optgraph.runtime.arrays import cuda_driver, cuda_frameworks
 from optgraph.runtime.arrays.devices import find_device
 from tests.cuda.mirror import Foreign, upload, uploads
 from tests.strategies import manifests
@@ -222,11 +221,11 @@ def test_no_memory_and_no_kernels_are_named(tmp_path, monkeypatch):
 
 @pytest.fixture
 def stream(monkeypatch):
-    """A stream of our own, made current as CuPy would have it."""
+    """A stream of our own, made current as a framework would."""
     with find_device("cuda").context.current():
         handle = cuda_driver.fetch("cuStreamCreate", 0)
-        current = SimpleNamespace(get_current_stream=lambda device: SimpleNamespace(ptr=handle))
-        monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=current))
+        monkeypatch.setattr(cuda_frameworks, "current_stream", lambda framework, number: handle)
+        monkeypatch.setattr(cuda_frameworks, "in_use", lambda: ["any"])
         yield handle
 
 

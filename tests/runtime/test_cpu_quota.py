@@ -57,3 +57,13 @@ def test_the_quota_counts(host, case):
 
 def test_a_system_with_no_control_groups(host):
     assert available_cores() == 64
+
+
+@pytest.mark.parametrize(
+    ("ranks", "own", "share"),
+    [("", 64, 64), ("8", 64, 8), ("8", 4, 4), ("8", 32, 8), ("99", 64, 1)],
+)
+def test_ranks_share_their_launchers_cores(host, monkeypatch, ranks, own, share):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda other: set(range(64 if other else own)))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
+    assert optgraph.base.cores.cores_of_rank() == share

@@ -166,9 +166,9 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     folder, everyones = Path(sys.argv[1]), [None] * dist.get_world_size()
     for name in sys.argv[2:]:
-        result = (job_elsewhere if name.endswith(("-packed", "-matrix", "-backward")) else job)(
-            name, folder
-        )
+        result = (
+            job_elsewhere if name.endswith(("-packed", "-matrix", "-backward", "-stage")) else job
+        )(name, folder)
         dist.all_gather_object(everyones, result)
         if dist.get_rank() == 0:
             torch.save(everyones, folder / f"{name}.pt")

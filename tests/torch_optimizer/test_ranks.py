@@ -5,12 +5,15 @@ import socket
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
+import optgraph.torch
+from optgraph import OptgraphError
 from optgraph.torch import Optimizer
 from tests.support import ROOT, assert_close
-from tests.torch_optimizer import matrix_ranks, packed_ranks, ranks
+from tests.torch_optimizer import matrix_ranks, packed_ranks, ranks, stage_ranks
 
 
 def torchrun(count, folder, *jobs, script=ranks.__file__):
@@ -31,11 +34,13 @@ def results(tmp_path_factory):
     jobs = ["ddp-adamw", "sharded-adamw", "sharded-lamb"]
     first = ["replicated-adamw", "saved-lstm", "saving-packed", "replicas-packed", "killed-adamw"]
     first = ["replicated-backward", "sharded-backward", "unreduced-backward", *first]
+    first = ["plain-stage", "sharded-stage", *first]
     killed = torchrun(2, folders[2], *jobs, "saving-matrix", "replicas-matrix", *first)
     assert "SIGKILL" in killed.stderr and not [*folders[2].glob("killed*")], killed.stderr
     (folders[2] / "checkpoints").rename(folders[3] / "checkpoints")
     second = ["sharded-centred", "resumed-adamw", "resumed-lstm", "resuming-packed"]
     second += ["sharded-mixed", "ddp-mixed", "resuming-matrix", "ddp-matrices", "viewed-backward"]
+    second += ["plain-stage"]
     resumed = torchrun(3, folders[3], *jobs, *second)
     assert resumed.returncode == 0, resumed.stderr
     return {
@@ -83,6 +88,28 @@ def test_a_matrix_rule_sees_all_its_shards(results, job):
     for found in results[job[0], f"{job[1]}-matrix"]:
         for name, tensor in expected.items():
             assert_close(found[name], tensor, name)
+
+
+@pytest.mark.parametrize("job", [(2, "plain"), (3, "plain"), (2, "sharded")])
+def test_the_stages_of_a_pipeline_clip_and_skip_as_one_model(results, job):
+    count, stages = job[0], results[job[0], f"{job[1]}-stage"]
+    reports, expected = stage_ranks.train(stage_ranks.layers(range(count)), count)
+    assert [applied for applied, _ in reports] == [True, True, False, True, True]
+    for own_reports, weights in stages:
+        np.testing.assert_allclose(own_reports, reports, 1e-6)
+        for name, weight in weights.items():
+            assert_close(weight, expected[name], name)
+
+
+def test_what_a_norm_group_cannot_agree_is_refused():
+    model = stage_ranks.layers([0])
+    with pytest.raises(OptgraphError, match="norm_group: expected a process group"):
+        optgraph.torch.AdamW(model.parameters(), norm_group=[0, 1])
+    group = torch.distributed.ProcessGroup(0, 1)
+    with pytest.raises(OptgraphError, match="cannot go with the rule prodigy"):
+        optgraph.torch.Prodigy(model.parameters(), norm_group=group)
+    with pytest.raises(OptgraphError, match="cannot go with running state"):
+        Optimizer(model, ranks.MANIFEST | {"groups": []}, norm_group=group)
 
 
 def assert_same(found, expected):
@@ -137,3 +164,19 @@ def test_packed_shards_stay_near_one_process_in_float32(results, job):
 def test_accelerates_fsdp2_matches_torch_resumes_exactly_and_yields_its_average(tmp_path):
     result = torchrun(2, tmp_path, script=ROOT / "tests/torch_optimizer/accelerated.py")
     assert result.returncode == 0 and result.stdout.count("agreed") == 4, result.stderr
+
+
+def test_deepspeed_zero_matches_one_process_resumes_and_yields_its_average(tmp_path):
+    result = torchrun(2, tmp_path, script=ROOT / "tests/torch_optimizer/zero.py")
+    assert result.returncode == 0 and result.stdout.count("agreed") == 12, result.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.skipif("EMULATED_CUDA" not in os.environ, reason="needs the stand-in for NCCL")
+def test_offloaded_shards_need_no_group_that_sends_from_the_host(tmp_path):
+    result = torchrun(2, tmp_path, "offloaded-stage")
+    assert result.returncode == 0, result.stderr
+    expected = stage_ranks.train_whole(None)
+    for found in torch.load(tmp_path / "offloaded-stage.pt"):
+        torch.testing.assert_close(found, expected)

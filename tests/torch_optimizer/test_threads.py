@@ -3,7 +3,7 @@
 from tests.support import run_python
 
 START = """
-        import os, signal, threading
+        import os, signal, sys, threading
         import torch, optgraph.torch
 
         def threads():
@@ -73,5 +73,19 @@ def test_the_threads_take_the_callers_floating_point_mode_and_get_their_own_back
         torch.set_flush_denormal(False)
         assert not weight.detach().view(torch.int32).bitwise_and(0x7FFFFFFF).any()
         assert (tiny * 2).view(torch.int32).all()
+    """
+    run_python(START + code)
+
+
+def test_a_launchers_single_thread_does_not_hold_the_step_back():
+    code = """
+        os.sched_getaffinity = lambda process: set(range(6))
+        sys.modules["optgraph.base.cores"].cpu_quota = lambda: None
+        os.environ |= {"OMP_NUM_THREADS": "1", "LOCAL_WORLD_SIZE": "2"}
+        torch.set_num_threads(1)
+        weight, optimizer = made()
+        before = threads()
+        optimizer.step()
+        assert len(threads() - before) == 2
     """
     run_python(START + code)

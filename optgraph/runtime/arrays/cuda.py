@@ -13,7 +13,8 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.format.plan import CUDA_THREADS
 from optgraph.format.spec import Tensor
-from optgraph.runtime.arrays import cuda_driver, dlpack, layout
+from optgraph.runtime.arrays import cuda_driver, cuda_frameworks, dlpack, layout
+from optgraph.runtime.arrays.cuda_context import Context, Lease
 
 _COPY_TYPES = [dtypes.FLOATS[name] for name in ("float16", "bfloat16", "float32", "float64")]
 _MOST_AXES = 32
@@ -100,40 +101,36 @@ class DeviceArray:
     ) -> Any:
         if options.get("copy") or options.get("dl_device") not in (None, self.__dlpack_device__()):
             raise BufferError("this array can only be shared where it is; np.asarray copies it")
-        self.place.synchronize()
+        self.place.context.synchronize()
         return dlpack.export(self._geometry, self.__dlpack_device__(), max_version)
 
 
 class _Allocation:
-    def __init__(self, context: cuda_driver.Context, length: int) -> None:
+    def __init__(self, context: Context, length: int) -> None:
         with context.current():
             self.address = cuda_driver.fetch("cuMemAlloc_v2", length)
-            weakref.finalize(self, context.release, "cuMemFree_v2", self.address).atexit = False
-            cuda_driver.call("cuMemsetD8_v2", self.address, 0, length)
-            cuda_driver.call("cuCtxSynchronize")
+        weakref.finalize(self, context.free, ("cuMemFree_v2", self.address)).atexit = False
 
 
 class CudaDevice:
-    def __init__(self, number: int) -> None:
-        self.name, self.context = f"cuda:{number}", cuda_driver.Context(number)
-        #: `copy_strided`, once a step has brought it.
-        self.copy_kernel: int | None = None
-        #: What captured graphs use. Nothing says when they have gone, so it is kept for good.
-        self.captured: list[object] = []
+    """A GPU as one framework uses it: on that one's current stream, and with its memory."""
+
+    def __init__(self, context: Context, framework: str) -> None:
+        self.name, self.context, self.framework = f"cuda:{context.number}", context, framework
+
+    def stream(self) -> int:
+        return cuda_frameworks.current_stream(self.framework, self.context.number)
+
+    def share(self) -> None:
+        """Our next work, on any stream, will follow what this one's has been given so far."""
+        with self.context.queue(self.stream()):
+            pass
 
     def wrap(self, geometry: Array) -> Array:
         return cast(Array, DeviceArray(self, geometry))
 
     def allocate(self, tensors: Sequence[Tensor], orders: Sequence[Sequence[int]]) -> list[Array]:
-        def block(length: int) -> Array:
-            memory = _Allocation(self.context, length)
-            return layout.view(memory.address, [length], [1], np.dtype(np.uint8), memory)
-
-        return list(map(self.wrap, layout.allocate(tensors, orders, block)))
-
-    def synchronize(self) -> None:
-        with self.context.current():
-            cuda_driver.call("cuCtxSynchronize")
+        return list(map(self.wrap, layout.allocate(tensors, orders, self._zeros)))
 
     def read(self, source: Array) -> tuple[Array, Array, int]:
         """A copy on the host with the same strides, the bytes that it spans, and their address."""
@@ -147,15 +144,18 @@ class CudaDevice:
         """Between arrays of this device it does not wait, once there is a kernel for it."""
         if not target.size:
             return
-        is_near = isinstance(source, DeviceArray) and source.place is self
+        place = source.place if isinstance(source, DeviceArray) else None
+        is_near, kernel = place and place.context is self.context, self.context.copy_kernel
+        if place and is_near and place is not self:
+            place.share()
         is_float = is_near and source.dtype in _COPY_TYPES and target.dtype in _COPY_TYPES
-        if is_float and self.copy_kernel and source.shape == target.shape:
-            self._launch_copy(self.copy_kernel, target, source, add)
+        if is_float and kernel and source.shape == target.shape:
+            self._launch_copy(kernel, target, source, add)
             return
         is_alike = is_near and (source.dtype, source.shape) == (target.dtype, target.shape)
         if is_alike and not add and source.flags.c_contiguous and target.flags.c_contiguous:
-            with self.context.current():
-                addresses, stream = (target.ctypes.data, source.ctypes.data), self.context.stream()
+            with self.context.queue(stream := self.stream()):
+                addresses = target.ctypes.data, source.ctypes.data
                 cuda_driver.call("cuMemcpyDtoDAsync_v2", *addresses, target.nbytes, stream)
             return
         if add or not layout.is_dense(target, layout.axis_order(target)):
@@ -169,10 +169,26 @@ class CudaDevice:
     def _transfer(self, name: str, target: int, source: int, length: int) -> None:
         """After all work on any stream, and before any that follows."""
         with self.context.current():
-            cuda_driver.call("cuCtxSynchronize")
+            self.context.synchronize()
             if length:
                 cuda_driver.call(name, target, source, length)
-            cuda_driver.call("cuCtxSynchronize")
+            self.context.synchronize()
+
+    def _zeros(self, length: int) -> Array:
+        stream, owner = self.stream(), object()
+        if self.framework:
+            try:
+                address, block = cuda_frameworks.allocate(
+                    self.framework, self.context.number, length
+                )
+            except MemoryError as error:
+                raise OptgraphError(f"not enough memory on the GPU: {error}") from None
+            owner = Lease(self.context, block, stream)
+        else:
+            address = (owner := _Allocation(self.context, length)).address
+        with self.context.queue(stream):
+            cuda_driver.call("cuMemsetD8Async", address, 0, length, stream)
+        return layout.view(address, [length], [1], np.dtype(np.uint8), owner)
 
     def _launch_copy(self, kernel: int, target: Array, source: Array, add: bool) -> None:
         order = layout.axis_order(target)
@@ -181,10 +197,17 @@ class CudaDevice:
         for numbers in (target.shape, target.strides, source.strides):
             words += [numbers[axis] for axis in order] + [0] * (_MOST_AXES - target.ndim)
         blocks, parameter = -(-target.size // CUDA_THREADS), (ctypes.c_int64 * len(words))(*words)
-        with self.context.current():
-            cuda_driver.launch(kernel, blocks, CUDA_THREADS, self.context.stream(), parameter)
+        with self.context.queue(stream := self.stream()):
+            cuda_driver.launch(kernel, blocks, CUDA_THREADS, stream, parameter)
+
+
+_context = functools.cache(Context)
 
 
 @functools.cache
-def cuda_device(number: int) -> CudaDevice | None:
-    return CudaDevice(number) if number < cuda_driver.device_count() else None
+def _device(number: int, framework: str) -> CudaDevice | None:
+    return CudaDevice(_context(number), framework) if number < cuda_driver.device_count() else None
+
+
+def cuda_device(number: int, framework: str | None) -> CudaDevice | None:
+    return _device(number, framework or cuda_frameworks.likeliest())

@@ -1,11 +1,8 @@
-"""The CUDA driver's C interface, and the stream that the caller is working on."""
+"""The CUDA driver's C interface."""
 
-import collections
 import contextlib
 import ctypes
 import functools
-import os
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +10,8 @@ from optgraph.base.errors import OptgraphError
 
 _RELAXED = 2
 _OUT_OF_MEMORY = 2
-_COMPUTE_CAPABILITY = (75, 76)
+_NOT_READY = 600
+_NO_TIMING = 2
 
 
 @functools.cache
@@ -47,42 +45,15 @@ def device_count() -> int:
     return fetch("cuDeviceGetCount")
 
 
-class Context:
-    """A device's primary context, which torch and CuPy use too."""
+def new_event() -> int:
+    return fetch("cuEventCreate", _NO_TIMING)
 
-    def __init__(self, number: int) -> None:
-        self.number, self._process = number, os.getpid()
-        self.framework = ""
-        self._unreleased: collections.deque[tuple[str, int]] = collections.deque()
-        device = fetch("cuDeviceGet", number)
-        major, minor = (fetch("cuDeviceGetAttribute", key, device) for key in _COMPUTE_CAPABILITY)
-        self.capability = 10 * major + minor
-        self._handle = fetch("cuDevicePrimaryCtxRetain", device)
 
-    @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
-        if os.getpid() != self._process:
-            raise OptgraphError("CUDA cannot be used in a forked child; start it with `spawn`")
-        call("cuCtxPushCurrent_v2", self._handle)
-        try:
-            yield
-        finally:
-            fetch("cuCtxPopCurrent_v2")
-
-    def release(self, name: str, handle: int) -> None:
-        """For finalizers, which may run in a forked child, or in a capture that they would end."""
-        self._unreleased.append((name, handle))
-        with contextlib.suppress(OptgraphError, IndexError), self.current():
-            while not is_capturing(self.stream()):
-                call(*self._unreleased.popleft())
-
-    def stream(self) -> int:
-        """The current one of the framework whose arrays were last shared, or else of torch."""
-        torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-        has_torch = bool(torch and torch.cuda.is_initialized())
-        if cupy and (self.framework == "cupy" or not has_torch):
-            return int(cupy.cuda.get_current_stream(self.number).ptr)
-        return int(torch.cuda.current_stream(self.number).cuda_stream) if torch and has_torch else 0
+def is_reached(event: int, wait: bool) -> bool:
+    if not wait and _library().cuEventQuery(ctypes.c_uint64(event)) == _NOT_READY:
+        return False
+    call("cuEventSynchronize", event)
+    return True
 
 
 @contextlib.contextmanager

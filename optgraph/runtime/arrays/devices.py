@@ -46,8 +46,8 @@ class _Cpu:
 
 CPU: Device = _Cpu()
 # For each kind, the device with a number, or None if this machine has no such one.
-KINDS: dict[str, Callable[[int], Device | None]] = {
-    "cpu": lambda number: None if number else CPU,
+KINDS: dict[str, Callable[[int, str | None], Device | None]] = {
+    "cpu": lambda number, framework: None if number else CPU,
     "cuda": cuda_device,
 }
 
@@ -61,14 +61,17 @@ def device_among(arrays: Mapping[str, Array]) -> Device:
     return next(map(device_of, arrays.values()), CPU)
 
 
-def find_device(wanted: Any) -> Device:
-    """By a name such as "cpu" or "cuda:0", or anything that prints as one."""
+def find_device(wanted: Any, framework: str | None = None) -> Device:
+    """By a name such as "cpu" or "cuda:0", or anything that prints as one.
+
+    `framework` is the library whose arrays the state holds, if that is known.
+    """
     kind, _, number = str(wanted).strip().lower().partition(":")
     if kind not in KINDS:
         raise OptgraphError(
             f"no device {brief(str(wanted))}: optgraph has a back end for {', '.join(KINDS)} only"
         )
-    device = KINDS[kind](int(number or 0)) if (number or "0").isdecimal() else None
+    device = KINDS[kind](int(number or 0), framework) if (number or "0").isdecimal() else None
     if device is None:
         raise OptgraphError(f"this machine has no device {brief(str(wanted))}")
     return device

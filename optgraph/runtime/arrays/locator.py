@@ -18,6 +18,7 @@ from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.native import runtime
 from optgraph.runtime.arrays import dlpack, layout
+from optgraph.runtime.arrays.cuda_frameworks import TORCH
 from optgraph.runtime.arrays.devices import device_of
 from optgraph.runtime.arrays.torch_abi import tensor_functions
 
@@ -39,9 +40,8 @@ class Locator:
         self._keys = [key for key, _, _ in expected]
         #: Overwritten by each call of `locate`.
         self.addresses = np.zeros(len(expected), np.int64)
-        device = expected[0][1].__dlpack_device__() if expected else (dlpack.CPU, 0)
         rows = tuple(itertools.starmap(_row, expected))
-        self._native = runtime.Locator(rows, device, np.ndarray, forbidden, self.addresses)
+        self._native = runtime.Locator(rows, np.ndarray, forbidden, self.addresses)
 
     def locate(self, arrays: Arrays) -> int:
         """Fill in `addresses`. Returns how many of `arrays` were found there or are None."""
@@ -96,10 +96,13 @@ class Locator:
         return any(x.is_neg() for x in found if isinstance(x, tensor))
 
 
-def _row(key: Any, like: Array, dtype: str) -> tuple[Any, Any, int, int, int, bytes]:
+def _row(key: Any, like: Array, dtype: str) -> tuple[Any, ...]:
     axes = np.array([like.shape, _strides(like)], np.int64).T.tobytes()
     code, size = dlpack.dtype_code(dtype) & 0xFF, dtypes.itemsize(dtype)
-    return key, dtypes.NUMPY[dtype], code, size, _bytes_spanned(like, dtype), axes
+    # On another framework's stream, a torch tensor needs what only the general path does.
+    is_direct = getattr(device_of(like), "framework", TORCH) == TORCH
+    device = like.__dlpack_device__() if is_direct else (0, 0)
+    return key, dtypes.NUMPY[dtype], code, size, device, _bytes_spanned(like, dtype), axes
 
 
 def _strides(array: Array) -> tuple[int, ...]:

@@ -13,6 +13,8 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.runtime.arrays import dlpack, layout
 from optgraph.runtime.arrays.cuda import CudaDevice, DeviceArray
+from optgraph.runtime.arrays.cuda_context import Lease
+from optgraph.runtime.arrays.cuda_frameworks import CUPY, TORCH
 from optgraph.runtime.arrays.devices import CPU, Device, device_of, find_device
 
 # To DLPack, 0 would be ambiguous.
@@ -60,32 +62,38 @@ def as_array(value: Any, what: str, device: Device | None = None) -> Array:
             return _read_only(np.array(value))
         if isinstance(value, DeviceArray):
             return cast(Array, value)
-        return _shared(value, what, device or find_device(place))
+        return _shared(value, what, place, device)
     except OptgraphError:
         raise
     except Exception as error:  # each framework refuses in its own way
         raise OptgraphError(f"{what} cannot be shared as plain memory: {error}") from None
 
 
-def _shared(value: Any, what: str, device: Device) -> Array:
+def _shared(value: Any, what: str, place: str, device: Device | None) -> Array:
     is_torch = isinstance(value, torch_tensor_type())
-    framework = type(value).__module__.split(".")[0]
-    if isinstance(device, CudaDevice) and (is_torch or framework == "cupy"):
-        device.context.framework = "torch" if is_torch else framework
-    if is_torch:
-        geometry = _from_torch(value, what)
-    elif isinstance(device, CudaDevice):
-        geometry = dlpack.view_of(value, stream=device.context.stream() or _DEFAULT_STREAM)
-        # CuPy's arrays always are, though its older versions cannot say so.
-        geometry.flags.writeable |= framework == "cupy"
-    else:
+    if place == CPU.name:
+        if is_torch:
+            return _from_torch(value, what)
         try:
-            geometry = np.from_dlpack(value)
+            return np.from_dlpack(value)
         except (RuntimeError, BufferError, TypeError):  # NumPy has no bfloat16
-            geometry = dlpack.view_of(value)
-    if device is not CPU and geometry.ctypes.data % geometry.itemsize:
+            return dlpack.view_of(value)
+    is_cupy = type(value).__module__.split(".")[0] == CUPY
+    home = cast(CudaDevice, find_device(place, TORCH if is_torch else CUPY if is_cupy else None))
+    user = cast(CudaDevice, device or home)
+    if is_torch:
+        found = _from_torch(value, what)
+        if user is not home:
+            home.share()
+    else:
+        found = dlpack.view_of(value, stream=user.stream() or _DEFAULT_STREAM)
+    if found.ctypes.data % found.itemsize:
         raise OptgraphError(f"{what} is not aligned to its element size, which a GPU requires")
-    return device.wrap(geometry)
+    lease = Lease(user.context, found, home.stream() if is_torch or is_cupy else None)
+    geometry = layout.view(found.ctypes.data, found.shape, found.strides, found.dtype, lease)
+    # CuPy's arrays always are, though its older versions cannot say so.
+    geometry.flags.writeable = found.flags.writeable or is_cupy
+    return user.wrap(geometry)
 
 
 def checked_array(

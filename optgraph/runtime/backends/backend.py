@@ -1,6 +1,6 @@
 """What the state asks of a back end."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
 
@@ -23,6 +23,14 @@ class Part(NamedTuple):
     has_scalars: bool
 
 
+class NumberOnDevice(NamedTuple):
+    """Some entries of a hyperparameter, which each step copies from an array on its own GPU."""
+
+    name: str
+    rows: slice
+    source: Array
+
+
 @dataclass(frozen=True)
 class Batch:
     """The inputs of one step, each laid out in memory like the tensor that it updates."""
@@ -37,6 +45,7 @@ class Batch:
     addends: Array | None = None
     # None for the whole step.
     part: Part | None = None
+    numbers: Sequence[NumberOnDevice] = ()
 
     def gradients(self, spec: Spec, arrays: Mapping[str, Array]) -> dict[str, Array]:
         """The gradients that are present, as arrays, by the name of the graph's input."""
@@ -69,6 +78,8 @@ class Sums:
     # Where each tensor's chunks start, then their count. An empty tensor has one, never written.
     bounds: Array
     is_empty: list[bool]
+    # GRAD for the gradients' squares, STAT for the statistics', and None for a rule's own sums.
+    of: Role | None
 
 
 class Transfer(NamedTuple):
@@ -99,6 +110,29 @@ class PendingReports(Protocol):
     def __call__(self) -> Mapping[str, Array]: ...
 
 
+# A step under way. It yields what `Ranks` gave for each point, and the caller calls that.
+Stages: TypeAlias = Generator[Callable[[], None], None, PendingReports | None]
+
+
+def run_through(stages: Stages) -> PendingReports | None:
+    while True:
+        try:
+            pause = next(stages)
+        except StopIteration as end:
+            reports: PendingReports | None = end.value
+            return reports
+        pause()
+
+
+@dataclass(frozen=True)
+class OpenMp:
+    """A host's OpenMP runtime: the address of its GOMP_parallel, and the size of its team."""
+
+    parallel: int
+    # 0 to use our own threads.
+    threads: Callable[[], int]
+
+
 class Backend(Protocol):
     # Whether a step changes the state in one native call, which no signal can interrupt.
     is_one_call: bool
@@ -126,6 +160,12 @@ class Compiled(Backend, Protocol):
 
     # Whether its scalars depend on sums of tensors.
     has_reductions: bool
+
+    def stages(self, batch: Batch) -> Stages:
+        """As `step`, for a caller that keeps several back ends abreast."""
+
+    def borrow(self, openmp: OpenMp | None) -> None:
+        """Do any work of the CPU on these threads instead of our own."""
 
     def adder(self, sizes: Sequence[int], kinds: Sequence[tuple[str, str]]) -> Adder | None:
         """For gradients of these sizes, and their and their sums' dtypes. None: the device adds."""

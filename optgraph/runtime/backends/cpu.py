@@ -12,7 +12,7 @@ from optgraph.format.plan import CHUNK, LARGEST_CHUNK, Kernel, Plan, Schedule, T
 from optgraph.format.spec import Spec, Tensor
 from optgraph.native import runtime
 from optgraph.runtime.arrays.layout import allocate
-from optgraph.runtime.backends.backend import MOST_PARTS_KEPT, Batch, Part, Ranks
+from optgraph.runtime.backends.backend import MOST_PARTS_KEPT, Batch, OpenMp, Part, Ranks, Stages
 from optgraph.runtime.backends.cpu_sums import CpuSums
 from optgraph.runtime.backends.library import load_kernel
 from optgraph.runtime.backends.tables import (
@@ -40,14 +40,6 @@ def chunk_for(elements: int, tasks: int) -> int:
     return CHUNK * min(max(share // CHUNK, 1), LARGEST_CHUNK // CHUNK)
 
 
-@dataclass(frozen=True)
-class OpenMp:
-    """A host's OpenMP runtime: the address of its GOMP_parallel, and the size of its team."""
-
-    parallel: int
-    threads: Callable[[], int]
-
-
 @dataclass
 class _Team:
     """The threads that a back end may use."""
@@ -57,7 +49,8 @@ class _Team:
 
     def run(self, address: int, count: int, elements: int) -> None:
         useful, openmp = elements // ELEMENTS_PER_THREAD, self.openmp
-        team = (openmp.parallel, openmp.threads()) if openmp and useful > 1 else ()
+        size = openmp.threads() if openmp and useful > 1 else 0
+        team = (openmp.parallel, size) if openmp and size else ()
         runtime.run(address, count, min(self.most, useful), *team)
 
     def run_all(self, tasks: Array, elements: int) -> None:
@@ -125,6 +118,10 @@ class CpuBackend:
         self._takes_addends = False
 
     def step(self, batch: Batch) -> None:
+        for pause in self.stages(batch):
+            pause()
+
+    def stages(self, batch: Batch) -> Stages:
         self._write(batch)
         stretches, elements = self._stretches, self._all_elements
         if batch.part is not None:
@@ -132,9 +129,9 @@ class CpuBackend:
             own.tasks[:, Task.FUNCTION] = self._tasks[own.rows, Task.FUNCTION]
             stretches, elements = own.stretches, own.elements
         for address, count, pauses in stretches:
-            for pause in pauses:
-                pause()
+            yield from pauses
             self._team.run(address, count, elements)
+        return None
 
     def adder(self, sizes: Sequence[int], kinds: Sequence[tuple[str, str]]) -> CpuSums:
         return CpuSums(sizes, kinds, self._load, self._team.run_all)
@@ -149,7 +146,6 @@ class CpuBackend:
         self._tables.link(self._block, addresses)
 
     def borrow(self, openmp: OpenMp | None) -> None:
-        """Run on these threads instead of our own."""
         self._team.openmp = openmp
 
     def join(self, ranks: Ranks) -> None:

@@ -1,6 +1,6 @@
 """Run generated CUDA kernels on a state's memory, on the caller's stream and without waiting."""
 
-import collections
+import bisect
 import ctypes
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,10 +13,20 @@ from optgraph.base.errors import OptgraphError
 from optgraph.format import contract
 from optgraph.format.plan import CHUNK, CUDA_THREADS, CUDA_TILE, Plan, Schedule, Task
 from optgraph.format.spec import Spec, Tensor
-from optgraph.runtime.arrays import cuda_driver
+from optgraph.runtime.arrays import cuda_driver, layout
 from optgraph.runtime.arrays.cuda import CudaDevice
+from optgraph.runtime.arrays.cuda_context import Context
 from optgraph.runtime.arrays.views import view_like
-from optgraph.runtime.backends.backend import MOST_PARTS_KEPT, Batch, Part, Ranks
+from optgraph.runtime.backends.backend import (
+    MOST_PARTS_KEPT,
+    Batch,
+    OpenMp,
+    Part,
+    PendingReports,
+    Ranks,
+    Stages,
+    run_through,
+)
 from optgraph.runtime.backends.cuda_staging import PinnedBuffer, StagedReports, Staging
 from optgraph.runtime.backends.tables import (
     BLOCK,
@@ -34,14 +44,15 @@ _SIZES = Sizes(tile=CUDA_TILE, wave_bytes=256 << 20)
 Images: TypeAlias = Callable[[int], Iterable[bytes]]
 
 
-class _Work(NamedTuple):
-    # Each with the number of the task from which it starts.
-    launches: list[tuple[int, int, tuple[int, int], ctypes.c_int64, bool]]
-    pauses: list[tuple[int, list[Callable[[], None]]]]
+class _Stretch(NamedTuple):
+    # They come first.
+    pauses: list[Callable[[], None]]
+    # A function, its grid, its first task, and whether it is for widened gradients.
+    launches: list[tuple[int, tuple[int, int], ctypes.c_int64, bool]]
 
 
 @functools.cache
-def _load(device: CudaDevice, image: bytes) -> int:
+def _load(context: Context, image: bytes) -> int:
     """Loaded once, and for good."""
     return cuda_driver.fetch("cuModuleLoadData", image + b"\0")
 
@@ -51,7 +62,7 @@ def _first_that_loads(device: CudaDevice, images: Images) -> int:
     try:
         for image in images(device.context.capability):
             try:
-                return _load(device, image)
+                return _load(device.context, image)
             except OptgraphError as error:
                 causes.append(str(error))
     except OptgraphError as error:
@@ -98,6 +109,7 @@ class CudaBackend:
         scratch = Tensor("", (tables.scratch_bytes,), "uint8")
         self._memory = memory, zeros, self._scratch = device.allocate([*sizes, scratch], [[0]] * 3)
         self._address, block = memory.ctypes.data, self._host[starts[-1] :]
+        self._floats = view_like(memory, self._address, "float64")
         numbers = {name: number for number, name in enumerate(plan.kernels)}
         addresses = {name: array.ctypes.data for name, array in arrays.items()}
         addresses |= {name: self._address + 8 * start for name, start in self._starts.items()}
@@ -113,7 +125,8 @@ class CudaBackend:
 
         with self._context.current():
             module = _first_that_loads(device, images)
-            device.copy_kernel = cuda_driver.fetch("cuModuleGetFunction", module, b"copy_strided")
+            copy_kernel = cuda_driver.fetch("cuModuleGetFunction", module, b"copy_strided")
+            self._context.copy_kernel = copy_kernel
             self._staging = Staging(self._context, self._changing)
             names = (name for x in plan.kernels.values() for name in (x.name, x.wide) if name)
             self._functions = {
@@ -122,70 +135,86 @@ class CudaBackend:
             }
         self._kernels, self._block = list(plan.kernels.values()), schedule.block
         self._first_task = addresses[BLOCK] + tables.tasks_offset
-        self._works: dict[Part | None, _Work] = {}
+        self._works: dict[Part | None, list[_Stretch]] = {}
 
-    def _work_for(self, part: Part | None) -> _Work:
+    def _work_for(self, part: Part | None) -> list[_Stretch]:
         if part not in self._works:
-            tables, launches = self._tables, []
+            tables, pauses = self._tables, self._pauses(part)
+            # The upload precedes even a pause at the first task.
+            firsts = [-1, *sorted(pauses)]
+            work = [_Stretch(pauses.get(first, []), []) for first in firsts]
             rows = np.arange(tables.phases[-1]) if part is None else tables.rows_of(part)
             # A launch covers tasks that are neighbours in one phase, and runs those of its kernel.
             is_first = (np.diff(rows, prepend=-2) > 1) | np.isin(rows, tables.phases)
             for run in np.split(rows, np.flatnonzero(is_first))[1:]:
+                launches = work[bisect.bisect(firsts, run[0]) - 1].launches
                 for number in np.unique(tables.task_kernels[run]):
                     own, kernel = run[tables.task_kernels[run] == number], self._kernels[number]
                     tasks = ctypes.c_int64(self._first_task + 8 * len(Task) * int(own[0]))
                     threads = self._block if kernel.kind == "sweep" else CUDA_THREADS
                     grid = int(own[-1] - own[0] + 1), threads
                     for name in filter(None, (kernel.name, kernel.wide)):
-                        is_wide = name != kernel.name
-                        launches.append((int(run[0]), self._functions[name], grid, tasks, is_wide))
+                        launches.append((self._functions[name], grid, tasks, name != kernel.name))
             if len(self._works) >= MOST_PARTS_KEPT:
                 self._works.clear()
-            self._works[part] = _Work(launches, sorted(self._pauses(part).items()))
+            self._works[part] = work
         return self._works[part]
 
-    def step(self, batch: Batch) -> StagedReports:
-        work = self._work_for(batch.part)
+    def step(self, batch: Batch) -> PendingReports | None:
+        return run_through(self.stages(batch))
+
+    def stages(self, batch: Batch) -> Stages:
+        work, stream = self._work_for(batch.part), self._device.stream()
+        with self._context.current():
+            is_captured = cuda_driver.is_capturing(stream)
+            buffer = self._buffer_for(batch, is_captured)
+        any_widened = self._is_wide and batch.widened.any()
+        for stretch in work:
+            yield from stretch.pauses
+            with self._context.queue(stream):
+                if stretch is work[0]:
+                    self._upload(batch, buffer, stream)
+                for function, grid, tasks, is_wide in stretch.launches:
+                    if any_widened or not is_wide:
+                        cuda_driver.launch(function, *grid, stream, tasks)
+                if stretch is work[-1]:
+                    reports = buffer.address, self._address, 8 * self._report_words
+                    cuda_driver.call("cuMemcpyDtoHAsync_v2", *reports, stream)
+                if not is_captured:
+                    cuda_driver.call("cuEventRecord", buffer.event, stream)
+        views = {name: self._in(buffer.words, name, like) for name, like in self._reports.items()}
+        return StagedReports(buffer, views, is_captured)
+
+    def _buffer_for(self, batch: Batch, is_captured: bool) -> PinnedBuffer:
+        if batch.part and (is_captured or self._has_graphs):
+            raise OptgraphError("a state that is captured in a CUDA graph cannot step in parts")
+        if not is_captured:
+            # Or a host that runs ahead would hold the gradients of many steps.
+            self._context.collect(wait=True)
+            return self._staging.take()
+        # A graph uploads its own copy of the tables at each replay, and so must every step.
+        with cuda_driver.outside_capture():
+            buffer = PinnedBuffer(self._context, self._changing)
+        self._context.captured.append((buffer, self))
+        self._has_graphs = True
+        return buffer
+
+    def _upload(self, batch: Batch, buffer: PinnedBuffer, stream: int) -> None:
         self._write(batch)
         for place, option in self._options:
             place[...] = option
-        wanted, any_widened = self._host[: self._changing], self._is_wide and batch.widened.any()
-        has_changed = not np.array_equal(wanted, self._uploaded)
-        with self._context.current():
-            stream = self._context.stream()
-            is_captured = cuda_driver.is_capturing(stream)
-            if batch.part and (is_captured or self._has_graphs):
-                raise OptgraphError("a state that is captured in a CUDA graph cannot step in parts")
-            if is_captured:
-                # A graph uploads its own copy of the tables at each replay, and so must every step.
-                with cuda_driver.outside_capture():
-                    buffer = PinnedBuffer(self._context, self._changing)
-                self._device.captured.append((buffer, self))
-                self._has_graphs = True
-            else:
-                buffer = self._staging.take()
-            if has_changed or self._has_graphs:
-                buffer.words[:] = wanted
-                for start, end in self._changes(wanted) if batch.part else [(0, wanted.nbytes)]:
-                    target, source = self._address + start, buffer.address + start
-                    cuda_driver.call("cuMemcpyHtoDAsync_v2", target, source, end - start, stream)
-                self._uploaded[:] = wanted
-            pauses = collections.deque(work.pauses)
-            for first, function, grid, tasks, is_wide in work.launches:
-                while pauses and pauses[0][0] <= first:
-                    for pause in pauses.popleft()[1]:
-                        pause()
-                if any_widened or not is_wide:
-                    cuda_driver.launch(function, *grid, stream, tasks)
-            # A rank with an empty shard may have no task after the last.
-            for pause in (pause for _, calls in pauses for pause in calls):
-                pause()
-            length = 8 * self._report_words
-            cuda_driver.call("cuMemcpyDtoHAsync_v2", buffer.address, self._address, length, stream)
-            if not is_captured:
-                cuda_driver.call("cuEventRecord", buffer.event, stream)
-        views = {name: self._in(buffer.words, name, like) for name, like in self._reports.items()}
-        return StagedReports(buffer, views, is_captured)
+        wanted = self._host[: self._changing]
+        if self._has_graphs or not np.array_equal(wanted, self._uploaded):
+            buffer.words[:] = wanted
+            for start, end in self._changes(wanted) if batch.part else [(0, wanted.nbytes)]:
+                target, source = self._address + start, buffer.address + start
+                cuda_driver.call("cuMemcpyHtoDAsync_v2", target, source, end - start, stream)
+            self._uploaded[:] = wanted
+        for name, rows, number in batch.numbers:
+            first, count = self._starts[name] + rows.start, rows.stop - rows.start
+            same = layout.view(number.ctypes.data, [count], [0], number.dtype)
+            self._device.write(self._floats[first : first + count], self._device.wrap(same))
+            self._uploaded[first : first + count] = ~wanted[first : first + count]
 
     def _changes(self, wanted: Array) -> list[tuple[int, int]]:
         """Spans of bytes that cover them, and nothing that an earlier part has computed."""
@@ -201,6 +230,9 @@ class CudaBackend:
     def adder(self, sizes: Sequence[int], kinds: Sequence[tuple[str, str]]) -> None:
         """The device has a kernel for that."""
 
+    def borrow(self, openmp: OpenMp | None) -> None:
+        """It has no work for them."""
+
     def prepare_addends(self) -> bool:
         return False
 
@@ -210,10 +242,7 @@ class CudaBackend:
     def _pauses(self, part: Part | None) -> dict[int, list[Callable[[], None]]]:
         if self._ranks is None:
             return {}
-        length = len(self._tables.image)
-        floats = view_like(
-            self._memory[0][-length:], self._address + 8 * (len(self._host) - length), "float64"
-        )
+        floats = self._floats[-len(self._tables.image) :]
         return self._tables.pauses(floats, self._scratch, self._ranks, part)
 
     def _in(self, words: Array, name: str, like: Array) -> Array:

@@ -8,19 +8,20 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.runtime.arrays import cuda_driver, layout
+from optgraph.runtime.arrays.cuda_context import Context
 
-_NO_TIMING = 2
 _STEPS_AHEAD = 32
 
 
 class PinnedBuffer:
     """One step's words on the host, and an event that says when the GPU is done with them."""
 
-    def __init__(self, context: cuda_driver.Context, words: int) -> None:
+    def __init__(self, context: Context, words: int) -> None:
         self._context = context
         self.address = cuda_driver.fetch("cuMemHostAlloc", 8 * words, 0)
-        self.event = cuda_driver.fetch("cuEventCreate", _NO_TIMING)
-        weakref.finalize(self, _release, context, self.address, self.event).atexit = False
+        self.event = cuda_driver.new_event()
+        calls = ("cuEventDestroy_v2", self.event), ("cuMemFreeHost", self.address)
+        weakref.finalize(self, context.free, *calls).atexit = False
         self.words = layout.view(self.address, [words], [8], np.dtype(np.int64))
         self.reports: Callable[[], StagedReports | None] = lambda: None
 
@@ -29,12 +30,6 @@ class PinnedBuffer:
             cuda_driver.call(
                 *(["cuCtxSynchronize"] if for_all_streams else ["cuEventSynchronize", self.event])
             )
-
-
-def _release(context: cuda_driver.Context, address: int, event: int) -> None:
-    context.release("cuEventSynchronize", event)
-    context.release("cuEventDestroy_v2", event)
-    context.release("cuMemFreeHost", address)
 
 
 class StagedReports:
@@ -59,7 +54,7 @@ class StagedReports:
 class Staging:
     """A ring of buffers. The host waits only when it is that many steps ahead of the GPU."""
 
-    def __init__(self, context: cuda_driver.Context, words: int) -> None:
+    def __init__(self, context: Context, words: int) -> None:
         self._buffers = collections.deque(PinnedBuffer(context, words) for _ in range(_STEPS_AHEAD))
 
     def take(self) -> PinnedBuffer:

@@ -17,8 +17,11 @@ from optgraph.runtime.backends.backend import (
     BackendFactory,
     Batch,
     Compiled,
+    OpenMp,
     PendingReports,
     Ranks,
+    Stages,
+    run_through,
 )
 
 
@@ -69,13 +72,16 @@ class RowMajor:
         self._own = {name: arrays[name] for name in names if name not in coarse}
         self._copies = dict(zip(self._own, map(self._row_major, self._own.values()), strict=True))
         self._gradients: dict[tuple[int, str], Array] = {}
-        self.inner = cast(Compiled, factory({**arrays, **self._copies}, threads))
-        self.has_reductions, self.adder = self.inner.has_reductions, self.inner.adder
+        self._inner = cast(Compiled, factory({**arrays, **self._copies}, threads))
+        self.has_reductions, self.adder = self._inner.has_reductions, self._inner.adder
 
     def prepare_addends(self) -> bool:
         return False
 
     def step(self, batch: Batch) -> PendingReports | None:
+        return run_through(self.stages(batch))
+
+    def stages(self, batch: Batch) -> Stages:
         write, addresses = self._device.write, batch.addresses.copy()
         unfit = {n: p for n, p in self._unfit.items() if not batch.part or n in batch.part.tensors}
         owners = {p.name for p in unfit.values()}
@@ -89,7 +95,7 @@ class RowMajor:
                 addresses[index] = copy.ctypes.data
         for name, copy in copies.items():
             write(copy, self._own[name])
-        reports = self.inner.step(replace(batch, addresses=addresses))
+        reports = yield from self._inner.stages(replace(batch, addresses=addresses))
         for name, copy in copies.items():
             write(self._own[name], copy)
         return reports
@@ -99,10 +105,13 @@ class RowMajor:
             self._own[name] = view_like(
                 self._own[name], addresses[name], self._own[name].dtype.name
             )
-        self.inner.relocate({n: x for n, x in addresses.items() if n not in self._own})
+        self._inner.relocate({n: x for n, x in addresses.items() if n not in self._own})
+
+    def borrow(self, openmp: OpenMp | None) -> None:
+        self._inner.borrow(openmp)
 
     def join(self, ranks: Ranks) -> None:
-        self.inner.join(ranks)
+        self._inner.join(ranks)
 
     def _row_major(self, like: Array) -> Array:
         return self._device.allocate(

@@ -139,12 +139,15 @@ class Tables:
     ) -> Iterator[Sums]:
         """One for each run of chosen tensors."""
         first, end = self._small[name][1] // _WORD, 0
+        role, *others = map(role_of, calls[0].tensors)
+        of = role if role in contract.GIVEN and not others and not calls[0].scalars else None
         for is_chosen, run in itertools.groupby(calls, lambda x: owner_of(x.tensors[0]) in chosen):
             names = [owner_of(call.tensors[0]) for call in run]
             bounds, end = self._bounds[name][end : end + len(names) + 1], end + len(names)
             chunks = floats[first + bounds[0] : first + bounds[-1]]
             if is_chosen:
-                yield Sums(names, chunks, bounds - bounds[0], [not self._sizes[x] for x in names])
+                are_empty = [not self._sizes[x] for x in names]
+                yield Sums(names, chunks, bounds - bounds[0], are_empty, of)
 
     def _append(self, array: Array) -> int:
         """Returns its offset in bytes."""
@@ -196,9 +199,7 @@ class Tables:
         self._phases.append(
             reductions[np.lexsort((reductions[:, Task.START], reductions[:, -1]))[::-1]]
         )
-        self._sums_before[len(self._phases)] = {
-            name: x for name, x in sums.items() if role_of(x[0].tensors[0]) is not Role.STAT
-        }
+        self._sums_before[len(self._phases)] = sums
         scalars = np.zeros((1, len(Task) + 1), np.int64)
         scalars[0, [Task.FUNCTION, Task.CALL, -1]] = (
             self._kernels[kernel],

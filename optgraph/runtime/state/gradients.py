@@ -19,7 +19,7 @@ from optgraph.base.names import require_mapping, unknown
 from optgraph.format import contract
 from optgraph.format.contract import Role
 from optgraph.format.spec import Spec, Tensor
-from optgraph.runtime.arrays.devices import Device
+from optgraph.runtime.arrays.devices import device_of
 from optgraph.runtime.arrays.layout import axis_order, is_dense, same_view
 from optgraph.runtime.arrays.locator import Locator
 from optgraph.runtime.arrays.views import checked_array, view_like
@@ -39,10 +39,8 @@ class LocatedGradients:
 
 
 class Gradients:
-    def __init__(
-        self, spec: Spec, arrays: Mapping[str, Array], device: Device, backend: Backend
-    ) -> None:
-        self._spec, self._device = spec, device
+    def __init__(self, spec: Spec, arrays: Mapping[str, Array], backend: Backend) -> None:
+        self._spec = spec
         self._backend = backend if isinstance(backend, Compiled) else None
         self._adder: Adder | None = None
         self._leaves_addends = False
@@ -53,6 +51,7 @@ class Gradients:
         self._dtypes = [p.grad_dtype or p.dtype for p in self._parameters]
         self._buffer_dtypes = [x if is_unbound else dtypes.arithmetic_type(x) for x in self._dtypes]
         self._views = [arrays[contract.tensor_name(like, p.name)] for p in self._parameters]
+        self._devices = list(map(device_of, self._views))
         self._orders = [axis_order(view) for view in self._views]
         self._indices = spec.with_ties({p.name: n for n, p in enumerate(self._parameters)})
         self._ignored = spec.with_ties({tensor.name: tensor for tensor in spec.frozen})
@@ -93,16 +92,16 @@ class Gradients:
         self._spans[...] = spans
 
     def reserve(self, indices: list[int]) -> list[Array]:
-        if missing := [index for index in indices if index not in self._buffers]:
-            if self._backend and not self._buffers:
-                kinds = list(zip(self._dtypes, self._buffer_dtypes, strict=True))
-                self._adder = self._backend.adder([p.size for p in self._parameters], kinds)
-            tensors = [
-                Tensor("", self._parameters[i].shape, self._buffer_dtypes[i]) for i in missing
-            ]
-            made = self._device.allocate(tensors, [self._orders[index] for index in missing])
-            self._buffers.update(zip(missing, made, strict=True))
-            self._buffer_addresses[missing] = [buffer.ctypes.data for buffer in made]
+        missing = [index for index in indices if index not in self._buffers]
+        if missing and self._backend and not self._buffers:
+            kinds = list(zip(self._dtypes, self._buffer_dtypes, strict=True))
+            self._adder = self._backend.adder([p.size for p in self._parameters], kinds)
+        for device in dict.fromkeys(self._devices[index] for index in missing):
+            own = [index for index in missing if self._devices[index] is device]
+            tensors = [Tensor("", self._parameters[i].shape, self._buffer_dtypes[i]) for i in own]
+            made = device.allocate(tensors, [self._orders[index] for index in own])
+            self._buffers.update(zip(own, made, strict=True))
+            self._buffer_addresses[own] = [buffer.ctypes.data for buffer in made]
         return [self._buffers[index] for index in indices]
 
     def sums(self) -> dict[int, Array]:
@@ -151,8 +150,8 @@ class Gradients:
             parameter = self._parameters[index]
             if located[index] and name == parameter.name:
                 continue
-            what = f"{self._what} {name!r}"
-            view = checked_array(value, what, parameter.shape, self._dtypes[index], self._device)
+            what, device = f"{self._what} {name!r}", self._devices[index]
+            view = checked_array(value, what, parameter.shape, self._dtypes[index], device)
             parts = views.setdefault(
                 index, [self._in_place(index, located[index])] if located[index] else []
             )
@@ -188,6 +187,7 @@ class Gradients:
                 self._add(index, part)
 
     def _add(self, index: int, gradient: Array) -> None:
-        write = functools.partial(self._adder.gather, index) if self._adder else self._device.write
+        adder = self._adder
+        write = functools.partial(adder.gather, index) if adder else self._devices[index].write
         write(self._buffers[index], gradient, bool(self.pending[index]))
         self.pending[index] = self._any_pending = True

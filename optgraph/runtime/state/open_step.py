@@ -84,7 +84,7 @@ class OpenStep:
             self.stepped[indices] = self._has_scalars = True
             mark_written()
             addresses, widened, addends = stepper.gradients.take(found)
-            stepper.backend.step(Batch(addresses, widened, {}, addends, part))
+            stepper.backend.step(Batch(addresses, widened, {}, addends, part, stepper.numbers))
             for counter, copy in stepper.counter_copies if part.has_scalars else ():
                 stepper.device.write(counter, copy)
 

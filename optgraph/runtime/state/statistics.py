@@ -10,7 +10,7 @@ from optgraph.base.names import require_mapping, unknown
 from optgraph.format.contract import Role
 from optgraph.format.spec import Running, Tensor
 from optgraph.runtime.arrays import layout
-from optgraph.runtime.arrays.devices import CPU, Device, device_of
+from optgraph.runtime.arrays.devices import CPU, device_of
 from optgraph.runtime.arrays.layout import axis_order
 from optgraph.runtime.arrays.views import checked_array
 
@@ -20,12 +20,10 @@ def _content(array: Array) -> bytes:
 
 
 class Statistics:
-    def __init__(
-        self, running: tuple[Running, ...], arrays: Mapping[str, Array], device: Device
-    ) -> None:
-        self._device = device
+    def __init__(self, running: tuple[Running, ...], arrays: Mapping[str, Array]) -> None:
         self._specs = {spec.name: spec for spec in running}
         views = {name: arrays[Role.RUNNING.of(name)] for name in self._specs}
+        self._devices = {name: device_of(view) for name, view in views.items()}
         self._orders = {name: axis_order(view) for name, view in views.items()}
         self._queued: dict[str, list[Array]] = {}
         # Kept from step to step, so that their addresses stay the same.
@@ -64,7 +62,7 @@ class Statistics:
                 alone = layout.view(
                     only.ctypes.data, (1, *only.shape), (0, *only.strides), only.dtype, only
                 )
-                stacked[Role.STAT.of(name)] = self._device.wrap(alone)
+                stacked[Role.STAT.of(name)] = self._devices[name].wrap(alone)
             elif replicas:
                 rows = stacked[Role.STAT.of(name)] = self._stack(name, len(replicas))
                 for row, replica in enumerate(replicas):
@@ -73,7 +71,7 @@ class Statistics:
 
     def _is_readable_in_place(self, name: str, stat: Array) -> bool:
         """On a GPU, where a copy would be a launch."""
-        is_there = device_of(stat) is self._device is not CPU
+        is_there = device_of(stat) is self._devices[name] is not CPU
         return is_there and layout.is_dense(stat, self._orders[name])
 
     def _stack(self, name: str, count: int) -> Array:
@@ -81,7 +79,7 @@ class Statistics:
             spec = self._specs[name]
             tensor = Tensor(name, (count, *spec.shape), spec.dtype)
             order = layout.with_rows(self._orders[name], len(tensor.shape))
-            (self._stacks[name],) = self._device.allocate([tensor], [order])
+            (self._stacks[name],) = self._devices[name].allocate([tensor], [order])
         return self._stacks[name][:count]
 
     def _checked(self, name: str, stat: Any) -> Array:

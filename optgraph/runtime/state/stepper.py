@@ -1,7 +1,7 @@
 """Takes steps on arrays that someone else keeps: a `TrainState`, or a framework's optimizer."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -13,7 +13,7 @@ from optgraph.format import contract, values
 from optgraph.format.contract import HAS_GRAD, Hyper
 from optgraph.format.spec import Spec
 from optgraph.runtime.arrays.devices import CPU, Device, copies_on
-from optgraph.runtime.backends.backend import Backend, Batch, Compiled, Part
+from optgraph.runtime.backends.backend import Backend, Batch, Compiled, NumberOnDevice, Part
 from optgraph.runtime.report import History, StepReport
 from optgraph.runtime.state.gradients import Gradients, LocatedGradients
 from optgraph.runtime.state.statistics import Statistics
@@ -25,9 +25,11 @@ class Stepper:
     ) -> None:
         """`arrays` has the graph's state, options and reports, by their names there."""
         self.spec, self.arrays, self.device, self.backend = spec, arrays, device, backend
-        self.gradients = Gradients(spec, arrays, device, backend)
-        self.statistics = Statistics(spec.running, arrays, device)
+        self.gradients = Gradients(spec, arrays, backend)
+        self.statistics = Statistics(spec.running, arrays)
         self.history = History(spec.default_group)
+        #: For a host to set.
+        self.numbers: Sequence[NumberOnDevice] = ()
         self._common = spec.common_numbers()
 
     @functools.cached_property
@@ -111,7 +113,7 @@ class Stepper:
         stacked = self.statistics.take(stats) if self.spec.running else {}
         if self.backend.is_one_call:
             history.expect(arrays, loss)
-        pending = self.backend.step(Batch(addresses, widened, stacked, addends, part))
+        pending = self.backend.step(Batch(addresses, widened, stacked, addends, part, self.numbers))
         return history.add_pending(pending, loss) if pending else history.add(arrays, loss)
 
     def relocate(self, addresses: Mapping[str, int], spans: Array) -> None:

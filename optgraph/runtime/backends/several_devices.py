@@ -1,0 +1,154 @@
+"""One step over tensors that lie on several devices.
+
+Each device runs the whole graph, with the tensors of the others empty. Wherever the graph reads
+sums of tensors they stop and share those, so all reach the same norm, skip and counters. The CPU
+always takes part: its counters and reports are the state's, and the others work on copies.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import cast
+
+import numpy as np
+
+from optgraph.base import dtypes
+from optgraph.base.dtypes import Array
+from optgraph.format import contract
+from optgraph.format.contract import WEIGHTS, owner_of, role_of
+from optgraph.format.spec import Spec
+from optgraph.runtime.arrays.devices import CPU, Device, copies_on, device_of
+from optgraph.runtime.backends.backend import (
+    BackendFactory,
+    Batch,
+    Compiled,
+    OpenMp,
+    Ranks,
+    Stages,
+    Sums,
+    Transfer,
+    run_through,
+)
+
+
+@dataclass(frozen=True)
+class _Meeting:
+    """A device's sums at one point of the step."""
+
+    phase: Sequence[Sums]
+    among_ranks: Callable[[], None] | None
+
+    def __call__(self) -> None:
+        if self.among_ranks:
+            self.among_ranks()
+
+
+@dataclass(frozen=True)
+class _Peers:
+    """The `Ranks` of one device. Only the CPU combines its sums with those of other processes."""
+
+    ranks: Ranks | None
+    is_cpu: bool
+
+    def combine(self, phase: Sequence[Sums]) -> _Meeting:
+        return _Meeting(phase, self.ranks.combine(phase) if self.ranks and self.is_cpu else None)
+
+    def exchange(self, scratch: Array, transfers: Sequence[Transfer]) -> Callable[[], None]:
+        assert self.ranks
+        return self.ranks.exchange(scratch, transfers)
+
+
+class SeveralDevices:
+    is_one_call = False
+
+    def __init__(
+        self,
+        spec: Spec,
+        factories: Callable[[Spec, Device], BackendFactory],
+        arrays: Mapping[str, Array],
+        threads: int,
+    ) -> None:
+        self._homes = {
+            owner_of(n): device_of(x) for n, x in arrays.items() if role_of(n) in WEIGHTS
+        }
+        counters = {name: arrays[name] for name in contract.counters(spec)}
+        self._backends: dict[Device, Compiled] = {}
+        self._counters: list[tuple[Array, Array]] = []
+        # The CPU last, so that the GPUs are at work while it is.
+        for device in [*dict.fromkeys(x for x in self._homes.values() if x is not CPU), CPU]:
+            own = self._spec_on(spec, device)
+            absent = (x for x in contract.state_tensors(own) if not self._is_on(x.name, device))
+            empty = {x.name: device.wrap(np.empty(x.shape, dtypes.NUMPY[x.dtype])) for x in absent}
+            copies = {} if device is CPU else copies_on(device, counters)
+            self._counters += [(copy, counters[name]) for name, copy in copies.items()]
+            backend = factories(own, device)({**arrays, **empty, **copies}, threads)
+            self._backends[device] = cast(Compiled, backend)
+        self.has_reductions = self._backends[CPU].has_reductions
+        self._masks = {
+            device: np.array([self._homes[p.name] is device for p in spec.parameters])
+            for device in self._backends
+        }
+        self.join(None)
+
+    def step(self, batch: Batch) -> None:
+        run_through(self.stages(batch))
+
+    def stages(self, batch: Batch) -> Stages:
+        for copy, counter in self._counters if not batch.part or batch.part.has_scalars else ():
+            copy[...] = counter
+        runs = [
+            backend.stages(replace(batch, addresses=batch.addresses * self._masks[device]))
+            for device, backend in self._backends.items()
+        ]
+        while meetings := list(filter(None, map(_next_meeting, runs))):
+            *others, on_cpu = meetings
+            for number, sums in enumerate(on_cpu.phase):
+                _set_totals(sums, np.sum([_totals(x.phase[number]) for x in meetings], axis=0))
+            yield on_cpu
+            for meeting in others:
+                for sums, agreed in zip(meeting.phase, on_cpu.phase, strict=True):
+                    _set_totals(sums, np.add.reduceat(agreed.chunks, agreed.bounds[:-1]))
+        return None
+
+    def adder(self, sizes: Sequence[int], kinds: Sequence[tuple[str, str]]) -> None:
+        """Each device adds its own."""
+
+    def prepare_addends(self) -> bool:
+        return False
+
+    def relocate(self, addresses: Mapping[str, int]) -> None:
+        for device, backend in self._backends.items():
+            backend.relocate({n: x for n, x in addresses.items() if self._is_on(n, device)})
+
+    def borrow(self, openmp: OpenMp | None) -> None:
+        self._backends[CPU].borrow(openmp)
+
+    def join(self, ranks: Ranks | None) -> None:
+        for device, backend in self._backends.items():
+            backend.join(_Peers(ranks, device is CPU))
+
+    def _is_on(self, name: str, device: Device) -> bool:
+        return self._homes[owner_of(name)] is device
+
+    def _spec_on(self, spec: Spec, device: Device) -> Spec:
+        here = {name for name, home in self._homes.items() if home is device}
+        parameters = (p if p.name in here else p.emptied() for p in spec.parameters)
+        running = (r if r.name in here else replace(r, shape=(0,)) for r in spec.running)
+        return replace(spec, parameters=tuple(parameters), running=tuple(running))
+
+
+def _next_meeting(stages: Stages) -> _Meeting | None:
+    for pause in stages:
+        if isinstance(pause, _Meeting):
+            return pause
+        pause()
+    return None
+
+
+def _totals(sums: Sums) -> Array:
+    return np.where(sums.is_empty, 0, np.add.reduceat(np.asarray(sums.chunks), sums.bounds[:-1]))
+
+
+def _set_totals(sums: Sums, totals: Array) -> None:
+    chunks = np.zeros(len(sums.chunks))
+    chunks[sums.bounds[:-1]] = totals
+    sums.chunks[...] = chunks

@@ -1,0 +1,119 @@
+"""Run by torchrun on two ranks: `zero.py FOLDER`. Prints "agreed" for each check on each rank."""
+
+import os
+import sys
+
+os.environ |= {"DS_ACCELERATOR": "cpu", "TORCHDYNAMO_DISABLE": "1"}
+
+import deepspeed
+import pytest
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+from torch import nn
+
+import optgraph.torch
+from optgraph import OptgraphError
+
+POISONED, STEPS = 2, 8
+OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(5, 301), nn.Tanh(), nn.Linear(301, 64), nn.Linear(64, 3))
+
+
+def groups(model):
+    matrices = [p for p in model.parameters() if p.ndim > 1]
+    others = [p for p in model.parameters() if p.ndim == 1]
+    return [{"params": matrices}, {"params": others, "weight_decay": 0, "lr": 0.02}]
+
+
+def loss_of(model, step, rank=0, ranks=1):
+    x = torch.randn(8, 5, generator=torch.Generator().manual_seed(step)).chunk(ranks)[rank]
+    x = x.to(next(model.parameters()).dtype)
+    is_hit = step == POISONED and rank == ranks - 1
+    return (model(x) - x[:, :3]).square().mean() * (torch.inf if is_hit else 1)
+
+
+def wrapped(make, zero, **settings):
+    optimizer = make(model := network())
+    config = {"train_micro_batch_size_per_gpu": 4, "gradient_clipping": 0.1, **settings}
+    config |= {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
+    config |= {"zero_optimization": zero}
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0], optimizer
+
+
+def train(engine, steps):
+    for step in steps:
+        engine.backward(loss_of(engine, step, dist.get_rank(), 2))
+        engine.step()
+
+
+def outcome(engine, optimizer):
+    with optimizer.ema.applied():
+        averages = [p.detach().clone() for p in engine.parameters()]
+    return [*averages, *(p.detach().clone() for p in engine.parameters())]
+
+
+def in_torch():
+    optimizer, averages = torch.optim.AdamW(groups(model := network()), 0.01, eps=1e-4), None
+    for step in set(range(STEPS)) - {POISONED}:
+        optimizer.zero_grad()
+        loss_of(model, step).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        pairs = zip(averages or model.parameters(), model.parameters(), strict=True)
+        averages = [torch.lerp(new, old, 0.75).detach() for old, new in pairs]
+    return [*averages, *model.parameters()]
+
+
+def check(name, zero, precision=None, tolerance=1e-5, **settings):
+    def make(model):
+        return optgraph.torch.AdamW(
+            groups(model), 0.01, eps=1e-4, ema_decay=0.75, precision=precision
+        )
+
+    engine, optimizer = wrapped(make, zero, **settings)
+    train(engine, range(4))
+    engine.save_checkpoint(folder := f"{sys.argv[1]}/{name}")
+    saved = outcome(engine, optimizer)
+    train(engine, range(4, STEPS))
+    for found, expected in zip(outcome(engine, optimizer), in_torch(), strict=True):
+        assert (found - expected).norm() <= tolerance * expected.norm(), name
+
+    resumed = wrapped(make, zero, **settings)
+    resumed[0].load_checkpoint(folder)
+    torch.testing.assert_close(outcome(*resumed), saved, rtol=0, atol=0)
+    train(resumed[0], range(4, STEPS))
+    torch.testing.assert_close(outcome(*resumed), outcome(engine, optimizer), rtol=0, atol=0)
+    print("agreed")
+
+
+def check_refusals():
+    adamw = optgraph.torch.AdamW
+    for cause, make, stage in [
+        ("set gradient_clipping", lambda x: adamw(x.parameters(), max_grad_norm=1), 2),
+        ("set gradient_clipping", lambda x: adamw(x.parameters(), skip_nonfinite="tensor"), 1),
+        ("lamb needs whole tensors", lambda x: optgraph.torch.Lamb(x.parameters()), 2),
+        ("manifest", lambda x: optgraph.torch.Optimizer(x, {"optimizer": "adamw"}), 2),
+        ("in_backward", lambda x: adamw(x.parameters(), in_backward=True), 2),
+        ("ZeRO 3", lambda x: adamw(x.parameters()), 3),
+    ]:
+        with pytest.raises(OptgraphError, match=cause):
+            train(wrapped(make, {"stage": stage})[0], [0])
+    print("agreed")
+
+
+if __name__ == "__main__":
+    # DeepSpeed would compile a faster all-reduce, which takes a minute.
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
+    deepspeed.init_distributed("gloo")
+    get_accelerator().is_bf16_supported = lambda: True
+    check("one", {"stage": 1})
+    check("two", {"stage": 2})
+    check("offloaded", {"stage": 2, **OFFLOAD})
+    check("packed", {"stage": 2, **OFFLOAD}, {"moments": "8bit"}, 0.05)
+    check("bfloat16", {"stage": 2}, None, 0.05, bf16={"enabled": True, "check_grad_overflow": True})
+    check_refusals()
