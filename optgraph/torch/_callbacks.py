@@ -26,6 +26,11 @@ _set_aside = WeakIdKeyDictionary()
 def ours_among(optimizers: Iterable[Any]) -> list[Base]:
     inner = list(map(unwrapped, optimizers))
     if ours := [optimizer for optimizer in inner if isinstance(optimizer, Base)]:
+        if any(internals_of(x).wrapper is not None for x in averaging(ours)):
+            raise OptgraphError(
+                "OptgraphCallback cannot save an average under DeepSpeed; leave it out, and "
+                "evaluate and save inside optimizer.ema.applied()"
+            )
         return ours
     kinds = ", ".join(type(optimizer).__name__ for optimizer in inner) or "none"
     raise OptgraphError(f"OptgraphCallback needs an optimizer of optgraph.torch, not {kinds}")

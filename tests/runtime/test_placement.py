@@ -39,7 +39,7 @@ class Annex(type(devices.CPU)):
 
 @pytest.fixture(autouse=True)
 def annex(monkeypatch):
-    monkeypatch.setitem(devices.KINDS, "annex", lambda n: Annex(n) if n < 2 else None)
+    monkeypatch.setitem(devices.KINDS, "annex", lambda n, _: Annex(n) if n < 2 else None)
 
 
 def test_a_move_goes_on_with_new_arrays_and_the_same_handles():

@@ -58,7 +58,7 @@ def entry_of(kind):
 @pytest.mark.parametrize("kind", [kind for kind in CLASSES if kind not in IN_OPTAX])
 def test_the_arguments_are_the_oracles(kind):
     ours, theirs = (inspect.signature(x).parameters for x in (CLASSES[kind], oracle_of(kind)))
-    assert list(ours)[:-5] == list(theirs)
+    assert list(ours)[:-6] == list(theirs)
     for name, argument in theirs.items():
         assert ours[name].kind == argument.kind
         assert argument.default in (ours[name].default, argument.empty), name
@@ -68,10 +68,6 @@ def test_the_arguments_are_the_oracles(kind):
 def test_torchs_own_table_of_settings_with_the_states_traded_midway(kind, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)  # for Muon
     for case in entry_of(kind).optim_inputs_func(device="cpu"):
-        if case.kwargs.get("capturable"):
-            with pytest.raises(OptgraphError, match="capturable"):
-                CLASSES[kind](weights(), **case.kwargs)
-            continue
         makers = [CLASSES[kind], oracle_of(kind)]
         pair = [make(weights(kind), **case.kwargs) for make in makers]
         take_steps(range(4), *pair, whole := oracle_of(kind)(weights(kind), **case.kwargs))

@@ -14,6 +14,7 @@ from torch import nn
 
 import optgraph.torch
 from optgraph import OptgraphError
+from optgraph.torch._callbacks import ours_among
 
 POISONED, STEPS = 2, 8
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
@@ -103,6 +104,11 @@ def check_refusals():
     ]:
         with pytest.raises(OptgraphError, match=cause):
             train(wrapped(make, {"stage": stage})[0], [0])
+    engine, optimizer = wrapped(lambda x: adamw(x.parameters(), ema_decay=0.9), {"stage": 2})
+    with pytest.raises(OptgraphError, match="cannot save an average under DeepSpeed"):
+        ours_among([engine.optimizer])
+    with pytest.raises(OptgraphError, match="inside ema.applied"):
+        optimizer.ema.export(f"{sys.argv[1]}/average.safetensors", model=engine.module)
     print("agreed")
 
 
