@@ -2,21 +2,30 @@
 
 import pickle
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from optgraph.api.cache import cached
+from optgraph.base.cores import available_cores
 from optgraph.compiler import extensions, jobs
 from optgraph.compiler.codegen.cuda_compiler import find_compiler
 from optgraph.compiler.codegen.linker import link
-from optgraph.compiler.process import in_child
+from optgraph.compiler.process import in_child, prefer_the_one_ahead, start_ahead
 from optgraph.format.artifact import Kernels, digest
 from optgraph.format.plan import Cpu, Kernel, Plan, Schedule
 from optgraph.format.spec import Spec
 
 
-def build_graph(spec: Spec) -> bytes:
+def build_graph(spec: Spec, for_kernels: bool = False) -> bytes:
+    """TVM takes as long to import as a graph to build, so `for_kernels` does both at once."""
+
+    def make() -> bytes:
+        if for_kernels and available_cores() > 1:
+            start_ahead(jobs.load_tvm)
+        return in_child(jobs.graph, spec)
+
     sources = [Path(sys.modules[name].__file__ or "").read_bytes() for name in extensions.modules()]
-    return cached("graph", (spec, sources), lambda: in_child(jobs.graph, spec))
+    return cached("graph", (spec, sources), make)
 
 
 def build_plan(graph: bytes) -> Plan:
@@ -26,7 +35,7 @@ def build_plan(graph: bytes) -> Plan:
 
 def build_object(graph: bytes, kernel: Kernel, cpu: Cpu, schedule: Schedule) -> bytes:
     key = _identity(kernel, cpu, schedule)
-    return cached("object", key, lambda: in_child(jobs.object_file, graph, kernel, cpu, schedule))
+    return cached("object", key, lambda: _with_tvm(jobs.object_file, graph, kernel, cpu, schedule))
 
 
 def build_library(graph: bytes, kernel: Kernel, cpu: Cpu, schedule: Schedule) -> bytes:
@@ -40,6 +49,11 @@ def build_kernels(graph: bytes, plan: Plan, cpu: Cpu, schedule: Schedule) -> Ker
     )
 
 
+def _with_tvm(job: Callable[..., bytes], *arguments: object) -> bytes:
+    prefer_the_one_ahead()
+    return in_child(job, *arguments)
+
+
 def _identity(kernel: Kernel, cpu: Cpu, schedule: Schedule) -> object:
     """All that decides a kernel's machine code. The graph that it came from does not."""
     loop = schedule.lanes, schedule.unroll, schedule.prefetch_bytes
@@ -48,7 +62,7 @@ def _identity(kernel: Kernel, cpu: Cpu, schedule: Schedule) -> object:
 
 def build_cuda_source(graph: bytes, plan: Plan) -> str:
     key = [(name, kernel.digest) for name, kernel in plan.kernels.items()]
-    return cached("cuda", key, lambda: in_child(jobs.cuda_source, graph, plan.kernels)).decode()
+    return cached("cuda", key, lambda: _with_tvm(jobs.cuda_source, graph, plan.kernels)).decode()
 
 
 def build_cuda_image(source: str, architecture: str) -> bytes:

@@ -49,7 +49,7 @@ def backends_for(spec: Spec, *devices: Device) -> BackendFactory:
     anonymous = _anonymous(spec)
     key = repr(anonymous)
     known = _steps.pop(key, None)
-    step = _steps[key] = known or CompiledStep(Artifact(anonymous, build_graph(anonymous)))
+    step = _steps[key] = known or CompiledStep(Artifact(anonymous, build_graph(anonymous, True)))
     for oldest in list(_steps)[:-_MOST_STEPS_KEPT]:
         _steps.pop(oldest, None)
     names = {a.name: p.name for a, p in zip(anonymous.parameters, spec.parameters, strict=True)}

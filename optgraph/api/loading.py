@@ -35,7 +35,7 @@ def compile(
     if arch is not None and target != "cuda":
         raise OptgraphError("arch goes with the target cuda")
     capabilities = _capabilities(_USUAL_ARCHITECTURES if arch is None else arch)
-    program = compile_spec(read_manifest(manifest))
+    program = compile_spec(read_manifest(manifest), for_kernels=target != "onnx")
     if target == "cuda":
         compiled_step(program).build_for_cuda(capabilities)
     if target == "cpu":
@@ -51,8 +51,8 @@ def _capabilities(arch: str | Sequence[str]) -> list[int]:
     return sorted({int(match[1]) for match in found if match})
 
 
-def compile_spec(spec: Spec) -> Program:
-    return Program(Artifact(spec, build_graph(spec)))
+def compile_spec(spec: Spec, for_kernels: bool = False) -> Program:
+    return Program(Artifact(spec, build_graph(spec, for_kernels)))
 
 
 def load(folder: str | os.PathLike[str]) -> Program:

@@ -1,3 +1,5 @@
+import functools
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -42,6 +44,7 @@ def verify(
     """
     from optgraph.verify.steps import check_step, compare_steps
 
+    _show_progress()
     sources = [a] if b is None else [a, b]
     if junit:
         for source in sources:
@@ -78,6 +81,19 @@ def verify(
         raise SystemExit(1)
 
 
+class _Progress(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(f"{plain(record.getMessage())} ...", err=True)
+
+
+@functools.cache
+def _show_progress() -> None:
+    from optgraph.verify.progress import LOGGER
+
+    LOGGER.addHandler(_Progress())
+    LOGGER.setLevel(logging.INFO)
+
+
 def _outcome(name: str, result: "Comparison", require_proof: bool = False) -> Outcome:
     passed = result.verdict == "proved" or (result.verdict == "agrees" and not require_proof)
     return Outcome(name, "passed" if passed else "failure", str(result))
@@ -103,13 +119,16 @@ def _print_check(check: "Check") -> None:
         print_table(
             ["Slot", "Dtype", "Tolerance>", *(f"{name}>" for name in backends)],
             (
-                [slot, dtype, f"{bound:.0e}" if bound else "0", *map(cells.get, backends)]
+                [
+                    slot,
+                    dtype,
+                    f"{bound:.0e}" if bound else "0",
+                    *(cells.get(x, "") for x in backends),
+                ]
                 for (slot, dtype, bound), cells in rows.items()
             ),
         )
-    click.echo(
-        f"\nThe plain graph (A) and step.onnx (B), all tensors\n{plain(str(check.passes), True)}\n"
-    )
+    click.echo(f"\nThe plain graph (A) and step.onnx (B)\n{plain(str(check.passes), True)}\n")
     for failure in (x for x in check.errors if not x.passed):
         say(str(failure))
     say("All back ends agree." if check.passed else "Found a difference.")

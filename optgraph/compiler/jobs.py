@@ -1,7 +1,6 @@
 """What the compiler's process does. Each job imports what it needs: ONNX and TVM take seconds."""
 
 import functools
-import gc
 import importlib
 import json
 import pickle
@@ -19,17 +18,16 @@ def graph(spec: Spec) -> bytes:
     import onnx_ir as ir
 
     from optgraph.compiler.graph.builder import restore_primitives
+    from optgraph.compiler.graph.kinds import kinds_of, repeat_for_all
     from optgraph.compiler.graph.step import build_step
     from optgraph.compiler.ir import primitives
     from optgraph_passes import step_pipeline
 
-    gc.disable()  # millions of new objects all stay alive: collecting would take half of the time
-    try:
-        model = step_pipeline(contract.is_tensor, primitives.NAMES)(build_step(spec)).model
-        restore_primitives(model)
-        return bytes(ir.to_proto(model).SerializeToString(deterministic=True))
-    finally:
-        gc.enable()
+    kinds = kinds_of(spec)
+    model = step_pipeline(contract.is_tensor, primitives.NAMES)(build_step(spec, kinds)).model
+    restore_primitives(model)
+    whole = repeat_for_all(ir.to_proto(model), spec, kinds)
+    return bytes(whole.SerializeToString(deterministic=True))
 
 
 def plan(graph: bytes) -> bytes:
@@ -59,6 +57,12 @@ def cuda_source(graph: bytes, kernels: Mapping[str, Kernel]) -> bytes:
     from optgraph.compiler.codegen import cuda
 
     return cuda.generate(_parsed(graph)[1], kernels).encode()
+
+
+def load_tvm() -> bytes:
+    _import_tvm()
+    importlib.import_module("optgraph.compiler.codegen.cpu")
+    return b""
 
 
 @functools.lru_cache(maxsize=1)

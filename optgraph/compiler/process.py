@@ -26,6 +26,23 @@ _IDLE_SECONDS = 15
 _MAIN = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as m; m.serve(int(sys.argv[1]))"
 
 
+def start_ahead(job: Callable[[], bytes]) -> None:
+    """Where no child is at hand, has a second one do `job` while the first works."""
+    if not _idle and not _is_child:
+        ahead = _Child()
+        ahead.send(job, ())
+        ahead.is_ahead = True
+        _idle.extend([ahead, _Child()])
+
+
+def prefer_the_one_ahead() -> None:
+    """Ends the others."""
+    for child in [x for x in _idle if not x.is_ahead] if any(x.is_ahead for x in _idle) else ():
+        with contextlib.suppress(ValueError):  # another thread has taken it
+            _idle.remove(child)
+            child.stop()
+
+
 def in_child(job: Callable[..., bytes], *arguments: Any) -> bytes:
     """`job(*arguments)`, with this process's module path and registered extensions."""
     try:
@@ -33,11 +50,13 @@ def in_child(job: Callable[..., bytes], *arguments: Any) -> bytes:
     except IndexError:
         child, is_new = _Child(), True
     try:
+        if child.is_ahead:
+            child.is_ahead = False
+            child.connection.recv()  # if that job failed, this one will say why
         # It has ended. Writing to it would kill a program that does not ignore SIGPIPE.
         if child.connection.poll():
             raise EOFError
-        child.connection.send((_module_path(), extensions.modules()))
-        child.connection.send((job, arguments))
+        child.send(job, arguments)
         answer: bytes | Exception = child.connection.recv()
     except (EOFError, ConnectionError):  # not OSError: an alarm's handler may raise TimeoutError
         cause = child.stop()
@@ -81,6 +100,7 @@ def _pipe() -> list[Connection]:
 
 class _Child:
     def __init__(self) -> None:
+        self.is_ahead = False
         python = [sys.executable, *["-E"] * sys.flags.ignore_environment]
         try:
             self.connection, theirs = _pipe()
@@ -96,6 +116,10 @@ class _Child:
                 )
         except OSError as error:
             raise OptgraphError(f"cannot start the compiler's process: {error}") from None
+
+    def send(self, job: Callable[..., bytes], arguments: tuple[Any, ...]) -> None:
+        self.connection.send((_module_path(), extensions.modules()))
+        self.connection.send((job, arguments))
 
     def stop(self) -> str:
         """Returns how it ended. After a fork it is not our child, and `kill` leaves it alone."""

@@ -91,14 +91,14 @@ class Average:
 
     def get_params(self) -> dict[str, Any]:
         """Copies of the averages, sharded as their parameters are."""
-        with self._own.lock:
+        with self._whole().lock:
             found = CurrentAverages(self._optimizer).values()
             return {name: average.detach().clone() for name, average in found.items()}
 
     def copy_to(self, params: Mapping[str, Any]) -> None:
         """Write the average into these tensors, such as another model's `named_parameters`."""
         params = dict(params)
-        with self._own.lock:
+        with self._whole().lock:
             self._own.swap.refuse("copy the average")
             targets, sources = CurrentAverages(self._optimizer).paired(params, writable=True)
             assign(targets, sources)
@@ -107,7 +107,7 @@ class Average:
 
     def copy_from(self, params: Mapping[str, Any]) -> None:
         """Set the average. This counts as its first update if there has been none."""
-        with self._own.lock:
+        with self._whole().lock:
             self._own.swap.refuse("set the average")
             current, shared = CurrentAverages(self._optimizer), self._own.shared
             sources = current.paired(dict(params), writable=False)[0]
@@ -128,9 +128,9 @@ class Average:
         With `model`, the file is that model's whole `state_dict`, or a PEFT model's adapter.
         Without, it has the parameters that the optimizer knows by name, and their model's buffers.
         """
-        with self._own.lock:
+        with self._whole().lock:
             own = self._own
-            if any(map(is_sharded, parameters := own.parameters())) or own.wrapper is not None:
+            if any(map(is_sharded, parameters := own.parameters())):
                 raise OptgraphError(
                     "the model is sharded; save its state inside ema.applied() instead"
                 )
@@ -145,6 +145,14 @@ class Average:
             else:
                 weights = _export.of_model(model, by_id, self.applied)
             ema_files.export_weights(path, _export.as_arrays(weights), dtype)
+
+    def _whole(self) -> Internals:
+        if (own := self._own).wrapper is not None:
+            raise OptgraphError(
+                "DeepSpeed has replaced the optimizer's parameters; read or save the model "
+                "inside ema.applied() instead"
+            )
+        return own
 
     @property
     def _own(self) -> Internals:

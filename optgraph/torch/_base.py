@@ -163,9 +163,11 @@ class Base(Saving):
         with self._step_lock:
             if changing := self._groups_not_in_mode(is_training):
                 self._ema_swap.refuse("change the mode")
+                gather = _deepspeed.gatherer(self._wrapper.find(self))
                 _modes.switch(
                     self._completed(), self._states, self.param_groups, changing, is_training
                 )
+                gather()
 
     def _groups_not_in_mode(self, is_training: bool) -> list[int]:
         return [
@@ -205,7 +207,12 @@ class Base(Saving):
             return False
         if self._early:
             raise OptgraphError(SCALED)
-        if _deepspeed.steps_by_group(self._wrapper.of(self)):
+        if "norm_group" in self._settings:
+            raise OptgraphError(
+                "GradScaler gives each rank a scale and a verdict of its own, so it cannot go with "
+                "norm_group; use bfloat16, which needs no scaler"
+            )
+        if _deepspeed.steps_by_group(self._wrapper.find(self)):
             raise OptgraphError(
                 "DeepSpeed's torch_autocast in float16 is not supported; use `fp16`"
             )
@@ -220,7 +227,8 @@ class Base(Saving):
     def _start(self) -> None:
         super()._start()
         self._report, self._warned = None, set[str]()
-        self._is_captured = False
+        # The binding that a CUDA graph uses, with the copies that it owns.
+        self._captured: Binding | None = None
         self._begun: tuple[Binding, list[Any], OpenStep] | None = None
 
     def _bound(self) -> tuple[Binding, list[Any]] | None:
@@ -231,12 +239,12 @@ class Base(Saving):
         is_alike = binding and self._outline(members) == self._bound_outline
         if binding and is_alike and (tensors := binding.follow(members, states, shared)):
             self._binding = binding
+            if binding.has_just_moved:
+                self._warn_if_captured()
             return binding, tensors
         if _capturing.is_capturing():
             raise OptgraphError(_capturing.NOT_READY)
-        if self._is_captured:
-            self._is_captured = False
-            warn(_capturing.STALE)
+        self._warn_if_captured()
         del binding
         description = self._described()
         if description is None:
@@ -277,7 +285,7 @@ class Base(Saving):
 
     def _take_step(self, stats: Any, loss: Any, closure_result: Any) -> StepReport | None:
         if not self._early:
-            if "deepspeed" in sys.modules and _deepspeed.steps_by_group(self._wrapper.of(self)):
+            if "deepspeed" in sys.modules and _deepspeed.steps_by_group(self._wrapper.find(self)):
                 return self._step_one_group()
             return self._take_whole_step(stats, loss, closure_result)
         if self._early.open:
@@ -290,7 +298,8 @@ class Base(Saving):
 
     def _step_one_group(self) -> StepReport | None:
         """The one that DeepSpeed shows. The last ends the step."""
-        shown, self.param_groups = self.param_groups, self._all_groups
+        shown = self.param_groups
+        self.param_groups = _deepspeed.all_groups(self._wrapper.find(self), shown[0])
         try:
             if shown[0] is self.param_groups[0]:
                 self._begun = (bound := self._ready()) and (*bound, bound[0].begin())
@@ -309,7 +318,7 @@ class Base(Saving):
     def _take_whole_step(self, stats: Any, loss: Any, closure_result: Any) -> StepReport:
         if self._binding and _capturing.is_capturing():
             _capturing.refuse_host_work(self, self._binding.devices, self._binding.spec.reads_loss)
-            self._is_captured = True
+            self._captured = self._binding
         if (bound := self._ready()) is None:
             if self._parameters():
                 self._warn_once(_NO_GRADIENTS)
@@ -330,6 +339,11 @@ class Base(Saving):
         report = binding.step(tensors, grads, scale, stats, loss)
         binding.show(self.param_groups, self._shared)
         return report
+
+    def _warn_if_captured(self) -> None:
+        if self._captured:
+            self._captured = None
+            warn(_capturing.STALE)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:

@@ -135,6 +135,7 @@ class Binding:
         ]
         self._last_shown: dict[tuple[int, str], Any] = {}
         self._sent: dict[int, list[float]] = {}
+        self.has_just_moved = False
 
     def find(self, members: list[Any], states: States, shared: dict[str, Any]) -> list[Any]:
         """The trained tensors, the model's others, then the state. Hold them during a step."""
@@ -158,6 +159,7 @@ class Binding:
         others = self._counters.of_others.items()
         if moved is None or any(states[tensors[n]].get(key) is not x for (n, key), x in others):
             return None
+        self.has_just_moved = bool(moved)
         if moved:
             if self._copies:
                 return None

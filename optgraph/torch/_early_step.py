@@ -161,6 +161,8 @@ class _Open:
         self.has_ended = self.has_failed = self.is_replicated = False
         self._numbers = binding.early_places(tensors)
         self._limit = min(max(_BUCKET, _SHARE * binding.trained_elements), _LARGEST_BUCKET)
+        if len(binding.devices) > 1:  # only the thread that made a gradient knows its stream
+            self._limit = 0
         self._taken = set[int]()
         # The gradients that wait, by their parameters' numbers, and their count of elements.
         self._bucket, self._size = dict[int, Any](), 0

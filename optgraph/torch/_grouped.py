@@ -54,9 +54,7 @@ class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
     _early: EarlyStep | None
     _ema_swap: Swap
     _membership: Membership
-    _wrapper: _deepspeed.Wrapper
-    # Even while DeepSpeed shows the optimizer just one.
-    _all_groups: list[dict[str, Any]]
+    _wrapper: _deepspeed.WrapperSearch
     _step_lock: AbstractContextManager[Any]
 
     def __init__(self, params: Any, defaults: dict[str, Any], settings: dict[str, Any]) -> None:
@@ -65,8 +63,7 @@ class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
         self._buffers: dict[str, tuple[Any, str]] = {}
         self._start()
         super().__init__(params, defaults)
-        self._is_new, self._all_groups = True, self.param_groups
-        self._wrapper.of(self)
+        self._is_new, self._wrapper = True, _deepspeed.WrapperSearch(self.param_groups)
 
     @property
     def state(self) -> States:
@@ -104,11 +101,10 @@ class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._all_groups = self.param_groups
         if "_settings" in state:  # and not just a load
             self._start()
             self._is_new, self._membership = not state["state"], Membership(self.param_groups)
-            self._wrapper.of(self)
+            self._wrapper = _deepspeed.WrapperSearch(self.param_groups)
 
     @property
     def _overall_spec(self) -> Spec:
@@ -129,7 +125,7 @@ class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
             self._parameter_names,
             self._averaged_buffers,
             self._completed,
-            self._wrapper.of(self),
+            self._wrapper.find(self),
         )
 
     def _refuse_midway(self, action: str) -> None:
@@ -152,7 +148,7 @@ class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
         self._step_lock, self._ema_swap, self._membership = new_lock(), Swap(), Membership()
         # The `id`s of the tensors that an early `state_dict` holds, which a step must not change.
         self._in_state_dict = set[int]()
-        self._is_new, self._wrapper = False, _deepspeed.Wrapper()
+        self._is_new, self._wrapper = False, _deepspeed.WrapperSearch()
 
     @property
     def _states(self) -> States:
@@ -202,13 +198,13 @@ class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
         if self.param_groups:
             # A flattened torch.distributed.checkpoint loads only the keys that the live group has.
             self.param_groups[0][SHARED] = None
-        if (wrapper := self._wrapper.of(self)) is not None:
+        if (wrapper := self._wrapper.find(self)) is not None:
             if self._early or "manifest" in self._settings:
                 what = "in_backward" if self._early else "Optimizer(model, manifest)"
                 raise OptgraphError(
                     f"{what} cannot be used where DeepSpeed replaces the parameters"
                 )
-            _deepspeed.refuse_wrong(wrapper, None)
+            _deepspeed.refuse_wrong(wrapper, self._overall_spec)
         self._membership.follow(self.param_groups, self._states)
         if description := self._describe():
             if wrapper is not None:

@@ -122,7 +122,7 @@ class Saving(Grouped):
         """Put a loaded state in place, still in the caller's memory, and check it."""
         for old, loaded in zip(live, self.param_groups, strict=True):
             _loading.require_kind(self._record_of(old), loaded)
-        self.param_groups[:] = [
+        self.param_groups = [
             # torch's own groups lack a setting that is none of its arguments.
             {key: old[key] for key in _kinds.group_only(self._record_of(old)) if key in old}
             | {key: value for key, value in self.defaults.items() if key in old}

@@ -1,6 +1,6 @@
 """Check each way of running one step against the float64 reference."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from optgraph.verify.comparison import Comparison, json_safe
 from optgraph.verify.execution import Runner, errors
 from optgraph.verify.interface import Interface, owner_and_slot
 from optgraph.verify.packed import Lossy
-from optgraph.verify.scenarios import Run, scenarios
+from optgraph.verify.scenarios import Run, Scenario, scenarios
 from optgraph.verify.tolerances import TOLERANCES, tolerance
 
 
@@ -89,7 +89,11 @@ def backend_runner(spec: Spec, factory: BackendFactory, threads: int) -> Runner:
 
 
 def measure(
-    spec: Spec, interface: Interface, runners: Mapping[str, Runner], seed: int
+    spec: Spec,
+    interface: Interface,
+    runners: Mapping[str, Runner],
+    seed: int,
+    only: Sequence[Scenario] = (),
 ) -> tuple[int, tuple[LargestError, ...]]:
     """Every step starts from the reference's state, so that errors do not add up."""
     reference = backend_runner(spec, lambda arrays, _: ReferenceBackend(spec, arrays), 1)
@@ -99,7 +103,7 @@ def measure(
     jumping = {name for name, x in rules.items() if optimizers.find(x.kind).may_jump}
     lossy, summed = Lossy(interface.inputs), _states_from_sums(spec)
     judged = lossy.decoded
-    run, steps = Run(interface, seed, leaning), list(scenarios(interface))
+    run, steps = Run(interface, seed, leaning), only or list(scenarios(interface))
     largest: dict[tuple[str, str, str, bool], LargestError] = {}
     for scenario in steps:
         feeds = run.feeds(scenario)

@@ -16,6 +16,8 @@ class Counterexample:
     b: float
     # What the inputs that are not listed hold.
     rest: str
+    # The inputs that are 0 or at their defaults, which the text leaves out.
+    usual: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -42,13 +44,15 @@ class Comparison:
     def __str__(self) -> str:
         lines = [self.headline, *(f"  {reason}" for reason in self.reasons)]
         if example := self.counterexample:
-            given = [f"    {name!r} = {value}" for name, value in example.inputs.items()]
+            usual = set(example.usual)
+            given = [f"    {n!r} = {x}" for n, x in example.inputs.items() if n not in usual]
+            rest = example.rest + "; other inputs are 0 or at their defaults" * bool(usual)
             more = [f"    and {len(given) - _MOST_LINES} more"] * (len(given) > _MOST_LINES)
             lines += [
                 "  Given, for one element:",
                 *given[:_MOST_LINES],
                 *more,
-                f"    ({example.rest})",
+                f"    ({rest})",
             ]
             lines.append(f"  {example.output!r} is {example.a} in A, and {example.b} in B")
         return "\n".join(lines)

@@ -1,6 +1,6 @@
 """Whether two step graphs mean the same: first look for a difference, then for a proof."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -18,11 +18,16 @@ from optgraph.verify.execution import compare_by_running
 from optgraph.verify.expressions import Expr, Expressions, Leaf, cone
 from optgraph.verify.interface import Interface, differences, owner_and_slot
 from optgraph.verify.intervals import Evaluation, Interval, apart
+from optgraph.verify.progress import MANY_TENSORS, tell
 from optgraph.verify.proof import Prover
+from optgraph.verify.symmetry import Patterns
 from optgraph.verify.tracing import Trace, Untraceable
 
 PROOF_SECONDS = 15.0
 _MOST_REASONS = 6
+_MOST_SIMPLIFIED = 64
+# A relative difference that shows in the first digits.
+_CLEAR = 1e-3
 # Causes before their effects.
 _SLOT_ORDER = dict.fromkeys(codecs.MASTER.parts, 1) | {"param": 2, "running": 2, "ema": 3}
 _SHARED_CAUSES = {
@@ -38,6 +43,8 @@ def compare(
     a: Interface, b: Interface, seed: int = 0, seconds: float = PROOF_SECONDS
 ) -> Comparison:
     """`seconds` limits the search for a proof."""
+    if len(a.tensors) >= MANY_TENSORS and a.model == b.model:
+        return Comparison("proved")
     b.rename_groups_after(a)
     declared = list(differences(a, b))
     reasons = [reason for _, reason in declared[:_MOST_REASONS]]
@@ -55,14 +62,20 @@ class _Search:
     def __init__(self, a: Interface, b: Interface, seed: int) -> None:
         self._table = Expressions()
         self._a, self._b = Trace(a, self._table), Trace(b, self._table)
+        self._patterns = Patterns() if len(a.tensors) >= MANY_TENSORS else None
         self._cases = Cases([a, b], seed, self._table.whole_constants())
         self._tensors = set(a.tensors)
 
     def run(self, seconds: float, locate: bool) -> Comparison:
         evaluations = {x: Evaluation(self._cases.draw, x) for x in ("float32", "float64")}
         prover, unproved, cases = Prover(self._table, seconds), [], 0
-        for outputs, precision in self._batches():
+        proved = set[Hashable]()
+        for number, (outputs, precision) in enumerate(self._batches()):
+            if not number % 2000:
+                tell(len(self._tensors), f"Comparing the outputs: {number:,} done")
             pairs, cases = list(map(self._pair, outputs)), COUNT
+            if (pattern := self._pattern(outputs, pairs)) in proved:
+                continue
             evaluate = evaluations[precision]
             results = evaluate([expr for pair in pairs for expr in pair])
             firsts = list(map(_first, map(_apart, results[::2], results[1::2])))
@@ -71,6 +84,8 @@ class _Search:
                 return self._explain(outputs[min(found)[1]], precision, locate)
             proofs = prover.prove(pairs, evaluate.values)
             unproved += [output for output, holds in zip(outputs, proofs, strict=True) if not holds]
+            if pattern and all(proofs):
+                proved.add(pattern)
             # The cases above could not have shown a difference in what is unknown to them.
             if unproved and (unknown := self._a.unknown or self._b.unknown):
                 raise Untraceable(unknown)
@@ -83,6 +98,12 @@ class _Search:
 
     def _pair(self, output: _Output) -> tuple[Expr, Expr]:
         return self._a.outputs[output], self._b.outputs[output]
+
+    def _pattern(self, outputs: list[_Output], pairs: list[tuple[Expr, Expr]]) -> Hashable:
+        owner, _ = owner_and_slot(*outputs[0])
+        if self._patterns is None or owner is None:
+            return None
+        return self._patterns.of(owner, [expr for pair in pairs for expr in pair])
 
     def _batches(self) -> Iterator[tuple[list[_Output], str]]:
         """The outputs that are not the very same operations, tensor by tensor."""
@@ -136,14 +157,14 @@ class _Search:
             is_given = role_of(leaf.input) in GIVEN
             return alone is not None and is_given and owner_of(leaf.input) != alone
 
-        def draw(expr: Expr) -> Array:
+        def drawn(expr: Expr) -> Array:
             values, leaf = self._cases.draw(expr), expr.payload
             if alone is not None and role_of(leaf.input) in GIVEN:
                 return np.where(np.arange(values.shape[-1]) | is_silenced(leaf), 0, values)
             return values
 
         pair = self._pair(output)
-        results = Evaluation(draw, precision)(pair)
+        results = Evaluation(drawn, precision)(pair)
         case = _clearest(results, element=0)
         if case is None and alone is not None:
             return None
@@ -151,13 +172,16 @@ class _Search:
         if case is None:
             case, element = _clearest(results, element=-1) or 0, -1
 
+        leaves = [x for x in cone(pair) if x.op == "Leaf" and not is_silenced(x.payload)]
+        if alone is not None:
+            leaves = [x for x in leaves if x.payload.input != HAS_GRAD or x.payload.entry == alone]
+        draw = _simplified(pair, precision, drawn, leaves, case, element)
+        results = Evaluation(draw, precision)(pair)
+
         def at(values: Array, dtype: str, row: int = 0, column: int = element) -> float:
             with np.errstate(all="ignore"):
                 return shortest(values[case % len(values), row, column], dtypes.NUMPY[dtype])
 
-        leaves = [x for x in cone(pair) if x.op == "Leaf" and not is_silenced(x.payload)]
-        if alone is not None:
-            leaves = [x for x in leaves if x.payload.input != HAS_GRAD or x.payload.entry == alone]
         inputs = _listed(leaves, draw, at, set(cone(pair[1:])) - set(cone(pair[:1])))
         rest = "all other gradients are 0" if alone else "'...' is the rest of a tensor"
         a, b = (at(x.middle, expr.dtype) for x, expr in zip(results, pair, strict=True))
@@ -168,7 +192,42 @@ class _Search:
                     and (values := draw(expr)).shape[-1] > 1
                 ):
                     inputs[f"{expr.payload}..."] = at(values, expr.dtype, column=-1 - element)
-        return Counterexample(str(Leaf(*output)), inputs, a, b, rest)
+        usual = {str(x.payload): _usual(x.payload) for x in leaves}
+        plain = (n for n, x in inputs.items() if x == usual.get(n, 0) and f"{n} in B" not in inputs)
+        names = tuple(name for name in plain if not name.endswith(" in B"))
+        return Counterexample(str(Leaf(*output)), inputs, a, b, rest, names)
+
+
+def _usual(leaf: Leaf) -> float:
+    return float(leaf.input == HAS_GRAD) if leaf.default is None else leaf.default
+
+
+def _simplified(
+    pair: tuple[Expr, Expr],
+    precision: str,
+    draw: Callable[[Expr], Array],
+    leaves: list[Expr],
+    case: int,
+    element: int,
+) -> Callable[[Expr], Array]:
+    """One case, with each input at 0 or its default if the difference stays as clear."""
+    every = {x: draw(x) for x in cone(pair) if x.op == "Leaf"}
+    values = {x: drawn[[case % len(drawn)]] for x, drawn in every.items()}
+
+    def gap(given: Mapping[Expr, Array]) -> float:
+        return float(_gaps(Evaluation(given.__getitem__, precision)(pair), element)[case])
+
+    # Both graphs get the same, unless their defaults differ.
+    by_name: dict[str, list[Expr]] = {}
+    for expr in leaves:
+        by_name.setdefault(str(expr.payload), []).append(expr)
+    least = min(gap(values) / 2, _CLEAR)
+    for same in list(by_name.values())[::-1][:_MOST_SIMPLIFIED] if least else ():
+        usual = {x: np.full_like(values[x], _usual(x.payload)) for x in same}
+        is_new = any(not np.array_equal(values[x], usual[x]) for x in same)
+        if is_new and len(same) == 1 and gap(values | usual) >= least:
+            values |= usual
+    return values.__getitem__
 
 
 def _apart(a: Interval, b: Interval) -> Array:
@@ -199,17 +258,23 @@ def _listed(
     return inputs
 
 
-def _clearest(results: list[Interval], element: int) -> int | None:
-    """An early case in which the difference is easy to see."""
+def _gaps(results: list[Interval], element: int) -> Array:
+    """For each case, the relative difference, or 0 if rounding may explain it."""
     a, b = results
     is_apart, x, y = (
         np.broadcast_to(z[:, 0, element], COUNT) for z in (_apart(a, b), a.middle, b.middle)
     )
     with np.errstate(all="ignore"):
-        gaps = np.nan_to_num(np.abs(x - y) / (np.abs(x) + np.abs(y)), nan=1) * is_apart
+        gaps: Array = np.nan_to_num(np.abs(x - y) / (np.abs(x) + np.abs(y)), nan=1) * is_apart
+    return gaps
+
+
+def _clearest(results: list[Interval], element: int) -> int | None:
+    """An early case in which the difference is easy to see."""
+    gaps = _gaps(results, element)
     for tier in (gaps[:WITH_DEFAULTS], gaps):
         if tier.any():
-            return int(np.argmax(tier >= min(tier.max() / 2, 1e-3)))
+            return int(np.argmax(tier >= min(tier.max() / 2, _CLEAR)))
     return None
 
 

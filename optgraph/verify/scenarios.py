@@ -10,7 +10,7 @@ from optgraph.base import dtypes
 from optgraph.base.dtypes import LIMITS, Array
 from optgraph.compiler import codecs
 from optgraph.format import contract
-from optgraph.format.contract import HAS_GRAD, Role, owner_of, role_of
+from optgraph.format.contract import HAS_GRAD, Count, Role, owner_of, role_of
 from optgraph.verify.cases import HYPERPARAMETERS, milestones
 from optgraph.verify.interface import Interface
 
@@ -34,6 +34,12 @@ class Scenario:
     decades: float = 0
     # Whether some weights are set to 0 first.
     pruned: bool = False
+    # Whether each tensor has a count of its own, and weights too far from 0 for a step to cancel.
+    staggered: bool = False
+
+
+# A tensor that reads another's entry or another's gradient gives another result.
+EACH_ITS_OWN = Scenario("a step of all tensors", 0.1, restart=True, weights=0.1, staggered=True)
 
 
 def scenarios(interface: Interface) -> Iterator[Scenario]:
@@ -90,7 +96,7 @@ class Run:
     def feeds(self, scenario: Scenario) -> dict[str, Array]:
         inputs, rng = self._interface.inputs, self._rng
         if scenario.restart:
-            self._restart(scenario.weights)
+            self._restart(scenario.weights, scenario.staggered)
         feeds = self._state | self._interface.defaults
         given = [x for name, x in inputs.items() if role_of(name) in contract.GIVEN]
         for tensor in given:
@@ -119,6 +125,8 @@ class Run:
             role, key = role_of(name), owner_of(name)
             if name == HAS_GRAD:
                 feeds[name] = (np.arange(tensor.size) % 2 > 0) | (not scenario.absent)
+            elif name == Count.STEPS and scenario.staggered:
+                feeds[name] = rng.integers(0, 1000, tensor.shape)
             elif role is Role.COUNT and scenario.count is not None:
                 feeds[name] = np.full(tensor.shape, scenario.count)
             elif role is Role.HYPER and scenario.other_hyperparameters and key in HYPERPARAMETERS:
@@ -135,13 +143,15 @@ class Run:
     def advance(self, outputs: Mapping[str, Array]) -> None:
         self._state = {n: outputs.get(contract.NEXT + n, x) for n, x in self._state.items()}
 
-    def _restart(self, weights: float) -> None:
+    def _restart(self, weights: float, is_far_from_0: bool) -> None:
         state = self._state = {}
         for name, tensor in self._interface.inputs.items():
             if contract.NEXT + name in self._interface.outputs:
                 scale = weights * (role_of(name) in contract.WEIGHTS)
                 zeros = np.zeros(tensor.shape, dtypes.NUMPY[tensor.dtype])
                 state[name] = self._normal(tensor.shape, tensor.dtype, scale) if scale else zeros
+                if scale and is_far_from_0:
+                    state[name] += np.ones((), zeros.dtype)
         codecs.restart(state, state)
 
     def _normal(self, shape: tuple[int, ...], dtype: str, scale: float) -> Array:

@@ -10,22 +10,26 @@ from typing import Any, TypeAlias
 import onnx
 import onnx_ir as ir
 
-from optgraph.api.loading import compile
+from optgraph.api.build import build_graph
+from optgraph.api.loading import compile, compile_spec
 from optgraph.api.program import Program, compiled_step
 from optgraph.api.step import CompiledStep
 from optgraph.base.cores import available_cores
 from optgraph.base.errors import OptgraphError
 from optgraph.base.files import as_path, read_graph
+from optgraph.compiler.graph.kinds import kinds_of
 from optgraph.compiler.graph.step import build_step
 from optgraph.format.contract import owner_of
 from optgraph.format.folder import GRAPH, read_folder
-from optgraph.format.spec import Tensor
+from optgraph.format.spec import Spec, Tensor
 from optgraph.runtime.arrays.devices import CPU
 from optgraph.verify.backends import Check, backend_runner, measure, with_shapes
 from optgraph.verify.comparison import Comparison
 from optgraph.verify.equivalence import PROOF_SECONDS, compare
 from optgraph.verify.execution import graph_runner, onnxruntime_runner
 from optgraph.verify.interface import Interface, differences
+from optgraph.verify.progress import MANY_TENSORS, tell
+from optgraph.verify.scenarios import EACH_ITS_OWN
 from optgraph.verify.shrinking import shrink, small_shapes
 
 Step: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Program | onnx.ModelProto
@@ -62,8 +66,60 @@ def check_step(
             "give its folder or its manifest, or a second step to compare it with"
         )
     is_folder = path.is_dir()
-    interface = _interface(path, "A")
-    program = Program(read_folder(path, edited=True)) if is_folder else compile(path, target="onnx")
+    if is_folder:
+        interface, program = _interface(path, "A"), Program(read_folder(path, edited=True))
+    else:
+        program = compile(path, target="onnx")
+        interface = Interface(program.model, str(path))
+    step = compiled_step(program)
+    is_large = len(step.spec.parameters) >= MANY_TENSORS and not full
+    if is_large and step.graph == build_graph(step.spec):
+        check = _check_by_kinds(program, interface, seed, seconds)
+    else:
+        check = _check_whole(program, interface, is_folder, full, seed, seconds)
+    if is_folder and check.passed:
+        read_folder(path)  # a harmless edit still makes `load` refuse the folder
+    return check
+
+
+def _check_by_kinds(program: Program, interface: Interface, seed: int, seconds: float) -> Check:
+    """For the compiler's own graph, which only repeats each kind's calls for its tensors."""
+    spec = compiled_step(program).spec
+    count = len(spec.parameters)
+    ends = (_first_largest_and_last(spec, members) for members in kinds_of(spec).values())
+    sample = replace(spec, parameters=tuple(spec.parameters[n] for n in sorted(set().union(*ends))))
+    tell(count, f"Checking {len(sample.parameters)} tensors, a sample of each kind and group")
+    part = compile_spec(sample)
+    check = _check_whole(part, Interface(part.model, "A"), False, False, seed, seconds)
+
+    tell(count, f"Stepping all {count:,} tensors")
+    real = {tensor.name: tensor.shape for tensor in (*spec.parameters, *spec.running)}
+    shapes = {name: tuple(min(n, 2) for n in shape) for name, shape in real.items()}
+    interface.reshape(real, shapes)
+    compiled_step(program).kernels()
+    tiny = with_shapes(spec, shapes)
+    kernels = CompiledStep(replace(compiled_step(program).artifact, spec=tiny)).native_backend(CPU)
+    runners = {"tvm, all tensors": backend_runner(tiny, kernels, available_cores())}
+    _, errors = measure(tiny, interface, runners, seed, [EACH_ITS_OWN])
+    note = (
+        f"Proved and ran {len(sample.parameters)} of {count:,} tensors, a sample of each kind and "
+        "group. All then took one step at a few elements each; --full proves and runs them all."
+    )
+    return replace(check, errors=(*check.errors, *errors), notes=(note, *check.notes))
+
+
+def _first_largest_and_last(spec: Spec, members: list[int]) -> set[int]:
+    groups: dict[int, list[int]] = {}
+    for index in members:
+        groups.setdefault(spec.parameters[index].group, []).append(index)
+    largest = (max(x, key=lambda n: spec.parameters[n].size) for x in groups.values())
+    return {members[0], *largest, members[-1]}
+
+
+def _check_whole(
+    program: Program, interface: Interface, is_folder: bool, full: bool, seed: int, seconds: float
+) -> Check:
+    tell(len(interface.tensors), "Building the plain graph")
     plain = Interface(ir.to_proto(build_step(compiled_step(program).spec)), "the plain graph")
     passes = compare(plain, interface, seed, seconds)
     if any(differences(plain, interface)):
@@ -75,10 +131,8 @@ def check_step(
         notes.append(
             "The folder has no kernels for this CPU and version; they come from its graph."
         )
-    check = _run_everything(program, plain.model, passes, notes, full, seed)
-    if is_folder and check.passed:
-        read_folder(path)  # a harmless edit still makes `load` refuse the folder
-    return check
+    tell(len(interface.tensors), "Running the back ends")
+    return _run_everything(program, plain.model, passes, notes, full, seed)
 
 
 def _run_everything(

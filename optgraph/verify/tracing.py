@@ -27,6 +27,7 @@ from optgraph.format.spec import scales_shape
 from optgraph.verify.expressions import Expr, Expressions, Leaf
 from optgraph.verify.interface import Interface
 from optgraph.verify.intervals import FUNCTIONS, PREDICATES
+from optgraph.verify.progress import tell
 
 _MOVES = ("Gather", "Concat", "Slice", "Split", "Transpose", "Tile", "GatherElements")
 _RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
@@ -70,6 +71,7 @@ class Trace:
         #: results are equal where their operands are, and otherwise unknown.
         self.unknown = "packed state" if interface.packed() else None
 
+        tell(len(interface.tensors), f"Tracing {interface.label}")
         self._has_matrices = bool(interface.matrices)
         self._primitives = primitives.defined_in(interface.model)
         try:

@@ -28,19 +28,20 @@ class _Column:
     """One scalar argument over all calls: a shared value, or an entry of a vector for each."""
 
     source: ir.Value
-    indices: list[int] | None = None
+    indices: tuple[int, ...] | None = None
 
 
 class HoistScalars(ir.passes.InPlacePass):
     """The scalar part of a function over tensors runs once, ahead of all its calls.
 
-    It runs on vectors with a row for each call, so its node count does not grow with the number
-    of tensors. Each call then takes its row number and reads its finished scalars by that.
+    It runs on whole vectors, so its node count does not grow with the number of tensors. Each call
+    then takes the number of its entries as an argument, and reads its finished scalars by that.
     It leaves a function alone if:
 
     1. a scalar argument is neither the same in all calls nor an entry of the same vector;
     2. its scalar part is not element-wise;
-    3. another node reads the result of one of its calls.
+    3. another node reads the result of one of its calls;
+    4. one of its calls takes entries at different places.
     """
 
     def __init__(self, is_tensor: IsTensor) -> None:
@@ -80,8 +81,10 @@ def _hoist(
         if index not in positions
     }
     columns = {formal: column for formal, column in found.items() if column}
+    places = {column.indices for column in columns.values() if column.indices}
     if (
         not columns
+        or len(places) > 1
         or len(columns) < len(found)
         or not all(is_op(node, "Constant", *ELEMENTWISE) for node in scalar_part)
         or not all(value in inner for value in function.outputs)
@@ -89,7 +92,8 @@ def _hoist(
     ):
         return []
 
-    outer, by_row = _append_scalar_part(model.graph, columns, scalar_part)
+    rows = places.pop() if places else (0,) * len(calls)
+    outer, by_row = _append_scalar_part(model.graph, columns, scalar_part, max(rows) + 1)
     varying = _dependents(set(columns), scalar_part)
     needed = list(dict.fromkeys(v for node in sweep for v in inputs_of(node) if v in varying))
 
@@ -112,7 +116,7 @@ def _hoist(
     hoisted = add_function(model, name, formals, outputs, body)
     hoisted.doc_string = function.doc_string
     new_calls = []
-    for number, old in enumerate(calls):
+    for number, old in zip(rows, calls, strict=True):
         row_number = constant_node(np.int64(number))
         arguments = [inputs_of(old)[index] for index in positions]
         arguments += [*(outer[value] for value in needed), row_number.outputs[0]]
@@ -124,7 +128,7 @@ def _hoist(
 def _column(arguments: list[ir.Value]) -> _Column | None:
     entries = [entry for entry in map(_entry, arguments) if entry]
     if len(entries) == len(arguments) and len({vector for vector, _ in entries}) == 1:
-        return _Column(entries[0][0], [index for _, index in entries])
+        return _Column(entries[0][0], tuple(index for _, index in entries))
     return _Column(arguments[0]) if len(set(arguments)) == 1 else None
 
 
@@ -134,25 +138,20 @@ def _entry(value: ir.Value) -> tuple[ir.Value, int] | None:
         return None
     vector, index = inputs_of(node)
     number = constant_value(index)
-    return None if number is None or number.ndim else (vector, int(number))
+    return None if number is None or number.ndim or number < 0 else (vector, int(number))
 
 
 def _append_scalar_part(
-    graph: ir.Graph, columns: dict[ir.Value, _Column], nodes: list[ir.Node]
+    graph: ir.Graph, columns: dict[ir.Value, _Column], nodes: list[ir.Node], length: int
 ) -> tuple[dict[ir.Value, ir.Value], set[ir.Value]]:
-    """Each scalar's counterpart in the graph, and which of them have a row for each call."""
+    """Each scalar's counterpart in the graph, and which of them are vectors of `length`."""
     outer: dict[ir.Value, ir.Value] = {}
-    index_vectors: dict[tuple[int, ...], ir.Value] = {}
+    graph.append(every := constant_node(np.arange(length, dtype=np.int64)))
     for formal, column in columns.items():
         outer[formal] = column.source
-        if column.indices is None:
-            continue
-        indices = tuple(column.indices)
-        if indices not in index_vectors:
-            graph.append(constant_node(np.array(indices, np.int64)))
-            index_vectors[indices] = graph[-1].outputs[0]
-        graph.append(ir.node("Gather", [column.source, index_vectors[indices]]))
-        outer[formal] = graph[-1].outputs[0]
+        if column.indices:
+            graph.append(ir.node("Gather", [column.source, every.outputs[0]]))
+            outer[formal] = graph[-1].outputs[0]
     graph.extend([clone(node, outer) for node in nodes])
     return outer, _dependents({f for f, column in columns.items() if column.indices}, nodes)
 

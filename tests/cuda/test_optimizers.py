@@ -1,6 +1,7 @@
 """PyTorch's optimizers on a card, or under emulate.py on the stand-in of frameworks.py."""
 
 import contextlib
+import gc
 import os
 
 import pytest
@@ -147,3 +148,27 @@ def test_a_capture_that_would_leave_out_the_hosts_work_is_refused(graph, devices
     with pytest.raises(OptgraphError, match=cause), graph():
         optimizer.step()
     assert_same_training(params, before)
+
+
+def test_a_graph_outlives_a_save_and_is_told_of_a_move(graph):
+    pair = parameters(["cuda:0"] * 4), parameters(["cpu"] * 4)
+    ours, theirs = (optgraph.torch.AdamW(x, max_grad_norm=1.0, ema_decay=0.5) for x in pair)
+    for params in pair:
+        give_gradients(params, 0)
+        params[0].grad, params[1].grad = params[0].grad.t().contiguous().t(), None
+    ours.step()
+    with graph() as replay:
+        ours.step()
+    ours.state_dict()
+    gc.collect()
+    replay()
+    for _ in range(2):
+        theirs.step()
+    assert_same_training(*pair)
+    with pytest.warns(optgraph.OptgraphWarning, match="capture it again"):
+        ours.step()
+    with graph():
+        ours.step()
+    pair[0][2].data = pair[0][2].data.clone()
+    with pytest.warns(optgraph.OptgraphWarning, match="capture it again"):
+        ours.step()

@@ -9,12 +9,16 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from onnx.reference import ReferenceEvaluator
 
 from optgraph.api.program import compiled_step
+from optgraph.compiler.graph.kinds import kinds_of
+from optgraph.compiler.graph.step import build_step
 from optgraph.format import contract
 from optgraph.format.contract import Role
+from optgraph.verify.steps import compare_steps
 from tests.support import (
     LEAN,
     ROOT,
@@ -238,3 +242,18 @@ def test_only_the_contract_spells_a_prefix():
     assert len(spelt_prefixes('x.startswith("grad/"), f"hyper/{key}", "count/ema is 0"')) == 2
     paths = set((ROOT / "optgraph").rglob("*.py")) - {ROOT / "optgraph/format/contract.py"}
     assert not {path: found for path in paths if (found := spelt_prefixes(path.read_text()))}
+
+
+def test_tensors_of_one_kind_share_their_work_whatever_their_groups_and_order():
+    manifest = {"optimizer": "prodigy", "clip": {"norm": 1}, "ema": {}}
+    manifest["parameters"] = {
+        f"t{n}": {"shape": [n + 1, 3], "dtype": ["float32", "bfloat16"][n % 3 > 0]}
+        for n in range(9)
+    }
+    manifest["groups"] = [{"match": "t[147]", "kind": "nadam"}, {"match": "t[05]", "lr": 0.5}]
+    program = compiled(manifest)
+    spec = spec_of(program)
+    assert sorted(map(len, kinds_of(spec).values())) == [3, 3, 3]
+    plain = ir.to_proto(build_step(spec))
+    assert [x.name for x in program.model.graph.input] == [x.name for x in plain.graph.input]
+    assert compare_steps(plain, program).verdict == "proved"

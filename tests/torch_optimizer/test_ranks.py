@@ -108,6 +108,10 @@ def test_what_a_norm_group_cannot_agree_is_refused():
     group = torch.distributed.ProcessGroup(0, 1)
     with pytest.raises(OptgraphError, match="cannot go with the rule prodigy"):
         optgraph.torch.Prodigy(model.parameters(), norm_group=group)
+    optimizer = optgraph.torch.AdamW(model.parameters(), norm_group=group)
+    (scaler := torch.amp.GradScaler("cpu")).scale(torch.ones(()))
+    with pytest.raises(OptgraphError, match="GradScaler .* cannot go with norm_group"):
+        scaler.step(optimizer)
     with pytest.raises(OptgraphError, match="cannot go with running state"):
         Optimizer(model, ranks.MANIFEST | {"groups": []}, norm_group=group)
 
@@ -168,7 +172,7 @@ def test_accelerates_fsdp2_matches_torch_resumes_exactly_and_yields_its_average(
 
 def test_deepspeed_zero_matches_one_process_resumes_and_yields_its_average(tmp_path):
     result = torchrun(2, tmp_path, script=ROOT / "tests/torch_optimizer/zero.py")
-    assert result.returncode == 0 and result.stdout.count("agreed") == 12, result.stderr
+    assert result.returncode == 0 and result.stdout.count("agreed") == 14, result.stderr
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """Run by torchrun on two ranks: `zero.py FOLDER`. Prints "agreed" for each check on each rank."""
 
+import gc
 import os
 import sys
 
@@ -92,6 +93,29 @@ def check(name, zero, precision=None, tolerance=1e-5, **settings):
     print("agreed")
 
 
+def check_modes():
+    """With a group that is taken out, and with the wrapper hidden from the collector."""
+
+    def make(model):
+        optimizer = optgraph.torch.AdamWScheduleFree([*groups(model), {"params": []}], eps=1e-4)
+        optimizer.param_groups = optimizer.param_groups[:2]
+        return optimizer
+
+    engine, optimizer = wrapped(make, {"stage": 2}, gradient_clipping=0)
+    alone, steps = make(model := network()), range(POISONED + 1, STEPS)
+    gc.freeze()
+    train(engine, steps)
+    gc.unfreeze()
+    for step in steps:
+        alone.zero_grad()
+        loss_of(model, step).backward()
+        alone.step()
+    for each in (optimizer, alone):
+        each.eval()
+    torch.testing.assert_close(engine.module.state_dict(), model.state_dict())
+    print("agreed")
+
+
 def check_refusals():
     adamw = optgraph.torch.AdamW
     for cause, make, stage in [
@@ -122,4 +146,5 @@ if __name__ == "__main__":
     check("offloaded", {"stage": 2, **OFFLOAD})
     check("packed", {"stage": 2, **OFFLOAD}, {"moments": "8bit"}, 0.05)
     check("bfloat16", {"stage": 2}, None, 0.05, bf16={"enabled": True, "check_grad_overflow": True})
+    check_modes()
     check_refusals()

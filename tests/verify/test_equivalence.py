@@ -325,3 +325,10 @@ def test_other_ways_to_round_differ_though_they_stay_within_the_last_place():
     assert result.counterexample and "A rounds stochastically, and B to nearest" in result.reasons
     for edit in (towards_zero, the_same_bits_at_each_step):
         assert compare_steps(ROUNDED, with_rounding_edited(edit)).verdict == "differs"
+
+
+def test_a_counterexample_shows_only_what_explains_it():
+    adam = {"parameters": {"w": [4]}, "optimizer": {"kind": "adam"}, "clip": {"norm": 1}, "ema": {}}
+    result = compare_steps(adam, adam | {"optimizer": {"kind": "adam", "eps_mode": "raw"}})
+    shown = [line for line in str(result).splitlines() if " = " in line]
+    assert 1 <= len(shown) <= 3 < 8 <= len(result.counterexample.inputs)

@@ -1,6 +1,7 @@
 """An ONNX function, indexed for lowering."""
 
 import base64
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 STOCHASTIC = "stochastic rounding"
 
 
+@functools.cache
 def dtype_name(onnx_type: int) -> str:
     return helper.tensor_dtype_to_np_dtype(onnx_type).name
 

@@ -1,5 +1,6 @@
 """Read an optimised step graph as reductions, scalars and sweeps. Needs no TVM."""
 
+import functools
 import hashlib
 import itertools
 from collections.abc import Sequence
@@ -18,6 +19,8 @@ from optgraph.format import contract
 from optgraph.format.contract import Role, owner_of, role_of
 from optgraph.format.plan import SCALARS, TOTAL, Argument, Call, Kernel, Operand, Pipeline, Plan
 from optgraph.format.spec import BLOCK
+
+_argument = functools.cache(Argument)
 
 
 def make_plan(model: onnx.ModelProto) -> Plan:
@@ -39,7 +42,7 @@ class _Planner:
                 rank = ranks.setdefault(owner_of(value.name), len(dims))  # its parameter is first
                 is_flat = role == "tensor" and owner_of(value.name) not in self.matrices
                 is_buffer = is_flat and len(dims) > rank
-                self.types[value.name] = Argument(
+                self.types[value.name] = _argument(
                     role,
                     dtype,
                     dims[0].dim_value if is_buffer else None,
@@ -56,6 +59,7 @@ class _Planner:
         }
         self.kernels: dict[str, Kernel] = {}
         self.known: dict[object, Kernel] = {}
+        self.chosen: dict[object, str] = {}
         self.rounds: dict[str, list[Call]] = {}
         self.pipelines: dict[str, Pipeline] = {}
         # The state that the scalars have replaced so far.
@@ -176,10 +180,27 @@ class _Planner:
     ) -> Call:
         arguments, call = self._arguments(node)
         writes = self._in_place(node) if kind == "sweep" else _overwritten(node)
-        kernel = Kernel(
-            kind, kind, node.op_type, arguments, writes, sum_number=sum_number, totals=len(totals)
+        # Equal arguments are one object, and a kernel is slow to compare.
+        key = (
+            kind,
+            node.op_type,
+            writes,
+            sum_number,
+            *map(id, arguments),
+            *map(role_of, call.tensors),
         )
-        return Call(self._kernel(kernel, node.input).name, call.tensors, (*call.scalars, *totals))
+        if key not in self.chosen:
+            kernel = Kernel(
+                kind,
+                kind,
+                node.op_type,
+                arguments,
+                writes,
+                sum_number=sum_number,
+                totals=len(totals),
+            )
+            self.chosen[key] = self._kernel(kernel, node.input).name
+        return Call(self.chosen[key], call.tensors, (*call.scalars, *totals))
 
     def _in_place(self, node: NodeProto) -> tuple[int, ...]:
         if None in (writes := _overwritten(node)):
@@ -192,21 +213,24 @@ class _Planner:
         arguments, tensors, scalars = [], [], []
         for formal, name in actual.items():
             if formal in body.indices:
-                arguments.append(Argument("index", "int64"))
+                arguments.append(_argument("index", "int64"))
                 continue
-            argument, role = self.types[name], role_of(name)
-            is_old = role is Role.SCALAR and name not in self.advanced
+            argument = self.types[name]
             if argument.role in ("tensor", "stacked"):
                 tensors.append(name)
-            elif argument.role == "result" or role is Role.HYPER or is_old:
+            elif argument.role == "result" or self._is_unchanged(name):
                 index = body.entries.get(formal)
                 scalars.append((name, int(self.constants[actual[index]]) if index else 0))
-                argument = Argument("scalar", argument.dtype)
+                argument = _argument("scalar", argument.dtype)
             else:
                 # A counter has already advanced by the time that the sweeps run.
                 raise OptgraphError(f"cannot lower {node.name!r}: it reads {name!r} directly")
             arguments.append(argument)
         return tuple(arguments), Call(node.op_type, tuple(tensors), tuple(scalars))
+
+    def _is_unchanged(self, name: str) -> bool:
+        role = role_of(name)
+        return role is Role.HYPER or (role is Role.SCALAR and name not in self.advanced)
 
     def _kernel(self, wanted: Kernel, names: Sequence[str]) -> Kernel:
         """Made once, with its wide twin. `names` are the graph's, for its first arguments."""

@@ -71,7 +71,11 @@ class ScalarStates:
             keys = [{*spec.groups[spec.parameters[index].group].hyper} for index in indices]
             if some := sorted(set.union(*keys) - set.intersection(*keys)):
                 raise OptgraphError(f"give {some[0]} to all of {rule.kind}'s groups, or to none")
-        self._storages = codecs.storages(spec) if members else {}
+        # Only a sample of the parameters may have inputs.
+        self._sample = {
+            n: p for n, p in enumerate(spec.parameters) if Role.PARAM.of(p.name) in inputs
+        }
+        self._storages = codecs.storages(replace(spec, parameters=tuple(self._sample.values())))
         for rule, indices in members.items():
             self._advance(rule, indices)
 
@@ -112,7 +116,13 @@ class ScalarStates:
             clip["limit"] = self._hyper["clip_value"] * ones
         measured = given | own | clip
         for name in split.sums:
-            sums = concat([self._sum(rule, index, name, measured) for index in indices])
+            sums = concat(
+                [
+                    self._sum(rule, index, name, measured)
+                    for index in indices
+                    if index in self._sample
+                ]
+            )
             numbers = {index: number for number, index in enumerate(indices)}
             own[name] = gather(
                 sums, t.constant([numbers.get(n, 0) for n in range(len(parameters))], "int64")

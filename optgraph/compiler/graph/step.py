@@ -2,8 +2,8 @@
 
 import functools
 import json
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -60,8 +60,9 @@ _FLUSHES: dict[str, Callable[..., dict[str, Symbol]]] = {
 }
 
 
-def build_step(spec: Spec) -> ir.Model:
-    return _Step(spec).build()
+def build_step(spec: Spec, sample: Collection[int] | None = None) -> ir.Model:
+    """With `sample`, only the parameters of these numbers have inputs and calls; see kinds.py."""
+    return _Step(spec, range(len(spec.parameters)) if sample is None else sorted(sample)).build()
 
 
 @dataclass(frozen=True)
@@ -71,30 +72,31 @@ class _Update:
     active: Symbol  # [T]
     t: Symbol  # [T]
     factor: Symbol  # on the gradients: [T] for a clip by tensor, else a scalar
-    groups: list[dict[str, Symbol]]
+    hyper: dict[str, Symbol]  # [T]
     scalars: ScalarStates
 
 
 class _Step:
-    def __init__(self, spec: Spec) -> None:
-        self.spec = spec
+    def __init__(self, spec: Spec, sample: Sequence[int]) -> None:
+        self.spec, self.sample = spec, {index: spec.parameters[index] for index in sample}
+        sampled = replace(spec, parameters=tuple(self.sample.values()))
         self.builder = builder = Builder()
         self.outputs: dict[str, Symbol] = {}
-        self.storages = codecs.storages(spec)
+        self.storages = codecs.storages(sampled)
 
-        self.shapes = {tensor.name: tensor.shape for tensor in contract.state_tensors(spec)}
+        self.shapes = {tensor.name: tensor.shape for tensor in contract.state_tensors(sampled)}
         self.inputs = {
             tensor.name: builder.input(tensor.name, tensor.dtype, tensor.shape)
-            for tensor in contract.state_tensors(spec)
+            for tensor in contract.state_tensors(sampled)
         }
         for name, zeros in contract.counters(spec).items():
             self.shapes[name] = zeros.shape
             self.inputs[name] = builder.input(name, zeros.dtype.name, zeros.shape)
-        self.grads = [
-            builder.input(Role.GRAD.of(p.name), p.grad_dtype, p.shape)
-            for p in spec.parameters
+        self.grads = {
+            index: builder.input(Role.GRAD.of(p.name), p.grad_dtype, p.shape)
+            for index, p in self.sample.items()
             if p.grad_dtype
-        ]
+        }
         self.stats = [
             builder.input(
                 Role.STAT.of(r.name),
@@ -129,7 +131,7 @@ class _Step:
             due, d = ema_schedule(spec.ema, self.inputs[Count.EMA], self.hyper)
             average = {"due": due & applied, "d": d}
             self._count(Count.EMA, applied)
-        for index, parameter in enumerate(spec.parameters):
+        for index, parameter in self.sample.items():
             self._parameter(index, parameter, update, average)
         if spec.running:
             self._running(applied)
@@ -144,7 +146,7 @@ class _Step:
         self.outputs[name] = self.inputs[name] + condition.astype("int64")
 
     def _gradient_squares(self) -> Symbol:
-        sums = [self.builder.call(sum_of_squares, x=grad)["sum"] for grad in self.grads]
+        sums = [self.builder.call(sum_of_squares, x=grad)["sum"] for grad in self.grads.values()]
         squares = where(self.inputs[HAS_GRAD], concat(sums), 0)
         self.outputs["grad_norm"] = sqrt(total(squares)) / self.hyper["grad_scale"]
         return squares
@@ -181,17 +183,16 @@ class _Step:
             active &= is_finite(squares + hyper["loss"] if spec.reads_loss else squares)
         self._count(Count.STEPS, active)
         vectors = hyper | {"lr": lr}
-        groups = [
-            {key: gather(vectors[key], self.index(index)) for key in group.hyper}
-            for index, group in enumerate(spec.groups)
-        ]
+        groups = lr.constant([p.group for p in spec.parameters], "int64")
+        keys = dict.fromkeys(key for group in spec.groups for key in group.hyper)
+        by_tensor = {key: gather(vectors[key], groups) for key in keys}
         t = self.inputs[Count.STEPS] + 1.0
-        inputs = self.inputs | {str(grad.value.name): grad for grad in self.grads}
+        inputs = self.inputs | {str(grad.value.name): grad for grad in self.grads.values()}
         scalars = ScalarStates(
             spec, self.builder, inputs, vectors, active=active, t=t, factor=factor
         )
         self.outputs |= scalars.outputs
-        return _Update(active, t, factor, groups, scalars)
+        return _Update(active, t, factor, by_tensor, scalars)
 
     def _parameter(
         self,
@@ -211,7 +212,8 @@ class _Step:
 
     def _optimize(self, index: int, parameter: Parameter, update: _Update) -> Symbol:
         """Gives the parameter's value from here on."""
-        call, rule = self.builder.call, self.spec.groups[parameter.group].rule
+        call, group = self.builder.call, self.spec.groups[parameter.group]
+        rule = group.rule
         assert rule
         grad, row = self.grads[index], self.index(index)
         dtype, slots = parameter.arithmetic_type(rule), parameter.moments(rule)
@@ -228,7 +230,7 @@ class _Step:
         before = self._read(parameter, *slots)
         words = {key: word_for(rule, key) for key in before}
         moments = {words[key]: moment.astype(dtype) for key, moment in before.items()}
-        hyper = update.groups[parameter.group]
+        hyper = {key: gather(update.hyper[key], row) for key in group.hyper}
         loss = {"loss": self.hyper["loss"]} if rule.reads_loss else {}
         settings = {word_for(rule, key): x for key, x in (hyper | loss).items()}
         optimizer, t = optimizers.find(rule.kind), gather(update.t, row)

@@ -12,6 +12,7 @@ from optgraph.base.signals import uninterrupted_if
 from optgraph.format import contract, values
 from optgraph.format.contract import HAS_GRAD, Hyper
 from optgraph.format.spec import Spec
+from optgraph.runtime.arrays.cuda import CudaDevice
 from optgraph.runtime.arrays.devices import CPU, Device, copies_on
 from optgraph.runtime.backends.backend import Backend, Batch, Compiled, NumberOnDevice, Part
 from optgraph.runtime.report import History, StepReport
@@ -114,6 +115,8 @@ class Stepper:
         if self.backend.is_one_call:
             history.expect(arrays, loss)
         pending = self.backend.step(Batch(addresses, widened, stacked, addends, part, self.numbers))
+        if pending and pending.is_captured:  # the graph uses our buffers too
+            cast(CudaDevice, self.device).context.captured.append(self)
         return history.add_pending(pending, loss) if pending else history.add(arrays, loss)
 
     def relocate(self, addresses: Mapping[str, int], spans: Array) -> None:
