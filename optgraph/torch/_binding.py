@@ -140,7 +140,9 @@ class Binding:
     def find(self, members: list[Any], states: States, shared: dict[str, Any]) -> list[Any]:
         """The trained tensors, the model's others, then the state. Hold them during a step."""
         model = self._model(members)
-        homes: list[Any] = [*map(states.get, model[: len(self._names)]), shared]
+        # By `id`, since a tensor's hash is a function in Python.
+        by_id = dict(zip(map(id, states), states.values(), strict=True))
+        homes: list[Any] = [*map(by_id.get, map(id, model[: len(self._names)])), shared]
         return [*model, *map(operator.getitem, self._homes(homes), self._keys)]
 
     def follow(self, members: list[Any], states: States, shared: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """Users' own rules."""
 
 import functools
+import itertools
 import json
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ from optgraph import OptgraphError, custom
 from optgraph.verify.steps import check_step, compare_steps
 from tests.rules.custom_rules import RULES
 from tests.support import (
+    HAS_A_CARD,
     assert_close,
     assert_identical,
     assert_states_close,
@@ -172,6 +174,52 @@ def test_exponentials_are_within_3_ulp(name):
             else getattr(np, name)(x.astype(float))
         )
         np.testing.assert_allclose(p, exact.astype("f"), rtol=3 * 2.0**-23, atol=0)
+
+
+KERNELS = ["tvm", *[pytest.param("cuda", marks=pytest.mark.gpu)] * HAS_A_CARD]
+
+
+def stepped_by(operator, x, y, backend):
+    graph = from_text(f"next_param = {operator}")
+    p, state = one_tensor(x.copy(), backend, optimizer=graph)
+    state.step({"p": y})
+    return p
+
+
+def floats_of_every_kind():
+    rng, edges = np.random.default_rng(0), [0, 0.5, 1, 2, 3, 1e-45, 2**24 + 2, np.inf, np.nan]
+    x, y = np.array(list(itertools.product([*edges, *np.negative(edges)], repeat=2)), "f").T
+    any_bits = rng.integers(2**32, size=(2, 5000), dtype=np.uint32).view("f")
+    usual = rng.normal(0, [[9], [3]], (2, 5001)).astype("f")
+    near_one = [rng.normal(1, 1e-6, 500), rng.normal(0, 1e7, 500)]
+    turns = [np.pi * rng.integers(2**20, size=500), rng.integers(-9, 9, 500)]
+    with np.errstate(invalid="ignore"):
+        return np.hstack([[x, y], any_bits, usual, abs(usual), near_one, turns]).astype("f")
+
+
+@pytest.mark.parametrize("backend", KERNELS, indirect=True)
+@pytest.mark.parametrize("operator", ["Log(param)", "Sin(param)", "Pow(param, grad)"])
+def test_logarithms_powers_and_sines_are_nearly_always_the_nearest_float(operator, backend):
+    x, y = floats_of_every_kind()
+    function = {"L": np.log, "S": np.sin, "P": functools.partial(np.power, x.astype(float))}
+    with np.errstate(all="ignore"):
+        exact = function[operator[0]]((y if "grad" in operator else x).astype(float)).astype("f")
+    found = stepped_by(operator, x, y, backend)
+    np.testing.assert_allclose(found, exact, rtol=2.0**-23, atol=2.0**-149)
+    numbers = ~np.isnan(exact)
+    assert np.mean(found.view("i")[numbers] != exact.view("i")[numbers]) < 1e-3
+    np.testing.assert_array_equal(np.signbit(found)[numbers], np.signbit(exact)[numbers])
+
+
+def test_a_float64_sine_is_within_3_ulp():
+    x = np.append(floats_of_every_kind()[0][324:].astype(float), np.pi * np.arange(9999) / 2)
+    with np.errstate(invalid="ignore"):
+        exact, parameters = np.sin(x), {"p": {"shape": x.shape, "dtype": "float64"}}
+    program = compiled(
+        {"parameters": parameters, "optimizer": from_text("next_param = Sin(param)")}
+    )
+    program.bind({"p": x}).step({"p": exact})
+    np.testing.assert_allclose(x, exact, 3 * 2.0**-52)
 
 
 def from_text(body, inputs="", outputs="", **settings):

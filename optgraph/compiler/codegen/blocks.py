@@ -34,7 +34,9 @@ class Block:
     def __init__(self, emitter: Emitter, case: Case, operands: Operands, first: Expr) -> None:
         self._emitter, self._case, self._operands, self._first = emitter, case, operands, first
         self._scaled, nodes = scaled_values(case), case.body.nodes
-        self._stages = {value: _Stage(emitter, first) for value in self._scaled.values()}
+        self._stages = {
+            value: Stage(emitter, first, "bfloat16", BLOCK) for value in self._scaled.values()
+        }
         self._codes = {
             target: value
             for target, value in case.stores().items()
@@ -76,7 +78,7 @@ class Block:
             operands, tensors=tensors, scalars=scalars
         )
 
-    def _scale(self, stage: "_Stage", lanes: int) -> Value:
+    def _scale(self, stage: "Stage", lanes: int) -> Value:
         emitter, packer = self._emitter, Packer(self._emitter, lanes)
         levels = [packer.levels(stage.load(self._first + n, lanes)) for n in range(0, BLOCK, lanes)]
         top = emitter.largest(levels)
@@ -88,11 +90,11 @@ def _staged(value: str) -> str:
     return f"{value} staged"
 
 
-class _Stage:
-    """A block's bfloat16 values on the stack, indexed like the tensors."""
+class Stage:
+    """Some elements' values on the stack, indexed like the tensors."""
 
-    def __init__(self, emitter: Emitter, first: Expr) -> None:
-        self._first, self._values = first, Local(emitter, "bfloat16", BLOCK)
+    def __init__(self, emitter: Emitter, first: Expr, dtype: str, length: int) -> None:
+        self._first, self._values = first, Local(emitter, dtype, length)
 
     def load(self, index: Expr, lanes: int = 1) -> Value:
         return self._values.load(index - self._first, lanes)

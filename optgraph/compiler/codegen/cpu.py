@@ -11,13 +11,23 @@ from typing import Any
 import tvm
 from tvm import tirx
 
+from optgraph.compiler.codegen import fission
 from optgraph.compiler.codegen.blocks import Block, scaled_values
 from optgraph.compiler.codegen.cpu_gather import emit_gather
 from optgraph.compiler.codegen.cpu_loops import prefetch_lines
 from optgraph.compiler.codegen.cpu_matrices import emit_product, emit_rows
 from optgraph.compiler.codegen.elements import Case, Elements, Operands, guarded_cases, summand
-from optgraph.compiler.codegen.emitter import Accumulator, Emitter, Expr, Memory, i64, machine_type
+from optgraph.compiler.codegen.emitter import (
+    Accumulator,
+    Emitter,
+    Expr,
+    Memory,
+    i64,
+    literal,
+    machine_type,
+)
 from optgraph.compiler.codegen.function import Body
+from optgraph.compiler.codegen.grid import least, parts
 from optgraph.compiler.codegen.kernel import emit_kernel
 from optgraph.compiler.codegen.operators import cast
 from optgraph.format.plan import Cpu, Kernel, Schedule, Task
@@ -28,6 +38,7 @@ from optgraph.format.summing import GATHER
 # streams at once because one stream keeps too few loads in flight to fill the memory bus.
 _REDUCTION_LANES = 8
 _REDUCTION_STREAMS = 4
+_FISSION_ELEMENTS = 256
 # What every x86-64 has.
 _BASELINE = ("64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2")
 
@@ -48,7 +59,14 @@ def build(body: Body, kernel: Kernel, cpu: Cpu, schedule: Schedule) -> Any:
     if kernel.kind == GATHER:
         emit_gather(emitter, kernel, task)
     else:
-        walk = functools.partial(_Chunk, emitter, task, lanes=lanes, schedule=schedule)
+        walk = functools.partial(
+            _Chunk,
+            emitter,
+            task,
+            lanes=lanes,
+            schedule=schedule,
+            splits="avx2" in cpu.features and "avx512f" not in cpu.features,
+        )
         emit_kernel(emitter, body, kernel, task, walk, stages)
 
     # Not the default pipeline: it narrows indices to 32 bits, and simplifies floats as if they
@@ -120,6 +138,13 @@ class _OneThread(Emitter):
         reduced = tirx.call_llvm_pure_intrin("uint16", "llvm.vector.reduce.umax", unsigned)
         return self.opaque(tirx.Cast("int32", reduced))
 
+    def any(self, flags: Expr, lanes: int) -> Expr:
+        if lanes == 1:
+            return flags
+        words = tirx.Select(flags, *(literal(x, "int32", lanes).expr for x in (1, 0)))
+        either = tirx.call_llvm_pure_intrin("int32", "llvm.vector.reduce.or", self.opaque(words))
+        return tirx.NE(self.opaque(either), tirx.const(0, "int32"))
+
     def prefetch(self, address: Expr) -> None:
         for_reading, locality, data = (tirx.const(x, "int32") for x in (0, 3, 1))
         pointer = tirx.reinterpret(tvm.ir.PointerType(tvm.ir.PrimType("uint8"), "global"), address)
@@ -137,6 +162,8 @@ class _Chunk:
     operands: Operands
     lanes: int
     schedule: Schedule
+    # With wider vectors a sweep waits for memory, and so gains nothing from `fission`.
+    splits: bool
 
     def sweep(self, body: Body, kernel: Kernel) -> None:
         for case in guarded_cases(self.emitter, body, kernel, self.operands, spare_splits=1):
@@ -162,16 +189,30 @@ class _Chunk:
     def _sweep(self, case: Case) -> None:
         width = self.lanes * self.schedule.unroll
         rounds = self._whole(width)
-        with self.emitter.loop(rounds) as number:
-            self._vectors(case, self.operands, self.emitter.let(number * width), width)
+        if self.splits and fission.values_between(case, self.operands):
+            self._in_two_passes(case, rounds, width)
+        else:
+            with self.emitter.loop(rounds) as number:
+                self._vectors(case, self.operands, self.emitter.let(number * width), width)
         with self._tail(rounds * width) as index:
             self._at(case, index, 1).store()
+
+    def _in_two_passes(self, case: Case, rounds: Expr, width: int) -> None:
+        emitter, each = self.emitter, _FISSION_ELEMENTS // width
+        with emitter.loop(emitter.let(parts(rounds, each))) as number:
+            first = emitter.let(number * _FISSION_ELEMENTS)
+            count = emitter.let(least(rounds - number * each, each))
+            for work in fission.passes(emitter, case, self.operands, first, _FISSION_ELEMENTS):
+                with emitter.loop(count) as inner:
+                    self._vectors(*work, emitter.let(first + inner * width), width)
 
     def _sweep_blocks(self, case: Case) -> None:
         emitter, rounds = self.emitter, self._whole(BLOCK)
         with emitter.loop(rounds) as number:
             block = Block(emitter, case, self.operands, first := emitter.let(number * BLOCK))
-            self._vectors(*block.first_pass(), first, BLOCK)
+            work = block.first_pass()
+            for each in fission.passes(emitter, *work, first, BLOCK) if self.splits else [work]:
+                self._vectors(*each, first, BLOCK)
             Elements(emitter, *block.second_pass(BLOCK), first, BLOCK).store()
         with emitter.when((first := emitter.let(rounds * BLOCK)) < self.task[Task.COUNT]):
             block = Block(emitter, case, self.operands, first)

@@ -84,6 +84,10 @@ class Emitter(abc.ABC):
             result = self.opaque(tirx.Max(result, number))
         return result
 
+    def any(self, flags: Expr, lanes: int) -> Expr:
+        """Whether any lane's is true."""
+        return flags
+
     def pointer(self, kind: Expr, address: Expr) -> Expr:
         return tirx.reinterpret(kind, address)
 

@@ -9,6 +9,8 @@ from optgraph.base import dtypes
 from optgraph.compiler.codegen.emitter import Emitter, Expr, Value, literal, machine_type, spread
 from optgraph.compiler.codegen.exponentials import Exponentials
 from optgraph.compiler.codegen.function import COMPARISONS, Body, Node
+from optgraph.compiler.codegen.logarithms import Logarithms
+from optgraph.format.plan import SCALARS
 
 
 def _maximum(a: Expr, b: Expr) -> Expr:
@@ -63,6 +65,10 @@ def lower(emitter: Emitter, body: Body, node: Node, operands: Sequence[Value]) -
     elif node.op in ("Exp", "Tanh", "Sigmoid") and dtype == "float32":
         expr = getattr(Exponentials(emitter, lanes), node.op.lower())(exprs[0])
         expr = emitter.opaque(expr)
+    elif node.op in ("Log", "Pow") and dtype == "float32":
+        expr = emitter.opaque(getattr(Logarithms(emitter, lanes), node.op.lower())(*exprs))
+    elif node.op == "Sin" and not body.name.startswith(SCALARS):
+        expr = emitter.opaque(Logarithms(emitter, lanes).sin(exprs[0], dtype))
     elif node.op == "Sigmoid":
         one, minus_one = (literal(x, dtype, lanes).expr for x in (1, -1))
         expr = tirx.Div(one, tirx.Add(one, emitter.math("exp", tirx.Mul(exprs[0], minus_one))))
