@@ -54,12 +54,13 @@ bench: .venv/installed $(TRAINING)/installed
 	$(BIN)/python tools/benchmark_offload.py >> $(ROWS)
 	$(BIN)/python tools/benchmark_optimizers.py >> $(ROWS)
 	$(BIN)/python tools/benchmark_matrices.py >> $(ROWS)
-	$(BIN)/python tools/benchmark_backward.py speed sums >> $(ROWS)
+	$(BIN)/python tools/benchmark_backward.py >> $(ROWS)
 	$(BIN)/python tools/benchmark_rules.py >> $(ROWS)
 	$(BIN)/python tools/benchmark_export.py >> $(ROWS)
 	$(TRAINING)/bin/python tools/benchmark_ort.py >> $(ROWS)
 	$(BIN)/python tools/benchmark_state.py >> $(ROWS)
 	$(BIN)/python tools/benchmark_startup.py >> $(ROWS)
+	$(BIN)/python tools/benchmark_compiling.py >> $(ROWS)
 	$(BIN)/python tools/publish_figures.py $(ROWS)
 
 # Installing builds the C runtime.

@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 import yaml
-from figure_rows import print_row
+from figure_rows import above, compared, print_row
 
 import optgraph
 from optgraph.base.cores import available_cores
@@ -27,7 +27,7 @@ STEPS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=["lora", "minilm", "resnet50", "gpt2"])
-    parser.add_argument("--seconds", type=float, default=15)
+    parser.add_argument("--seconds", type=float, default=10)
     arguments = parser.parse_args()
 
     for step, changes in STEPS.items():
@@ -36,8 +36,7 @@ def main():
             program = optgraph.compile(manifest | changes)
             timings = benchmark(program, ["torch-fused"], available_cores(), arguments.seconds)
             ours, floor, peer = (timings[key].median_ms for key in (OURS, FLOOR, "torch-fused"))
-            also = f"Floor {ours / floor - 1:+.0%}"
-            print_row("`state.step`", name, step, ours, "torch fused", peer, also)
+            print_row("step", name, step, *compared(ours, peer), above(ours, floor))
 
 
 if __name__ == "__main__":

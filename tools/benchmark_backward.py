@@ -2,8 +2,7 @@
 
 Usage: python tools/benchmark_backward.py [--seconds S] [speed] [sums] [stack] [chart]
 
-`speed` and `sums` print rows for docs/performance.md. `stack` and `chart` print the tables of
-docs/memory.md, and `chart` draws its picture.
+`speed` and `sums` print rows for docs/performance.md, and `stack` and `chart` for docs/memory.md.
 """
 
 import argparse
@@ -16,7 +15,7 @@ from pathlib import Path
 import torch
 import yaml
 from benchmark_memory import PACKED, TINY, gpt2, peak_of
-from figure_rows import print_row
+from figure_rows import compared, ms, print_row
 from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
 import optgraph
@@ -57,17 +56,24 @@ def adafactor_in_backward(params):
     return lambda: None
 
 
-def eight_bit_peer(params):
+def bitsandbytes_peer(params):
     import bitsandbytes
 
     return bitsandbytes.optim.AdamW8bit(params, RATE).step
+
+
+def torchao_peer(params):
+    import torchao.optim
+
+    return torchao.optim.AdamW8bit(params, RATE).step
 
 
 WIDE, NARROW, EARLY = torch.float32, torch.bfloat16, {"in_backward": True}
 MODES = {
     "torch's fused AdamW": (WIDE, fused),
     "torch's Adafactor in backward": (WIDE, adafactor_in_backward),
-    "bitsandbytes' 8-bit AdamW": (WIDE, eight_bit_peer),
+    "bitsandbytes' 8-bit AdamW": (WIDE, bitsandbytes_peer),
+    "torchao's 8-bit AdamW": (WIDE, torchao_peer),
     "AdamW": (WIDE, ours()),
     "AdamW in backward": (WIDE, ours(**EARLY)),
     "8-bit AdamW": (WIDE, ours(precision=BYTE)),
@@ -140,31 +146,16 @@ def in_a_fresh_process(*call):
 
 
 def measure_stack(seconds):
-    print("| Optimizer | Peak |\n|---|--:|")
     for mode in (x for x in MODES if "fused" in x or "8-bit AdamW in" in x):
-        print(f"| {mode} | {in_a_fresh_process(bytes_a_parameter, stack, mode):.2f} |", flush=True)
+        print_row("stack", mode, f"{in_a_fresh_process(bytes_a_parameter, stack, mode):.2f}")
 
 
 def measure_chart(seconds):
-    import matplotlib.pyplot as plt
-
     peaks = [in_a_fresh_process(bytes_a_parameter, language_model, mode) for mode in MODES]
     loops = {name: iteration_of(*language_model(x), make) for name, (x, make) in MODES.items()}
     times = list(milliseconds(loops, seconds).values())
-    print("| Optimizer | Peak | Iteration, ms |\n|---|--:|--:|")
-    for mode, peak, ms in zip(MODES, peaks, times, strict=True):
-        print(f"| {mode} | {peak:.2f} | {ms:.0f} |")
-
-    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
-    figure, pair = plt.subplots(1, 2, sharey=True, figsize=(8, 2.8), layout="constrained")
-    colours = ["gray" if "'" in mode else "tab:blue" for mode in MODES]
-    columns = {"Peak memory, bytes a parameter": (peaks, "%.1f"), "Iteration, ms": (times, "%d")}
-    for axes, (label, (values, form)) in zip(pair, columns.items(), strict=True):
-        axes.bar_label(axes.barh(list(MODES), values, color=colours), fmt=form, padding=2)
-        axes.set(xlabel=label, ylim=(len(MODES) - 0.4, -0.6))
-        axes.margins(x=0.15)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(TOOLS.parent / "docs/memory.svg", metadata={"Date": None})
+    for mode, peak, time in zip(MODES, peaks, times, strict=True):
+        print_row("memory", mode, f"{peak:.2f}", ms(time))
 
 
 def measure_speed(seconds):
@@ -175,9 +166,9 @@ def measure_speed(seconds):
         loops = {name: iteration_of(*build(WIDE), make) for name, make in makers.items()}
         times = milliseconds(loops, seconds, keeps_memory)
         early = times.pop("early")
-        for peer, ms in times.items():
-            step = "AdamW + EMA in backward" + ", plain malloc" * (not keeps_memory)
-            print_row("An iteration", workload, step, early, peer, ms)
+        for peer, other in times.items():
+            label = workload + ", plain malloc" * (not keeps_memory)
+            print_row("backward", label, peer, *compared(early, other))
         del loops
 
 
@@ -191,7 +182,9 @@ def measure_sums(seconds):
         calls = {"ours": functools.partial(program.bind(params).accumulate, grads)}
         calls["torch"] = functools.partial(torch._foreach_add_, *pair)
         mine, theirs = milliseconds(calls, seconds / 5, keeps_memory=False).values()
-        print_row("`state.accumulate`", workload, "A micro-batch", mine, "torch foreach", theirs)
+        print_row(
+            "other", f"`state.accumulate`, {workload}", "torch foreach", *compared(mine, theirs)
+        )
 
 
 def main():

@@ -8,7 +8,7 @@ import functools
 import tempfile
 from pathlib import Path
 
-from figure_rows import print_row
+from figure_rows import compared, print_row
 
 import optgraph
 from optgraph.api.program import compiled_step
@@ -34,8 +34,7 @@ def compare(workload, folder):
     assert not steps["C"]()
     steps["Python"] = functools.partial(program.bind(params).step, grads)
     ours, peer = (x.median_ms for x in interleave(steps, 8).values())
-    size = f"{path.stat().st_size >> 10} KiB"
-    print_row("`optgraph export`", workload, "Full", ours, "our `state.step`", peer, size)
+    print_row("export", workload, *compared(ours, peer), str(path.stat().st_size >> 10))
     library.optgraph_destroy(state)
 
 

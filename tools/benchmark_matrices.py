@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 import yaml
-from figure_rows import print_row
+from figure_rows import compared, print_row
 
 import optgraph.torch
 from optgraph.base.cores import available_cores
@@ -46,7 +46,11 @@ class Loop(torch.optim.Optimizer):
 def muon_peers():
     import heavyball
 
-    return {"float32 loop": Loop, "torch, bfloat16": torch.optim.Muon, "HeavyBall": heavyball.Muon}
+    return {
+        "a float32 loop": Loop,
+        "torch in bfloat16": torch.optim.Muon,
+        "HeavyBall": heavyball.Muon,
+    }
 
 
 def adafactor_peers():
@@ -96,7 +100,7 @@ def compare(kind, workload, seconds, peers):
     times = {key: x.median_ms for key, x in interleave(steps, seconds).items()}
     ours = times.pop("ours")
     for peer in times if kind == "muon" else [min(times, key=times.get)]:
-        print_row("Other rules", workload, name, ours, peer, times[peer])
+        print_row("matrices", name, workload, peer, *compared(ours, times[peer]))
 
 
 def main():

@@ -8,7 +8,7 @@ import functools
 import os
 
 import torch
-from figure_rows import print_row
+from figure_rows import compared, print_row
 
 import optgraph.torch
 from optgraph.bench.measure import interleave
@@ -38,7 +38,7 @@ def main():
     timings = interleave({k: stepper(x) for k, x in makers.items()}, parser.parse_args().seconds)
     peer = timings.pop("DeepSpeedCPUAdam").median_ms
     for step, timing in timings.items():
-        print_row("Offload", "gpt2", step, timing.median_ms, "DeepSpeedCPUAdam", peer)
+        print_row("offload", step, "DeepSpeedCPUAdam", *compared(timing.median_ms, peer))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Time each further optimizer beside the fastest mode of its own package.
 
-Usage: python tools/benchmark_optimizers.py [--seconds S] [--workloads NAME...] [KIND ...]
+Usage: python tools/benchmark_optimizers.py [--seconds S] [--workload NAME] [KIND ...]
 """
 
 import argparse
@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import yaml
 from benchmark_matrices import step_of
-from figure_rows import print_row
+from figure_rows import above, compared, print_row, times
 
 import optgraph
 from optgraph.api.program import compiled_step
@@ -82,25 +82,22 @@ def compare(kind, workload, seconds):
     if kind in IN_HEAVYBALL:
         steps["HeavyBall"] = in_heavyball(IN_HEAVYBALL[kind], spec)
 
-    times = {key: x.median_ms for key, x in interleave(steps, seconds).items()}
-    ours, floor = times.pop("ours"), times.pop("floor", None)
-    compiled = times.pop("HeavyBall", None)
-    best, also = min(times, key=times.get), f"Floor {ours / floor - 1:+.0%}" if floor else ""
-    also += f", {compiled / ours:.2f}x HeavyBall" if compiled else ""
-    peer = f"{package} {best}"
-    print_row("Other rules", workload, record.torch_name, ours, peer, times[best], also)
+    found = {key: x.median_ms for key, x in interleave(steps, seconds).items()}
+    ours, floor, compiled = (found.pop(key, None) for key in ("ours", "floor", "HeavyBall"))
+    best = min(found, key=found.get)
+    more = above(ours, floor), times(compiled / ours) if compiled else ""
+    print_row("rules", record.torch_name, f"{package} {best}", *compared(ours, found[best]), *more)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", default=KINDS)
-    parser.add_argument("--workloads", nargs="+", default=["minilm", "gpt2"])
+    parser.add_argument("--workload", default="minilm")
     parser.add_argument("--seconds", type=float, default=5)
     arguments = parser.parse_args()
     torch.set_num_threads(available_cores())
-    for workload in arguments.workloads:
-        for kind in arguments.kinds:
-            compare(kind, workload, arguments.seconds)
+    for kind in arguments.kinds:
+        compare(kind, arguments.workload, arguments.seconds)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
-from figure_rows import print_row
+from figure_rows import compared, print_row
 from huggingface_hub import hf_hub_download
 
 from optgraph.bench.measure import interleave
@@ -68,7 +68,7 @@ def main():
     rows = {"`Optimizer`": times["python"]}
     rows |= {f"`--kernel {k}`": times[k] - times[f"{k} idle"] for k in ("native", "portable")}
     for label, ms in rows.items():
-        print_row("onnxruntime-training", "minilm", label, ms, "stock AdamW", times["stock"])
+        print_row("ort", label, *compared(ms, times["stock"]))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 import yaml
-from figure_rows import print_row
+from figure_rows import compared, print_row
 
 import optgraph
 import optgraph.torch
@@ -46,8 +46,9 @@ def beside_float32(name, seconds):
     full = manifest_of(name)
     manifests = {
         "float32": full,
-        "Full, 8bit": full | {"precision": EIGHT_BIT},
-        "Full, 8bit, split8": in_bfloat16(full) | {"precision": EIGHT_BIT | {"master": "split8"}},
+        "8-bit moments": full | {"precision": EIGHT_BIT},
+        "8-bit moments, bfloat16 weights, `split8`": in_bfloat16(full)
+        | {"precision": EIGHT_BIT | {"master": "split8"}},
     }
     machines, own = {"": host_cpu()}, host_cpu().features
     if "avx512f" in own:
@@ -56,7 +57,7 @@ def beside_float32(name, seconds):
         timings = interleave({key: stepper(x, machine) for key, x in manifests.items()}, seconds)
         peer = timings.pop("float32").median_ms
         for step, timing in timings.items():
-            print_row("`state.step`", name, step + label, timing.median_ms, "our float32", peer)
+            print_row("packed", name, step + label, *compared(timing.median_ms, peer))
 
 
 def beside_others(name, seconds):
@@ -65,8 +66,8 @@ def beside_others(name, seconds):
 
     makers = {
         "ours": functools.partial(optgraph.torch.AdamW, precision=EIGHT_BIT),
-        "torchao 8-bit": torchao.optim.AdamW8bit,
-        "bitsandbytes 8-bit": bitsandbytes.optim.AdamW8bit,
+        "torchao": torchao.optim.AdamW8bit,
+        "bitsandbytes": bitsandbytes.optim.AdamW8bit,
     }
     spec, steps = compiled_step(optgraph.compile(manifest_of(name))).spec, {}
     for label, make in makers.items():
@@ -78,7 +79,7 @@ def beside_others(name, seconds):
     timings = interleave(steps, seconds)
     ours = timings.pop("ours").median_ms
     for label, timing in timings.items():
-        print_row("`optgraph.torch`", name, "AdamW, 8bit", ours, label, timing.median_ms)
+        print_row("packed-peers", label, *compared(ours, timing.median_ms))
 
 
 def main():

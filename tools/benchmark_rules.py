@@ -1,4 +1,4 @@
-"""Time the example rules on MiniLM's shapes.
+"""Time the example rules on MiniLM's shapes, single functions, and a moment that decays to 0.
 
 Usage: python tools/benchmark_rules.py [--seconds S]
 """
@@ -6,12 +6,14 @@ Usage: python tools/benchmark_rules.py [--seconds S]
 import argparse
 import functools
 import runpy
+import timeit
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
 import yaml
-from figure_rows import print_row
+from figure_rows import compared, print_row
 
 import optgraph
 from optgraph.api.program import compiled_step
@@ -21,6 +23,7 @@ from optgraph.bench.measure import FLOOR, OURS, benchmark, interleave
 ROOT = Path(__file__).parent.parent
 RULES = ROOT / "examples/rules"
 LSTM = runpy.run_path(str(RULES / "lstm.py"))
+FUNCTIONS = {"Log": torch.log, "Pow": torch.pow, "Sin": torch.sin, "Cos": torch.cos}
 
 
 def eager_lstm(params, grads):
@@ -56,9 +59,42 @@ def time_lstm(shapes, seconds):
     return timings[OURS].median_ms, timings["torch"].median_ms
 
 
+def time_function(name, seconds):
+    rng, size = np.random.default_rng(0), 1 << 22
+    p, g = (rng.uniform(0.5, 2, size).astype("f") for _ in "pg")
+    operands = ["grad"] * (1 + (name == "Pow"))
+    graph = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 18]>
+        rule (float[N] param, float[N] grad) => (float[N] next_param)
+        {{ next_param = {name}({", ".join(operands)}) }}
+    """)
+    manifest = {"parameters": {"p": [size]}, "optimizer": {"kind": "custom", "graph": graph}}
+    state, given, out = (
+        optgraph.compile(manifest).bind({"p": p}),
+        torch.tensor(g),
+        torch.empty(size),
+    )
+    theirs = functools.partial(FUNCTIONS[name], *[given] * len(operands), out=out)
+    timings = interleave({OURS: functools.partial(state.step, {"p": g}), "torch": theirs}, seconds)
+    np.testing.assert_allclose(p, out, rtol=1e-6, atol=1e-7)
+    return timings[OURS].median_ms, timings["torch"].median_ms
+
+
+def time_decay(size=1 << 20):
+    """After one gradient of 1 and then zeros: the slowest run of 25 steps, and the median step."""
+    program = optgraph.compile({"parameters": {"p": [size]}, "optimizer": "adamw"})
+    runs, zeros = [], {"p": np.full(size, 0, "f")}
+    for _ in range(5):
+        state = program.bind({"p": np.ones(size, "f")})
+        state.step({"p": np.ones(size, "f")})
+        runs.append(timeit.repeat(functools.partial(state.step, zeros), number=1, repeat=1000))
+    steps = 1000 * np.median(runs, axis=0)
+    return np.median(steps.reshape(-1, 25), axis=1).max(), np.median(steps)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=15)
+    parser.add_argument("--seconds", type=float, default=10)
     seconds = parser.parse_args().seconds
     torch.set_num_threads(available_cores())
     minilm = yaml.safe_load((ROOT / "tools/workloads/minilm.yaml").read_bytes())
@@ -68,11 +104,15 @@ def main():
     program = optgraph.compile(minilm | {"optimizer": lion})
     timings = benchmark(program, [], available_cores(), seconds)
     ours, floor = timings[OURS].median_ms, timings[FLOOR].median_ms
-    print_row("A custom rule", "minilm", "Clip + Lion + EMA", ours, "its floor", floor)
-    ours, peer = time_lstm(
-        {p.name: p.shape for p in compiled_step(program).spec.parameters}, seconds
-    )
-    print_row("A custom rule", "minilm", "LSTM", ours, "torch eager", peer)
+    print_row("custom", "Clip + Lion + EMA", "its floor", *compared(ours, floor))
+    shapes = {p.name: p.shape for p in compiled_step(program).spec.parameters}
+    print_row("custom", "LSTM", "torch eager", *compared(*time_lstm(shapes, seconds)))
+    for name in FUNCTIONS:
+        print_row(
+            "custom", f"`{name}` alone", "torch", *compared(*time_function(name, seconds / 5))
+        )
+    label = "The slowest steps as a moment decays to 0"
+    print_row("other", label, "our usual step", *compared(*time_decay()))
 
 
 if __name__ == "__main__":

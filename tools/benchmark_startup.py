@@ -11,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from figure_rows import print_row
+from figure_rows import compared, print_row
 
 import optgraph
 
@@ -35,14 +35,13 @@ def first_step(module):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=7)
     rounds = parser.parse_args().rounds
     compileall.compile_dir(Path(optgraph.__file__).parent, quiet=1)  # as pip does
     first_step("optgraph.torch")  # fills the cache
     runs = [first_step("optgraph.torch") + first_step("torch.optim") for _ in range(rounds)]
     ours, our_peak, peer, peer_peak = map(statistics.median, zip(*runs, strict=True))
-    also = f"Memory {our_peak - peer_peak:+.0f} MiB"
-    print_row("Start-up", "one layer", "Import, first step", ours, "torch", peer, also)
+    print_row("startup", *compared(ours, peer), f"{our_peak - peer_peak:.0f}")
 
 
 if __name__ == "__main__":

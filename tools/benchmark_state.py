@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from figure_rows import print_row
+from figure_rows import compared, print_row
 
 import optgraph
 from optgraph.api.program import compiled_step
@@ -30,10 +30,11 @@ def extra_memory(call):
     return field("VmHWM") - before
 
 
-def compare(arguments, through, label, ours, peer_name, peer, size):
+def compare(arguments, label, ours, peer_name, peer, size):
     a, b = (x.median_ms for x in interleave({0: ours, 1: peer}, arguments.seconds).values())
-    also = f"Memory {extra_memory(ours) / size:+.1%}"
-    print_row(through, arguments.workload, label, a, peer_name, b, also)
+    print_row(
+        "state", label, peer_name, *compared(a, b), f"{max(extra_memory(ours), 0) / size:.1%}"
+    )
 
 
 def main():
@@ -67,21 +68,19 @@ def main():
 
         compare(
             arguments,
-            "Records",
-            "`save`",
+            "`state.save`",
             lambda: state.save(record),
             "write, fsync",
             write,
             data.size,
         )
-        compare(arguments, "Records", "`load`", lambda: state.load(record), "read", read, data.size)
+        compare(arguments, "`state.load`", lambda: state.load(record), "read", read, data.size)
 
     ema, weights = optgraph.EMA(0.999), [p.clone() for p in params.values()]
     averages = [p.clone() for p in weights]
     compare(
         arguments,
-        "`optgraph.EMA`",
-        "`update`",
+        "`optgraph.EMA.update`",
         lambda: ema.update(params),
         "torch foreach",
         lambda: torch._foreach_lerp_(averages, weights, 0.001),

@@ -12,7 +12,7 @@ import time
 
 import torch
 import transformers
-from figure_rows import print_row
+from figure_rows import compared, print_row, times
 from torch import nn
 
 import optgraph.torch
@@ -76,8 +76,8 @@ def steppers(model, is_full):
 
 def measure(contenders, batch, seconds):
     """For each: the median milliseconds of forward and backward, and of the step."""
-    times, deadline = [[], []], time.perf_counter() + seconds
-    while len(times[0]) < 9 or time.perf_counter() < deadline:
+    samples, deadline = [[], []], time.perf_counter() + seconds
+    while len(samples[0]) < 9 or time.perf_counter() < deadline:
         for index in random.sample(range(2), 2):
             model, step = contenders[index]
             model.zero_grad()
@@ -88,15 +88,15 @@ def measure(contenders, batch, seconds):
             ).backward()
             middle = time.perf_counter()
             step()
-            times[index].append((middle - start, time.perf_counter() - middle))
+            samples[index].append((middle - start, time.perf_counter() - middle))
     return [
-        [1000 * statistics.median(part) for part in zip(*rows[2:], strict=True)] for rows in times
+        [1000 * statistics.median(part) for part in zip(*rows[2:], strict=True)] for rows in samples
     ]
 
 
 def with_new_addresses(rounds=50):
     """Median milliseconds, ours and torch's, when every parameter has moved since the last step."""
-    optimizers, times = [], [[], []]
+    optimizers, samples = [], [[], []]
     for make in (optgraph.torch.AdamW, functools.partial(torch.optim.AdamW, fused=True)):
         weights = [torch.randn(64, 64, requires_grad=True) for _ in range(200)]
         for weight in weights:
@@ -108,8 +108,8 @@ def with_new_addresses(rounds=50):
                 weight.data = weight.data.clone()
             start = time.perf_counter()
             optimizers[index].step()
-            times[index].append(time.perf_counter() - start)
-    return [1000 * statistics.median(each) for each in times]
+            samples[index].append(time.perf_counter() - start)
+    return [1000 * statistics.median(each) for each in samples]
 
 
 def main():
@@ -124,10 +124,9 @@ def main():
                 steppers(make(), is_full), batch, arguments.seconds
             )
             whole = (their_passes + peer) / (passes + ours)
-            also = f"Passes {passes / their_passes - 1:+.0%}, iteration {whole:.2f}x"
-            print_row("`optgraph.torch`", name, label, ours, "torch fused", peer, also)
-    ours, peer = with_new_addresses()
-    print_row("`optgraph.torch`", "moving", "AdamW", ours, "torch fused", peer, "")
+            print_row("torch", name, label, *compared(ours, peer), times(whole))
+    label = "A step after all 200 parameters have moved"
+    print_row("other", label, "torch fused", *compared(*with_new_addresses()))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,22 @@
-"""The form in which every benchmark prints its results: rows of the table in the docs."""
-
-HEADING = (
-    "| Through | Workload | Step | ms | Peer | Peer, ms | Speed-up | Also |\n"
-    "|---|---|---|--:|---|--:|--:|---|"
-)
+"""The form in which every benchmark prints its results: a table's name, then one of its rows."""
 
 
-def print_row(through, workload, step, ours, peer, peer_ms, also=""):
-    times = [f"{ms:.3g}" if ms < 999 else f"{ms:.0f}" for ms in (ours, peer_ms)]
-    cells = [through, workload, step, times[0], peer, times[1], f"{peer_ms / ours:.2f}x", also]
-    print(f"| {' | '.join(cells)} |", flush=True)
+def print_row(table, *cells):
+    print(f"{table}: | {' | '.join(cells)} |", flush=True)
+
+
+def compared(ours, peer):
+    """Three cells: both times, and our speed-up."""
+    return [ms(ours), ms(peer), times(peer / ours)]
+
+
+def ms(value):
+    return f"{value:.3g}" if value < 999 else f"{value:,.0f}"
+
+
+def times(ratio):
+    return f"{ratio:.2f}x"
+
+
+def above(ours, floor):
+    return f"{ours / floor - 1:+.0%}" if floor else ""

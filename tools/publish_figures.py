@@ -1,4 +1,6 @@
-"""Put the rows that the benchmarks printed into docs/performance.md, and draw their chart.
+"""Put the rows that the benchmarks printed into the docs' tables, and draw the charts.
+
+A table follows a line `<!-- measured: NAME -->`. One that has no rows in ROWS stays as it is.
 
 Usage: python tools/publish_figures.py ROWS
 """
@@ -8,35 +10,77 @@ import sys
 from pathlib import Path
 
 import matplotlib.pyplot as plt
-from figure_rows import HEADING
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
+TABLE = re.compile(r"(<!-- measured: ([\w-]+) -->\n\|.*\n\|.*\n)((?:\|.*\n)*)")
 
 
-def draw(rows, path):
-    cells = [[cell.strip(" `") for cell in row.split("|")[1:]] for row in rows]
+def cells_of(row):
+    return [cell.strip() for cell in row.strip("|\n").split("|")]
+
+
+def fill(page, rows):
+    """Gives the cells of all the page's tables."""
+
+    def filled(match):
+        heading, name, old = match.groups()
+        width = len(cells_of(heading.splitlines()[1]))
+        assert all(len(cells_of(row)) == width for row in rows.get(name, ())), name
+        return heading + "".join(rows.pop(name, [old]))
+
+    page.write_text(text := TABLE.sub(filled, page.read_text()))
+    return {name: list(map(cells_of, x.splitlines())) for _, name, x in TABLE.findall(text)}
+
+
+def draw_bars(path, labels, colours, panels, scale="linear"):
+    """`panels` gives each axis's values and the form of their labels."""
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
-    figure, axes = plt.subplots(figsize=(8, 1 + 0.2 * len(rows)), layout="constrained")
-    for through in dict.fromkeys(row[0] for row in cells):
-        places = [place for place, row in enumerate(cells) if row[0] == through]
-        ratios = [float(cells[place][6].rstrip("x")) for place in places]
-        axes.bar_label(axes.barh(places, ratios, label=through), fmt="%.2f", padding=2)
-    axes.set_yticks(range(len(rows)), [f"{row[2]}, {row[1]}".replace("`", "") for row in cells])
-    axes.set(ylim=(len(rows) - 0.4, -0.6), xlabel="Times as fast as the peer")
-    axes.margins(x=0.08)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.legend(loc="upper right", frameon=False)
-    axes.spines[["top", "right"]].set_visible(False)
+    size = 8, 0.8 + 0.22 * len(labels)
+    figure, grid = plt.subplots(
+        1, len(panels), sharey=True, squeeze=False, figsize=size, layout="constrained"
+    )
+    for axes, (title, (values, form)) in zip(grid[0], panels.items(), strict=True):
+        start = float(scale == "log")
+        bars = axes.barh(labels, [x - start for x in values], left=start, color=colours)
+        axes.bar_label(bars, [form.format(x) for x in values], padding=2)
+        axes.set(xlabel=title, ylim=(len(labels) - 0.4, -0.6), xscale=scale)
+        axes.set_xlim(0.5 * start, max(values) * (1.15 + 0.35 * start))
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, metadata={"Date": None})
 
 
+def draw_speed(tables):
+    bars = {f"{x[1]}, over torch fused": x[4] for x in tables["step"] if x[0] == "minilm"}
+    bars |= {f"8-bit AdamW, over {x[0]}": x[3] for x in tables["packed-peers"]}
+    bars |= {f"{x[0]}, over {x[1]}": x[4] for x in tables["offload"] + tables["rules"]}
+    bars |= {f"{x[0]}, over HeavyBall": x[6] for x in tables["rules"] if x[6]}
+    bars |= {f"{x[0]}, over {x[2]}": x[5] for x in tables["matrices"] if x[1] == "minilm"}
+    ratios = [float(x.rstrip("x")) for x in bars.values()]
+    panel = {"Times as fast as the peer": (ratios, "{:.2f}")}
+    draw_bars(DOCS / "performance.svg", list(bars), "tab:blue", panel, "log")
+
+
+def draw_memory(tables):
+    labels, *columns = zip(*tables["memory"], strict=True)
+    peaks, times = ([float(x.replace(",", "")) for x in column] for column in columns)
+    panels = {
+        "Peak memory, bytes a parameter": (peaks, "{:.1f}"),
+        "Iteration, ms": (times, "{:.0f}"),
+    }
+    colours = ["gray" if "'" in label else "tab:blue" for label in labels]
+    draw_bars(DOCS / "memory.svg", labels, colours, panels)
+
+
 def main():
-    rows = [line for line in Path(sys.argv[1]).read_text().splitlines() if line.startswith("| ")]
-    page, table = DOCS / "performance.md", "\n".join([HEADING, *rows, ""])
-    text, count = re.subn(r"^\| Through .*\n(\|.*\n)*", table, page.read_text(), flags=re.M)
-    assert count == 1, "the page has lost its table"
-    page.write_text(text)
-    draw(rows, DOCS / "performance.svg")
+    rows, tables = {}, {}
+    for name, row in re.findall(r"^([\w-]+): (\|.*\n)", Path(sys.argv[1]).read_text(), re.M):
+        rows.setdefault(name, []).append(row)
+    for page in DOCS.glob("*.md"):
+        tables |= fill(page, rows)
+    assert not rows, f"no page has the tables {list(rows)}"
+    draw_speed(tables)
+    draw_memory(tables)
 
 
 if __name__ == "__main__":

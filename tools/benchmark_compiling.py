@@ -1,0 +1,92 @@
+"""Time compiling and `verify` from a cold cache, each in a new process. Needs the git history.
+
+Usage: python tools/benchmark_compiling.py
+"""
+
+import compileall
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from figure_rows import print_row, times
+
+ROOT, FIRST_RELEASE, ROUNDS = Path(__file__).resolve().parent.parent, "3c2b5b9", 3
+DROP_IN = """
+import sys, time, torch, optgraph.torch
+count, types = int(sys.argv[1]), [torch.float32, torch.float32, torch.bfloat16]
+params = [torch.zeros(8, 1 + n % 50, dtype=types[n % 3], requires_grad=True) for n in range(count)]
+torch.optim.SGD(params[:1])  # the first optimizer imports much of torch
+start = time.perf_counter()
+optgraph.torch.AdamW(params, max_grad_norm=1.0, ema_decay=0.999)
+print("seconds", time.perf_counter() - start)
+"""
+
+
+def many_tensors(count):
+    rng = random.Random(0)
+    lines = ["parameters:"]
+    for number in range(count):
+        shape = [rng.randint(1, 999) for _ in range(rng.randint(0, 3))]
+        dtype = rng.choice(["float32", "float32", "bfloat16"])
+        lines.append(f"  layer.{number}.weight: {{shape: {shape}, dtype: {dtype}}}")
+    lines += ["optimizer: {kind: adamw}", "groups: [{ndim: [0, 1], weight_decay: 0}]"]
+    return "\n".join([*lines, "clip: {norm: 1}", "ema: {decay: 0.999}"])
+
+
+def run(folder, arguments, source=ROOT):
+    """Seconds, unless it prints its own, and the peak megabytes of its largest process."""
+    with tempfile.TemporaryDirectory() as cache:
+        paths = {"OPTGRAPH_CACHE_DIR": cache, "PYTHONPATH": f"{source}:{source}/passes"}
+        start, options = time.perf_counter(), {"cwd": folder, "env": os.environ | paths}
+        with subprocess.Popen(
+            [sys.executable, *arguments], stdout=subprocess.PIPE, **options
+        ) as child:
+            words = child.stdout.read().split()
+            _, status, usage = os.wait4(child.pid, 0)
+        assert not status, arguments
+        seconds = float(words[1]) if words[0] == b"seconds" else time.perf_counter() - start
+        return seconds, usage.ru_maxrss / 1000
+
+
+def in_turns(*calls):
+    runs = [[run(*call) for call in calls] for _ in range(ROUNDS)]
+    return [list(map(statistics.median, zip(*x, strict=True))) for x in zip(*runs, strict=True)]
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        first = Path(folder, "first")
+        first.mkdir()
+        archive = subprocess.check_output(["git", "archive", FIRST_RELEASE], cwd=ROOT)
+        subprocess.run(["tar", "x"], input=archive, cwd=first, check=True)
+        for source in (first, ROOT / "optgraph", ROOT / "passes"):
+            compileall.compile_dir(source, quiet=1)  # as pip does
+        gpt2 = ["-m", "optgraph", "compile", ROOT / "tools/workloads/gpt2.yaml", "--force", "-o"]
+        (now, _), (then, _) = in_turns((folder, [*gpt2, "a"]), (folder, [*gpt2, "b"], first))
+        print_row(
+            "cold", "`optgraph compile`, gpt2", f"{now:.1f}", f"{then:.1f}", times(then / now)
+        )
+
+        counts = "100", "10000"
+        for count in counts:
+            Path(folder, f"{count}.yaml").write_text(many_tensors(int(count)))
+        commands = {
+            "`optgraph compile`": lambda n: ["-m", "optgraph", "compile", f"{n}.yaml"],
+            "Making `optgraph.torch.AdamW`": lambda n: ["-c", DROP_IN, n],
+            "`optgraph verify`, one step": lambda n: ["-m", "optgraph", "verify", f"{n}.yaml"],
+            "`optgraph verify`, an unchanged golden graph": lambda n: [
+                *["-m", "optgraph", "verify", f"build/{n}/step.onnx", f"{n}.yaml"]
+            ],
+        }
+        for label, command in commands.items():
+            (few, _), (many, peak) = in_turns(*((folder, command(n)) for n in counts))
+            print_row("many", label, f"{few:.1f}", f"{many:.1f}", times(many / few), f"{peak:.0f}")
+
+
+if __name__ == "__main__":
+    main()
