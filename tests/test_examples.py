@@ -10,8 +10,8 @@ from optgraph.manifest import schema
 from tests.support import ROOT, compiled, run_example, run_page
 from tools import optimizer_tables
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PAGES.remove(ROOT / "docs/onnxruntime.md")  # run in tests/training
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES.remove(ROOT / "docs/guides/onnxruntime.md")  # run in tests/training
 
 
 @pytest.mark.slow
@@ -63,7 +63,7 @@ def test_the_tables_of_optimizers_are_the_registrys():
 
 
 def test_every_manifest_key_is_documented():
-    text = (ROOT / "docs/manifest.md").read_text() + optimizer_tables.PAGE.read_text()
+    text = (ROOT / "docs/reference/manifest.md").read_text() + optimizer_tables.PAGE.read_text()
     sections = [value for value in vars(schema).values() if isinstance(value, type)]
     keys = {key for s in sections if issubclass(s, schema.Section) for key in s.known_keys()}
     assert not {key for key in keys if f"`{key}`" not in text}

@@ -1,4 +1,4 @@
-"""Time steps with packed state, beside our own float32 step and other 8-bit optimizers.
+"""Time steps with narrow state, beside our own float32 step and other 8-bit optimizers.
 
 Usage: python tools/benchmark_packed.py [--seconds S] [--alone] [WORKLOAD ...]
 """
@@ -46,6 +46,7 @@ def beside_float32(name, seconds):
     full = manifest_of(name)
     manifests = {
         "float32": full,
+        "bfloat16": full | {"precision": {"moments": "bfloat16", "ema": "bfloat16"}},
         "8-bit moments": full | {"precision": EIGHT_BIT},
         "8-bit moments, bfloat16 weights, `split8`": in_bfloat16(full)
         | {"precision": EIGHT_BIT | {"master": "split8"}},

@@ -11,7 +11,7 @@ from optgraph.base.dtypes import NUMPY
 from optgraph.compiler.optimizers import OPTIMIZERS
 from optgraph.manifest.resolve import read_manifest
 
-PAGE = Path(__file__).resolve().parent.parent / "docs/optimizers.md"
+PAGE = Path(__file__).resolve().parent.parent / "docs/reference/optimizers.md"
 BUILT_IN = {kind: x for kind, x in OPTIMIZERS.items() if x.oracle}
 ONLY = {None: "", "matrices": " for a matrix", "others": " for a vector"}
 MOMENTS = ("float32", "bfloat16", "8bit")

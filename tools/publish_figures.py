@@ -58,7 +58,7 @@ def draw_speed(tables):
     bars |= {f"{x[0]}, over {x[2]}": x[5] for x in tables["matrices"] if x[1] == "minilm"}
     ratios = [float(x.rstrip("x")) for x in bars.values()]
     panel = {"Times as fast as the peer": (ratios, "{:.2f}")}
-    draw_bars(DOCS / "performance.svg", list(bars), "tab:blue", panel, "log")
+    draw_bars(DOCS / "reference/performance.svg", list(bars), "tab:blue", panel, "log")
 
 
 def draw_memory(tables):
@@ -69,14 +69,14 @@ def draw_memory(tables):
         "Iteration, ms": (times, "{:.0f}"),
     }
     colours = ["gray" if "'" in label else "tab:blue" for label in labels]
-    draw_bars(DOCS / "memory.svg", labels, colours, panels)
+    draw_bars(DOCS / "guides/memory.svg", labels, colours, panels)
 
 
 def main():
     rows, tables = {}, {}
     for name, row in re.findall(r"^([\w-]+): (\|.*\n)", Path(sys.argv[1]).read_text(), re.M):
         rows.setdefault(name, []).append(row)
-    for page in DOCS.glob("*.md"):
+    for page in DOCS.rglob("*.md"):
         tables |= fill(page, rows)
     assert not rows, f"no page has the tables {list(rows)}"
     draw_speed(tables)

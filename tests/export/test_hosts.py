@@ -53,7 +53,7 @@ def test_c_trains_saves_and_resumes_with_pythons_bits(cpu):
 
 
 def test_the_manuals_program_runs():
-    page = (ROOT / "docs/c.md").read_text()
+    page = (ROOT / "docs/guides/c.md").read_text()
     for name, language in (("net.yaml", "yaml"), ("main.c", "c")):
         Path(name).write_text(re.search(f"```{language}\n(.*?)```", page, re.S)[1])
     run_command("export", "net.yaml", "-o", "step")

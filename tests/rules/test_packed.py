@@ -49,7 +49,7 @@ def drawn(x, grid, slot):
 
 
 def as_documented(values, largest):
-    """The codes, scales and decoded values of docs/packed.md, one number at a time."""
+    """The codes, scales and decoded values of docs/reference/formats.md, one number at a time."""
     codes, scales, decoded = [], [], []
     for start in range(0, len(values), 64):
         block = values[start : start + 64].tolist()

@@ -20,4 +20,4 @@ def test_digits_pass_95_percent():
 @pytest.mark.usefixtures("in_scratch_folder")
 def test_the_code_on_the_page_runs():
     onnx.save(forward_model(), "forward.onnx")
-    run_page(ROOT / "docs/onnxruntime.md")
+    run_page(ROOT / "docs/guides/onnxruntime.md")

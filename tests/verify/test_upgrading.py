@@ -1,4 +1,4 @@
-"""What docs/upgrading.md says of the graphs of the first release."""
+"""What docs/guides/upgrading.md says of the graphs of the first release."""
 
 import re
 import shutil
