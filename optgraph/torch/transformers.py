@@ -17,7 +17,7 @@ __all__ = ["OptgraphCallback"]
 
 # Two levels down, or a resume would load an averaged adapter as one more adapter.
 _AVERAGE = Path("ema", "model")
-_TRAINERS_CLIP = 1.0
+_TRAINERS_CLIP, _TRAINERS_RATE = 1.0, 5e-5
 
 
 class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
@@ -54,6 +54,7 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
         if has_schedule(optimizer):
             self._hold_still(unwrapped(given["lr_scheduler"], "scheduler"), args)
             _callbacks.undo_scheduler(optimizer)
+        self._warn_of_unused_numbers(optimizer, args)
         limit = args.max_grad_norm
         if limit and _callbacks.takes_over_clip(optimizer, "max_grad_norm", limit, _TRAINERS_CLIP):
             self._own_clip, args.max_grad_norm = limit, 0.0
@@ -135,6 +136,21 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
                     trainer._save(folder, trainer.accelerator.get_state_dict(trainer.model))
                 else:
                     save(folder, _internal_call)
+
+    def _warn_of_unused_numbers(self, optimizer: Base, args: Any) -> None:
+        """The trainer passes its weight decay to an optimizer's class, but not its rate."""
+        rates = [x.get("initial_lr", x["lr"]) for x in optimizer.param_groups]
+        if args.learning_rate not in (_TRAINERS_RATE, optimizer.defaults.get("lr"), *rates):
+            warn(
+                f"TrainingArguments' learning_rate of {args.learning_rate:g} is ignored, and the "
+                f"optimizer's own is {float(rates[0]):g}; give the rate to the optimizer as `lr`"
+            )
+        _, settings = self._trainer.optimizer_cls_and_kwargs or (None, {})
+        if settings.get("weight_decay", args.weight_decay) != args.weight_decay:
+            warn(
+                f"the optimizer's weight_decay of {settings['weight_decay']:g} is ignored, since "
+                f"the trainer replaces it by {args.weight_decay:g}; set it in TrainingArguments"
+            )
 
     def _hold_still(self, scheduler: Any, args: Any) -> None:
         if not isinstance(scheduler, LambdaLR):

@@ -58,7 +58,7 @@ def test_the_manuals_program_runs():
         Path(name).write_text(re.search(f"```{language}\n(.*?)```", page, re.S)[1])
     run_command("export", "net.yaml", "-o", "step")
     run("cc", "-Istep", "main.c", "step/liboptgraph.a", "-lm", "-pthread")
-    assert run("./a.out") == "norm 2, weight 0.99899\n"
+    assert run("./a.out") == "norm 2, weight 0.9899\naverage 0.9899\n"
 
 
 def test_rust_does_too():

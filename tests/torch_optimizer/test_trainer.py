@@ -240,3 +240,15 @@ def test_the_callback_drives_a_step_in_backward_and_refuses_the_trainers_clip(tm
     assert_models_equal(early.model, ordinary.model)
     with pytest.raises(OptgraphError, match="max_grad_norm=1 would find no gradients"):
         trainer(True).train()
+
+
+def test_a_rate_or_a_decay_in_the_wrong_place_gives_a_warning(tmp_path, recwarn):
+    def ours(settings, **options):
+        recwarn.clear()
+        with_callback(tiny_gpt(), tmp_path, (AdamW, settings), max_steps=1, **options).train()
+        return [str(x.message) for x in recwarn if x.category is OptgraphWarning]
+
+    assert not ours({"lr": 2e-5, "weight_decay": 0.1}, learning_rate=2e-5)
+    rate, decay = ours({"weight_decay": 0.3}, learning_rate=2e-5)
+    assert "2e-05 is ignored, and the optimizer's own is 0.001" in rate
+    assert "0.3 is ignored, since the trainer replaces it by 0.1" in decay

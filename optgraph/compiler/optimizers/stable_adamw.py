@@ -70,5 +70,5 @@ class StableAdamW(Optimizer):
         "decouple_lr": "divide weight_decay by the largest rate instead",
         "max_lr": "it serves only decouple_lr",
         "kahan_sum": "a 16-bit parameter has a master, which `precision` can make smaller",
-        "gradient_release": "call step() after the backward pass",
+        "gradient_release": "use in_backward=True",
     }
