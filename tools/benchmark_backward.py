@@ -2,7 +2,7 @@
 
 Usage: python tools/benchmark_backward.py [--seconds S] [speed] [sums] [stack] [chart]
 
-`speed` and `sums` print rows for the page on performance, and `stack` and `chart` for that on memory.
+`speed` and `sums` give rows for the page on performance, `stack` and `chart` for that on memory.
 """
 
 import argparse

@@ -15,7 +15,7 @@ from optgraph.cli.output import say
     type=click.Choice(["native", "portable", "stock"]),
     default="native",
     show_default=True,
-    help="A custom operator, standard operators (ten times slower), or a model for the stock optimizer.",
+    help="A custom operator, standard operators (slow), or a model for the stock optimizer.",
 )
 @target_options
 @click.option("--force", is_flag=True, help="Overwrite existing files.")

@@ -145,7 +145,8 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
                 f"TrainingArguments' learning_rate of {args.learning_rate:g} is ignored, and the "
                 f"optimizer's own is {float(rates[0]):g}; give the rate to the optimizer as `lr`"
             )
-        _, settings = self._trainer.optimizer_cls_and_kwargs or (None, {})
+        given = self._trainer.optimizer_cls_and_kwargs
+        settings = given[1] if given else {}
         if settings.get("weight_decay", args.weight_decay) != args.weight_decay:
             warn(
                 f"the optimizer's weight_decay of {settings['weight_decay']:g} is ignored, since "

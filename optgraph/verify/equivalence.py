@@ -62,7 +62,7 @@ class _Search:
     def __init__(self, a: Interface, b: Interface, seed: int) -> None:
         self._table = Expressions()
         self._a, self._b = Trace(a, self._table), Trace(b, self._table)
-        self._patterns = Patterns() if len(a.tensors) >= MANY_TENSORS else None
+        self._patterns = Patterns(self._table.sums()) if len(a.tensors) >= MANY_TENSORS else None
         self._cases = Cases([a, b], seed, self._table.whole_constants())
         self._tensors = set(a.tensors)
 

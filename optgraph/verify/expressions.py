@@ -58,6 +58,9 @@ class Expressions:
             self._known[key] = Expr(op, args, dtype, payload, len(self._known), is_tensor)
         return self._known[key]
 
+    def sums(self) -> list[Expr]:
+        return [expr for expr in self._known.values() if expr.op == "Sum"]
+
     def whole_constants(self) -> set[int]:
         numbers = (expr.payload for expr in self._known.values() if expr.op == "Constant")
         return {int(x) for x in numbers if 0 <= x < 2**30 and x == int(x)}

@@ -34,7 +34,8 @@ class Scenario:
     decades: float = 0
     # Whether some weights are set to 0 first.
     pruned: bool = False
-    # Whether each tensor has a count of its own, and weights too far from 0 for a step to cancel.
+    # Whether each tensor has a count of its own and each group a large rate of its own, with no
+    # schedule, and with weights too far from 0 for a step to cancel.
     staggered: bool = False
 
 
@@ -127,6 +128,10 @@ class Run:
                 feeds[name] = (np.arange(tensor.size) % 2 > 0) | (not scenario.absent)
             elif name == Count.STEPS and scenario.staggered:
                 feeds[name] = rng.integers(0, 1000, tensor.shape)
+            elif name == Role.HYPER.of("lr") and scenario.staggered:
+                feeds[name] = np.linspace(0.01, 0.05, tensor.size)
+            elif name == Role.HYPER.of("lr_factor") and scenario.staggered:
+                feeds[name] = np.array(1.0)
             elif role is Role.COUNT and scenario.count is not None:
                 feeds[name] = np.full(tensor.shape, scenario.count)
             elif role is Role.HYPER and scenario.other_hyperparameters and key in HYPERPARAMETERS:

@@ -19,7 +19,7 @@ from optgraph.base.errors import OptgraphError
 from optgraph.base.files import as_path, read_graph
 from optgraph.compiler.graph.kinds import kinds_of
 from optgraph.compiler.graph.step import build_step
-from optgraph.format.contract import owner_of
+from optgraph.format.contract import owner_of, state_tensors
 from optgraph.format.folder import GRAPH, read_folder
 from optgraph.format.spec import Spec, Tensor
 from optgraph.runtime.arrays.devices import CPU
@@ -73,8 +73,8 @@ def check_step(
         interface = Interface(program.model, str(path))
     step = compiled_step(program)
     is_large = len(step.spec.parameters) >= MANY_TENSORS and not full
-    if is_large and step.graph == build_graph(step.spec):
-        check = _check_by_kinds(program, interface, seed, seconds)
+    if is_large and step.graph == build_graph(step.spec) and _fits(interface, step.spec):
+        check = _check_by_kinds(program, interface, is_folder, seed, seconds)
     else:
         check = _check_whole(program, interface, is_folder, full, seed, seconds)
     if is_folder and check.passed:
@@ -82,21 +82,27 @@ def check_step(
     return check
 
 
-def _check_by_kinds(program: Program, interface: Interface, seed: int, seconds: float) -> Check:
+def _fits(interface: Interface, spec: Spec) -> bool:
+    return all(interface.inputs.get(tensor.name) == tensor for tensor in state_tensors(spec))
+
+
+def _check_by_kinds(
+    program: Program, interface: Interface, is_folder: bool, seed: int, seconds: float
+) -> Check:
     """For the compiler's own graph, which only repeats each kind's calls for its tensors."""
     spec = compiled_step(program).spec
     count = len(spec.parameters)
     ends = (_first_largest_and_last(spec, members) for members in kinds_of(spec).values())
     sample = replace(spec, parameters=tuple(spec.parameters[n] for n in sorted(set().union(*ends))))
     tell(count, f"Checking {len(sample.parameters)} tensors, a sample of each kind and group")
-    part = compile_spec(sample)
+    notes = _complete_kernels(program, is_folder)
+    part = _with_kernels_of(compiled_step(program), compiled_step(compile_spec(sample)))
     check = _check_whole(part, Interface(part.model, "A"), False, False, seed, seconds)
 
     tell(count, f"Stepping all {count:,} tensors")
     real = {tensor.name: tensor.shape for tensor in (*spec.parameters, *spec.running)}
     shapes = {name: tuple(min(n, 2) for n in shape) for name, shape in real.items()}
     interface.reshape(real, shapes)
-    compiled_step(program).kernels()
     tiny = with_shapes(spec, shapes)
     kernels = CompiledStep(replace(compiled_step(program).artifact, spec=tiny)).native_backend(CPU)
     runners = {"tvm, all tensors": backend_runner(tiny, kernels, available_cores())}
@@ -105,7 +111,25 @@ def _check_by_kinds(program: Program, interface: Interface, seed: int, seconds: 
         f"Proved and ran {len(sample.parameters)} of {count:,} tensors, a sample of each kind and "
         "group. All then took one step at a few elements each; --full proves and runs them all."
     )
-    return replace(check, errors=(*check.errors, *errors), notes=(note, *check.notes))
+    return replace(check, errors=(*check.errors, *errors), notes=(note, *notes, *check.notes))
+
+
+def _with_kernels_of(whole: CompiledStep, part: CompiledStep) -> Program:
+    """The two share every kernel but those that loop over the tensors' scalars."""
+    held, own = whole.kernels().libraries, part.kernels()
+    by_digest = {x.digest: held[name] for name, x in whole.plan().kernels.items() if name in held}
+    shared = {
+        n: by_digest[x.digest] for n, x in part.plan().kernels.items() if x.digest in by_digest
+    }
+    return Program(replace(part.artifact, kernels=replace(own, libraries=own.libraries | shared)))
+
+
+def _complete_kernels(program: Program, is_folder: bool) -> list[str]:
+    """Gives a note if the folder's own could not be used."""
+    stored = compiled_step(program).artifact.kernels
+    if compiled_step(program).kernels() is not stored and is_folder:
+        return ["The folder has no kernels for this CPU and version; they come from its graph."]
+    return []
 
 
 def _first_largest_and_last(spec: Spec, members: list[int]) -> set[int]:
@@ -125,12 +149,7 @@ def _check_whole(
     if any(differences(plain, interface)):
         return Check(0, (), passes, ("Nothing was run: step.onnx does not fit its manifest.",))
 
-    stored = compiled_step(program).artifact.kernels
-    notes = []
-    if compiled_step(program).kernels() is not stored and is_folder:
-        notes.append(
-            "The folder has no kernels for this CPU and version; they come from its graph."
-        )
+    notes = _complete_kernels(program, is_folder)
     tell(len(interface.tensors), "Running the back ends")
     return _run_everything(program, plain.model, passes, notes, full, seed)
 

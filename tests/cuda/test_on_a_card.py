@@ -226,6 +226,7 @@ def stream(monkeypatch):
         handle = cuda_driver.fetch("cuStreamCreate", 0)
         monkeypatch.setattr(cuda_frameworks, "current_stream", lambda framework, number: handle)
         monkeypatch.setattr(cuda_frameworks, "in_use", lambda: ["any"])
+        monkeypatch.setattr(cuda_frameworks, "likeliest", lambda: "")
         yield handle
 
 
