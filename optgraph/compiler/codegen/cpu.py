@@ -162,7 +162,7 @@ class _Chunk:
     operands: Operands
     lanes: int
     schedule: Schedule
-    # With wider vectors a sweep waits for memory, and so gains nothing from `fission`.
+    # With wider vectors a plain sweep waits for memory, and so gains nothing from `fission`.
     splits: bool
 
     def sweep(self, body: Body, kernel: Kernel) -> None:
@@ -210,9 +210,8 @@ class _Chunk:
         emitter, rounds = self.emitter, self._whole(BLOCK)
         with emitter.loop(rounds) as number:
             block = Block(emitter, case, self.operands, first := emitter.let(number * BLOCK))
-            work = block.first_pass()
-            for each in fission.passes(emitter, *work, first, BLOCK) if self.splits else [work]:
-                self._vectors(*each, first, BLOCK)
+            for work in fission.passes(emitter, *block.first_pass(), first, BLOCK):
+                self._vectors(*work, first, BLOCK)
             Elements(emitter, *block.second_pass(BLOCK), first, BLOCK).store()
         with emitter.when((first := emitter.let(rounds * BLOCK)) < self.task[Task.COUNT]):
             block = Block(emitter, case, self.operands, first)
