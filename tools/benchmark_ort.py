@@ -16,6 +16,7 @@ from huggingface_hub import hf_hub_download
 
 from optgraph.bench.measure import interleave
 from optgraph.embed.embedding import LIBRARY, embed
+from optgraph.export.targets import find_target
 from optgraph.ort import CheckpointState, Module, Optimizer, make_artifacts
 from optgraph.ort._installation import import_training
 
@@ -48,7 +49,7 @@ def measure(root, seconds):
     stock = import_training("api").Optimizer(plain / "optimizer_model.onnx", stock_module)
     contenders = {"stock": stock.step, "python": Optimizer(MANIFEST, state, threads=THREADS).step}
     for kernel in ("native", "portable"):
-        embed(root / "m.json", plain, root / kernel, kernel, force=False)
+        embed(root / "m.json", plain, root / kernel, kernel, False, find_target(None, None))
         embedded = load(root / kernel)[1]
         for label, do_step in ((kernel, True), (f"{kernel} idle", False)):
 
