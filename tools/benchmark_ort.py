@@ -31,8 +31,8 @@ def load(folder):
     options.intra_op_num_threads = THREADS
     # Or the idle pools of the other contenders would take the cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    if (folder / LIBRARY).exists():
-        options.register_custom_ops_library(str(folder / LIBRARY))
+    for library in folder.glob(f"{LIBRARY}.*"):
+        options.register_custom_ops_library(str(library))
     state = CheckpointState.load_checkpoint(folder / "checkpoint")
     return state, Module(folder / "training_model.onnx", state, session_options=options)
 

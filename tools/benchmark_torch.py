@@ -115,7 +115,7 @@ def with_new_addresses(rounds=50):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--seconds", type=float, default=60)
     arguments = parser.parse_args()
     for label, is_full in (("Full", True), ("AdamW", False)):
         for name in arguments.workloads:

@@ -43,8 +43,6 @@ def compare(
     a: Interface, b: Interface, seed: int = 0, seconds: float = PROOF_SECONDS
 ) -> Comparison:
     """`seconds` limits the search for a proof."""
-    if len(a.tensors) >= MANY_TENSORS and a.model == b.model:
-        return Comparison("proved")
     b.rename_groups_after(a)
     declared = list(differences(a, b))
     reasons = [reason for _, reason in declared[:_MOST_REASONS]]

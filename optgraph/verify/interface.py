@@ -19,6 +19,7 @@ from optgraph.format.matrices import Matrices
 from optgraph.format.spec import Tensor, scales_shape
 
 _SMALL_STATE = (Role.COUNT, Role.SCALAR, Role.OVERALL)
+_DTYPES: dict[int, str] = {helper.np_dtype_to_tensor_dtype(t): n for n, t in dtypes.NUMPY.items()}
 _REPORTS = ("applied", "lr", "grad_norm")
 # The dtype and the rank of the small values whose names the contract fixes.
 _FIXED = {"applied": ("bool", 0), "lr": ("float64", 1), "grad_norm": ("float64", 0)}
@@ -162,13 +163,10 @@ class Interface:
         """A statistic's shape is that of one replica."""
         tensor = value.type.tensor_type
         dims = tensor.shape.dim[role_of(value.name) is Role.STAT :]
-        known: dict[int, str] = {
-            helper.np_dtype_to_tensor_dtype(t): name for name, t in dtypes.NUMPY.items()
-        }
         is_fixed = all(dim.HasField("dim_value") and dim.dim_value >= 0 for dim in dims)
-        if tensor.elem_type not in known or not tensor.HasField("shape") or not is_fixed:
+        if tensor.elem_type not in _DTYPES or not tensor.HasField("shape") or not is_fixed:
             self._refuse(f"{value.name!r} needs a fixed shape and one of {', '.join(dtypes.NUMPY)}")
-        return Tensor(value.name, tuple(dim.dim_value for dim in dims), known[tensor.elem_type])
+        return Tensor(value.name, tuple(dim.dim_value for dim in dims), _DTYPES[tensor.elem_type])
 
     def _check_names(self) -> None:
         owners = {*self.tensors, *self.running}

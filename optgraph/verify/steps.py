@@ -37,37 +37,40 @@ _GRAPH_SUFFIXES = (".onnx", ".onnxtxt")
 
 
 def compare_steps(a: Step, b: Step, seed: int = 0, seconds: float = PROOF_SECONDS) -> Comparison:
-    return compare(_interface(a, "A"), _interface(b, "B"), seed, seconds)
+    first, (model, label) = Interface(*_graph(a, "A")), _graph(b, "B")
+    if len(first.tensors) >= MANY_TENSORS and model == first.model:
+        return Comparison("proved")
+    return compare(first, Interface(model, label), seed, seconds)
 
 
-def _interface(step: Step, label: str) -> Interface:
+def _graph(step: Step, label: str) -> tuple[onnx.ModelProto, str]:
+    """With what errors call it."""
     if isinstance(step, onnx.ModelProto):
-        return Interface(step, label)
+        return step, label
     step = getattr(step, "program", step)  # of a PyTorch optimizer
     if isinstance(step, Program):
-        return Interface(step.model, label)
+        return step.model, label
     if isinstance(step, Mapping):
-        return Interface(compile(step, target="onnx").model, label)
+        return compile(step, target="onnx").model, label
     path = as_path(step)
     path = path / GRAPH if path.is_dir() else path
     is_graph = path.suffix.lower() in _GRAPH_SUFFIXES
-    return Interface(
-        read_graph(path) if is_graph else compile(path, target="onnx").model, str(path)
-    )
+    return read_graph(path) if is_graph else compile(path, target="onnx").model, str(path)
 
 
 def check_step(
     path: Path, full: bool = False, seed: int = 0, seconds: float = PROOF_SECONDS
 ) -> Check:
     if path.suffix.lower() in _GRAPH_SUFFIXES:
-        _interface(path, "A")
+        Interface(*_graph(path, "A"))
         raise OptgraphError(
             f"{path}: a graph alone has no equations to be checked against; "
             "give its folder or its manifest, or a second step to compare it with"
         )
     is_folder = path.is_dir()
     if is_folder:
-        interface, program = _interface(path, "A"), Program(read_folder(path, edited=True))
+        interface = Interface(*_graph(path, "A"))
+        program = Program(read_folder(path, edited=True))
     else:
         program = compile(path, target="onnx")
         interface = Interface(program.model, str(path))
