@@ -2,6 +2,7 @@ import platform
 import re
 from dataclasses import replace
 
+import numpy as np
 import onnx
 import pytest
 import tvm
@@ -41,8 +42,8 @@ def rebuilt(program, machine, schedule):
     return Program(replace(step.artifact, kernels=kernels))
 
 
-def sweep_module(machine):
-    program = compiled(MANIFEST)
+def sweep_module(machine, program=None):
+    program = program or compiled(MANIFEST)
     plan = compiled_step(program).plan()
     kernel = plan.kernels[plan.sweeps[0].kernel]
     return cpu.build(Bodies(program.model).of(kernel), kernel, machine, Schedule())
@@ -70,6 +71,30 @@ def test_the_oldest_x86_gives_the_same_bits():
     other = rebuilt(program, oldest, Schedule())
     assert_identical(result_of(other), result_of(program))
     assert compiled_step(other).kernels().cpu == oldest
+
+
+@x86
+@pytest.mark.parametrize(
+    "optimizer",
+    [{"kind": "adamw", "eps": 1}, {"kind": "sgd", "momentum": 0.9}],
+    ids=["adamw", "sgd"],
+)
+def test_a_subnormal_update_has_the_same_bits_through_float64(optimizer):
+    program = compiled({"parameters": {"p": [1003]}, "optimizer": optimizer})
+    # Rising, so that some vectors hold tiny updates only, some none, and some both.
+    gradient = np.geomspace(1e-44, 1e-25, 1003).astype("f") * np.resize(np.int8([1, -1]), 1003)
+    gradient[5::97], gradient[6::97], gradient[7::97] = 0, -0.0, 1
+    results = []
+    for model, is_widened in (("haswell", True), ("znver2", False)):
+        machine = replace(host_cpu(), model=model, features=())
+        assembly = sweep_module(machine, program).inspect_source("asm")
+        assert ("cvtpd2ps" in assembly) == is_widened
+        state = rebuilt(program, machine, Schedule()).bind({"p": (p := np.zeros(1003, "f"))})
+        for _ in range(3):
+            state.step({"p": gradient})
+        assert ((p != 0) & (abs(p) < np.finfo("f").smallest_normal)).sum() > 50
+        results.append(contents(state))
+    assert_identical(*results)
 
 
 @x86

@@ -4,14 +4,14 @@ import contextlib
 import functools
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import tvm
 from tvm import tirx
 
-from optgraph.compiler.codegen import fission
+from optgraph.compiler.codegen import fission, subnormal
 from optgraph.compiler.codegen.blocks import Block, scaled_values
 from optgraph.compiler.codegen.cpu_gather import emit_gather
 from optgraph.compiler.codegen.cpu_loops import prefetch_lines
@@ -45,7 +45,7 @@ _BASELINE = ("64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2")
 
 def build(body: Body, kernel: Kernel, cpu: Cpu, schedule: Schedule) -> Any:
     """A TVM module with one plain C function, which needs nothing of TVM's runtime."""
-    emitter = _OneThread()
+    emitter, target = _OneThread(), _target(cpu)
     pointer = tirx.Var("task", tvm.ir.PointerType(tvm.ir.PrimType("int64"), "global"))
     task = Memory(emitter, tirx.reinterpret("int64", pointer), "int64", "task")
     # Two of the machine's vectors, whose long chains of operations then overlap.
@@ -66,12 +66,12 @@ def build(body: Body, kernel: Kernel, cpu: Cpu, schedule: Schedule) -> Any:
             lanes=lanes,
             schedule=schedule,
             splits="avx2" in cpu.features and "avx512f" not in cpu.features,
+            stalls=cpu.platform.startswith("x86_64") and "znver" not in str(target.attrs["mcpu"]),
         )
         emit_kernel(emitter, body, kernel, task, walk, stages)
 
     # Not the default pipeline: it narrows indices to 32 bits, and simplifies floats as if they
     # were real numbers.
-    target = _target(cpu)
     module = tvm.IRModule({kernel.symbol: emitter.function(kernel.symbol, pointer)})
     return tvm.target.codegen.build_module(tirx.transform.BindTarget(target)(module), target)
 
@@ -164,6 +164,8 @@ class _Chunk:
     schedule: Schedule
     # With wider vectors a plain sweep waits for memory, and so gains nothing from `fission`.
     splits: bool
+    # Whether a subnormal product may be slow enough to avoid: on any x86 but AMD's Zen.
+    stalls: bool
 
     def sweep(self, body: Body, kernel: Kernel) -> None:
         for case in guarded_cases(self.emitter, body, kernel, self.operands, spare_splits=1):
@@ -189,6 +191,8 @@ class _Chunk:
     def _sweep(self, case: Case) -> None:
         width = self.lanes * self.schedule.unroll
         rounds = self._whole(width)
+        if self.stalls:
+            case = replace(case, updates=subnormal.updates(case.body, case.source))
         if self.splits and fission.values_between(case, self.operands):
             self._in_two_passes(case, rounds, width)
         else:

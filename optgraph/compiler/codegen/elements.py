@@ -13,6 +13,7 @@ from optgraph.compiler.codegen.emitter import Accumulator, Emitter, Expr, Memory
 from optgraph.compiler.codegen.function import STOCHASTIC, Body
 from optgraph.compiler.codegen.packing import emit_packing
 from optgraph.compiler.codegen.stochastic import Key, emit_key, emit_rounding
+from optgraph.compiler.codegen.subnormal import emit_update
 from optgraph.compiler.ir.primitives import PACKINGS
 from optgraph.format.plan import Argument, CallRow, Kernel, Task
 
@@ -141,6 +142,8 @@ class Case:
     assumed: Mapping[str, bool] = field(default_factory=dict)
     # The stores of one pass, where a sweep has several.
     only: Mapping[str, str] | None = None
+    # The products to compute as `subnormal.py` does.
+    updates: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         self.types = self.body.infer(self.kernel.arguments)
@@ -284,6 +287,10 @@ class Elements:
             raise body.refusal(node, "scales can only be stored, beside their codes")
         if node.op in PACKINGS:
             return emit_packing(self._emitter, node.op, [self[x] for x in node.inputs], self._lanes)
+        if name in self._case.updates:
+            rate, x = sorted((self[x] for x in node.inputs), key=lambda x: x.lanes)
+            if rate.lanes < x.lanes and x.dtype == "float32":
+                return emit_update(self._emitter, rate, x)
         if node.op != "ReduceSum":
             return operators.lower(self._emitter, body, node, [self[x] for x in node.inputs])
 
