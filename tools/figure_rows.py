@@ -19,4 +19,4 @@ def times(ratio):
 
 
 def above(ours, floor):
-    return f"{ours / floor - 1:+.0%}" if floor else ""
+    return f"{ours / floor - 1:+z.0%}" if floor else ""

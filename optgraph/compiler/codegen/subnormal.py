@@ -14,6 +14,8 @@ from optgraph.compiler.ir.primitives import PACKINGS
 
 # Above this, the product with any rate over 1.5e-8 is normal.
 _SMALL = 2.0**-100
+# Beyond this they are a learned rule's weights, and a branch for each would slow compiling.
+_MOST_UPDATES = 4
 
 
 def updates(body: Body, source: Callable[[str], str]) -> frozenset[str]:
@@ -36,7 +38,7 @@ def updates(body: Body, source: Callable[[str], str]) -> frozenset[str]:
             waiting += node.inputs
         elif node.op == "Mul" and any(source(x) in nodes for x in node.inputs):
             found.add(name)
-    return frozenset(found)
+    return frozenset(found if len(found) <= _MOST_UPDATES else ())
 
 
 def emit_update(emitter: Emitter, rate: Value, x: Value) -> Value:
