@@ -65,9 +65,9 @@ SCALED = "it takes the mean of the scaled replicas, which is their mean"
 EXPLAINED = {
     "adamw scalars.val_23: Less operand 0 to val_21": START,
     "sgd scalars.val_22: Less operand 0 to val_20": START,
-    "adamw scalars.val_58: Less operand 0 to val_56": "a k below 0 copies, just as 0 does",
+    "adamw scalars.val_63: Less operand 0 to val_61": "a k below 0 copies, just as 0 does",
     "adamw scalars.val_28: Sub to Add": "sin(pi (1/2 - x)) = sin(pi (1/2 + x))",
-    "adamw scalars.val_55: Equal to GreaterOrEqual": "a count rounded down is never above it",
+    "adamw scalars.val_60: Equal to GreaterOrEqual": "a count rounded down is never above it",
     "adamw scalars.val_12: Abs operand 0 to val_11": FINITE,
     "sgd scalars.val_8: Abs operand 0 to val_7": FINITE,
     "sgd scalars.val_10: ReduceSum to ReduceMean": FINITE,

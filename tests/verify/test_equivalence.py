@@ -273,6 +273,15 @@ def test_each_pass_is_proved_to_keep_the_meaning(manifest):
         assert_equivalent(before, ir.to_proto(model), require_proof=True)
 
 
+def test_each_explained_mutant_still_exists():
+    labels = {
+        f"{step} {label}"
+        for step, manifest in mutate.STEPS.items()
+        for label, _ in mutate.variants(compiled(manifest).model, mutate.mutations)
+    }
+    assert not mutate.EXPLAINED.keys() - labels
+
+
 @pytest.mark.slow
 def test_mutants_are_caught_and_rewrites_are_not():
     counts, faults = mutate.run(sample=120)
