@@ -160,7 +160,8 @@ def floating(x: Symbol) -> Symbol:
 def constant(graph: ir.Graph, value: Any, dtype: str) -> Symbol:
     import onnx_ir as ir
 
-    node = ir.node("Constant", [], {"value": ir.tensor(np.array(value, dtypes.NUMPY[dtype]))})
+    array = np.asarray(value, dtypes.NUMPY[dtype]).copy()
+    node = ir.node("Constant", [], {"value": ir.tensor(array)})
     graph.append(node)
     return Symbol(graph, node.outputs[0], dtype, False)
 
@@ -200,7 +201,7 @@ def _promote(*operands: Operand) -> list[Symbol]:
         raise TypeError("expected a symbol; for numbers alone, use Python's own functions")
     deciding = [symbol for symbol in symbols if symbol.is_tensor] or symbols
     types = {symbol.dtype for symbol in deciding}
-    kinds = {x.dtype if isinstance(x, Symbol) else np.array(x).dtype.name for x in operands}
+    kinds = {x.dtype if isinstance(x, Symbol) else np.asarray(x).dtype.name for x in operands}
     # A whole number or a condition must not make one of what it meets.
     is_mixed = kinds & dtypes.FLOATS.keys() or (types == {"bool"} != kinds)
     if is_mixed and not types & dtypes.FLOATS.keys():
