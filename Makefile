@@ -10,7 +10,7 @@ demo: .venv/installed
 	$(BIN)/optgraph inspect build/minilm
 	$(BIN)/optgraph bench build/minilm --peer torch-fused
 
-# The tests start hundreds of processes, and a CI image may stop Python from keeping bytecode.
+# The tests start many processes, and a CI image may stop Python from keeping bytecode.
 test: .venv/installed $(TRAINING)/installed
 	$(BIN)/python -m compileall -q optgraph passes tests
 	$(BIN)/pytest -n 2 --dist worksteal -q
