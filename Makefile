@@ -10,9 +10,7 @@ demo: .venv/installed
 	$(BIN)/optgraph inspect build/minilm
 	$(BIN)/optgraph bench build/minilm --peer torch-fused
 
-# The tests start many processes, and a CI image may stop Python from keeping bytecode.
 test: .venv/installed $(TRAINING)/installed
-	$(BIN)/python -m compileall -q optgraph passes tests
 	$(BIN)/pytest -n 2 --dist worksteal -q
 	$(BIN)/python tests/cuda/emulate.py $(BIN)/pytest -m 'gpu and not slow' -n 2 --dist worksteal -q
 	$(TRAINING)/bin/pytest -q tests/training
