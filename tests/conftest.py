@@ -52,7 +52,7 @@ def backend(request, monkeypatch):
 def verify_ignores_the_card(request, monkeypatch):
     """So that the tests which are not about the card see the same back ends on any machine."""
     if not request.node.get_closest_marker("gpu"):
-        monkeypatch.setattr("optgraph.verify.card.has_card", lambda: False)
+        monkeypatch.setattr("optgraph.verify.running.card.has_card", lambda: False)
 
 
 @pytest.fixture

@@ -145,7 +145,7 @@ def test_every_rule_is_about_code_that_exists():
         ("runtime.state.new", "import onnx", "module level"),
         ("runtime.state.new", "class A:\n    tvm = __import__('tvm')", "module level"),
         ("runtime.state.new", "if TYPE_CHECKING:\n    pass\nelse:\n    import z3", "module level"),
-        ("convert.new", "from optgraph.torch import _state", "may not use"),
+        ("convert.new", "from optgraph.torch import average", "may not use"),
         ("convert.new", "def f():\n    import torch", "framework"),
         ("custom", "from optgraph.api.loading import compile", "not below"),
         ("loose", "", "no room"),

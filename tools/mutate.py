@@ -17,8 +17,8 @@ from onnx import helper, numpy_helper
 
 import optgraph
 from optgraph.verify.equivalence import compare
-from optgraph.verify.execution import compare_by_running
-from optgraph.verify.interface import Interface
+from optgraph.verify.graphs.interface import Interface
+from optgraph.verify.running.execution import compare_by_running
 
 STEPS = {
     "adamw": {

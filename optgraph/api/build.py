@@ -8,8 +8,8 @@ from pathlib import Path
 from optgraph.api.cache import cached
 from optgraph.base.cores import available_cores
 from optgraph.compiler import extensions, jobs
+from optgraph.compiler.codegen.cpu.linker import link
 from optgraph.compiler.codegen.cuda.compiler import find_compiler
-from optgraph.compiler.codegen.linker import link
 from optgraph.compiler.process import in_child, prefer_the_one_ahead, start_ahead
 from optgraph.format.artifact import Kernels, digest
 from optgraph.format.plan import Cpu, Kernel, Plan, Schedule

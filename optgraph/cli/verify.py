@@ -12,8 +12,8 @@ from optgraph.cli.options import PATH, NumberRange
 from optgraph.cli.output import check_output, plain, print_json, print_table, say
 
 if TYPE_CHECKING:
-    from optgraph.verify.backends import Check
     from optgraph.verify.comparison import Comparison
+    from optgraph.verify.running.backends import Check
 
 _CONCLUSIONS = {
     "agrees": "All back ends agree on these steps.",

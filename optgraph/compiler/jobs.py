@@ -31,14 +31,14 @@ def graph(spec: Spec) -> bytes:
 
 
 def plan(graph: bytes, narrow: Collection[str]) -> bytes:
-    from optgraph.compiler.codegen.planner import make_plan
+    from optgraph.compiler.codegen.planning.planner import make_plan
 
     return pickle.dumps(make_plan(_parsed(graph)[0], narrow))
 
 
 def object_file(graph: bytes, kernel: Kernel, machine: Cpu, schedule: Schedule) -> bytes:
     _import_tvm()
-    from optgraph.compiler.codegen import cpu
+    from optgraph.compiler.codegen.cpu import schedule as cpu
 
     return cpu.object_file(cpu.build(_parsed(graph)[1].of(kernel), kernel, machine, schedule))
 
@@ -46,7 +46,7 @@ def object_file(graph: bytes, kernel: Kernel, machine: Cpu, schedule: Schedule) 
 def cpu_model(triple: str, name: str) -> bytes:
     """As JSON: LLVM's names of CPUs, and the features of this one."""
     _import_tvm()
-    from optgraph.compiler.codegen import cpu
+    from optgraph.compiler.codegen.cpu import schedule as cpu
 
     known = cpu.models_of(triple)
     return json.dumps([known, cpu.features_of(triple, name) if name in known else []]).encode()
@@ -61,7 +61,7 @@ def cuda_source(graph: bytes, kernels: Mapping[str, Kernel]) -> bytes:
 
 def load_tvm() -> bytes:
     _import_tvm()
-    importlib.import_module("optgraph.compiler.codegen.cpu")
+    importlib.import_module("optgraph.compiler.codegen.cpu.schedule")
     return b""
 
 
@@ -70,7 +70,7 @@ def _parsed(graph: bytes) -> tuple[Any, Any]:
     """The model, and the bodies of its functions."""
     import onnx
 
-    from optgraph.compiler.codegen.function import Bodies
+    from optgraph.compiler.codegen.planning.function import Bodies
 
     model = onnx.load_model_from_string(graph)
     return model, Bodies(model)

@@ -15,7 +15,7 @@ from optgraph.api.cache import cache_folder
 from optgraph.api.step import CompiledStep
 from optgraph.base.errors import OptgraphError, checked
 from optgraph.base.files import temporary_folder
-from optgraph.compiler.codegen.linker import zig
+from optgraph.compiler.codegen.cpu.linker import zig
 from optgraph.export import c_text
 from optgraph.export.targets import Target
 from optgraph.format.artifact import digest

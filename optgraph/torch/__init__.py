@@ -4,16 +4,18 @@
 
 import torch as _torch  # noqa: F401
 
-from optgraph.torch import _versions
+from optgraph.torch import versions as _versions
 
 # Before the imports that an older torch would fail in.
 _versions.require("torch")
 
 from optgraph.compiler import optimizers as _optimizers
-from optgraph.torch._drop_in import __getattr__ as __getattr__
-from optgraph.torch._from_manifest import Optimizer
+from optgraph.torch.checkpoint import old_pickles as _old_pickles
+from optgraph.torch.drop_in import __getattr__ as __getattr__
+from optgraph.torch.from_manifest import Optimizer
 
 __all__ = ["Optimizer"]
 __all__ += [x.torch_name for x in _optimizers.OPTIMIZERS.values() if x.torch_name]
 # So that `dir` shows them. `__getattr__` serves those that are registered later.
 globals().update({name: __getattr__(name) for name in __all__[1:]})
+_old_pickles.register_old_modules()

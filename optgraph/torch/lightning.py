@@ -6,12 +6,13 @@ import importlib.util
 from typing import Any
 
 from optgraph.base.errors import OptgraphError, warn
-from optgraph.torch import _callbacks, _versions
-from optgraph.torch._base import Base
-from optgraph.torch._callbacks import averaging, has_schedule
-from optgraph.torch._evaluation import Run
-from optgraph.torch._saving import NEEDS_CALLBACK
-from optgraph.torch._tensors import is_sharded
+from optgraph.torch import versions as _versions
+from optgraph.torch.checkpoint.saving import NEEDS_CALLBACK
+from optgraph.torch.memory.tensors import is_sharded
+from optgraph.torch.optimizer import Base
+from optgraph.torch.trainers import callbacks as _callbacks
+from optgraph.torch.trainers.callbacks import averaging, has_schedule
+from optgraph.torch.trainers.evaluation import Run
 
 __all__ = ["OptgraphCallback"]
 

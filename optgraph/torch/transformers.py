@@ -13,13 +13,14 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback
 
 from optgraph.base.errors import OptgraphError, brief, warn
-from optgraph.torch import _callbacks, _versions
-from optgraph.torch._base import Base
-from optgraph.torch._callbacks import averaging, has_schedule, unwrapped
-from optgraph.torch._evaluation import Run
-from optgraph.torch._fsdp import is_flattened
-from optgraph.torch._grouped import internals_of
-from optgraph.torch._tensors import is_sharded
+from optgraph.torch import versions as _versions
+from optgraph.torch.distributed.fsdp import is_flattened
+from optgraph.torch.grouped import internals_of
+from optgraph.torch.memory.tensors import is_sharded
+from optgraph.torch.optimizer import Base
+from optgraph.torch.trainers import callbacks as _callbacks
+from optgraph.torch.trainers.callbacks import averaging, has_schedule, unwrapped
+from optgraph.torch.trainers.evaluation import Run
 
 __all__ = ["OptgraphCallback"]
 

@@ -14,21 +14,21 @@ from optgraph.base.dtypes import Array
 from optgraph.compiler import codecs
 from optgraph.format import contract
 from optgraph.format.contract import NEXT, Role, owner_of
-from optgraph.verify import causes
-from optgraph.verify.cases import COUNT, MASKED, Cases, Draw
 from optgraph.verify.comparison import Comparison
-from optgraph.verify.counterexamples import differ, find_example
-from optgraph.verify.coverage import Coverage
-from optgraph.verify.execution import compare_by_running
-from optgraph.verify.expressions import Expr, Expressions, Leaf
-from optgraph.verify.grids import input_grids
-from optgraph.verify.interface import Interface, differences, owner_and_slot
-from optgraph.verify.intervals import Evaluation, Interval, apart
+from optgraph.verify.graphs.interface import Interface, differences, owner_and_slot
 from optgraph.verify.progress import MANY_TENSORS, tell
-from optgraph.verify.proof import Prover
-from optgraph.verify.symmetry import Patterns
-from optgraph.verify.thresholds import cases_at_thresholds
-from optgraph.verify.tracing import Trace, Untraceable
+from optgraph.verify.running.execution import compare_by_running
+from optgraph.verify.search import causes
+from optgraph.verify.search.cases import COUNT, MASKED, Cases, Draw
+from optgraph.verify.search.counterexamples import differ, find_example
+from optgraph.verify.search.coverage import Coverage
+from optgraph.verify.search.thresholds import cases_at_thresholds
+from optgraph.verify.symbolic.expressions import Expr, Expressions, Leaf
+from optgraph.verify.symbolic.grids import input_grids
+from optgraph.verify.symbolic.intervals import Evaluation, Interval, apart
+from optgraph.verify.symbolic.proof import Prover
+from optgraph.verify.symbolic.symmetry import Patterns
+from optgraph.verify.symbolic.tracing import Trace, Untraceable
 
 PROOF_SECONDS = 15.0
 _MOST_REASONS = 6

@@ -22,16 +22,22 @@ from optgraph.format.folder import GRAPH, read_folder
 from optgraph.format.spec import Spec, Tensor
 from optgraph.manifest.model_files import refuse_model_folder
 from optgraph.runtime.arrays.devices import CPU
-from optgraph.verify.backends import Check, LargestError, backend_runner, measure, with_shapes
-from optgraph.verify.card import card_notes, card_runners, narrow_product_errors
 from optgraph.verify.comparison import Comparison
 from optgraph.verify.equivalence import PROOF_SECONDS, compare
-from optgraph.verify.execution import Runner, graph_runner, onnxruntime_runner
-from optgraph.verify.interface import Interface, differences
+from optgraph.verify.graphs.interface import Interface, differences
+from optgraph.verify.graphs.repetition import alike_tensors, repeats
+from optgraph.verify.graphs.shrinking import proportional_shapes, shrink, small_shapes
 from optgraph.verify.progress import MANY_TENSORS, tell
-from optgraph.verify.repetition import alike_tensors, repeats
-from optgraph.verify.scenarios import TWO_STEPS
-from optgraph.verify.shrinking import proportional_shapes, shrink, small_shapes
+from optgraph.verify.running.backends import (
+    Check,
+    LargestError,
+    backend_runner,
+    measure,
+    with_shapes,
+)
+from optgraph.verify.running.card import card_notes, card_runners, narrow_product_errors
+from optgraph.verify.running.execution import Runner, graph_runner, onnxruntime_runner
+from optgraph.verify.running.scenarios import TWO_STEPS
 
 Step: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Program | onnx.ModelProto
 _GRAPH_SUFFIXES = (".onnx", ".onnxtxt")

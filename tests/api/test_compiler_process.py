@@ -186,7 +186,7 @@ def test_the_linker_outlives_a_ctrl_c_that_the_program_handles(tmp_path):
     (package / "zig").chmod(0o755)
     code = """
         import signal, sys
-        from optgraph.compiler.codegen.linker import link
+        from optgraph.compiler.codegen.cpu.linker import link
         sys.path.insert(0, sys.argv[1])
         signal.signal(signal.SIGINT, lambda *_: print("stopping after this epoch"))
         assert link(b"code") == b"code"

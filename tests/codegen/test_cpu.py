@@ -10,8 +10,8 @@ import tvm
 from optgraph import OptgraphError
 from optgraph.api.build import build_kernels
 from optgraph.api.program import Program, compiled_step
-from optgraph.compiler.codegen import cpu
-from optgraph.compiler.codegen.function import Bodies
+from optgraph.compiler.codegen.cpu import schedule as cpu
+from optgraph.compiler.codegen.planning.function import Bodies
 from optgraph.format.artifact import Artifact
 from optgraph.format.plan import Schedule
 from optgraph.runtime.backends.library import host_cpu

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import optgraph.torch
-from optgraph.torch import _early_step
+from optgraph.torch.backward import early_step as _early_step
 from tests.cuda import frameworks, torch_extras
 from tests.cuda.waiting import BUSY_CYCLES, IS_EMULATED, no_waiting
 

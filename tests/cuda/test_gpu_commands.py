@@ -12,7 +12,8 @@ from optgraph import OptgraphError
 from optgraph.api import build
 from optgraph.bench import on_gpu
 from optgraph.runtime.arrays import cuda_driver
-from optgraph.verify import card, steps
+from optgraph.verify import steps
+from optgraph.verify.running import card
 from tests.cuda import torch_extras
 from tests.cuda.test_on_a_card import MANIFEST
 from tests.cuda.waiting import IS_EMULATED

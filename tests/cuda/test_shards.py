@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from optgraph.format.contract import Role
 from optgraph.runtime.backends.backend import Sums
-from optgraph.torch import _ranks
+from optgraph.torch.distributed import ranks as _ranks
 from tests.cuda import torch_extras
 from tests.cuda.waiting import IS_EMULATED, no_waiting
 

@@ -8,7 +8,7 @@ import torch
 import optgraph.torch
 from optgraph import custom
 from optgraph.format.contract import SHARED
-from optgraph.torch import _ranks
+from optgraph.torch.distributed import ranks as _ranks
 from tests.cuda import torch_extras
 from tests.cuda.waiting import IS_EMULATED, no_waiting
 

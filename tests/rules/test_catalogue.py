@@ -14,8 +14,8 @@ from optgraph.compiler.optimizers import OPTIMIZERS, common_range
 from optgraph.format import values
 from optgraph.manifest.resolve import read_manifest
 from optgraph.testing import assert_equivalent
-from optgraph.verify.expressions import Expressions, Leaf
-from optgraph.verify.smt import Formula
+from optgraph.verify.symbolic.expressions import Expressions, Leaf
+from optgraph.verify.symbolic.smt import Formula
 from tests.rules import oracles
 from tests.support import (
     assert_close,

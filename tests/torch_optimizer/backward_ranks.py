@@ -10,7 +10,8 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from optgraph import OptgraphError
-from optgraph.torch import AdamW, Optimizer, _early_step
+from optgraph.torch import AdamW, Optimizer
+from optgraph.torch.backward import early_step as _early_step
 
 MANIFEST = {
     "optimizer": {"kind": "adamw", "lr": 0.01},

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from optgraph.runtime.report import deferred
-from optgraph.torch._binding import Binding
+from optgraph.torch.stepping.binding import Binding
 from tests.support import assert_close
 
 WRAPPERS = {

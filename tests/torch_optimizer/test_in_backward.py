@@ -16,8 +16,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from optgraph import OptgraphError, OptgraphWarning
-from optgraph.torch import SGD, AdamW, Optimizer, Prodigy, _early_step
-from optgraph.torch._used_gradients import UsedGradient
+from optgraph.torch import SGD, AdamW, Optimizer, Prodigy
+from optgraph.torch.backward import early_step as _early_step
+from optgraph.torch.backward.used_gradients import UsedGradient
 from tests.torch_optimizer.models import assert_models_equal, loss_of, network, run, tiny_gpt
 from tests.torch_optimizer.test_catalogue import CLASSES
 

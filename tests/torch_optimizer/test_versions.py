@@ -10,7 +10,7 @@ import torch
 
 from optgraph import OptgraphError
 from optgraph.torch import AdamW
-from optgraph.torch._versions import LEAST, require
+from optgraph.torch.versions import LEAST, require
 from tests.support import ROOT, run_python
 
 

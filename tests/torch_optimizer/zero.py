@@ -16,8 +16,8 @@ from torch import nn
 
 import optgraph.torch
 from optgraph import OptgraphError
-from optgraph.torch._callbacks import ours_among
-from optgraph.torch._versions import LEAST
+from optgraph.torch.trainers.callbacks import ours_among
+from optgraph.torch.versions import LEAST
 
 POISONED, STEPS = 2, 8
 IS_OLDEST = deepspeed.__version__.startswith(LEAST["deepspeed"])

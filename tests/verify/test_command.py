@@ -13,12 +13,12 @@ from hypothesis import given, settings
 import optgraph
 from optgraph.api.program import compiled_step
 from optgraph.compiler import jobs
-from optgraph.compiler.codegen.linker import link
+from optgraph.compiler.codegen.cpu.linker import link
 from optgraph.compiler.process import in_child
 from optgraph.format.artifact import Kernels
 from optgraph.format.folder import write_folder
 from optgraph.format.plan import Schedule
-from optgraph.verify.shrinking import in_proportion
+from optgraph.verify.graphs.shrinking import in_proportion
 from optgraph.verify.steps import check_step
 from tests.strategies import manifests
 from tests.support import run_command

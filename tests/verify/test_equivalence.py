@@ -17,8 +17,8 @@ from optgraph.compiler.ir.symbolic import equal, sqrt, where
 from optgraph.compiler.optimizers.adam import Adam
 from optgraph.format import contract
 from optgraph.testing import assert_equivalent
-from optgraph.verify.execution import onnxruntime_runner
-from optgraph.verify.interface import Interface
+from optgraph.verify.graphs.interface import Interface
+from optgraph.verify.running.execution import onnxruntime_runner
 from optgraph.verify.steps import compare_steps
 from optgraph_passes import step_pipeline
 from tests.strategies import manifests

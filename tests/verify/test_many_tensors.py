@@ -14,8 +14,8 @@ from onnx.numpy_helper import from_array, to_array
 from optgraph import Program
 from optgraph.cli import main
 from optgraph.compiler import jobs
-from optgraph.compiler.codegen import cpu
-from optgraph.compiler.codegen.linker import link
+from optgraph.compiler.codegen.cpu import schedule as cpu
+from optgraph.compiler.codegen.cpu.linker import link
 from optgraph.compiler.graph.step import build_step
 from optgraph.format.plan import Schedule
 from optgraph.verify import equivalence, steps

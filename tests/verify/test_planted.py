@@ -18,8 +18,8 @@ from optgraph.compiler.ir import sums
 from optgraph.compiler.ir.symbolic import equal, is_finite, where
 from optgraph.compiler.optimizers import OPTIMIZERS
 from optgraph.testing import assert_equivalent
-from optgraph.verify.interface import Interface
-from optgraph.verify.repetition import alike_tensors, repeats
+from optgraph.verify.graphs.interface import Interface
+from optgraph.verify.graphs.repetition import alike_tensors, repeats
 from optgraph.verify.steps import check_step, compare_steps
 from tests.support import compiled, run_command, spec_of
 

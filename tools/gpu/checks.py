@@ -2,9 +2,9 @@
 
 import optgraph
 from optgraph.api.program import compiled_step
-from optgraph.verify.backends import measure
-from optgraph.verify.card import card_runners, narrow_product_errors
-from optgraph.verify.interface import Interface
+from optgraph.verify.graphs.interface import Interface
+from optgraph.verify.running.backends import measure
+from optgraph.verify.running.card import card_runners, narrow_product_errors
 
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 VECTORS = {f"{x}.{n}": {"shape": [n], "dtype": x} for x in DTYPES for n in (15, 9_001)}

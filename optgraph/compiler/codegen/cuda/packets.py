@@ -14,9 +14,16 @@ from tvm import tirx
 
 from optgraph.base import dtypes
 from optgraph.compiler.codegen.cuda.threads import Threads
-from optgraph.compiler.codegen.elements import Case, Elements, Operands
-from optgraph.compiler.codegen.emitter import Emitter, Expr, Memory, Value, i64, machine_type
-from optgraph.compiler.codegen.grid import parts, quotient
+from optgraph.compiler.codegen.lowering.elements import Case, Elements, Operands
+from optgraph.compiler.codegen.lowering.emitter import (
+    Emitter,
+    Expr,
+    Memory,
+    Value,
+    i64,
+    machine_type,
+)
+from optgraph.compiler.codegen.lowering.grid import parts, quotient
 
 _ACCESS_BYTES = 16
 _WORD_BYTES = 4

@@ -4,9 +4,17 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from optgraph.compiler.codegen.elements import Case, Elements
-from optgraph.compiler.codegen.emitter import Accumulator, Expr, Local, Memory, Value, i64, literal
-from optgraph.compiler.codegen.grid import Grid, least, parts, quotient
+from optgraph.compiler.codegen.lowering.elements import Case, Elements
+from optgraph.compiler.codegen.lowering.emitter import (
+    Accumulator,
+    Expr,
+    Local,
+    Memory,
+    Value,
+    i64,
+    literal,
+)
+from optgraph.compiler.codegen.lowering.grid import Grid, least, parts, quotient
 from optgraph.format.plan import CUDA_THREADS, CUDA_TILE, PRODUCT_BLOCK
 
 # The threads stand in a square, and each has every sixteenth row and column of the tile.

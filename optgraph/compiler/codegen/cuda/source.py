@@ -12,9 +12,9 @@ from optgraph.compiler.codegen.cuda.products import emit_product
 from optgraph.compiler.codegen.cuda.sums import emit_fold, emit_rows, emit_total
 from optgraph.compiler.codegen.cuda.sweeps import Chunk
 from optgraph.compiler.codegen.cuda.threads import Threads
-from optgraph.compiler.codegen.emitter import Expr, Memory
-from optgraph.compiler.codegen.function import Bodies, Body
-from optgraph.compiler.codegen.kernel import Schedules, emit_kernel
+from optgraph.compiler.codegen.lowering.emitter import Expr, Memory
+from optgraph.compiler.codegen.lowering.kernel import Schedules, emit_kernel
+from optgraph.compiler.codegen.planning.function import Bodies, Body
 from optgraph.format.plan import CUDA_THREADS, LIBRARY_PRODUCT, Kernel, Task
 
 _MOST_BLOCKS = 2**31 - 1

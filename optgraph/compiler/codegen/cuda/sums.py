@@ -11,9 +11,9 @@ from tvm import tirx
 from optgraph.compiler.codegen.cuda.packets import Packets
 from optgraph.compiler.codegen.cuda.sweeps import store_block_sum
 from optgraph.compiler.codegen.cuda.threads import Threads
-from optgraph.compiler.codegen.elements import Case, Elements, guarded_cases
-from optgraph.compiler.codegen.emitter import Accumulator, Expr, Local, Memory, Value, i64
-from optgraph.compiler.codegen.grid import Grid, least, parts, quotient
+from optgraph.compiler.codegen.lowering.elements import Case, Elements, guarded_cases
+from optgraph.compiler.codegen.lowering.emitter import Accumulator, Expr, Local, Memory, Value, i64
+from optgraph.compiler.codegen.lowering.grid import Grid, least, parts, quotient
 from optgraph.format.plan import BAND, CUDA_ROW_LANES, CUDA_THREADS, NO_TEAM, CallRow, Task
 
 

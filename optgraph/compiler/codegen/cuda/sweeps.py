@@ -5,14 +5,20 @@ from collections.abc import Callable, Iterator
 
 from tvm import tirx
 
-from optgraph.compiler.codegen.blocks import Block, scaled_values
 from optgraph.compiler.codegen.cuda.packets import Packets, lanes_for
 from optgraph.compiler.codegen.cuda.threads import Threads
-from optgraph.compiler.codegen.elements import Case, Elements, Operands, guarded_cases, summand
-from optgraph.compiler.codegen.emitter import Accumulator, Expr, Memory, i64
-from optgraph.compiler.codegen.function import Body
-from optgraph.compiler.codegen.grid import parts, quotient
-from optgraph.compiler.codegen.operators import cast
+from optgraph.compiler.codegen.lowering.blocks import Block, scaled_values
+from optgraph.compiler.codegen.lowering.elements import (
+    Case,
+    Elements,
+    Operands,
+    guarded_cases,
+    summand,
+)
+from optgraph.compiler.codegen.lowering.emitter import Accumulator, Expr, Memory, i64
+from optgraph.compiler.codegen.lowering.grid import parts, quotient
+from optgraph.compiler.codegen.lowering.operators import cast
+from optgraph.compiler.codegen.planning.function import Body
 from optgraph.format.plan import WARP, Kernel, Task
 from optgraph.format.spec import BLOCK
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tvm import tirx
 
-from optgraph.compiler.codegen.emitter import Accumulator, Emitter, Expr, Local, Value, i64
+from optgraph.compiler.codegen.lowering.emitter import Accumulator, Emitter, Expr, Local, Value, i64
 from optgraph.format.plan import CUDA_THREADS, WARP, Kernel
 
 _WARPS = CUDA_THREADS // WARP

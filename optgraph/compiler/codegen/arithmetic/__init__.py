@@ -1,0 +1,1 @@
+"""Fast forms of single operations, such as exp and stochastic rounding."""

@@ -1,0 +1,1 @@
+"""Schedule kernels for a CPU, and link them."""

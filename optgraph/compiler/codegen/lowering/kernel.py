@@ -1,0 +1,51 @@
+"""Each kind of kernel, for any schedule."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from optgraph.compiler.codegen.lowering.elements import Operands, find_operands
+from optgraph.compiler.codegen.lowering.emitter import Emitter, Memory
+from optgraph.compiler.codegen.lowering.grid import Grid
+from optgraph.compiler.codegen.lowering.scalars import emit_scalars
+from optgraph.compiler.codegen.planning.function import Body
+from optgraph.format.plan import FOLD, TOTAL, Kernel, Task
+
+
+class Walk(Protocol):
+    """How a schedule goes through the elements of one task."""
+
+    def sweep(self, body: Body, kernel: Kernel) -> None: ...
+
+    def reduce(self, body: Body, kernel: Kernel) -> None: ...
+
+
+@dataclass(frozen=True)
+class Schedules:
+    """How a target runs each kind of kernel."""
+
+    walk: Callable[[Operands], Walk]
+    rows: Callable[[Grid], None]
+    product: Callable[[Grid], None]
+    # It is given the task's call.
+    fold: Callable[[Memory], None]
+    total: Callable[[], None]
+
+
+def emit_kernel(
+    emitter: Emitter, body: Body, kernel: Kernel, task: Memory, schedules: Schedules
+) -> None:
+    call = Memory(emitter, task[Task.CALL], "int64", "call")
+    if kernel.kind == "scalars":
+        emit_scalars(emitter, body, kernel, call)
+    elif kernel.kind == TOTAL:
+        schedules.total()
+    elif kernel.kind == FOLD:
+        schedules.fold(call)
+    elif kernel.kind == "rows":
+        schedules.rows(Grid(emitter, body, kernel, task, call))
+    elif kernel.kind == "product":
+        schedules.product(Grid(emitter, body, kernel, task, call))
+    else:
+        elements = schedules.walk(find_operands(emitter, body, kernel, task, call))
+        (elements.sweep if kernel.kind == "sweep" else elements.reduce)(body, kernel)

@@ -1,0 +1,133 @@
+"""ONNX's element-wise operators as TVM expressions, with IEEE results at any lane count."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tvm import tirx
+
+from optgraph.base import dtypes
+from optgraph.compiler.codegen.arithmetic.exponentials import Exponentials
+from optgraph.compiler.codegen.arithmetic.logarithms import Logarithms
+from optgraph.compiler.codegen.lowering.emitter import (
+    Emitter,
+    Expr,
+    Value,
+    literal,
+    machine_type,
+    spread,
+)
+from optgraph.compiler.codegen.planning.function import COMPARISONS, Body, Node
+from optgraph.format.plan import SCALARS
+
+
+def _maximum(a: Expr, b: Expr) -> Expr:
+    # ONNX passes a NaN on from either side; TVM's Max does from one.
+    return tirx.Select(tirx.Or(tirx.GT(a, b), tirx.isnan(a)), a, b)
+
+
+# Node classes rather than Python's operators, which simplify as if floats were real numbers.
+_OPERATORS: dict[str, Callable[..., Expr]] = {
+    "Add": tirx.Add,
+    "Sub": tirx.Sub,
+    "Mul": tirx.Mul,
+    "Div": tirx.Div,
+    "Max": _maximum,
+    "Equal": tirx.EQ,
+    "Less": tirx.LT,
+    "LessOrEqual": tirx.LE,
+    "Greater": tirx.GT,
+    "GreaterOrEqual": tirx.GE,
+    "And": tirx.And,
+    "Or": tirx.Or,
+    "Not": tirx.Not,
+    "Where": tirx.Select,
+}
+# By their names in C, for the target to supply.
+_MATH_FUNCTIONS = {"Abs": "fabs", "Sqrt": "sqrt", "Sin": "sin", "Pow": "pow", "Log": "log"}
+_MATH_FUNCTIONS |= {"Floor": "floor", "Exp": "exp", "Tanh": "tanh"}
+
+
+def lower(emitter: Emitter, body: Body, node: Node, operands: Sequence[Value]) -> Value:
+    if node.op == "Constant" and node.payload.size == 1:
+        return literal(node.payload.item(), node.payload.dtype.name)
+    if node.op == "Identity":
+        return operands[0]
+    if node.op == "Cast":
+        converted = cast(emitter, operands[0], node.payload)
+        return emitter.bind(
+            replace(converted, size=operands[0].size * (4 if node.payload == "bfloat16" else 1))
+        )
+    if node.op not in (*_OPERATORS, *_MATH_FUNCTIONS, "Neg", "Sigmoid"):
+        raise body.refusal(node, "this operator is not supported")
+    if any(dtypes.is_narrow(operand.dtype) for operand in operands):
+        raise body.refusal(node, "16-bit values must be cast to float32 first")
+
+    lanes = max(operand.lanes for operand in operands)
+    exprs = [spread(operand, lanes).expr for operand in operands]
+    dtype = operands[-1].dtype
+    if node.op == "Neg":
+        expr = tirx.Mul(exprs[0], literal(-1, dtype, lanes).expr)
+    elif node.op == "Equal" and dtype == "bool":
+        expr = tirx.Select(exprs[0], exprs[1], tirx.Not(exprs[1]))  # TVM compares them as floats
+    elif node.op in ("Exp", "Tanh", "Sigmoid") and dtype == "float32":
+        expr = getattr(Exponentials(emitter, lanes), node.op.lower())(exprs[0])
+        expr = emitter.opaque(expr)
+    elif node.op in ("Log", "Pow") and dtype == "float32":
+        expr = emitter.opaque(getattr(Logarithms(emitter, lanes), node.op.lower())(*exprs))
+    elif node.op == "Sin" and not body.name.startswith(SCALARS):
+        expr = emitter.opaque(Logarithms(emitter, lanes).sin(exprs[0], dtype))
+    elif node.op == "Sigmoid":
+        one, minus_one = (literal(x, dtype, lanes).expr for x in (1, -1))
+        expr = tirx.Div(one, tirx.Add(one, emitter.math("exp", tirx.Mul(exprs[0], minus_one))))
+    elif node.op == "Abs" and dtype == "int64":
+        expr = tirx.Max(exprs[0], tirx.Sub(literal(0, dtype, lanes).expr, exprs[0]))
+    elif node.op == "Div" and dtype == "int64":
+        # A division by zero would end the process.
+        zero, one = (literal(x, dtype, lanes).expr for x in (0, 1))
+        expr = tirx.Div(exprs[0], tirx.Select(tirx.EQ(exprs[1], zero), one, exprs[1]))
+    elif node.op in _MATH_FUNCTIONS:
+        expr = emitter.math(_MATH_FUNCTIONS[node.op], *exprs)
+    else:
+        expr = _OPERATORS[node.op](*exprs)
+    if node.op == "Mul" and dtype in dtypes.FLOATS and not all(x.widened for x in operands):
+        # Fused into a later add, it would round differently from one CPU or loop to the next.
+        expr = emitter.math("fence", expr)
+    size = 1 + sum(operand.size for operand in operands) * (3 if node.op == "Max" else 1)
+    return emitter.bind(Value(expr, "bool" if node.op in COMPARISONS else dtype, lanes, size=size))
+
+
+def cast(emitter: Emitter, value: Value, dtype: str) -> Value:
+    lanes = value.lanes
+    if value.dtype == dtype:
+        return value
+    if value.dtype == "bool":
+        # TVM's analyser fails on a cast from a vector of booleans.
+        kind = dtypes.arithmetic_type(dtype) if dtypes.is_narrow(dtype) else dtype
+        one, zero = (literal(x, kind, lanes).expr for x in (1, 0))
+        return cast(emitter, Value(tirx.Select(value.expr, one, zero), kind, lanes), dtype)
+    if value.dtype == "bfloat16":
+        bits = tirx.Cast(machine_type("uint32", lanes), value.expr)
+        bits = tirx.LShift(bits, literal(16, "uint32", lanes).expr)
+        wide = Value(tirx.reinterpret(machine_type("float32", lanes), bits), "float32", lanes)
+        return cast(emitter, wide, dtype)
+    if value.dtype == "float16":
+        return cast(emitter, Value(emitter.math("widen_half", value.expr), "float32", lanes), dtype)
+    if dtype == "float16":
+        return Value(emitter.math("round_half", cast(emitter, value, "float32").expr), dtype, lanes)
+    if dtype == "bfloat16":
+        return _round_to_bfloat16(emitter, emitter.bind(cast(emitter, value, "float32")))
+    widened = dtype == "float64" and value.dtype in dtypes.FLOATS
+    return Value(tirx.Cast(machine_type(dtype, lanes), value.expr), dtype, lanes, widened)
+
+
+def _round_to_bfloat16(emitter: Emitter, value: Value) -> Value:
+    """To nearest, ties to even. A NaN is kept apart: the carry could turn it into infinity."""
+
+    def word(number: int) -> Expr:
+        return literal(number, "uint32", value.lanes).expr
+
+    bits = emitter.let(tirx.reinterpret(machine_type("uint32", value.lanes), value.expr))
+    odd = tirx.BitwiseAnd(tirx.RShift(bits, word(16)), word(1))
+    raised = tirx.Add(bits, tirx.Add(odd, word(0x7FFF)))
+    result = tirx.Select(tirx.isnan(value.expr), word(0x7FC00000), raised)
+    return Value(emitter.high_halves(result, value.lanes), "bfloat16", value.lanes)

@@ -1,0 +1,217 @@
+"""A matrix rule's function as terms, each with its extent, and which of them must be stored."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx
+
+from optgraph.compiler.codegen.planning.function import Body, Node, result_type
+from optgraph.format import matrices
+from optgraph.format.matrices import ONE, Extent
+from optgraph.format.plan import BATCH, NARROW_PRODUCT_TYPE, Argument, Length, Operand
+
+# Besides ONNX's element-wise operators. A sum down columns is first taken over bands of rows.
+LEAF, TRANSPOSE, PRODUCT = "leaf", "transpose", "product"
+ROW_SUMS, BAND_SUMS, COLUMN_SUMS, TOTAL = "row sums", "band sums", "column sums", "total"
+SUMS = (ROW_SUMS, BAND_SUMS, COLUMN_SUMS, TOTAL)
+
+
+@dataclass(eq=False)
+class Term:
+    number: int
+    op: str
+    inputs: tuple["Term", ...]
+    dtype: str
+    # None for a scalar.
+    extent: Extent | None
+    proto: onnx.NodeProto | None = None
+    # Of a leaf: where a call has it, and how many elements share an entry.
+    operand: Operand | None = None
+    block: int = 1
+    # The symmetric matrix in which it is a polynomial. Two such commute, so their product is one.
+    polynomial_in: "Term | None" = None
+    # In scratch memory, for later stages to read.
+    is_stored: bool = False
+    # Whether it is stored in 16 bits, as a library's product and its factors are.
+    is_narrow: bool = False
+
+    @property
+    def stored_type(self) -> str:
+        return NARROW_PRODUCT_TYPE if self.is_narrow else self.dtype
+
+    @property
+    def is_tensor_leaf(self) -> bool:
+        return self.op == LEAF and self.extent is not None
+
+
+def cone(roots: Iterable[Term], inputs: Callable[[Term], Iterable[Term]]) -> list[Term]:
+    """The roots and all that `inputs` leads to, operands first."""
+    found, waiting = set(), list(roots)
+    while waiting:
+        if (term := waiting.pop()) not in found:
+            found.add(term)
+            waiting += inputs(term)
+    return sorted(found, key=lambda term: term.number)
+
+
+def computed_from(term: Term) -> Sequence[Term]:
+    """For a reader, which takes a stored term as it is."""
+    return () if term.is_stored else term.inputs
+
+
+def untransposed(term: Term) -> Term:
+    return term.inputs[0] if term.op == TRANSPOSE else term
+
+
+class Terms:
+    """A term is stored where a reader needs it in another order or extent than it is made in."""
+
+    def __init__(
+        self,
+        function: onnx.FunctionProto,
+        body: Body,
+        arguments: Sequence[Argument],
+        extents: Mapping[str, Extent],
+        narrow_products: bool = False,
+    ) -> None:
+        self._body, self.all, self._narrow_products = body, list[Term](), narrow_products
+        self._copies: dict[Term, Term] = {}
+        # Those that come of a sum or a product, and so exist only while the tensor steps.
+        self._late: set[Term] = set()
+        self.named: dict[str, Term] = {}
+        counts = {"tensor": 0, "scalar": 0}
+        for name, argument in zip(body.inputs, arguments, strict=True):
+            if argument.role in counts:
+                leaf = self.named[name] = self._add(LEAF, (), argument.dtype, extents.get(name))
+                leaf.operand = Operand(argument.role, counts[argument.role])
+                leaf.block = argument.block
+                counts[argument.role] += 1
+        for proto in function.node:
+            node = body.nodes[proto.output[0]]
+            try:
+                if term := self._read(node, proto):
+                    self.named[proto.output[0]] = term
+            except (ValueError, LookupError) as error:
+                cause = str(error) if isinstance(error, ValueError) else "an input is no value"
+                raise body.refusal(node, cause) from None
+
+    def _add(self, op: str, inputs: Sequence[Term], dtype: str, extent: Extent | None) -> Term:
+        self.all.append(term := Term(len(self.all), op, tuple(inputs), dtype, extent))
+        term.is_stored = op in SUMS
+        if op in (*SUMS, PRODUCT) or not self._late.isdisjoint(inputs):
+            self._late.add(term)
+        return term
+
+    def _read(self, node: Node, proto: onnx.NodeProto) -> Term | None:
+        if node.op == "Shape" or (node.op == "Constant" and node.payload.ndim):
+            return None  # read by the node that takes it
+        source = self._body.nodes.get(node.inputs[0]) if node.inputs else None
+        if node.op == "Gather" and source and source.op == "Shape":
+            (axis,) = self._axes(node)
+            return self._length((_extent(self.named[source.inputs[0]])[axis],))
+        if node.op in ("Reshape", "Identity") or (node.op == "Gather" and not source):
+            return self.named[node.inputs[0]]
+        if node.op == "Size":
+            return self._length((BATCH, *_extent(self.named[node.inputs[0]])))
+        if node.op == "ReduceSum":
+            return self._sum(
+                self.named[node.inputs[0]], self._axes(node) if node.inputs[1:] else None
+            )
+        inputs = [self.named[name] for name in node.inputs]
+        if node.op == "Einsum" and proto.attribute[0].s == b"...ij->...ji":
+            return self._transpose(*inputs)
+        if node.op == "MatMul":
+            return self._product(*inputs)
+        return self._elementwise(node, proto, inputs)
+
+    def _axes(self, node: Node) -> list[int]:
+        given = self._body.nodes.get(node.inputs[1])
+        axes = given.payload.ravel().tolist() if given and given.op == "Constant" else []
+        if not axes or not set(axes) <= {-2, -1}:
+            raise ValueError("its axes must be constants, -2 or -1")
+        return list(axes)
+
+    def _length(self, length: Length) -> Term:
+        term = self._add(LEAF, (), "int64", None)
+        term.operand = Operand("length", length=length)
+        return term
+
+    def _sum(self, x: Term, axes: list[int] | None) -> Term:
+        if x.dtype != "float64":
+            raise ValueError("a sum must be taken in float64")
+        rows, columns = _extent(x)
+        if axes is None or (-1 in axes and columns != ONE):
+            x, columns = self._add(ROW_SUMS, [self._in_rows(x)], x.dtype, (rows, ONE)), ONE
+        if axes is None:
+            return self._add(TOTAL, [x], x.dtype, None)
+        if -2 in axes and rows != ONE:
+            bands = self._add(BAND_SUMS, [self._in_rows(x)], x.dtype, (ONE, columns))
+            x = self._add(COLUMN_SUMS, [bands], x.dtype, (ONE, columns))
+        return x
+
+    def _transpose(self, x: Term) -> Term:
+        if x.polynomial_in:
+            return x
+        if x.op == TRANSPOSE:
+            return x.inputs[0]
+        rows, columns = _extent(x)
+        return self._add(TRANSPOSE, [self._stored(x)], x.dtype, (columns, rows))
+
+    def _product(self, left: Term, right: Term) -> Term:
+        extent = matrices.product(_extent(left), _extent(right))
+        if left.dtype not in ("float32", "float64"):
+            raise ValueError("only float32 and float64 can be multiplied")
+        # A product reads a transpose in place.
+        left, right = (x if x.op == TRANSPOSE else self._stored(x) for x in (left, right))
+        term = self._add(PRODUCT, [left, right], left.dtype, extent)
+        if self._narrow_products:
+            for x in (term, *map(untransposed, (left, right))):
+                x.is_stored = x.is_narrow = True
+        if any(x.op == TRANSPOSE and x.inputs[0] is y for x, y in ((left, right), (right, left))):
+            term.polynomial_in = term
+        elif left.polynomial_in is right.polynomial_in:
+            term.polynomial_in = left.polynomial_in
+        return term
+
+    def _elementwise(self, node: Node, proto: onnx.NodeProto, inputs: list[Term]) -> Term:
+        extent = matrices.broadcast(*(x.extent for x in inputs))
+        inputs = [
+            self._stored(x) if x.op == TRANSPOSE or x.extent not in (None, extent) else x
+            for x in inputs
+        ]
+        if any(x.extent not in (None, extent) for x in inputs):
+            inputs = list(map(self._in_rows, inputs))
+        term = self._add(node.op, inputs, result_type(node, [x.dtype for x in inputs]), extent)
+        term.proto, tensors = proto, [x for x in inputs if x.extent]
+        is_linear = {"Add": 2, "Sub": 2, "Neg": 1, "Mul": 1, "Div": 1}.get(node.op) == len(tensors)
+        if is_linear and (node.op != "Div" or inputs[0].extent):
+            families = {x.polynomial_in for x in tensors}
+            term.polynomial_in = families.pop() if len(families) == 1 else None
+        return term
+
+    def _stored(self, x: Term) -> Term:
+        """An idle tensor's stages do not run, so what it may still need is only copied."""
+        if x not in self._late and not x.is_stored and x.op != TRANSPOSE:
+            if x not in self._copies:
+                self._copies[x] = self._add("Identity", [x], x.dtype, x.extent)
+            x = self._copies[x]
+        x.is_stored = True
+        return x
+
+    def _in_rows(self, x: Term) -> Term:
+        """`x`, for a stage that goes row by row. Blocks of packed state do not end with a row."""
+        if x.op == TRANSPOSE:
+            return self._stored(x)
+        if all(term.block == 1 for term in cone([x], computed_from)):
+            return x
+        if x.dtype != "float64":
+            return self._stored(x)
+        wide = self._add(x.op, list(map(self._in_rows, x.inputs)), x.dtype, x.extent)
+        wide.proto = x.proto
+        return wide
+
+
+def _extent(term: Term) -> Extent:
+    if term.extent is None:
+        raise ValueError("it takes a matrix, and was given a scalar")
+    return term.extent

@@ -1,0 +1,1 @@
+"""Stepping each tensor during backward."""

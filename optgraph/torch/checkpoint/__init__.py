@@ -1,0 +1,1 @@
+"""Saving and loading an optimizer, and exporting its averaged model."""

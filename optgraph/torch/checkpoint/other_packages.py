@@ -1,0 +1,115 @@
+"""The saved states of the classes that we follow, where their packages use other keys than ours."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from optgraph.base.errors import OptgraphError
+from optgraph.compiler.optimizers.record import Optimizer
+from optgraph.format import packages
+from optgraph.format.contract import SHARED, Role
+from optgraph.torch.state import sampling as _sampling
+from optgraph.torch.state.slots import States
+
+Group: TypeAlias = dict[str, Any]
+# The states of one group's parameters, which a translation changes in place.
+Members: TypeAlias = Mapping[torch.Tensor, dict[str, Any]]
+
+# optimi's remainder of a 16-bit weight. It waits under a key of its own for the model's weights.
+_COMPENSATION = "compensation"
+
+
+def translated(
+    saved: Sequence[Group], live: Sequence[Group], records: Sequence[Optimizer], states: States
+) -> list[Group]:
+    """The saved groups in our form. `states` are by parameter, and change to match."""
+    groups = [dict(group) for group in saved]
+    if packages.is_ours(groups):
+        return groups
+    for group, own, record in zip(groups, live, records, strict=False):
+        members = {p: states[p] for p in own["params"] if states.get(p)}
+        package = packages.of_group(group)
+        if translate := _TRANSLATIONS.get((package, record.kind)):
+            translate(group, members)
+            group["kind"] = record.kind
+        elif package or any(map(packages.of_unreadable, members.values())):
+            raise OptgraphError(
+                f"{record.kind} does not follow that class, and reads the state of "
+                f"{record.oracle or 'its own rule'}; load just the model, and start afresh"
+            )
+    return groups
+
+
+def add_compensations(states: States) -> None:
+    """Make them part of the masters. At the first step the model is sure to have been loaded."""
+    for parameter, state in states.items():
+        if isinstance(state, dict) and _COMPENSATION in state:
+            weight = parameter.detach().float()
+            state["master"] = weight + state.pop(_COMPENSATION).to(weight.device)
+
+
+def _from_prodigyopt(group: Group, members: Members) -> None:
+    """It keeps its sums in each group, and `s` and `p0` flat, with only the sampled elements."""
+    sums = {word: float(group.pop(word)) for word in ("d_max", "d_numerator", "k")}
+    shared = {Role.OVERALL.of(word): x for word, x in (sums | {"d": float(group["d"])}).items()}
+    group[SHARED] = shared
+    for key in ("d_denom", "d_hat"):
+        group.pop(key, None)
+    for parameter, state in members.items():
+        every = group.setdefault("slice_p", 1)
+        state["s"] = _sampling.spread(state["s"], parameter, every, 0)
+        state["p0"] = _sampling.spread(state["p0"], parameter, every, _sampling.LEFT_OUT)
+        # With a first beta of 0 it keeps none.
+        if "exp_avg" not in state:
+            state["exp_avg"] = torch.zeros_like(state["exp_avg_sq"])
+
+
+def _from_schedulefree(group: Group, members: Members) -> None:
+    """It counts for a whole group. Its other classes have other keys."""
+    if not group.keys() >= {"warmup_steps", "betas", "train_mode"} or "decay_at_z" in group:
+        raise OptgraphError("of its classes, only AdamWScheduleFree is followed")
+    group.pop("scheduled_lr", None)
+    counts = {"step": int(group.pop("k"))} | {k: group.pop(k) for k in ("lr_max", "weight_sum")}
+    for state in members.values():
+        state |= counts
+
+
+def _from_optimi(group: Group, members: Members) -> None:
+    """It counts for a whole group, unless it steps during backward."""
+    if "beta2" not in group or not all("eps_sq" in x for x in members.values() if "exp_avg" in x):
+        raise OptgraphError("of its classes, only StableAdamW is followed")
+    group["betas"] = group.pop("beta1"), group.pop("beta2")
+    # These say how that optimizer was run, and change no result.
+    for key in ("setup", "gradient_release"):
+        del group[key]
+    steps = int(group.pop("step", 0))
+    for parameter, state in members.items():
+        for key in ("eps_sq", "mean_square", "group"):
+            state.pop(key, None)
+        remainder = state.pop("kahan_comp", None)
+        if remainder is not None and remainder.is_floating_point() and parameter.itemsize == 2:
+            state[_COMPENSATION] = remainder.clone()
+        if "exp_avg" in state:
+            state.setdefault("step", steps)
+
+
+def _from_transformers(group: Group, members: Members) -> None:
+    """Its Adafactor's factors lack the axis that they were averaged over."""
+    if group["lr"] is None or group["relative_step"]:
+        group["lr"] = 1.0
+    for state in members.values():
+        state.pop("RMS", None)
+        if "exp_avg_sq" in state:
+            state["variance"] = state.pop("exp_avg_sq")
+        if "exp_avg_sq_row" in state:
+            state["row_var"] = state.pop("exp_avg_sq_row").unsqueeze(-1)
+            state["col_var"] = state.pop("exp_avg_sq_col").unsqueeze(-2)
+
+
+_TRANSLATIONS: dict[tuple[str | None, str], Callable[[Group, Members], None]] = {
+    ("prodigyopt", "prodigy"): _from_prodigyopt,
+    ("schedulefree", "schedule_free_adamw"): _from_schedulefree,
+    ("optimi", "stable_adamw"): _from_optimi,
+    ("transformers", "adafactor"): _from_transformers,
+}

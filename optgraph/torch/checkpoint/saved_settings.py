@@ -1,0 +1,117 @@
+"""What decides a step besides the keys of its parameter groups, as a `state_dict` carries it.
+
+A load takes the saved numbers, such as the clip's limit, as torch takes a saved rate. It refuses a
+state whose step has another form, such as another kind of schedule.
+
+All of it is one JSON text under a key that every release has saved. torch.distributed.checkpoint
+refuses to load a checkpoint that lacks a key of the optimizer's own `state_dict`.
+"""
+
+import json
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, TypeAlias
+
+import xxhash
+
+from optgraph.base.errors import OptgraphError, checked
+from optgraph.format import values
+from optgraph.format.spec import Group, Spec
+from optgraph.torch.groups.description import Description
+
+# No finite norm exceeds this, so with it the norm is only reported.
+NO_LIMIT = sys.float_info.max
+# The switches that make no difference without a weight decay.
+OF_DECAY = ("decay", "cautious", "decay_scaled_by_lr", "decoupled_weight_decay", "decouple")
+KEEP_SETTINGS = "or load it with keep_settings=True to go on with this optimizer's"
+
+Choices: TypeAlias = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class SavedSettings:
+    """Empty for a state of torch's, or of a release that saved none."""
+
+    # How many parameters had an average.
+    averaged: int = 0
+    choices: Choices = field(default_factory=dict)
+    numbers: dict[str, float] = field(default_factory=dict)
+    # The choices of each parameter group.
+    rules: list[Choices] = field(default_factory=list)
+    # Otherwise the groups' own keys say all that `rules` does, and a user may edit them.
+    has_manifest: bool = False
+
+    @staticmethod
+    def of(
+        overall: Spec, description: Description | None, averaged: int, has_manifest: bool
+    ) -> "SavedSettings":
+        spec = description.spec if description else overall
+        clips = spec.hyper.get("clip_norm") != NO_LIMIT
+        choices = {
+            "the clip": spec.clip if clips else None,
+            "the schedule": spec.schedule,
+            "skip_nonfinite": "tensor" if spec.skips_tensors else spec.skip_nonfinite,
+            "the running states' momentum": sorted((x.momentum for x in spec.running), key=str),
+        }
+        # An average does not change the weights, so a run may gain or drop one.
+        choices |= {"the EMA's schedule": spec.ema} if spec.ema else {}
+        numbers = {key: x for key, x in spec.hyper.items() if key != "ema_decay"}
+        places = zip(description.groups, spec.groups, strict=True) if description else ()
+        rules = {place: _choices_of(group) for place, group in places if place is not None}
+        in_order = [rules[place] for place in sorted(rules)]
+        return SavedSettings(averaged, choices, numbers, in_order, has_manifest)
+
+    @staticmethod
+    def parse(saved: bytes | int) -> "SavedSettings":
+        if not isinstance(saved, bytes):
+            return SavedSettings(int(saved))
+        try:
+            settings = SavedSettings(**json.loads(saved))
+        except (ValueError, TypeError):
+            raise OptgraphError(
+                "the state's settings are damaged, or those of a newer optgraph"
+            ) from None
+        for key, value in settings.numbers.items():
+            checked(f"the state's {key}", value, values.shared_range(key))
+        return settings
+
+    def encoded(self) -> bytes:
+        """Not a string, which `torch.testing.assert_close` cannot compare."""
+        return json.dumps(asdict(self)).encode()
+
+    def refuse_other_step(self, live: "SavedSettings", groups: Sequence[Mapping[str, Any]]) -> None:
+        """The rules of both sides are in the order of `groups`."""
+        differences = list(_differences(self.choices, live.choices, ""))
+        if self.has_manifest or live.has_manifest:
+            rules = zip(groups, self.rules, live.rules, strict=False)
+            for number, (group, saved, own) in enumerate(rules):
+                idle = () if group.get("weight_decay") else OF_DECAY
+                relevant = {key: x for key, x in saved.items() if key not in idle}
+                owner = f" of the group {group.get('name', number)!r}"
+                differences += _differences(relevant, own, owner)
+        if differences:
+            raise OptgraphError(
+                f"the state is of another step: {'; '.join(differences)}. Make the optimizer with "
+                f"the saved settings, {KEEP_SETTINGS}"
+            )
+
+
+def with_numbers(spec: Spec, numbers: Mapping[str, float]) -> Spec:
+    """With the loaded numbers in the place of its own."""
+    if not numbers:
+        return spec
+    return replace(spec, hyper={key: numbers.get(key, x) for key, x in spec.hyper.items()})
+
+
+def _choices_of(group: Group) -> Choices:
+    assert group.rule
+    graph = group.rule.graph and xxhash.xxh3_64_hexdigest(group.rule.graph.encode())
+    numbers = sorted(group.hyper.keys() - {"weight_decay"})
+    own = {"the kind": group.rule.kind, "the rule's graph": graph, "the list of numbers": numbers}
+    return own | group.rule.switches
+
+
+def _differences(saved: Choices, live: Choices, owner: str) -> Iterator[str]:
+    for key in (key for key in saved if key in live and saved[key] != live[key]):
+        yield f"{key}{owner} was {saved[key]}, and is {live[key]}"

@@ -1,0 +1,1 @@
+"""Optimizers whose model is spread over several ranks."""

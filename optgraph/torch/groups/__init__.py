@@ -1,0 +1,1 @@
+"""An optimizer's parameter groups: their kinds, numbers and members."""

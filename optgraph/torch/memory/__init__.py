@@ -1,0 +1,1 @@
+"""Tensors as memory: their layouts, pages and addresses."""

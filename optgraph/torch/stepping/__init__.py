@@ -1,0 +1,1 @@
+"""Running the compiled step on torch's tensors."""

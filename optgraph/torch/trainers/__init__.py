@@ -1,0 +1,1 @@
+"""What the callbacks for Trainer and Lightning share."""

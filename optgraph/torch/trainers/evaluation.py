@@ -1,0 +1,61 @@
+"""Which weights a model holds under a trainer: those that train, or those to evaluate and ship.
+
+The two differ for a rule with modes, such as schedule-free AdamW, and for an optimizer with an EMA.
+Both callbacks tell a `Run` what their trainer is about to do, and it does the rest.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from optgraph.torch.grouped import internals_of
+from optgraph.torch.optimizer import Base
+from optgraph.torch.trainers.callbacks import averaged
+
+
+class Run:
+    """A change of mode rounds the weights, so the way back waits until the next batch needs it.
+
+    A run then has the same bits however often it is saved or evaluated between two batches, and a
+    checkpoint resumes exactly.
+    """
+
+    def __init__(self, optimizers: Sequence[Base] = ()) -> None:
+        self.optimizers, self._is_in_batch = optimizers, False
+
+    def begin_batch(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer.train()
+        self._is_in_batch = True
+
+    def end_batch(self) -> None:
+        self._is_in_batch = False
+
+    def enter_eval_mode(self) -> None:
+        for optimizer in self.optimizers:
+            # Inside the user's own `ema.applied()`, the model has the weights to evaluate already.
+            if not internals_of(optimizer).swap.is_on:
+                optimizer.eval()
+
+    @contextlib.contextmanager
+    def keeping_mode(self) -> Iterator[None]:
+        """Inside, calls of `train()` and `eval()` by the user's hooks or the trainer do nothing."""
+        with contextlib.ExitStack() as stack:
+            for optimizer in self.optimizers:
+                stack.enter_context(internals_of(optimizer).mode_hold.held())
+            yield
+
+    @contextlib.contextmanager
+    def in_eval_mode(self) -> Iterator[None]:
+        self.enter_eval_mode()
+        try:
+            with self.keeping_mode():
+                yield
+        finally:
+            if self._is_in_batch:
+                self.begin_batch()
+
+    @contextlib.contextmanager
+    def evaluated(self) -> Iterator[None]:
+        """Inside, the model has its EMA if there is one, and else the weights of `eval()`."""
+        with self.in_eval_mode(), averaged(self.optimizers):
+            yield

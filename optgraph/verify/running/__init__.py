@@ -1,0 +1,1 @@
+"""Run a step on real arrays, on each back end."""

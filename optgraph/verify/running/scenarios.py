@@ -1,0 +1,166 @@
+"""A short run of steps on real arrays, each step of another kind."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from optgraph.base import dtypes
+from optgraph.base.dtypes import LIMITS, Array
+from optgraph.compiler import codecs
+from optgraph.format import contract
+from optgraph.format.contract import HAS_GRAD, Count, Role, owner_of, role_of
+from optgraph.verify.graphs.interface import Interface
+from optgraph.verify.search.cases import HYPERPARAMETERS, milestones
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    scale: float = 1
+    # What every counter is set to first.
+    count: int | None = None
+    # Whether the run starts again, from zero moments.
+    restart: bool = False
+    absent: bool = False
+    other_hyperparameters: bool = False
+    poison: float | None = None
+    # The size of the weights at a restart: small, so that a step's change is not lost in them.
+    weights: float = 0.01
+    moved: str | None = None
+    huge_statistics: bool = False
+    # Over how many decades the sizes of a tensor's gradients are spread, with some of them 0.
+    decades: float = 0
+    # Whether some weights are set to 0 first.
+    pruned: bool = False
+    # Whether each tensor has a count of its own and each group a large rate of its own, with no
+    # schedule, and with weights too far from 0 for a step to cancel.
+    staggered: bool = False
+
+
+# A tensor that reads another's entry or another's gradient gives another result.
+_EACH_ITS_OWN = Scenario("a step of all tensors", 0.1, restart=True, weights=0.1, staggered=True)
+# The second step has moments, which the first lacks.
+TWO_STEPS = (_EACH_ITS_OWN, Scenario("a second step of all tensors", 0.1, staggered=True))
+
+
+def scenarios(interface: Interface) -> Iterator[Scenario]:
+    yield Scenario("a first gradient near eps", 1e-8, restart=True)
+    yield Scenario("zero gradients", 0)
+    yield Scenario("a first step with a large norm", 3, restart=True)
+    yield Scenario("shrinking gradients", 0.03)
+    yield Scenario("a small norm", 1e-5)
+    yield Scenario("absent gradients", absent=True)
+    for count in [*milestones([interface]), 10**6]:
+        yield Scenario(f"step {count + 1:,}", 0.1, count)
+    for count in (3, 12):
+        yield Scenario("other hyperparameters", 0.1, count, other_hyperparameters=True)
+    for decades in (5, 12, 24) if interface.packed() else ():
+        yield Scenario("gradients of many sizes", 0.01, restart=True, decades=decades)
+        yield Scenario("pruned weights", 0.01, decades=decades, pruned=True)
+    for scale in (1e-13, 1e-32) if interface.packed() else ():
+        yield Scenario("moments near underflow", scale, restart=True, decades=5)
+        yield Scenario("moments near underflow", scale, decades=5)
+    yield Scenario("huge gradients", 1e12)
+    yield Scenario("an infinite gradient", poison=np.inf)
+    yield Scenario("a NaN gradient", restart=True, poison=np.nan)
+
+
+def more_scenarios(interface: Interface) -> Iterator[Scenario]:
+    """For graphs that nothing else checks."""
+    yield from scenarios(interface)
+    for weights in (30, 1, 0.01):
+        yield Scenario("larger weights", 0.1, 3, restart=True, weights=weights)
+        yield Scenario("larger weights", 0.1, 10**5)
+    for name, count in itertools.product(interface.defaults, (3, 1000)):
+        for scale in (1e-3, 30) if role_of(name) is Role.HYPER else ():
+            yield Scenario(f"another {name}", scale, count, moved=name)
+    for count in range(24):
+        yield Scenario(
+            "other hyperparameters", 0.1 ** (count % 3), count, other_hyperparameters=True
+        )
+    if interface.running:
+        yield Scenario("statistics whose sum overflows", restart=True, huge_statistics=True)
+
+
+class Run:
+    """The state of such a run. `feeds` gives a step's inputs, and `advance` takes its outputs."""
+
+    def __init__(self, interface: Interface, seed: int, leaning: Mapping[str, int]) -> None:
+        """`leaning` gives the tensors whose gradients keep a sign relative to their parameter's.
+
+        With an l2 decay the two could otherwise cancel, and Adam would magnify the rounding.
+        """
+        self._interface, self._leaning = interface, leaning
+        self._rng = np.random.default_rng(seed)
+        self._state: dict[str, Array] = {}
+
+    def feeds(self, scenario: Scenario) -> dict[str, Array]:
+        inputs, rng = self._interface.inputs, self._rng
+        if scenario.restart:
+            self._restart(scenario.weights, scenario.staggered)
+        feeds = self._state | self._interface.defaults
+        given = [x for name, x in inputs.items() if role_of(name) in contract.GIVEN]
+        for tensor in given:
+            role, owner = role_of(tensor.name), owner_of(tensor.name)
+            replicas = [int(rng.integers(scenario.poison is not None, 4))] * (role is Role.STAT)
+            values = self._normal((*replicas, *tensor.shape), tensor.dtype, scenario.scale)
+            if role is Role.GRAD and scenario.decades:
+                factors = 10 ** -rng.uniform(0, scenario.decades, tensor.shape)
+                values[...] = values * factors * (rng.random(tensor.shape) < 0.9)
+            if role is Role.GRAD and scenario.pruned:
+                weights = feeds[Role.PARAM.of(owner)] = feeds[Role.PARAM.of(owner)].copy()
+                weights.flat[::7] = 0
+            if role is Role.GRAD and owner in self._leaning:
+                values[...] = np.copysign(
+                    values, self._leaning[owner] * feeds[Role.PARAM.of(owner)]
+                )
+            if role is Role.STAT and scenario.huge_statistics:
+                huge = 0.6 * float(LIMITS[tensor.dtype].min)
+                values = np.full((2, *tensor.shape), huge, values.dtype)
+            feeds[tensor.name] = values
+        victims = [feeds[tensor.name] for tensor in given if tensor.size]
+        if scenario.poison is not None and victims:
+            victims[0 if np.isnan(scenario.poison) else -1].flat[-1] = scenario.poison
+
+        for name, tensor in inputs.items():
+            role, key = role_of(name), owner_of(name)
+            if name == HAS_GRAD:
+                feeds[name] = (np.arange(tensor.size) % 2 > 0) | (not scenario.absent)
+            elif name == Count.STEPS and scenario.staggered:
+                feeds[name] = rng.integers(0, 1000, tensor.shape)
+            elif name == Role.HYPER.of("lr") and scenario.staggered:
+                feeds[name] = np.linspace(0.01, 0.05, tensor.size)
+            elif name == Role.HYPER.of("lr_factor") and scenario.staggered:
+                feeds[name] = np.array(1.0)
+            elif role is Role.COUNT and scenario.count is not None:
+                feeds[name] = np.full(tensor.shape, scenario.count)
+            elif role is Role.HYPER and scenario.other_hyperparameters and key in HYPERPARAMETERS:
+                feeds[name] = np.asarray(rng.choice(HYPERPARAMETERS[key][:-1], tensor.shape), float)
+            elif name == scenario.moved:
+                choices = [
+                    x for x in HYPERPARAMETERS.get(key, []) if x > 0 and x not in feeds[name]
+                ]
+                feeds[name] = np.full(
+                    tensor.shape, choices[0] if choices else feeds[name] / 2 + 0.1, float
+                )
+        return feeds
+
+    def advance(self, outputs: Mapping[str, Array]) -> None:
+        self._state = {n: outputs.get(contract.NEXT + n, x) for n, x in self._state.items()}
+
+    def _restart(self, weights: float, is_far_from_0: bool) -> None:
+        state = self._state = {}
+        for name, tensor in self._interface.inputs.items():
+            if contract.NEXT + name in self._interface.outputs:
+                scale = weights * (role_of(name) in contract.WEIGHTS)
+                zeros = np.zeros(tensor.shape, dtypes.NUMPY[tensor.dtype])
+                state[name] = self._normal(tensor.shape, tensor.dtype, scale) if scale else zeros
+                if scale and is_far_from_0:
+                    state[name] += np.ones((), zeros.dtype)
+        codecs.restart(state, state)
+
+    def _normal(self, shape: tuple[int, ...], dtype: str, scale: float) -> Array:
+        scale = min(scale, float(LIMITS[dtype].max) / 8)
+        return np.array(scale * self._rng.standard_normal(shape, np.float32), dtypes.NUMPY[dtype])

@@ -1,0 +1,1 @@
+"""Search for inputs on which two steps differ, and explain them."""

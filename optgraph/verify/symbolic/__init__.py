@@ -1,0 +1,1 @@
+"""Turn a step graph into expressions, and prove two of them equal."""

@@ -1,0 +1,109 @@
+"""Tensors of their real shapes, held in a few numbers.
+
+A tensor is seen as a grid of [matrices, rows, columns], and a flat one as a single row. Along each
+axis the first place has values of its own, and all later places share theirs. So the matrix
+
+    a b b b
+    c d d d     is held as     a b     and a sum along a row is a + 3 b.
+    c d d d                    c d
+
+Element-wise work, sums along an axis, transposes and products all keep that form. A graph is thus
+evaluated with its true lengths, at a cost that does not depend on them.
+
+The arrays of `intervals.py` have the axes [cases, places, columns]. There are four places, two
+matrices of two rows, or just one if all four are alike.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from optgraph.base.dtypes import Array
+from optgraph.format import contract
+from optgraph.format.contract import Role, owner_of
+from optgraph.verify.graphs.interface import Interface
+
+Grid: TypeAlias = tuple[int, int, int]
+PLACES = 4
+EVERY_AXIS = (0, 1, 2)
+
+
+class Across(NamedTuple):
+    """Work that moves values between the places of a matrix."""
+
+    op: str  # MatMul | Transpose | Expand | ReduceSum
+    operands: tuple[Grid, ...]
+    result: Grid
+
+
+def grid_of(shape: tuple[int, ...]) -> Grid:
+    *batch, rows, columns = (1, 1, *shape)
+    return math.prod(batch), rows, columns
+
+
+def input_grids(interfaces: Sequence[Interface]) -> dict[str, Grid]:
+    """Of each tensor that is given. A block's scale has the grid of the values that it scales."""
+    matrices = {name: x for one in interfaces for name, x in one.matrices.items()}
+    grids: dict[str, Grid] = {}
+    for one in interfaces:
+        for name in filter(contract.is_tensor, one.inputs):
+            owner, size = owner_of(name), one.inputs[name].size // (one.rows(name) or 1)
+            weight = one.inputs.get(Role.PARAM.of(owner))
+            if weight and contract.is_scales(name):
+                size = weight.size
+            grids[name] = (1, 1, size)
+            if weight and (view := matrices.get(owner)):
+                grid = grid_of(view.seen(weight.shape, view.extent_of(contract.key_of(name))))
+                grids[name] = grid if math.prod(grid) == size else grids[name]
+    return grids
+
+
+def conformed(x: Array, grid: Grid) -> Array:
+    """With no second value along an axis that has only one place."""
+    return _folded(_unfolded(x)[(slice(None), *(slice(max(n, 1)) for n in grid))])
+
+
+def shares(grid: Grid) -> Array:
+    """How many elements each value stands for."""
+    weights = np.ones((1, 1, 1, 1))
+    for axis, length in enumerate(grid):
+        weights = weights * np.reshape([1, max(length - 1, 1)], [-1] + [1] * (2 - axis))
+    return conformed(_folded(weights), grid)
+
+
+def terms(x: Array, grid: Grid, axes: Sequence[int]) -> list[Array]:
+    """What a sum along these axes of the grid adds up."""
+    choices = (_parts(n) if axis in axes else [(slice(None), 1)] for axis, n in enumerate(grid))
+    return [
+        _folded(_unfolded(x)[:, matrices, rows, columns] * float(a * b * c))
+        for (matrices, a), (rows, b), (columns, c) in itertools.product(*choices)
+    ]
+
+
+def transposed(x: Array) -> Array:
+    return _folded(_unfolded(x).swapaxes(2, 3))
+
+
+def product(left: Array, right: Array, depth: int) -> Array:
+    a, b = _unfolded(left), _unfolded(right)
+    summands = [a[..., part] * b[..., part, :] * count for part, count in _parts(depth)]
+    return _folded(sum(summands[1:], summands[0]))
+
+
+def _parts(length: int) -> Iterator[tuple[slice, int]]:
+    yield slice(1), 1
+    if length > 1:
+        yield slice(-1, None), length - 1
+
+
+def _unfolded(x: Array) -> Array:
+    return x.reshape(len(x), 2, 2, -1) if x.shape[1] == PLACES else x[:, None]
+
+
+def _folded(x: Array) -> Array:
+    if x.shape[1:3] == (1, 1):
+        return x[:, 0]
+    return np.broadcast_to(x, (len(x), 2, 2, x.shape[3])).reshape(len(x), PLACES, -1)

@@ -1,0 +1,422 @@
+"""Run a step graph on expressions in place of numbers.
+
+A small value is an array of expressions. A tensor of the model is one expression, for any of its
+elements, so that tracing costs the same whatever the shapes.
+"""
+
+import functools
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+import onnx.inliner
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+from optgraph.base import dtypes
+from optgraph.base.dtypes import Array
+from optgraph.base.errors import OptgraphError
+from optgraph.compiler.ir import primitives
+from optgraph.format import contract
+from optgraph.format.contract import Role, owner_of, role_of
+from optgraph.format.spec import scales_shape
+from optgraph.verify.graphs.interface import Interface
+from optgraph.verify.progress import tell
+from optgraph.verify.symbolic.expressions import Expr, Expressions, Leaf
+from optgraph.verify.symbolic.grids import Across, Grid, grid_of
+from optgraph.verify.symbolic.intervals import FUNCTIONS, PREDICATES
+
+_MOVES = ("Gather", "Concat", "Slice", "Split", "Transpose", "Tile", "GatherElements")
+_RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
+_SUMS = ("ReduceSum", "ReduceSumSquare", "ReduceL1", "ReduceL2", "ReduceMean")
+_MOST_SMALL_ELEMENTS = 1 << 20
+_OLDEST_OPSET = 13
+
+
+class Untraceable(Exception):
+    """The graph treats the elements of a tensor in a way that expressions cannot describe."""
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    expr: Expr
+    shape: tuple[int, ...]
+    # For a stack of replicas: their count, which `shape` leaves out.
+    rows: Expr | None = None
+    # Where its elements lie, which a reshape leaves as it is. None if all are the same number.
+    grid: Grid | None = None
+
+
+@dataclass(frozen=True)
+class _Buffer:
+    """A memory buffer, with an expression for each row."""
+
+    exprs: tuple[Expr, ...]
+    shape: tuple[int, ...]
+    grid: Grid | None
+
+
+_Value: TypeAlias = _Tensor | Array
+
+
+class Trace:
+    def __init__(self, interface: Interface, table: Expressions, grids: Mapping[str, Grid]) -> None:
+        self._table, self._grids, self.label = table, grids, interface.label
+        #: The node that first made each expression.
+        self.origins: dict[Expr, str] = {}
+        #: By output and entry. Tensors with no elements are left out.
+        self.outputs: dict[tuple[str, str | None], Expr] = {}
+
+        #: Whether it packs, unpacks or works on a matrix's rows and columns. The test cases only
+        #: model such work, so these graphs are run as well.
+        self.is_modelled = bool(interface.packed() or interface.matrices)
+
+        tell(len(interface.tensors), f"Tracing {interface.label}")
+        self._primitives = primitives.defined_in(interface.model)
+        try:
+            kept = [(contract.DOMAIN, name) for name in self._primitives]
+            model = onnx.inliner.inline_selected_functions(interface.model, kept, exclude=True)
+        except (RuntimeError, onnx.checker.ValidationError) as error:
+            cause = str(error).rpartition("failed")[2].lstrip(": ")
+            raise OptgraphError(f"{interface.label}: not valid ONNX: {cause}") from None
+        if any(x.version < _OLDEST_OPSET for x in model.opset_import if not x.domain):
+            raise Untraceable(f"an opset older than {_OLDEST_OPSET}")
+        values = self._run(model.graph, dict(self._inputs(interface)))
+        for name, described in interface.outputs.items():
+            value, entries = values[name], interface.entries(name)
+            if value.shape != described.shape or getattr(value, "rows", None):
+                raise Untraceable(f"the shape of {name!r}")
+            if rows := interface.rows(name):
+                exprs = value.exprs if isinstance(value, _Buffer) else _spread(value).flat
+                keys = ((name, str(row)) for row in range(rows))
+                self.outputs |= zip(keys, exprs, strict=True) if described.size else ()
+            elif entries is not None:
+                self.outputs |= zip(((name, x) for x in entries), _spread(value).flat, strict=True)
+            elif described.size:
+                self.outputs[name, None] = _uniform(value)
+
+    def _inputs(self, interface: Interface) -> Iterator[tuple[str, _Value]]:
+        defaults, make = interface.default_values(), self._table.make
+        for name, described in interface.inputs.items():
+            leaves = [
+                make("Leaf", (), described.dtype, Leaf(name, entry, defaults.get((name, entry))))
+                for entry in interface.keys(name)
+            ]
+            if rows_held := interface.rows(name):
+                exprs = [
+                    make("Leaf", (), described.dtype, Leaf(name, str(n))) for n in range(rows_held)
+                ]
+                is_small = described.size == rows_held
+                buffer: Any = _Buffer(tuple(exprs), described.shape, self._grids[name])
+                yield name, np.array(exprs).reshape(described.shape) if is_small else buffer
+            elif contract.is_tensor(name):
+                replicas = Leaf("replicas", owner_of(name))
+                rows = make("Leaf", (), "int64", replicas) if role_of(name) is Role.STAT else None
+                yield name, _tensor(leaves[0], described.shape, self._grids[name], rows)
+            else:
+                yield name, np.array(leaves).reshape(described.shape)
+
+    def _run(self, graph: onnx.GraphProto, values: dict[str, _Value]) -> dict[str, _Value]:
+        for tensor in graph.initializer:
+            if tensor.name not in values:
+                values[tensor.name] = self._constant(numpy_helper.to_array(tensor))
+        for node in graph.node:
+            # Without the number that inlining adds.
+            name = re.sub(r"__\d+$", "", node.name or node.output[0])
+            self._place = f"{node.op_type} at {name!r}"
+            try:
+                is_standard = node.domain in ("", "ai.onnx")
+                results = (self._node if is_standard else self._primitive)(node, values)
+                values.update(zip(node.output, results, strict=True))
+            except (Untraceable, ValueError, LookupError, TypeError):
+                raise Untraceable(self._place) from None
+        return values
+
+    def _primitive(self, node: onnx.NodeProto, values: dict[str, _Value]) -> Sequence[_Value]:
+        x, *key = (values[name] for name in node.input)
+        is_plain = x.rows is None if isinstance(x, _Tensor) else math.prod(x.shape) == 1
+        if node.domain != contract.DOMAIN or not is_plain:
+            raise Untraceable
+        name = self._primitives[node.op_type]
+        if (grid := primitives.ROUNDINGS.get(name)) in dtypes.FLOATS:
+            if _dtype(x) != "float32":
+                raise Untraceable
+            return [self._map(f"Stochastic {grid}", x, *key)]
+        expr = self._table.make(name, list(map(_uniform, (x, *key))), primitives.result_type(name))
+        self.origins.setdefault(expr, self._place)
+        shape = scales_shape(x.shape) if name.endswith("_scales") else x.shape
+        return [_tensor(expr, shape, _grid(x))]
+
+    def _node(self, node: onnx.NodeProto, values: dict[str, _Value]) -> Sequence[_Value]:
+        op = node.op_type
+        attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+        given = [values[name] for name in node.input if name]
+        if op == "Identity":
+            return given
+        if any(isinstance(x, _Buffer) for x in given) or (
+            op == "Concat" and isinstance(given[0], _Tensor)
+        ):
+            return [_on_buffer(op, given, attributes.get("axis", 0))]
+        if op == "Constant":
+            ((kind, value),) = attributes.items()
+            if kind == "value":
+                return [self._constant(numpy_helper.to_array(value))]
+            return [self._constant(np.array(value, np.float32 if "float" in kind else np.int64))]
+        if op == "If":
+            branches = (attributes["then_branch"], attributes["else_branch"])
+            sides = [[self._run(b, dict(values))[x.name] for x in b.output] for b in branches]
+            flag = np.array(_uniform(given[0]))
+            return [self._map("Where", flag, *pair) for pair in zip(*sides, strict=True)]
+        if op == "Clip":
+            result = given[0]
+            for limit, name in zip(("Max", "Min"), node.input[1:], strict=False):
+                result = self._map(limit, result, values[name]) if name else result
+            return [result]
+        if op in ("Shape", "Size", "Expand", "ConstantOfShape"):
+            return [self._shaping(op, given, attributes)]
+        if op in _SUMS:
+            return [self._reduce(op, given, attributes)]
+        if op == "MatMul":
+            (*_, rows, _), (*_, _, columns) = shapes = [x.shape for x in given]
+            batch = np.broadcast_shapes(*(shape[:-2] for shape in shapes))
+            return [self._across(op, given, (*batch, rows, columns))]
+        if op == "Einsum" and attributes["equation"] == b"...ij->...ji":
+            *leading, rows, columns = given[0].shape
+            return [self._across("Transpose", given, (*leading, columns, rows))]
+        if op in _MOVES or op in _RESHAPES:
+            return self._move(node, given, attributes.get("axis", 0))
+        if op in ("Cast", "CastLike"):
+            to = attributes.get("to")
+            dtype = helper.tensor_dtype_to_np_dtype(to).name if to else _dtype(given[1])
+            return [self._map(f"Cast {dtype}", given[0])]
+        if attributes:
+            raise Untraceable
+        return [self._map(op, *given)]
+
+    def _constant(self, array: Array) -> _Value:
+        def one(number: Any) -> Expr:
+            return self._table.constant(number, array.dtype.name)
+
+        if array.size > _MOST_SMALL_ELEMENTS:
+            raise Untraceable("a large constant")
+        return np.array(list(map(one, array.ravel().tolist())), object).reshape(array.shape)
+
+    def _map(self, op: str, *operands: _Value) -> _Value:
+        """An element-wise operator, with broadcasting."""
+        tensors = [x for x in operands if isinstance(x, _Tensor)]
+        if not tensors:
+            function: Any = np.frompyfunc(functools.partial(self._apply, op), len(operands), 1)
+            return np.asarray(function(*operands), object)
+        shape, rows = tensors[0].shape, {x.rows for x in tensors} - {None}
+        broadcast = np.broadcast_shapes(*(x.shape for x in operands))
+        if broadcast != shape or len(rows) > 1 or any(x.shape != shape for x in tensors):
+            if rows:
+                raise Untraceable
+            spread = (
+                self._across("Expand", [x], broadcast)
+                if isinstance(x, _Tensor) and x.shape != broadcast
+                else x
+                for x in operands
+            )
+            return self._map(op, *spread)
+        grids = {x.grid for x in tensors} - {None}
+        if len(grids) > 1:
+            raise Untraceable
+        expr = self._apply(op, *map(_uniform, operands))
+        return _Tensor(expr, shape, next(iter(rows), None), next(iter(grids), None))
+
+    def _across(self, op: str, operands: Sequence[_Value], shape: tuple[int, ...]) -> _Value:
+        """The operands must be whole matrices, in one batch or each for all of it."""
+        work = Across(op, tuple(grid_of(x.shape) for x in operands), grid_of(shape))
+        for x, grid in zip(operands, work.operands, strict=True):
+            is_stacked = isinstance(x, _Tensor) and x.rows
+            if is_stacked or _grid(x) not in (None, grid) or grid[0] not in (1, work.result[0]):
+                raise Untraceable
+        expr = self._make("Across", list(map(_uniform, operands)), _dtype(operands[0]), work)
+        return _tensor(expr, shape, work.result)
+
+    def _apply(self, op: str, *args: Expr) -> Expr:
+        """Writes each operator with the few that have intervals and proofs."""
+        x, dtype = args[0], args[1 if op == "Where" else 0].dtype
+        apply, constant = self._apply, self._table.constant
+        if op.startswith("Cast "):
+            return self._cast(x, op.removeprefix("Cast "))
+        if op.startswith("Stochastic "):
+            op, dtype = op.split()
+            return self._make(op, args, dtype, dtype)
+        if op in ("Greater", "GreaterOrEqual"):
+            return apply(op.replace("Greater", "Less"), *reversed(args))
+        if op == "Reciprocal":
+            return apply("Div", constant(1.0, dtype), x)
+        if op == "Relu":
+            return apply("Max", constant(0.0, dtype), x)
+        if op == "Mean":
+            return apply("Div", apply("Sum", *args), constant(float(len(args)), dtype))
+        if op == "Sum" or (op in ("Max", "Min") and len(args) != 2):
+            return functools.reduce(functools.partial(apply, "Add" if op == "Sum" else op), args)
+        if op not in FUNCTIONS and op != "Where":
+            raise Untraceable
+        return self._make(op, args, "bool" if op in PREDICATES else dtype)
+
+    def _make(self, op: str, args: Sequence[Expr], dtype: str, payload: Any = None) -> Expr:
+        if dtypes.is_narrow(dtype) and op not in ("Where", "Cast", "Stochastic", "Across"):
+            return self._cast(self._make(op, args, "float32", payload), dtype)
+        expr = self._table.make(op, args, dtype, payload)
+        self.origins.setdefault(expr, self._place)
+        return expr
+
+    def _cast(self, x: Expr, dtype: str) -> Expr:
+        if dtype == x.dtype:
+            return x
+        if dtype == "bool":
+            return self._apply("Not", self._apply("Equal", x, self._table.constant(0, x.dtype)))
+        if dtype not in dtypes.NUMPY:
+            raise Untraceable
+        if x.op == "Constant" and (x.dtype, dtype) == ("float64", "float32"):
+            with np.errstate(over="ignore"):  # as folding would
+                return self._table.constant(np.float32(x.payload), dtype)
+        return self._make("Cast", [x], dtype)
+
+    def _shaping(self, op: str, given: list[_Value], attributes: dict[str, Any]) -> _Value:
+        x, constant = given[0], self._table.constant
+        rows = [x.rows] if isinstance(x, _Tensor) and x.rows else []
+        if op == "Shape":
+            dims = np.array([*rows, *(constant(n, "int64") for n in x.shape)], object)
+            return dims[attributes.get("start") : attributes.get("end")]
+        if rows:
+            raise Untraceable
+        if op == "Size":
+            return np.array(constant(math.prod(x.shape), "int64"))
+        shape = tuple(_numbers(given[-1]).tolist())
+        if op == "Expand":
+            shape = np.broadcast_shapes(x.shape, shape)
+            if isinstance(x, _Tensor):
+                return x if shape == x.shape else self._across(op, [x], shape)
+        else:
+            fill = attributes.get("value")
+            x = self._constant(numpy_helper.to_array(fill) if fill else np.zeros(1, np.float32))
+        return _tensor(_uniform(x), shape, None)
+
+    def _reduce(self, op: str, given: list[_Value], attributes: dict[str, Any]) -> _Value:
+        x, dtype = given[0], _dtype(given[0])
+        axes = _numbers(given[1]).tolist() if len(given) > 1 else attributes.get("axes", [])
+        if not axes and attributes.get("noop_with_empty_axes"):
+            raise Untraceable
+        if op in ("ReduceSumSquare", "ReduceL2"):
+            x = self._map("Mul", x, x)
+        elif op == "ReduceL1":
+            x = self._map("Abs", x)
+        is_stacked = isinstance(x, _Tensor) and x.rows is not None
+        rank = len(x.shape) + is_stacked
+        axes = sorted({axis % rank for axis in axes} or range(rank))
+        if is_stacked and (axes[0] or op == "ReduceMean"):
+            raise Untraceable  # runtimes disagree on the mean of no rows
+        dims = enumerate((1,) * is_stacked + x.shape)
+        keep = attributes.get("keepdims", 1)
+        shape = tuple(1 if axis in axes else n for axis, n in dims if keep or axis not in axes)
+
+        result: _Value
+        if isinstance(x, _Tensor):
+            expr, size = x.expr, math.prod(x.shape)
+            expr = self._make("Rows", [expr, x.rows], dtype) if x.rows else expr
+            if len(axes) == rank and size != 1:
+                total = self._make("Total", [expr], dtype, x.grid or (1, 1, size))
+                result = _tensor(total if size else self._table.constant(0.0, dtype), shape, None)
+            elif not is_stacked and axes[0] >= rank - 2:
+                kept = tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
+                summed = self._across("ReduceSum", [x], kept)
+                result = _tensor(_uniform(summed), shape, _grid(summed))
+            elif is_stacked and (axes == [0] or size == 1):
+                result = _tensor(expr, shape, x.grid)
+            else:
+                raise Untraceable
+        else:
+            last = np.moveaxis(x, axes, range(rank - len(axes), rank))
+            parts = last.reshape(math.prod(shape), -1)
+            sums = [self._make("Sum", p, dtype) if len(p) > 1 else p[0] for p in map(list, parts)]
+            result = np.array(sums).reshape(shape)
+        if op == "ReduceMean":
+            count = self._table.constant(math.prod(x.shape) // math.prod(shape), dtype)
+            return self._map("Div", result, np.array(count))
+        return self._map("Sqrt", result) if op == "ReduceL2" else result
+
+    def _move(self, node: onnx.NodeProto, given: list[_Value], axis: int) -> Sequence[_Value]:
+        """Operators that rearrange. ONNX's own evaluator does that, to the entries' positions."""
+        op, x = node.op_type, given[0]
+        if op == "Concat":
+            return [np.concatenate(list(map(_spread, given)), axis)]
+        if op == "Gather":
+            return [np.asarray(_spread(x).take(_numbers(given[1]), axis), object)]
+        feeds = dict(zip(filter(None, node.input[1:]), map(_numbers, given[1:]), strict=True))
+        if isinstance(x, _Tensor):
+            if op not in _RESHAPES or x.rows:
+                raise Untraceable
+            feeds[node.input[0]] = np.broadcast_to(np.False_, x.shape)
+            return [replace(x, shape=_evaluate(node, feeds)[0].shape)]
+        feeds[node.input[0]] = np.arange(x.size).reshape(x.shape)
+        return [np.asarray(x.ravel()[moved], object) for moved in _evaluate(node, feeds)]
+
+
+def _on_buffer(op: str, given: list[Any], axis: int) -> Any:
+    """Taking a row of a memory buffer, or making one of rows."""
+    x = given[0]
+    if op == "Gather" and axis == 0 and given[1].shape == ():
+        return _Tensor(x.exprs[int(_numbers(given[1]))], x.shape[1:], grid=x.grid)
+    if (
+        op == "Concat"
+        and axis == 0
+        and all(
+            isinstance(y, _Tensor) and not y.rows and y.shape == (1, *x.shape[1:]) for y in given
+        )
+    ):
+        grid = next((y.grid for y in given if y.grid), None)
+        return _Buffer(tuple(y.expr for y in given), (len(given), *x.shape[1:]), grid)
+    raise Untraceable
+
+
+def _evaluate(node: onnx.NodeProto, feeds: dict[str, Array]) -> Any:
+    try:
+        return ReferenceEvaluator(node).run(None, feeds)
+    except RuntimeError:
+        raise Untraceable from None
+
+
+def _tensor(
+    expr: Expr, shape: tuple[int, ...], grid: Grid | None, rows: Expr | None = None
+) -> _Value:
+    is_small = math.prod(shape) == 1 and rows is None
+    return np.full(shape, expr, object) if is_small else _Tensor(expr, shape, rows, grid)
+
+
+def _grid(value: _Value) -> Grid | None:
+    return value.grid if isinstance(value, _Tensor) else None
+
+
+def _dtype(value: _Value) -> str:
+    return (value.expr if isinstance(value, _Tensor) else value.flat[0]).dtype
+
+
+def _uniform(value: _Value) -> Expr:
+    exprs: set[Expr] = {value.expr} if isinstance(value, _Tensor) else set(value.flat)
+    if len(exprs) != 1:
+        raise Untraceable("a tensor whose elements are treated differently")
+    return exprs.pop()
+
+
+def _spread(value: _Value) -> Array:
+    if not isinstance(value, _Tensor):
+        return value
+    if value.expr.op != "Constant" or math.prod(value.shape) > _MOST_SMALL_ELEMENTS:
+        raise Untraceable("a tensor used as a small vector")
+    return np.full(value.shape, value.expr, object)
+
+
+def _numbers(value: _Value) -> Array:
+    exprs = _spread(value)
+    if any(expr.op != "Constant" for expr in exprs.flat):
+        raise Untraceable
+    return np.array([expr.payload for expr in exprs.flat], np.int64).reshape(exprs.shape)
