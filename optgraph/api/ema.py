@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import NoReturn, TypeAlias
 
 import numpy as np
 
@@ -17,12 +17,14 @@ from optgraph.base.signals import uninterrupted, uninterrupted_if
 from optgraph.format import values
 from optgraph.format.contract import Count, tensor_name
 from optgraph.format.spec import Parameter, Spec, Tensor
+from optgraph.manifest.arguments import Arguments
 from optgraph.manifest.resolve import read_manifest
 from optgraph.runtime.arrays.devices import CPU, Device, copies_on, device_among
-from optgraph.runtime.arrays.layout import axis_order, is_dense
+from optgraph.runtime.arrays.layout import axis_order, is_dense, same_view
 from optgraph.runtime.arrays.views import as_array, float_views, is_integer
 from optgraph.runtime.averages import ema_files
-from optgraph.runtime.averages.swap import assign
+from optgraph.runtime.averages.average import assign
+from optgraph.runtime.averages.swap import SwapRequest
 from optgraph.runtime.backends.backend import BackendFactory, Batch
 from optgraph.runtime.records.record import open_record
 from optgraph.runtime.state.binding import Binding, small_arrays
@@ -30,7 +32,7 @@ from optgraph.runtime.state.bound import BoundState
 from optgraph.runtime.state.ema import StateEma
 from optgraph.runtime.state.gradients import LocatedGradients
 
-Params: TypeAlias = Mapping[str, Any] | Sequence[Any]
+Params: TypeAlias = Mapping[str, object] | Sequence[object]
 
 
 class EMA:
@@ -43,21 +45,18 @@ class EMA:
     """
 
     def __init__(
-        self, decay: float | None = None, *, threads: int | None = None, **settings: Any
+        self, decay: float | None = None, *, threads: int | None = None, **settings: object
     ) -> None:
         self._threads = thread_count(threads)
         if decay is None and str(settings.get("schedule")).lower() not in ("swa", "power"):
             decay = 0.9999
         ema = settings if decay is None else {"decay": decay, **settings}
-        try:
-            spec = read_manifest({"parameters": {"any": []}, "ema": ema})
-        except OptgraphError as error:
-            raise OptgraphError(str(error).replace("manifest: ", "")) from None
+        spec = read_manifest(Arguments({"parameters": {"any": []}, "ema": ema}))
         # It has no tensors until its first update, and is replaced when they change in kind.
         self._state = _state_around({}, spec, self._threads)
         self._ema, self._lock = StateEma(self._state), self._state.lock
         self._is_list = False
-        self._last_params: dict[str, Any] | None = None
+        self._last_params: dict[str, object] | None = None
 
     @property
     def decay(self) -> float:
@@ -67,7 +66,7 @@ class EMA:
     def decay(self, value: float) -> None:
         self._ema.decay = value
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise OptgraphError("an EMA cannot be pickled or copied so; use save() and load()")
 
     def update(self, params: Params) -> None:
@@ -114,20 +113,21 @@ class EMA:
     def applied(self, params: Params | None = None) -> AbstractContextManager[None]:
         """Inside the block `params`, by default those of the last update, hold the average."""
 
-        def prepare() -> tuple[dict[str, Any], dict[str, Array]]:
+        def prepare() -> SwapRequest[object]:
             given = self._last_params if params is None else _named(params)[0]
             if not (average := self._state.averages()):
-                return {}, {}
+                return SwapRequest({}, find_weights=dict)
             if given is None:
                 raise OptgraphError("there has been no update yet, so give applied() the params")
-            given = {name: given[name] for name in self._checked(given, writable=True)}
-            if self._state.swap.holds_others_than(given):
+            weights = {name: given[name] for name in self._checked(given, writable=True)}
+            swap = self._state.swap
+            if swap.is_on and not _are_among(weights, swap.swapped_weights()):
                 raise OptgraphError("the average is already applied to other arrays")
-            return given, average
+            return SwapRequest(average, find_weights=lambda: weights)
 
         return self._state.swap.applied(self._lock, prepare)
 
-    def export(self, path: str | os.PathLike[str], dtype: Any = None) -> None:
+    def export(self, path: str | os.PathLike[str], dtype: object = None) -> None:
         """Write the averages as a model `.safetensors` file, in `dtype` if one is given."""
         with self._lock:
             if not self._state.spec.parameters:
@@ -159,8 +159,8 @@ class EMA:
                 self._state.replace_with(state)
                 self._is_list = record.info.is_list
 
-    def _locate(self, given: dict[str, Any]) -> LocatedGradients | None:
-        """None unless the state has kernels, and they fit these names, dtypes and device."""
+    def _locate(self, given: dict[str, object]) -> LocatedGradients | None:
+        """Where the arrays lie. None unless the kernels fit their names, dtypes and device."""
         state, count = self._state, len(self._state.spec.parameters)
         if isinstance(state.backend, _Uncompiled):
             return None
@@ -174,11 +174,13 @@ class EMA:
     def _next_state(
         self, average: Mapping[str, Array], params: Mapping[str, Array] | None = None
     ) -> BoundState:
+        """A state around another average, with the present settings and count of updates."""
         state = _state_around(average, self._state.current_spec(), self._threads, params)
         state.arrays[Count.EMA][...] = self._state.arrays[Count.EMA]
         return state
 
-    def _checked(self, given: dict[str, Any], writable: bool) -> dict[str, Array]:
+    def _checked(self, given: dict[str, object], writable: bool) -> dict[str, Array]:
+        """Views of the floating-point arrays, which must fit the average if there is one yet."""
         if average := self._state.averages():
             return float_views(given, average, average, writable)
         for name in (floats := _floats(given)):
@@ -208,7 +210,7 @@ def _state_around(
     threads: int,
     params: Mapping[str, Array] | None = None,
 ) -> BoundState:
-    """With kernels for arrays like `params`, if those are given."""
+    """A state that holds only `average`. If `params` are given, it has kernels for such arrays."""
     parameters = tuple(
         Parameter(
             name, x.shape, (params or average)[name].dtype.name, 0, None, {"ema": x.dtype.name}
@@ -224,7 +226,7 @@ def _state_around(
     return BoundState(spec, Binding(arrays, {}, device), backends, threads)
 
 
-def _named(params: Params) -> tuple[dict[str, Any], bool]:
+def _named(params: Params) -> tuple[dict[str, object], bool]:
     """The arrays by name, and whether they came as a list."""
     if hasattr(params, "items"):
         return dict(params.items()), False
@@ -235,7 +237,15 @@ def _named(params: Params) -> tuple[dict[str, Any], bool]:
     return {str(position): value for position, value in enumerate(floats)}, True
 
 
-def _floats(given: Mapping[str, Any]) -> dict[str, Any]:
+def _are_among(arrays: Mapping[str, object], others: Mapping[str, object]) -> bool:
+    """Whether each array is the same memory as the one of its name in `others`."""
+    return all(
+        name in others and same_view(as_array(array, name), as_array(others[name], name))
+        for name, array in arrays.items()
+    )
+
+
+def _floats(given: Mapping[str, object]) -> dict[str, object]:
     return {name: value for name, value in given.items() if not is_integer(value)}
 
 

@@ -11,7 +11,7 @@ _versions.require("torch")
 
 from optgraph.compiler import optimizers as _optimizers
 from optgraph.torch.checkpoint import old_pickles as _old_pickles
-from optgraph.torch.drop_in import __getattr__ as __getattr__
+from optgraph.torch.drop_in import class_named as __getattr__
 from optgraph.torch.from_manifest import Optimizer
 
 __all__ = ["Optimizer"]

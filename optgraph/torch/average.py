@@ -1,226 +1,250 @@
-"""`optimizer.ema`."""
+"""`optimizer.ema`. The runtime's `Average` and `Swap` do its work, on torch's tensors."""
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
-from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing
-from optgraph.base.signals import uninterrupted
 from optgraph.format import values
-from optgraph.format.contract import Count, Role, tensor_name
+from optgraph.format.contract import Role
 from optgraph.manifest.torch_names import match_names
-from optgraph.runtime.arrays.views import as_array, float_views, is_integer, mark_written
+from optgraph.runtime.arrays.views import is_integer, mark_written
 from optgraph.runtime.averages import ema_files
-from optgraph.runtime.averages.swap import assign
-from optgraph.torch.checkpoint import model_export as _export
-from optgraph.torch.distributed import deepspeed as _deepspeed
+from optgraph.runtime.averages.average import Average
+from optgraph.runtime.averages.swap import SwapRequest
+from optgraph.torch.checkpoint import model_export
+from optgraph.torch.core import Core
+from optgraph.torch.distributed import deepspeed
 from optgraph.torch.distributed.fsdp import reshard
-from optgraph.torch.grouped import Grouped, Internals, internals_of
-from optgraph.torch.groups import hyperparameters as _numbers
-from optgraph.torch.memory.tensors import is_sharded, local, require_memory
+from optgraph.torch.groups import members
+from optgraph.torch.groups.hyperparameters import checked_number
+from optgraph.torch.memory.library import TORCH_TENSORS
+from optgraph.torch.memory.tensors import has_values, is_sharded, local, require_memory
+from optgraph.torch.state.slots import store_of
+
+NamedTensors = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
+
+_EVALUATION_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
-class Average:
+class OptimizerEma:
     """The average of an optimizer's weights. Until the first step it reads as the weights.
 
     Parameters go by their names if the optimizer was given those, and else by "0", "1" and so on.
     """
 
-    __slots__ = ("_optimizer",)
+    __slots__ = ("_core", "_optimizer")
 
-    def __init__(self, optimizer: Grouped) -> None:
-        self._optimizer = optimizer
+    def __init__(self, core: Core) -> None:
+        # The core does not keep its optimizer alive, so this does.
+        self._core, self._optimizer = core, core.optimizer
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return getattr, (self._optimizer, "ema")
 
     @property
     def decay(self) -> float:
-        return float(self._own.shared.get("ema_decay", self._own.spec.hyper["ema_decay"]))
+        """How much of the old average a step keeps, at most. It can be assigned to."""
+        return float(self._core.shared.get("ema_decay", self._core.spec.hyper["ema_decay"]))
 
     @decay.setter
     def decay(self, value: float) -> None:
-        spec, decay = self._own.spec, _numbers.checked("ema_decay", value, values.FRACTION)
+        spec, decay = self._core.spec, checked_number("ema_decay", value, values.FRACTION)
         if problem := values.conflict(spec.hyper | {"ema_decay": decay}, spec.ema):
             raise OptgraphError(problem)
-        self._own.shared["ema_decay"] = decay
+        self._core.shared["ema_decay"] = decay
 
     def include_buffers(self, model: torch.nn.Module) -> None:
-        """Average the floating-point buffers of its `state_dict` too."""
-        _export.require_module(model)
-        own, persistent = self._own, model.state_dict(keep_vars=True)
-        own.swap.refuse("include buffers")
-        kept, known = set(map(id, persistent.values())), own.buffers
+        """Average the floating-point buffers of the model's `state_dict` too."""
+        model_export.require_module(model)
+        core = self._core
+        core.swap.refuse("include buffers")
+        persistent = set(map(id, model.state_dict(keep_vars=True).values()))
         for name, buffer in model.named_buffers():
-            path, _, key = name.rpartition(".")
-            home = model.get_submodule(path), key
-            if buffer.is_floating_point() and id(buffer) in kept and home not in known.values():
+            place = members.place_of_buffer(model, name)
+            is_new = place not in core.buffers.values()
+            if is_new and buffer.is_floating_point() and id(buffer) in persistent:
                 # Two models' buffers may have one name.
-                known[f"{name} ({len(known)})" if name in known else name] = home
-        if set(map(id, own.parameters())) <= set(map(id, model.parameters())):
-            own.settings.setdefault("model", _export.unwrap(model))
+                unique = f"{name} ({len(core.buffers)})" if name in core.buffers else name
+                core.buffers[unique] = place
+        has_all_parameters = set(map(id, core.parameters())) <= set(map(id, model.parameters()))
+        if core.model is None and has_all_parameters:
+            core.model = model_export.unwrap(model)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Inside the block the model holds the average. Afterwards it is exactly as it was."""
-        own, names = self._own, dict[int, str]()
-
-        def averaged() -> dict[str, Any]:
-            current = CurrentAverages(self._optimizer)
-            names.update({id(tensor): name for name, tensor in current.tensors.items()})
-            return current.values()
-
-        def model() -> dict[str, Any]:
-            # A parameter keeps its identity, and a buffer its place.
-            whole = own.settings.get("model", torch.nn.Module())
-            buffers = own.averaged_buffers()
-            included = set(map(id, buffers.values()))
-            found = {
-                f"{n} of the model": x for n, x in whole.named_buffers() if id(x) not in included
-            }
-            for parameter in (*own.parameters(), *whole.parameters()):
-                found[names.get(id(parameter)) or f"at {id(parameter)}"] = parameter
-            return {name: x for name, x in buffers.items() if x is not None} | found
-
-        parameters = own.parameters()
+        core = self._core
+        parameters = core.parameters()
         reshard(parameters)
-        with _deepspeed.model_following(own.wrapper, own.swap.applied(own.lock, averaged, model)):
+        block = core.swap.applied(core.lock, lambda: _swap_request(core))
+        with deepspeed.model_following(core.wrapper, block):
             try:
                 yield
             finally:
                 reshard(parameters)
 
-    def get_params(self) -> dict[str, Any]:
+    def get_params(self) -> dict[str, torch.Tensor]:
         """Copies of the averages, sharded as their parameters are."""
-        with self._whole().lock:
-            found = CurrentAverages(self._optimizer).values()
-            return {name: average.detach().clone() for name, average in found.items()}
+        self._refuse_under_deepspeed()
+        with self._core.lock:
+            averages = CurrentAverages(self._core).values()
+            return {name: average.detach().clone() for name, average in averages.items()}
 
-    def copy_to(self, params: Mapping[str, Any]) -> None:
+    def copy_to(self, params: NamedTensors) -> None:
         """Write the average into these tensors, such as another model's `named_parameters`."""
-        params = dict(params)
-        with self._whole().lock:
-            self._own.swap.refuse("copy the average")
-            targets, sources = CurrentAverages(self._optimizer).paired(params, writable=True)
-            assign(targets, sources)
-            mark_written(params.values())
-        reshard(params.values())
+        targets = dict(params)
+        self._refuse_under_deepspeed()
+        with self._core.lock:
+            self._core.swap.refuse("copy the average")
+            current = CurrentAverages(self._core)
+            current.average.copy_to(current.under_our_names(targets))
+            # A sharded tensor counts its changes apart from its local part.
+            mark_written(filter(is_sharded, targets.values()))
+        reshard(targets.values())
 
-    def copy_from(self, params: Mapping[str, Any]) -> None:
+    def copy_from(self, params: NamedTensors) -> None:
         """Set the average. This counts as its first update if there has been none."""
-        with self._whole().lock:
-            self._own.swap.refuse("set the average")
-            current, shared = CurrentAverages(self._optimizer), self._own.shared
-            sources = current.paired(dict(params), writable=False)[0]
-            slots = {n: as_array(local(x), repr(n)) for n, x in current.slots().items()}
-            with uninterrupted():
-                assign(slots, sources)
-                shared[Count.EMA].clamp_(min=1)
+        self._refuse_under_deepspeed()
+        with self._core.lock:
+            self._core.swap.refuse("set the average")
+            current = CurrentAverages(self._core)
+            current.average.copy_from(current.under_our_names(dict(params)))
 
     def export(
         self,
         path: str | os.PathLike[str],
-        dtype: Any = None,
+        dtype: torch.dtype | str | None = None,
         *,
         model: torch.nn.Module | None = None,
     ) -> None:
         """Write the averaged model as a `.safetensors` file, under the plain model's names.
 
-        With `model`, the file is that model's whole `state_dict`, or a PEFT model's adapter.
-        Without, it has the parameters that the optimizer knows by name, and their model's buffers.
+        Args:
+            path: The file to write.
+            dtype: The type of its floating-point tensors. By default each keeps its average's.
+            model: Write this model's whole `state_dict`, or a PEFT model's adapter. Without it,
+                the file has the parameters that the optimizer knows by name, and their buffers.
         """
-        with self._whole().lock:
-            own = self._own
-            if any(map(is_sharded, parameters := own.parameters())):
+        core = self._core
+        self._refuse_under_deepspeed()
+        with core.lock:
+            parameters = core.parameters()
+            if any(map(is_sharded, parameters)):
                 raise OptgraphError(
                     "the model is sharded; save its state inside ema.applied() instead"
                 )
-            current = CurrentAverages(self._optimizer)
+            current = CurrentAverages(core)
             by_id = {id(current.tensors[name]): x for name, x in current.values().items()}
             if model is None:
-                has_names = all(x.get("param_names") for x in own.groups if x["params"])
-                pairs = zip(own.parameter_names(), parameters, strict=True)
-                named = dict(pairs) if has_names else {}
-                known = current.tensors | current.running()
-                weights = _export.of_optimizer(known, named, by_id, own.settings.get("model"))
+                has_names = all(x.get("param_names") for x in core.groups if x["params"])
+                names = members.parameter_names(core.groups)
+                named = dict(zip(names, parameters, strict=True)) if has_names else {}
+                known = {**current.tensors, **current.average.unaveraged}
+                weights = model_export.of_optimizer(known, named, by_id, core.model)
             else:
-                weights = _export.of_model(model, by_id, self.applied)
-            ema_files.export_weights(path, _export.as_arrays(weights), dtype)
+                weights = model_export.of_model(model, by_id, self.applied)
+            ema_files.export_weights(path, model_export.as_arrays(weights), dtype)
 
-    def _whole(self) -> Internals:
-        if (own := self._own).wrapper is not None:
+    def _refuse_under_deepspeed(self) -> None:
+        if self._core.wrapper is not None:
             raise OptgraphError(
                 "DeepSpeed has replaced the optimizer's parameters; read or save the model "
                 "inside ema.applied() instead"
             )
-        return own
-
-    @property
-    def _own(self) -> Internals:
-        return internals_of(self._optimizer)
 
 
 class CurrentAverages:
-    """An optimizer's averages beside its tensors, as they are now. Never kept."""
+    """An optimizer's averages beside the model's tensors, as they are now. It is never kept."""
 
-    def __init__(self, optimizer: Grouped) -> None:
-        self._own = internals_of(optimizer)
-        description = self._own.completed()
+    def __init__(self, core: Core) -> None:
+        description = core.complete()
         if description is None:
             raise OptgraphError("the optimizer has no parameter with values yet")
-        self._description = description
-        self.spec, self.tensors = description.spec, description.tensors
+        spec, store = description.spec, store_of(description, core.states, core.shared)
+        #: The model's own tensors, by their names.
+        self.tensors = description.tensors
+        frozen = {x.name: self.tensors[x.name] for x in spec.frozen if x.name in self.tensors}
+        running = {x.name: store.tensors[Role.RUNNING.of(x.name)] for x in spec.running}
+        self.average = Average(store, frozen | running)
+        self._originals = core.swap.originals
 
-    def slots(self) -> dict[str, Any]:
-        states, shared, tensors = self._own.states, self._own.shared, self.tensors
-        trained, buffers = self._description.trained, self._description.buffers
-        slots = {p.name: states.get(tensors[p.name], {}).get("ema") for p in trained}
-        slots |= {name: shared.get(tensor_name("ema", name)) for name in buffers}
-        # One that joined inside `applied()` has none yet.
-        return {
-            name: tensors[name] if slots[name] is None else slots[name]
-            for name in (p.name for p in self.spec.parameters)
-        }
+    def values(self) -> dict[str, torch.Tensor]:
+        """The tensors that hold the average, which are the weights until its first update."""
+        averages = self.average.values()
+        for name, average in averages.items():
+            what = "parameter" if average is self.tensors[name] else "average of"
+            require_memory(average, f"the {what} {name!r}")
+        return averages
 
-    def values(self) -> dict[str, Any]:
-        """The slots, or the weights until the first update."""
-        if not self._own.shared.get(Count.EMA):
-            return {p.name: self.tensors[p.name] for p in self.spec.parameters}
-        slots = self.slots()
-        for name, average in slots.items():
-            require_memory(average, f"the average of {name!r}")
-        return slots
-
-    def running(self) -> dict[str, Any]:
-        """The running states that only the optimizer keeps."""
-        names = (r.name for r in self.spec.running if r.name not in self.tensors)
-        return {name: self._own.shared[Role.RUNNING.of(name)] for name in names}
-
-    def beside_weights(self) -> dict[int, tuple[Any, Any]]:
+    def beside_weights(self) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
         """By each tensor's `id`: its own values, even inside `applied()`, and its average."""
-        tensors, originals = self.tensors, self._own.swap.originals
-        return {
-            id(tensors[name]): (originals.get(name, tensors[name]).detach(), average.detach())
-            for name, average in self.values().items()
-        }
+        pairs = {}
+        for name, average in self.values().items():
+            own = self._originals.get(name, self.tensors[name])
+            pairs[id(self.tensors[name])] = own.detach(), average.detach()
+        return pairs
 
-    def paired(
-        self, params: dict[str, Any], writable: bool
-    ) -> tuple[dict[str, Array], dict[str, Array]]:
-        """Checked views of a user's tensors and of ours, both by our names."""
-        spec, ours = self.spec, self.spec.with_ties(self.tensors | self.running() | self.values())
-        given = {
-            n: local(x) for n, x in params.items() if not is_integer(x) and n not in spec.excluded
-        }
+    def under_our_names(self, params: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """This rank's parts of a user's tensors, whose names may have a wrapper's prefix."""
+        spec = self.average.store.spec
+        ours = spec.with_ties(self.average.model())
+        given = {n: x for n, x in params.items() if not is_integer(x) and n not in spec.excluded}
         names = match_names(map(str, given), ours)
         if unknown := [name for name in given if name not in names]:
-            hint = "; make the optimizer from model.named_parameters()" * ("0" in ours)
+            hint = "; make the optimizer from model.named_parameters()" if "0" in ours else ""
             raise OptgraphError(f"the average has no tensor {listing(unknown)}{hint}")
-        like = {name: as_array(local(ours[name]), repr(name)) for name in names.values()}
-        covered = {spec.ties.get(name, name) for name in like}
-        required = [p.name for p in spec.parameters if p.name not in covered]
-        views = float_views({names[n]: x for n, x in given.items()}, like, required, writable)
-        if not writable:
-            views = {spec.ties.get(name, name): view for name, view in views.items()}
-        return views, like
+        return {names[name]: local(tensor) for name, tensor in given.items()}
+
+
+def _swap_request(core: Core) -> SwapRequest[torch.Tensor]:
+    """What `applied()` swaps. Inside the block a user may cast the model there and back."""
+    if core.swap.is_on:
+        return SwapRequest({}, find_weights=dict)
+    current = CurrentAverages(core)
+    averages = current.values()
+    names = {id(tensor): name for name, tensor in current.tensors.items()}
+    # Such a cast also rounds the tensors that have no average. It gives them new memory, so to
+    # hold their old memory is enough to undo it.
+    unaveraged = {
+        name: local(tensor).detach()
+        for name, tensor in _whole_model(core, names).items()
+        if name not in averages and has_values(tensor)
+    }
+
+    def undo_casts() -> None:
+        model = _whole_model(core, names)
+        for name, old in unaveraged.items():
+            if name in model and _is_rounded_copy(local(model[name]), old):
+                TORCH_TENSORS.write(model[name], old)
+
+    return SwapRequest(averages, lambda: _whole_model(core, names), undo_casts)
+
+
+def _whole_model(core: Core, names: Mapping[int, str]) -> dict[str, torch.Tensor]:
+    """All of the model's tensors that the optimizer can reach, under keys that outlast a cast.
+
+    A parameter keeps its identity, so `names` goes by `id`. A buffer keeps only its place.
+    """
+    included = {n: x for n, x in members.buffers_at(core.buffers).items() if x is not None}
+    tensors, parameters = dict(included), core.parameters()
+    if core.model is not None:
+        parameters += core.model.parameters()
+        included_ids = set(map(id, included.values()))
+        for name, buffer in core.model.named_buffers():
+            if id(buffer) not in included_ids:
+                tensors[f"{name} of the model"] = buffer
+    for parameter in parameters:
+        tensors[names.get(id(parameter)) or f"at {id(parameter)}"] = parameter
+    return tensors
+
+
+def _is_rounded_copy(now: torch.Tensor, old: torch.Tensor) -> bool:
+    """Whether `now` is what a cast there and back makes of `old`. Any other change is meant."""
+    have_memory = TORCH_TENSORS.can_hold(now, old) and TORCH_TENSORS.can_hold(old, now)
+    if not (have_memory and old.is_floating_point() and now.dtype == old.dtype):
+        return False
+    casts = (old.to(dtype).to(now.device, now.dtype) for dtype in _EVALUATION_DTYPES)
+    return now.data_ptr() != old.data_ptr() and any(torch.equal(now, cast) for cast in casts)

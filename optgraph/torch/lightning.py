@@ -9,7 +9,7 @@ from optgraph.base.errors import OptgraphError, warn
 from optgraph.torch import versions as _versions
 from optgraph.torch.checkpoint.saving import NEEDS_CALLBACK
 from optgraph.torch.memory.tensors import is_sharded
-from optgraph.torch.optimizer import Base
+from optgraph.torch.optimizer import FusedOptimizer
 from optgraph.torch.trainers import callbacks as _callbacks
 from optgraph.torch.trainers.callbacks import averaging, has_schedule
 from optgraph.torch.trainers.evaluation import Run
@@ -71,7 +71,7 @@ class OptgraphCallback(*_BASES):  # type: ignore[misc]
                 _versions.require(package)
         if stage != "fit":
             # The user's hooks for validation would take the finished module back to train mode.
-            finished = Run([x for x in trainer.optimizers if isinstance(x, Base)])
+            finished = Run([x for x in trainer.optimizers if isinstance(x, FusedOptimizer)])
             self._stage.enter_context(finished.in_eval_mode())
 
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:

@@ -1,185 +1,209 @@
-"""The step of the drop-in optimizers and of the one from a manifest."""
+"""The class from which all the optimizers of `optgraph.torch` inherit their methods."""
 
 import functools
-import math
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 import torch
+from torch.optim.optimizer import ParamsT
 
 from optgraph.api.loading import compile_spec
 from optgraph.api.program import Program
-from optgraph.base.errors import OptgraphError, checked, warn
+from optgraph.base.errors import OptgraphError, checked
+from optgraph.compiler import optimizers
 from optgraph.format import values
-from optgraph.runtime.averages.modes import IN_EVAL_MODE
+from optgraph.format.spec import Group
 from optgraph.runtime.report import StepReport
-from optgraph.runtime.state.open_step import OpenStep
-from optgraph.torch.average import Average
-from optgraph.torch.backward.early_step import (
-    CHANGED_LATE,
-    SCALED,
-    ZEROED_LATE,
-    EarlyStep,
-    refuse_in_backward,
-)
-from optgraph.torch.checkpoint import loading as _loading
-from optgraph.torch.checkpoint import other_packages as _foreign
-from optgraph.torch.checkpoint import rests as _rests
-from optgraph.torch.checkpoint.saving import Saving
-from optgraph.torch.distributed import deepspeed as _deepspeed
-from optgraph.torch.distributed import ranks as _ranks
-from optgraph.torch.groups import hyperparameters as _numbers
-from optgraph.torch.memory.pages import release_free_pages
-from optgraph.torch.state import modes as _modes
-from optgraph.torch.state.slots import MissingAttributeError
-from optgraph.torch.stepping import cuda_graphs as _capturing
-from optgraph.torch.stepping import hosts as _hosts
-from optgraph.torch.stepping import loss_scale as _loss_scale
-from optgraph.torch.stepping.binding import Binding, compile_for
+from optgraph.torch.aliases import ParamGroup, StateDict, States
+from optgraph.torch.average import OptimizerEma
+from optgraph.torch.backward.early_step import SCALED, ZEROED_LATE, EarlyStep, refuse_in_backward
+from optgraph.torch.checkpoint import pickling, rests
+from optgraph.torch.checkpoint.loading import load_state_dict
+from optgraph.torch.checkpoint.saving import make_state_dict
+from optgraph.torch.core import Core
+from optgraph.torch.distributed import deepspeed, ranks
+from optgraph.torch.groups import hyperparameters
+from optgraph.torch.groups.recipe import Recipe
+from optgraph.torch.state.checking import MissingAttributeError
+from optgraph.torch.state.modes import switch_mode
+from optgraph.torch.stepping import hosts
+from optgraph.torch.stepping.binding import compile_for
+from optgraph.torch.stepping.step import Statistics, StepRunner
 
-_NO_GRADIENTS = (
-    "no parameter of this optimizer has a gradient, so the step trains nothing; if the model's "
-    "parameters were replaced, as by fully_shard, make the optimizer after that"
-)
-_FROZEN_SINCE = (
-    "all parameters of this optimizer were frozen after it was made and before any had stepped, so "
-    "it trains nothing. If the model has got adapters since, as by get_peft_model or a trainer's "
-    "peft_config, make the optimizer after that, or give the trainer optimizer_cls_and_kwargs. If "
-    "they are frozen on purpose, freeze them first or leave out step()"
-)
-_TWO_SCHEDULES = (
-    "a scheduler sets this optimizer's rate, and the manifest's `schedule` would multiply it "
-    "again; remove the `schedule`, or remove the scheduler and set each group's 'lr' back to its "
-    "'initial_lr'. Under a trainer, optgraph's callback switches the trainer's scheduler off"
-)
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+Result = TypeVar("Result")
 
 
-def _of_all_ranks(binding: Binding, stats: Any) -> Any:
-    if not (binding.spec.running and _ranks.is_distributed()):
-        return stats
-    return _ranks.mean_over_ranks(
-        binding.spec, binding.stepper.statistics, stats or {}, binding.device
-    )
+class FusedOptimizer(torch.optim.Optimizer):
+    """A `torch.optim.Optimizer` whose step is compiled. A subclass supplies the `Recipe`.
 
-
-def _has_scheduler(group: dict[str, Any]) -> bool:
-    """One that holds the rate still is allowed, unless the rate is on a GPU and cannot be seen."""
-    if "initial_lr" not in group:
-        return False
-    return bool(getattr(group["lr"], "is_cuda", False) or group["initial_lr"] != group["lr"])
-
-
-class Base(Saving):
-    _report: StepReport | None
+    All of its own state is behind `_core`. Lightning's wrappers inherit from an optimizer's class
+    and forward its attributes, so through them too these methods act on the true optimizer.
+    """
 
     def __init__(
         self,
-        params: Any,
-        defaults: dict[str, Any],
-        settings: dict[str, Any],
+        params: ParamsT,
+        defaults: ParamGroup,
+        recipe: Recipe,
         in_backward: bool,
-        norm_group: Any,
+        norm_group: "ProcessGroup | None",
+        model: torch.nn.Module | None = None,
     ) -> None:
-        if _ranks.checked_norm_group(norm_group) is not None:
-            settings["norm_group"] = norm_group
-        super().__init__(params, defaults, settings)
-        self._was_trainable = any(p.requires_grad for p in self._parameters())
+        self._set_core(Core(self, recipe, ranks.checked_norm_group(norm_group), model))
+        super().__init__(params, defaults)
+        core = self._core
+        core.progress.is_unmade = True
+        core.wrapper_search = deepspeed.WrapperSearch(self.param_groups)
+        self._runner.was_trainable = any(p.requires_grad for p in core.parameters())
         self.in_backward = in_backward
-        if description := self._described():
+        if description := core.describe():
             compile_for(description)
 
-    @property
-    def report(self) -> StepReport | None:
-        """What the last step did."""
-        return self._report
+    @overload
+    def step(
+        self, closure: None = None, *, stats: Statistics = None, loss: object = None
+    ) -> None: ...
 
-    @property
-    def in_backward(self) -> bool:
-        """Whether each tensor steps during backward. It can be changed between steps."""
-        return self._early is not None
-
-    @in_backward.setter
-    def in_backward(self, is_on: bool) -> None:
-        with self._step_lock:
-            self._refuse_midway("change in_backward")
-            if not checked("in_backward", is_on, values.flag):
-                self._early = None
-                return
-            refuse_in_backward(x.spec if (x := self._described()) else self._overall_spec)
-            if not self._early:
-                begin = weakref.WeakMethod(self._ready)
-                self._early = EarlyStep(self._step_lock, lambda: (x := begin()) and x())
-            self._follow_parameters()
-
-    def accumulating(self) -> AbstractContextManager[None]:
-        """Inside this block, a backward leaves its gradients to be added to, and steps nothing."""
-        return self._early.accumulating() if self._early else nullcontext()
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        if self._early and self._early.open:
-            raise OptgraphError(ZEROED_LATE)
-        super().zero_grad(set_to_none)
-        self._follow_parameters()
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
-        self._follow_parameters()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | ({"_in_backward": True} if self._early else {})
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if self.__dict__.pop("_in_backward", False):
-            self.in_backward = True
-
-    @property
-    def ema(self) -> Average:
-        if not self._overall_spec.ema:
-            raise MissingAttributeError(
-                "this optimizer has no EMA; give it ema_decay, or its manifest `ema`"
-            )
-        return Average(self)
-
-    @property
-    def program(self) -> Program:
-        """The step as it is now set up, to verify or to save. It holds no weights or state."""
-        description = self._described()
-        if description is None:
-            raise OptgraphError("the optimizer has no parameter with values yet")
-        spec, groups = description.spec, list(description.spec.groups)
-        for index, place in enumerate(description.groups):
-            if place is not None:
-                keys, group = list(groups[index].hyper), self.param_groups[place]
-                # A scheduler's present rate is no setting.
-                settings = group | {"lr": group.get("initial_lr", group["lr"])}
-                record = self._record_of(group)
-                if record.sampling(group) > 1:
-                    raise OptgraphError("slice_p exists only in PyTorch, so there is no program")
-                given = _numbers.given(settings, keys, record.tuples(keys))
-                _numbers.divide_decay(given, group, record)
-                numbers = _numbers.as_floats(given)
-                groups[index] = replace(groups[index], hyper=dict(zip(keys, numbers, strict=True)))
-        hyper = {key: self._shared.get(key, value) for key, value in spec.hyper.items()}
-        return compile_spec(replace(spec, groups=tuple(groups), hyper=hyper))
+    @overload
+    def step(
+        self, closure: Callable[[], Result], *, stats: Statistics = None, loss: object = None
+    ) -> Result: ...
 
     def step(
-        self, closure: Callable[[], Any] | None = None, *, stats: Any = None, loss: Any = None
-    ) -> Any:
-        """One fused step. `stats` and `loss` are as for `TrainState.step`."""
+        self,
+        closure: Callable[[], object] | None = None,
+        *,
+        stats: Statistics = None,
+        loss: object = None,
+    ) -> object:
+        """Take one fused step, and return what `closure` returns.
+
+        Args:
+            closure: Computes the gradients and returns the loss, as for torch's optimizers.
+            stats: For each running state of a manifest, a tensor or a list of replicas' tensors.
+            loss: For a rule that reads it. By default it is what `closure` returns.
+        """
         result = None
         if closure is not None:
             with torch.enable_grad():
                 result = closure()
-        with self._step_lock:
-            self._report = self._take_step(stats, loss, result)
-            self._is_state_seen = False
-            self._follow_parameters()
+        with self._core.lock:
+            self._runner.step(stats, loss, result)
         return result
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        early = self._core.early
+        if early and early.open:
+            raise OptgraphError(ZEROED_LATE)
+        super().zero_grad(set_to_none)
+        self._hook_parameters()
+
+    def add_param_group(self, param_group: ParamGroup) -> None:
+        """Add a group, which may have its own `kind` and `precision`. A refusal adds nothing."""
+        if not isinstance(param_group, dict):
+            raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
+        core = self._core
+        core.swap.refuse("change the parameters")
+        core.refuse_midway("change the parameters")
+        unwanted = core.recipe.prepare_group(param_group, self.param_groups, self.defaults)
+        super().add_param_group(param_group)
+        for key in unwanted:
+            param_group.pop(key, None)
+        try:
+            core.settle_group(len(self.param_groups) - 1)
+        except OptgraphError:
+            self.param_groups.pop()
+            raise
+        self._hook_parameters()
+
+    @property  # type: ignore[override]
+    def state(self) -> States:
+        """Each parameter's state, which is made when it is first looked at.
+
+        It cannot wait for the first step, since torch.distributed.checkpoint would take one if it
+        found no state.
+        """
+        core = self._core
+        if core.progress.is_unmade:
+            core.complete()
+        core.was_state_seen = True
+        if core.progress.rests:
+            rests.rejoin(core.progress.rests, core.states, is_glance=True)
+        return core.states
+
+    @state.setter
+    def state(self, states: States) -> None:
+        vars(self._core.optimizer)["state"] = states
+        self._core.progress.is_unmade = False
+
+    def state_dict(self) -> StateDict:
+        """The state in torch's own form, which `torch.optim` loads too unless it is packed."""
+        core = self._core
+        is_being_placed = hosts.is_placing_state(sys._getframe(1))
+        return make_state_dict(
+            core, super(FusedOptimizer, self._unwrapped).state_dict, is_being_placed
+        )
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], *, keep_settings: bool = False
+    ) -> None:
+        """Resume from our state, or from that of the class that this one follows.
+
+        The saved numbers win, and a state of another step is refused. Then nothing changes.
+
+        Args:
+            state_dict: What `state_dict()` gave.
+            keep_settings: Load just the state and the groups' numbers. The clip, the skip, the
+                schedule, the EMA's settings and a manifest's switches stay as they are here.
+        """
+        core = self._core
+        torch_load = super(FusedOptimizer, self._unwrapped).load_state_dict
+        load_state_dict(core, torch_load, state_dict, keep_settings)
+
+    @property
+    def report(self) -> StepReport | None:
+        """What the last step did."""
+        return self._runner.report
+
+    @property
+    def ema(self) -> OptimizerEma:
+        """The average of the weights."""
+        if not self._core.recipe.spec.ema:
+            raise MissingAttributeError(
+                "this optimizer has no EMA; give it ema_decay, or its manifest `ema`"
+            )
+        return OptimizerEma(self._core)
+
+    @property
+    def in_backward(self) -> bool:
+        """Whether each tensor steps during backward. It can be changed between steps."""
+        return self._core.early is not None
+
+    @in_backward.setter
+    def in_backward(self, is_on: bool) -> None:
+        core = self._core
+        with core.lock:
+            core.refuse_midway("change in_backward")
+            if not checked("in_backward", is_on, values.flag):
+                core.early = None
+                return
+            description = core.describe()
+            refuse_in_backward(description.spec if description else core.recipe.spec)
+            if not core.early:
+                core.early = EarlyStep(core.lock, _weakly(self._runner.prepare))
+            self._hook_parameters()
+
+    def accumulating(self) -> AbstractContextManager[None]:
+        """Inside this block, a backward leaves its gradients to be added to, and steps nothing."""
+        early = self._core.early
+        return early.accumulating() if early else nullcontext()
 
     def eval(self) -> None:
         """Give a schedule-free rule's parameters their average. Other rules have just one mode."""
@@ -189,33 +213,46 @@ class Base(Saving):
         """Undo `eval`, so that the optimizer can step again."""
         self._set_mode(is_training=True)
 
-    def _set_mode(self, is_training: bool) -> None:
-        with self._step_lock:
-            changing = self._groups_not_in_mode(is_training)
-            if changing and not self._mode_hold.holders:
-                self._ema_swap.refuse("change the mode")
-                gather = _deepspeed.gatherer(self._wrapper.find(self))
-                _modes.switch(
-                    self._completed(), self._states, self.param_groups, changing, is_training
-                )
-                gather()
-
-    def _groups_not_in_mode(self, is_training: bool) -> list[int]:
-        return [
-            place
-            for place, group in enumerate(self.param_groups)
-            if group.get(_modes.TRAIN_MODE, True) != is_training
-            and self._record_of(group).has_modes
+    @property
+    def program(self) -> Program:
+        """The step as it is now set up, to verify or to save. It holds no weights or state."""
+        core = self._core
+        description = core.describe()
+        if description is None:
+            raise OptgraphError("the optimizer has no parameter with values yet")
+        spec = description.spec
+        groups = [
+            group if place is None else _with_present_numbers(group, self.param_groups[place])
+            for group, place in zip(spec.groups, description.groups, strict=True)
         ]
+        hyper = {key: core.shared.get(key, value) for key, value in spec.hyper.items()}
+        return compile_spec(replace(spec, groups=tuple(groups), hyper=hyper))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return pickling.contents_of(self._core)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Take a pickle's contents. torch's `load_state_dict` sets its groups through here too."""
+        is_unpickled = pickling.is_pickle(state)
+        if is_unpickled:
+            recipe = self._unpickled_recipe(state[pickling.SETTINGS])
+            self._set_core(pickling.restored_core(self, recipe, state))
+        super().__setstate__(pickling.torchs_part(state))
+        for group in self.param_groups:
+            self._core.recipe.restore_group(group, is_unpickled)
+        if is_unpickled:
+            self._core.follow_kinds()
+            if state.get(pickling.IN_BACKWARD):
+                self.in_backward = True
 
     @staticmethod
-    def profile_hook_step(step: Callable[..., Any]) -> Callable[..., Any]:
-        """torch's wrapper takes a tenth of a small step, so it is used only if it has work."""
-        wrapped = torch.optim.Optimizer.profile_hook_step(step)
+    def profile_hook_step(func: Callable[..., Result]) -> Callable[..., Result]:
+        """Wrap `step` as torch does. Its wrapper is slow, so it runs only when it has work."""
+        wrapped = torch.optim.Optimizer.profile_hook_step(func)
         shared = sys.modules["torch.optim.optimizer"]
 
-        @functools.wraps(step)
-        def either(self: Any, *arguments: Any, **options: Any) -> Any:
+        @functools.wraps(func)
+        def step(self: FusedOptimizer, *arguments: object, **options: object) -> Result:
             is_watched = (
                 self._optimizer_step_pre_hooks
                 or self._optimizer_step_post_hooks
@@ -224,176 +261,90 @@ class Base(Saving):
                 or torch.autograd.profiler._is_profiler_enabled
             )
             try:
-                return (wrapped if is_watched else step)(self, *arguments, **options)
+                return (wrapped if is_watched else func)(self, *arguments, **options)
             except BaseException:
-                _hosts.forget_scale(self)
+                hosts.forget_scale(self)
                 raise
 
         # To torch.compile it is one opaque call.
-        opaque: Callable[..., Any] = torch.compiler.disable(either)
+        opaque: Callable[..., Result] = torch.compiler.disable(step)
         return opaque
 
     def _takes_scale(self, is_direct: bool) -> bool:
-        if "_settings" not in vars(self):  # a wrapper that passes for one of us
+        if "_core" not in vars(self):  # a wrapper that passes for one of us
             return False
-        if self._early:
+        core = self._core
+        if core.early:
             raise OptgraphError(SCALED)
-        if "norm_group" in self._settings:
+        if core.norm_group is not None:
             raise OptgraphError(
                 "GradScaler gives each rank a scale and a verdict of its own, so it cannot go with "
                 "norm_group; use bfloat16, which needs no scaler"
             )
-        if _deepspeed.steps_by_group(self._wrapper.find(self)):
+        if deepspeed.steps_by_group(core.wrapper):
             raise OptgraphError(
                 "DeepSpeed's torch_autocast in float16 is not supported; use `fp16`"
             )
         # GradScaler refuses to unscale float16 gradients itself.
-        if is_direct or any(p.dtype == torch.float16 for p in self._parameters()):
+        if is_direct or any(p.dtype == torch.float16 for p in core.parameters()):
             return True
-        self._report = _hosts.REJECTED  # unless `step` is called
+        self._runner.report = hosts.REJECTED  # unless `step` is called
         return False
 
-    _step_supports_amp_scaling = _hosts.TakesScale(_takes_scale)
+    _step_supports_amp_scaling = hosts.TakesScale(_takes_scale)
 
-    def _start(self) -> None:
-        super()._start()
-        self._report, self._warned = None, set[str]()
-        self._was_trainable = False
-        # The binding that a CUDA graph uses, with the copies that it owns.
-        self._captured: Binding | None = None
-        self._begun: tuple[Binding, list[Any], OpenStep] | None = None
+    def _unpickled_recipe(self, settings: dict[str, Any]) -> Recipe:
+        """The recipe whose `pickled()` gave these settings."""
+        raise NotImplementedError
 
-    def _bound(self) -> tuple[Binding, list[Any]] | None:
-        """A binding that fits the tensors as they are now, and those tensors."""
-        members, states, shared = self._members(), self._states, self._shared
-        # None until it has been followed, so that an interruption leaves no half-moved tables.
-        binding, self._binding = self._binding, None
-        must_skip = _loss_scale.is_on_gpu(self) and not self._overall_spec.skip_nonfinite
-        is_alike = binding and [must_skip, *self._outline(members)] == self._bound_outline
-        if binding and is_alike and (tensors := binding.follow(members, states, shared)):
-            self._binding = binding
-            if binding.has_just_moved:
-                self._warn_if_captured()
-            return binding, tensors
-        if _capturing.is_capturing():
-            raise OptgraphError(_capturing.NOT_READY)
-        self._warn_if_captured()
-        del binding
-        description = self._described()
-        if description is None:
-            return None
-        members = self._members()
-        # With no history, and usable afterwards even if this is under inference_mode.
-        with torch.inference_mode(False), torch.no_grad():
-            _loading.count_first_steps(self.param_groups, states, sharded=False)
-            _rests.rejoin(self._rests, states)
-            _foreign.add_compensations(states)
-            foreign = self._in_state_dict | self._borrowed
-            binding = Binding(description, members, states, shared, foreign, must_skip)
-        self._in_state_dict.clear()
-        if self._borrowed:
-            release_free_pages()
-        self._borrowed, self._rests = set(), {}
-        self._bound_outline: list[Any] = [must_skip, *self._outline(members)]
-        self._binding, self._is_new = binding, False
-        return binding, binding.find(members, states, shared)
+    @property
+    def _unwrapped(self) -> "FusedOptimizer":
+        """The true optimizer, if `self` is a wrapper that inherits from its class."""
+        return cast(FusedOptimizer, self._core.optimizer)
 
-    def _follow_parameters(self) -> None:
-        if self._early:
-            self._early.hooks.follow(self._parameters())
+    def _set_core(self, core: Core) -> None:
+        self._core, self._runner = core, StepRunner(core)
 
-    def _ready(self) -> tuple[Binding, list[Any]] | None:
-        """As `_bound`, with the groups' numbers sent."""
-        self._ema_swap.refuse("step")
-        if self._groups_not_in_mode(is_training=True):
-            raise OptgraphError(IN_EVAL_MODE)
-        if bound := self._bound():
-            bound[0].send(self.param_groups, self._shared)
-            if bound[0].spec.schedule and any(map(_has_scheduler, self.param_groups)):
-                raise OptgraphError(_TWO_SCHEDULES)
-        return bound
+    def _hook_parameters(self) -> None:
+        """Give the step in backward its hooks on any parameters that have joined."""
+        core = self._core
+        if core.early:
+            core.early.hooks.follow(core.parameters())
 
-    def _finish_early(self, early: EarlyStep, stats: Any, loss: Any) -> StepReport:
-        binding, tensors = early.last_tensors(self._members(), self._states, self._shared)
-        if not binding.has_sent(self.param_groups, self._shared):
-            raise OptgraphError(CHANGED_LATE)
-        return early.finish(tensors, _of_all_ranks(binding, stats), loss)
+    def _set_mode(self, is_training: bool) -> None:
+        core = self._core
+        with core.lock:
+            changing = core.groups_in_other_mode(is_training)
+            if changing and not core.mode_hold.holders:
+                core.swap.refuse("change the mode")
+                gather = deepspeed.gatherer(core.wrapper)
+                switch_mode(core.complete(), core.states, core.groups, changing, is_training)
+                gather()
 
-    def _take_step(self, stats: Any, loss: Any, closure_result: Any) -> StepReport | None:
-        if not self._early:
-            if "deepspeed" in sys.modules and _deepspeed.steps_by_group(self._wrapper.find(self)):
-                return self._step_one_group()
-            return self._take_whole_step(stats, loss, closure_result)
-        if self._early.open:
-            report = self._finish_early(self._early, stats, loss)
-        else:
-            report = self._take_whole_step(stats, loss, closure_result)
-        for parameter in self._parameters():
-            parameter.grad = None
-        return report
 
-    def _step_one_group(self) -> StepReport | None:
-        """The one that DeepSpeed shows. The last ends the step."""
-        shown = self.param_groups
-        self.param_groups = _deepspeed.all_groups(self._wrapper.find(self), shown[0])
-        try:
-            if shown[0] is self.param_groups[0]:
-                self._begun = (bound := self._ready()) and (*bound, bound[0].begin())
-            assert self._begun
-            binding, tensors, begun = self._begun
-            places = binding.early_places(tensors)
-            grads = {places[id(p)]: p.grad for group in shown for p in group["params"]}
-            binding.apply(begun, tensors, grads)
-            if shown[-1] is not self.param_groups[-1]:
-                return self._report
-            self._begun = None
-            return binding.step(tensors, {}, 1.0, None, None, begun)
-        finally:
-            self.param_groups = shown
+def core_of(optimizer: FusedOptimizer) -> Core:
+    """The inside of an optimizer, for the rest of this package. A method would be public."""
+    return optimizer._core  # noqa: SLF001
 
-    def _take_whole_step(self, stats: Any, loss: Any, closure_result: Any) -> StepReport:
-        if self._binding and _capturing.is_capturing():
-            _capturing.refuse_host_work(self, self._binding.devices, self._binding.spec.reads_loss)
-            self._captured = self._binding
-        if (bound := self._ready()) is None:
-            if self._parameters():
-                self._report_no_gradients()
-            return _hosts.REJECTED
-        binding, tensors = bound
-        spec, grads = binding.spec, binding.gradients(tensors)
-        # With a NaN for its scale, a step that can skip does so, and counts that.
-        if spec.skip_nonfinite and binding.device.type == "cuda" and _loss_scale.is_on_gpu(self):
-            scale = _loss_scale.read_on_gpu(self, grads.values(), binding.device)
-        else:
-            scale = _loss_scale.read_on_host(self, grads.values())
-            if math.isnan(scale) and not spec.skip_nonfinite:
-                return _hosts.REJECTED
-        stats = _of_all_ranks(binding, stats)
-        if spec.reads_loss:
-            loss = closure_result if loss is None else loss
-            if loss is not None and _ranks.is_distributed():
-                loss = _ranks.mean_loss(binding.stepper.checked_loss(loss), binding.device)
-        if all(grad is None for grad in grads.values()):
-            self._report_no_gradients()
-        report = binding.step(tensors, grads, scale, stats, loss)
-        binding.show(self.param_groups, self._shared)
-        return report
 
-    def _report_no_gradients(self) -> None:
-        """A frozen stage of a pipeline still steps, and so may a model that has trained before."""
-        is_all_frozen = not any(p.requires_grad for p in self._parameters())
-        if is_all_frozen and self._was_trainable and "norm_group" not in self._settings:
-            states = (x for x in self._states.values() if isinstance(x, dict))
-            if not any(state.get("step") for state in states):
-                raise OptgraphError(_FROZEN_SINCE)
-        self._warn_once(_NO_GRADIENTS)
+def _weakly(method: Callable[[], Result]) -> Callable[[], Result | None]:
+    """Calls the method if its object is still alive. Autograd's hooks must not keep it so."""
+    reference = weakref.WeakMethod(method)
 
-    def _warn_if_captured(self) -> None:
-        if self._captured:
-            self._captured = None
-            warn(_capturing.STALE)
+    def call() -> Result | None:
+        alive = reference()
+        return alive() if alive else None
 
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warn(message)
+    return call
+
+
+def _with_present_numbers(group: Group, live: ParamGroup) -> Group:
+    """A group of the spec with the numbers that torch's group has now."""
+    algorithm = optimizers.of_group(group)
+    if algorithm.sampling(live) > 1:
+        raise OptgraphError("slice_p exists only in PyTorch, so there is no program")
+    # A scheduler's present rate is no setting.
+    settings = live | {"lr": live.get("initial_lr", live["lr"])}
+    tuples = algorithm.tuples(group.hyper)
+    numbers = hyperparameters.numbers_for_graph(settings, algorithm, group.hyper, tuples)
+    return replace(group, hyper=hyperparameters.as_floats(numbers))

@@ -15,9 +15,8 @@ from transformers import TrainerCallback
 from optgraph.base.errors import OptgraphError, brief, warn
 from optgraph.torch import versions as _versions
 from optgraph.torch.distributed.fsdp import is_flattened
-from optgraph.torch.grouped import internals_of
 from optgraph.torch.memory.tensors import is_sharded
-from optgraph.torch.optimizer import Base
+from optgraph.torch.optimizer import FusedOptimizer, core_of
 from optgraph.torch.trainers import callbacks as _callbacks
 from optgraph.torch.trainers.callbacks import averaging, has_schedule, unwrapped
 from optgraph.torch.trainers.evaluation import Run
@@ -114,7 +113,7 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
         with self._run.optimizers[0].accumulating():
             return step(*arguments, **options)
 
-    def _replace_clip(self, optimizer: Base) -> None:
+    def _replace_clip(self, optimizer: FusedOptimizer) -> None:
         """Where the trainer is not to clip, its calls for the norm must leave the gradients alone.
 
         Even a clip to infinity writes to all of them, and makes them NaN if one is infinite.
@@ -125,7 +124,7 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
         clip = accelerator.clip_grad_norm_
 
         def measure(parameters: Iterable[torch.Tensor]) -> torch.Tensor | None:
-            if optimizer.in_backward or internals_of(optimizer).spec.computes_norm:
+            if optimizer.in_backward or core_of(optimizer).spec.computes_norm:
                 return None  # `_log` takes it from the report.
             return _norm_of_gradients(accelerator, list(parameters))
 
@@ -188,7 +187,7 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
                 else:
                     save(folder, _internal_call)
 
-    def _warn_of_unused_numbers(self, optimizer: Base, args: Any) -> None:
+    def _warn_of_unused_numbers(self, optimizer: FusedOptimizer, args: Any) -> None:
         """The trainer passes its weight decay to an optimizer's class, but not its rate."""
         rates = [x.get("initial_lr", x["lr"]) for x in optimizer.param_groups]
         if args.learning_rate not in (_TRAINERS_RATE, optimizer.defaults.get("lr"), *rates):

@@ -124,9 +124,9 @@ def test_a_scalar_state_can_be_replaced_and_shared():
 @pytest.mark.parametrize("kind", CLASSES)
 def test_a_step_keeps_the_tables_of_the_last(kind):
     take_steps([0], optimizer := CLASSES[kind](weights()))
-    binding = optimizer._binding
+    binding = optimizer._core.binding
     take_steps([1], optimizer)
-    assert optimizer._binding is binding
+    assert optimizer._core.binding is binding
 
 
 def test_lion_trades_states_with_its_package():

@@ -93,10 +93,10 @@ def test_one_cycle_changes_rates_and_betas_without_recompiling(kind):
     (model, ours), (expected, theirs) = pair(kind, **({"momentum": 0.9} if kind == "SGD" else {}))
     for m, optimizer in ((model, ours), (expected, theirs)):
         run(m, optimizer, [0])
-        binding = ours._binding
+        binding = ours._core.binding
         run(m, optimizer, range(12), lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=12))
     assert_models_close(model, expected)
-    assert ours._binding is binding
+    assert ours._core.binding is binding
 
 
 def test_clip_and_average_follow_torchs_with_buffers():

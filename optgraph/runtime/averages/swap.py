@@ -1,121 +1,107 @@
-"""Put an average in the place of the weights for a while."""
+"""Put an average in the place of the weights for a while, as `ema.applied()` does."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from dataclasses import dataclass
+from typing import Generic
 
-import numpy as np
-
-from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.base.signals import uninterrupted
-from optgraph.runtime.arrays.devices import copies_on, device_among
-from optgraph.runtime.arrays.layout import same_view
-from optgraph.runtime.arrays.views import as_array, mark_written
+from optgraph.runtime.arrays.store import TensorLibrary, TensorT
 
 
-def assign(targets: Mapping[str, Array], sources: Mapping[str, Array]) -> None:
-    """Rounds to nearest where a target is narrower."""
-    with uninterrupted(), np.errstate(over="ignore"):
-        for name, target in targets.items():
-            target[...] = sources[name]
+@dataclass(frozen=True)
+class SwapRequest(Generic[TensorT]):
+    """What to swap. Both sides go by the same names."""
+
+    averages: Mapping[str, TensorT]
+    # Gives the model's tensors. It is called again to restore them, since a cast may replace some.
+    find_weights: Callable[[], Mapping[str, TensorT]]
+    # Runs once the weights have their own values again.
+    after_restoring: Callable[[], None] = lambda: None
 
 
-def report_unrestored(weights: dict[str, Any], cause: str) -> None:
-    if weights:
-        error = OptgraphError(
-            f"{listing(list(weights))} {cause} hold the average; "
-            "this error's `weights` has their own values"
-        )
-        vars(error)["weights"] = weights
-        raise error
+class UnrestoredWeightsError(OptgraphError):
+    """Some tensors could not be given their own values back. `weights` has those values."""
+
+    weights: Mapping[str, object]
 
 
-class NestedSwap:
+class Swap(Generic[TensorT]):
     """The open blocks of `applied()`. They may nest or overlap, and the last to end restores."""
 
-    def __init__(self) -> None:
-        self._blocks: set[object] = set()
-        # The tensors' own values meanwhile. Copies, not an exchange: the average of a 16-bit
-        # weight does not fit in its place.
-        self.originals: dict[str, Any] = {}
+    def __init__(self, library: TensorLibrary[TensorT]) -> None:
+        self._library = library
+        self._open_blocks: set[object] = set()
+        self._request: SwapRequest[TensorT] | None = None
+        # The weights' own values meanwhile. They are copies and not an exchange, since the average
+        # of a 16-bit weight does not fit in its place.
+        self.originals: dict[str, TensorT] = {}
 
     @property
     def is_on(self) -> bool:
-        return bool(self._blocks)
+        return bool(self._open_blocks)
+
+    def swapped_weights(self) -> Mapping[str, TensorT]:
+        """The model's tensors that now hold the average."""
+        return self._request.find_weights() if self._request else {}
 
     def refuse(self, action: str) -> None:
-        if self._blocks:
+        """Raise an error that names `action` if the weights hold the average."""
+        if self._open_blocks:
             raise OptgraphError(
                 f"cannot {action} inside ema.applied(): the parameters hold the average"
             )
 
     @contextlib.contextmanager
-    def _block(
-        self,
-        lock: AbstractContextManager[Any],
-        prepare: Callable[[], Callable[[], None]],
-        restore: Callable[[], None],
+    def applied(
+        self, lock: AbstractContextManager[object], prepare: Callable[[], SwapRequest[TensorT]]
     ) -> Iterator[None]:
-        """`prepare` does all that can fail, and gives the means to swap the average in."""
+        """One block. `prepare` runs under the lock, and may refuse before anything changes."""
         block = object()
         try:
             with lock:
-                swap_in = prepare()
-                with uninterrupted():
-                    self._blocks.add(block)
-                    if len(self._blocks) == 1:
-                        swap_in()
-                del swap_in  # it holds the model's memory
+                self._open(block, prepare())
             yield
         finally:
             with uninterrupted(), lock:
-                was_last = self._blocks == {block}
-                self._blocks.discard(block)
-                if was_last:
-                    restore()
+                is_last = self._open_blocks == {block}
+                self._open_blocks.discard(block)
+                if is_last:
+                    self._restore()
 
-
-class Swap(NestedSwap):
-    _given: Mapping[str, Any]
-
-    def holds_others_than(self, given: Mapping[str, Any]) -> bool:
-        return self.is_on and not all(
-            name in self._given and same_view(as_array(x, name), as_array(self._given[name], name))
-            for name, x in given.items()
-        )
-
-    def applied(
-        self,
-        lock: AbstractContextManager[Any],
-        find: Callable[[], tuple[Mapping[str, Any], Mapping[str, Array]]],
-    ) -> AbstractContextManager[None]:
-        """`find` gives the user's arrays, checked, and the average."""
-
-        def prepare() -> Callable[[], None]:
-            given, average = find()
-            targets = {name: as_array(value, name) for name, value in given.items()}
-            originals = {} if self.is_on else copies_on(device_among(targets), targets)
-
-            def swap_in() -> None:
-                self.originals, self._given = originals, given
-                mark_written(given.values())
-                assign(targets, average)
-
-            return swap_in
-
-        return self._block(lock, prepare, self._restore)
+    def _open(self, block: object, request: SwapRequest[TensorT]) -> None:
+        if self.is_on:
+            self._open_blocks.add(block)
+            return
+        weights = request.find_weights()
+        originals = self._library.copies({name: weights[name] for name in request.averages})
+        with uninterrupted():
+            self._open_blocks.add(block)
+            # The averages are not kept, so that a host may free or move them inside the block.
+            self._request = SwapRequest({}, request.find_weights, request.after_restoring)
+            self.originals = originals
+            for name, average in request.averages.items():
+                self._library.write(weights[name], average)
 
     def _restore(self) -> None:
-        """Into the memory that each tensor has now, which torch may have replaced meanwhile."""
-        given, originals = self._given, self.originals
-        self.originals, self._given, targets = {}, {}, {}
-        for name, value in given.items():
-            with contextlib.suppress(OptgraphError):
-                if (view := as_array(value, name)).shape == originals[name].shape:
-                    targets[name] = view
-        mark_written(given.values())
-        assign(targets, originals)
-        lost = {name: array for name, array in originals.items() if name not in targets}
-        report_unrestored(lost, "changed device or shape inside ema.applied(), and so still")
+        request, originals = self._request, self.originals
+        assert request
+        self._request, self.originals = None, {}
+        weights = request.find_weights()
+        unrestored = {}
+        for name, original in originals.items():
+            if name in weights and self._library.can_hold(weights[name], original):
+                self._library.write(weights[name], original)
+            else:
+                unrestored[name] = original
+        request.after_restoring()
+        if unrestored:
+            error = UnrestoredWeightsError(
+                f"{listing(list(unrestored))} changed shape or device or lost their memory inside "
+                "ema.applied(), and so may still hold the average; this error's `weights` has "
+                "their own values"
+            )
+            error.weights = unrestored
+            raise error

@@ -11,6 +11,7 @@ from optgraph.format.contract import Role, owner_of, tensor_name
 from optgraph.format.spec import Parameter, Spec, Tensor
 from optgraph.runtime.arrays.devices import Device
 from optgraph.runtime.arrays.layout import axis_order
+from optgraph.runtime.arrays.layout_copies import LayoutCopies
 from optgraph.runtime.arrays.views import view_like
 from optgraph.runtime.backends.backend import (
     Backend,
@@ -47,7 +48,10 @@ def with_copies(
 
 
 def _fits(parameter: Parameter, array: Array) -> bool:
-    """Channels-last only reorders the columns, which no rule can tell but by a state of them."""
+    """Whether the kernels can step the array where it is.
+
+    Channels-last only reorders the columns, which matters only to a rule with a state of columns.
+    """
     assert parameter.matrices
     order = [axis for axis in axis_order(array) if array.shape[axis] > 1]
     leading = sum(axis <= parameter.matrices.batch_axes for axis in order)
@@ -56,6 +60,8 @@ def _fits(parameter: Parameter, array: Array) -> bool:
 
 
 class RowMajor:
+    """A back end around another, which steps row-major copies of the `unfit` parameters."""
+
     is_one_call = False
 
     def __init__(
@@ -70,9 +76,10 @@ class RowMajor:
         self._device, self._unfit, coarse = device, unfit, contract.coarse_slots(spec)
         names = (tensor_name(slot, p.name) for p in unfit.values() for slot in ("param", *p.slots))
         self._own = {name: arrays[name] for name in names if name not in coarse}
-        self._copies = dict(zip(self._own, map(self._row_major, self._own.values()), strict=True))
+        copies = {name: self._row_major(array) for name, array in self._own.items()}
+        self._copies = LayoutCopies(copies, transfer=device.write)
         self._gradients: dict[tuple[int, str], Array] = {}
-        self._inner = cast(Compiled, factory({**arrays, **self._copies}, threads))
+        self._inner = cast(Compiled, factory({**arrays, **copies}, threads))
         self.has_reductions, self.adder = self._inner.has_reductions, self._inner.adder
 
     def prepare_addends(self) -> bool:
@@ -85,7 +92,7 @@ class RowMajor:
         write, addresses = self._device.write, batch.addresses.copy()
         unfit = {n: p for n, p in self._unfit.items() if not batch.part or n in batch.part.tensors}
         owners = {p.name for p in unfit.values()}
-        copies = {name: x for name, x in self._copies.items() if owner_of(name) in owners}
+        originals = {name: x for name, x in self._own.items() if owner_of(name) in owners}
         for index, p in unfit.items():
             if addresses[index] and (dtype := "float32" if batch.widened[index] else p.grad_dtype):
                 given = view_like(self._own[Role.PARAM.of(p.name)], int(addresses[index]), dtype)
@@ -93,11 +100,9 @@ class RowMajor:
                     self._gradients[index, dtype] = self._row_major(given)
                 write(copy := self._gradients[index, dtype], given)
                 addresses[index] = copy.ctypes.data
-        for name, copy in copies.items():
-            write(copy, self._own[name])
+        self._copies.fill(originals)
         reports = yield from self._inner.stages(replace(batch, addresses=addresses))
-        for name, copy in copies.items():
-            write(self._own[name], copy)
+        self._copies.write_back(originals)
         return reports
 
     def relocate(self, addresses: Mapping[str, int]) -> None:

@@ -11,14 +11,14 @@ from optgraph.base.errors import OptgraphError
 from optgraph.compiler import codecs
 from optgraph.format import contract
 from optgraph.format.contract import Role, owner_of, slot_of, tensor_name
-from optgraph.format.spec import Spec, Tensor, scales_shape
-from optgraph.runtime.arrays import recoding
+from optgraph.format.spec import Spec, Tensor
+from optgraph.runtime.arrays.recoding import Elements, StoredValue, spans
 from optgraph.runtime.records.info import Orders
 from optgraph.runtime.records.record import Record, StoredRecord
 
 
 def converted(record: StoredRecord, spec: Spec, orders: Orders | None = None) -> Record:
-    """In the precision of a manifest. Blocks follow `orders`, or else the record's own."""
+    """The record in the precision of a manifest. Blocks follow `orders`, or the record's own."""
     wanted = {tensor.name: tensor.dtype for tensor in contract.state_tensors(spec)}
     omits = record.info.omits
     if not any(x == "param" or codecs.is_weight_part(x) for x in map(slot_of, record.tensors)):
@@ -46,7 +46,7 @@ def migrated(record: StoredRecord, spec: Spec) -> Record:
 
 
 def unpacked(record: StoredRecord) -> Record:
-    """With float32 for all that is packed, as other libraries need it."""
+    """The record with float32 for all that is packed, as other libraries need it."""
     stored = record.tensors
     wanted = {name: tensor.dtype for name, tensor in stored.items()}
     for name in filter(contract.is_tensor, stored):
@@ -59,78 +59,72 @@ def unpacked(record: StoredRecord) -> Record:
 
 
 class _Converted:
-    """Values are rounded to nearest, and codecs' parts made or dropped."""
+    """A record whose values are rounded to nearest, and whose codecs' parts are made or dropped."""
 
     def __init__(self, record: StoredRecord, wanted: Mapping[str, str], orders: Orders) -> None:
-        self._record, self.label, self._wanted = record, record.label, wanted
+        """`wanted` has each tensor's dtype, and `orders` the layouts that blocks are to follow."""
+        self._record, self.label = record, record.label
+        self._wanted, self._orders = wanted, orders
         self.tensors: dict[str, Tensor] = {}
-        # For each value that changes, by its own tensor: the record's tensor that it is read from.
-        self._sources: dict[str, str] = {}
-        stored = record.tensors
-        for name, tensor in stored.items():
+        # Each value that changes: as the record has it, and as it is wanted.
+        self._changes: list[tuple[StoredValue, StoredValue]] = []
+        for name, tensor in record.tensors.items():
             whole = codecs.whole_of(name, wanted)
-            if whole and whole in stored and name in self._storage_of(whole).names:
-                continue
+            if whole and whole in record.tensors and name in self._stored_value(whole).names:
+                continue  # This part goes with its value's own tensor.
             if not whole or name in wanted:
-                self._add(name, tensor, orders)
-            elif not codecs.is_copy(slot_of(name)):
-                self.tensors[name] = tensor
-            else:  # a master stands for the weight that was left out
-                self._add(whole, tensor, orders)
+                self._add(name, source=name)
+            elif codecs.is_copy(slot_of(name)):
+                # The record has left out the weight, so its master stands for it.
+                self._add(whole, source=name)
                 del self.tensors[whole]
+            else:
+                self.tensors[name] = tensor
         blocked = {owner_of(name) for name in self.tensors if contract.is_scales(name)}
         self.info = replace(record.info, orders={n: x for n, x in orders.items() if n in blocked})
 
     def verify(self) -> None:
         self._record.verify()
-        for name, source in self._sources.items():
-            stored, dtype = self._record.tensors[source], self._wanted[name]
-            dtype = dtype if dtype in dtypes.FLOATS else "bfloat16"
-            values = self._values(source)
-            if stored.dtype in dtypes.FLOATS and dtype != dtypes.arithmetic_type(stored.dtype):
-                for piece in (values(*span) for span in recoding.spans(stored.size)):
-                    with np.errstate(over="ignore", invalid="ignore"):
-                        if (np.isinf(piece.astype(dtypes.NUMPY[dtype])) & np.isfinite(piece)).any():
-                            raise OptgraphError(
-                                f"{self.label}: {name!r} has values too large for {dtype}"
-                            )
+        for old, new in self._changes:
+            source, target, values = old.tensors[0], new.tensors[0], self._read(old)
+            # Codes have the range of bfloat16.
+            dtype = target.dtype if target.dtype in dtypes.FLOATS else "bfloat16"
+            narrows = source.dtype in dtypes.FLOATS and dtype != dtypes.arithmetic_type(
+                source.dtype
+            )
+            if narrows and any(_overflows(values(*span), dtype) for span in spans(source.size)):
+                raise OptgraphError(
+                    f"{self.label}: {target.name!r} has values too large for {dtype}"
+                )
 
     def read_into(self, targets: Mapping[str, Array]) -> None:
-        left = dict(targets)
-        for name, source in self._sources.items():
-            codec, names = codecs.storage(name, dtype := self._wanted[name], self._wanted)
-            if left.keys() & names:
-                own = [left.pop(x, None) for x in names]
-                shape, order = self._record.tensors[source].shape, self.info.order_of(name)
-                recoding.encode_into(own, codec, dtype, self._values(source), shape, order)
-        self._record.read_into(left)
+        unchanged = dict(targets)
+        for old, new in self._changes:
+            if unchanged.keys() & new.names:
+                new.encode_into([unchanged.pop(name, None) for name in new.names], self._read(old))
+        self._record.read_into(unchanged)
 
-    def _add(self, name: str, source: Tensor, orders: Orders) -> None:
-        stored, wanted = self._record.tensors, self._wanted
-        had, held = self._storage_of(source.name)
-        if name not in wanted or (source.dtype not in dtypes.FLOATS and not had.is_packed):
-            self.tensors |= {x: stored[x] for x in held}
-            return
-        codec, names = codecs.storage(name, wanted[name], wanted)
-        for part in names:
-            shape = scales_shape(source.shape) if contract.is_scales(part) else source.shape
-            self.tensors[part] = Tensor(part, shape, wanted[part])
-        kinds = [(x, stored[x].shape, stored[x].dtype) for x in held]
-        is_moved = orders.get(owner_of(name), ()) != self._record.info.order_of(name)
-        if (codec.has_blocks and is_moved) or kinds != [
-            (x, self.tensors[x].shape, wanted[x]) for x in names
-        ]:
-            self._sources[name] = source.name
+    def _add(self, name: str, source: str) -> None:
+        """Offer the value `name`, which is read from the record's value `source`."""
+        old = new = self._stored_value(source)
+        is_float = old.tensors[0].dtype in dtypes.FLOATS or old.codec.is_packed
+        if name in self._wanted and is_float:
+            order = self._orders.get(owner_of(name), ())
+            new = StoredValue.planned(name, old.shape, self._wanted, order)
+        self.tensors |= {tensor.name: tensor for tensor in new.tensors}
+        if new != old:
+            self._changes.append((old, new))
 
-    def _storage_of(self, name: str) -> codecs.Storage:
-        return codecs.storage(name, self._record.tensors[name].dtype, self._record.tensors)
+    def _stored_value(self, name: str) -> StoredValue:
+        return StoredValue.found(name, self._record.tensors, self._record.info.order_of(name))
 
-    def _values(self, name: str) -> recoding.Elements:
-        stored, (codec, names) = self._record.tensors, self._storage_of(name)
-        shape, order = stored[name].shape, self._record.info.order_of(name)
-        shapes = [scales_shape(shape) if contract.is_scales(x) else shape for x in names]
-        is_order = sorted(order) in ([], list(range(len(shape))))
-        if [stored[x].shape for x in names] != shapes or not is_order:
+    def _read(self, value: StoredValue) -> Elements:
+        if not value.is_consistent:
+            name = value.names[0]
             raise OptgraphError(f"{self.label}: the parts of {name!r} do not fit each other")
-        parts = list(map(self._record.elements_of, names))
-        return recoding.decoding(codec.widened, codec, parts, shape, order)
+        return value.widened([self._record.elements_of(name) for name in value.names])
+
+
+def _overflows(values: Array, dtype: str) -> bool:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return bool((np.isinf(values.astype(dtypes.NUMPY[dtype])) & np.isfinite(values)).any())

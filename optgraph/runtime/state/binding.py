@@ -3,14 +3,12 @@
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing, suggestion
 from optgraph.base.names import require_mapping
-from optgraph.compiler import codecs
 from optgraph.format import contract
 from optgraph.format.contract import Role, owner_of, slot_of
 from optgraph.format.spec import Spec, Tensor
@@ -24,6 +22,7 @@ from optgraph.runtime.arrays.layout import (
     with_rows,
 )
 from optgraph.runtime.arrays.locator import Locator
+from optgraph.runtime.arrays.store import ANY_ARRAYS, Store
 from optgraph.runtime.arrays.views import (
     as_array,
     checked_array,
@@ -31,23 +30,26 @@ from optgraph.runtime.arrays.views import (
     is_writable,
     torch_tensor_type,
 )
+from optgraph.runtime.state.starting import give_starting_values
 
 _MOST_PROBLEMS_SHOWN = 8
 
 
 @dataclass(frozen=True)
 class Binding:
+    """A user's parameters, together with the state that was made for them."""
+
     # Every array that the graph reads or writes from step to step, by its name there.
     arrays: dict[str, Array]
     # The user's own objects, under every name that they have.
-    given: dict[str, Any]
+    given: dict[str, object]
     device: Device
 
 
 class TorchTensors:
     """The bound tensors that are torch's, which may give them memory that a step would miss."""
 
-    def __init__(self, spec: Spec, given: Mapping[str, Any]) -> None:
+    def __init__(self, spec: Spec, given: Mapping[str, object]) -> None:
         updated = {tensor.name: tensor for tensor in (*spec.parameters, *spec.running)}
         self._tensors = {
             name: value
@@ -63,6 +65,7 @@ class TorchTensors:
         self._addresses = np.array([place[0] for place in self._places], np.int64).tobytes()
 
     def check(self) -> None:
+        """Refuse to go on if a tensor no longer lies where it did when it was bound."""
         tensors = self._tensors
         if not tensors or self._locator.lie_at(tensors, self._addresses):
             return
@@ -78,28 +81,30 @@ class TorchTensors:
                 as_array(tensors[name], f"the parameter {name!r}")
 
     def mark_written(self) -> None:
+        """Tell autograd that the tensors' values are about to change."""
         if self._tensors:
             sys.modules["torch"].autograd.graph.increment_version(self._tensors.values())
 
-    def _current_places(self) -> list[tuple[Any, ...]]:
+    def _current_places(self) -> list[tuple[int, object, object, object]]:
         return [(x.data_ptr(), x.dtype, x.shape, x.stride()) for x in self._tensors.values()]
 
 
 def small_arrays(spec: Spec, device: Device) -> dict[str, Array]:
-    """Steps change the counters, so those live on the device. A back end sends it the options."""
+    """The counters, options and reports. Only the counters, which steps change, are on `device`."""
     return (
         copies_on(device, contract.counters(spec)) | contract.options(spec) | contract.reports(spec)
     )
 
 
-def _device_for(spec: Spec, given: Mapping[str, Any]) -> Device:
+def _device_for(spec: Spec, given: Mapping[str, object]) -> Device:
     """Where the first of the tensors that a step updates is."""
     updated = {tensor.name for tensor in (*spec.parameters, *spec.running)}
     name = next((name for name in given if spec.ties.get(name, name) in updated), None)
     return CPU if name is None else device_of(as_array(given[name], f"the parameter {name!r}"))
 
 
-def bind_arrays(spec: Spec, params: Mapping[str, Any], device: Device | None = None) -> Binding:
+def bind_arrays(spec: Spec, params: Mapping[str, object], device: Device | None = None) -> Binding:
+    """Check the parameters and allocate their state, by default on the device that they are on."""
     given = dict(require_mapping(params, "params"))
     device = device or _device_for(spec, given)
     views = _views(spec, given, device)
@@ -113,20 +118,18 @@ def bind_arrays(spec: Spec, params: Mapping[str, Any], device: Device | None = N
     own.sort(key=lambda tensor: slot_of(tensor.name))
     orders = {name: axis_order(view) for name, view in views.items()}
     row_major = contract.coarse_slots(spec)
-    likes = ([] if t.name in row_major else orders.get(owner_of(t.name), []) for t in own)
-    layouts = [with_rows(order, len(t.shape)) for t, order in zip(own, likes, strict=True)]
+    layouts = []
+    for tensor in own:
+        order = [] if tensor.name in row_major else orders.get(owner_of(tensor.name), [])
+        layouts.append(with_rows(order, len(tensor.shape)))
     arrays |= zip((tensor.name for tensor in own), device.allocate(own, layouts), strict=True)
-    made = {tensor.name for tensor in own}
-    for running in spec.running:
-        if (name := Role.RUNNING.of(running.name)) in made:
-            arrays[name][...] = running.initial
-    codecs.restart(made, arrays)
+    give_starting_values(Store(spec, arrays, ANY_ARRAYS), {tensor.name for tensor in own})
 
     by_owner = {spec.ties.get(name, name): value for name, value in given.items()}
     return Binding(arrays, spec.with_ties(by_owner) | given, device)
 
 
-def _views(spec: Spec, given: Mapping[str, Any], device: Device) -> dict[str, Array]:
+def _views(spec: Spec, given: Mapping[str, object], device: Device) -> dict[str, Array]:
     """A checked view of each tensor that was given, by its owner's name."""
     updated: dict[str, Tensor] = {t.name: t for t in (*spec.parameters, *spec.running)}
     known = updated | {tensor.name: tensor for tensor in spec.frozen}
@@ -144,20 +147,21 @@ def _views(spec: Spec, given: Mapping[str, Any], device: Device) -> dict[str, Ar
         if tensor is None:
             continue
         try:
-            view = _view(name, value, tensor, device, written=tensor.name in updated)
+            view = _checked_view(name, value, tensor, device, written=tensor.name in updated)
         except OptgraphError as error:
             problems.append(str(error))
             continue
         if not same_view(views.setdefault(tensor.name, view), view):
             problems.append(f"{name!r} is tied to {tensor.name!r}, but they are different memory")
     if problems:
-        more = len(problems) - _MOST_PROBLEMS_SHOWN
-        shown = problems[:_MOST_PROBLEMS_SHOWN] + [f"and {more} more"] * (more > 0)
+        shown = problems[:_MOST_PROBLEMS_SHOWN]
+        if len(problems) > len(shown):
+            shown.append(f"and {len(problems) - len(shown)} more")
         raise OptgraphError("\n".join(shown))
     return views
 
 
-def _view(name: str, value: Any, tensor: Tensor, device: Device, written: bool) -> Array:
+def _checked_view(name: str, value: object, tensor: Tensor, device: Device, written: bool) -> Array:
     what = f"the parameter {name!r}"
     view = checked_array(value, what, tensor.shape, tensor.dtype, device if written else None)
     if written and not is_writable(view):

@@ -12,13 +12,13 @@ from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, checked
 from optgraph.base.locks import new_lock
-from optgraph.base.names import Named
 from optgraph.base.signals import uninterrupted
-from optgraph.compiler import codecs, optimizers
+from optgraph.compiler import optimizers
 from optgraph.format import contract, values
 from optgraph.format.contract import Count, Role
 from optgraph.format.spec import Spec
 from optgraph.runtime.arrays.devices import Device
+from optgraph.runtime.arrays.store import ANY_ARRAYS, Store
 from optgraph.runtime.arrays.views import as_array
 from optgraph.runtime.averages import modes
 from optgraph.runtime.averages.swap import Swap
@@ -50,7 +50,7 @@ class BoundState(Stepper):
         self.given = binding.given
         self.torch_tensors = TorchTensors(spec, self.given)
         self.hyper = Hyperparameters(spec, self.arrays)
-        self.lock, self.swap = new_lock(), Swap()
+        self.lock, self.swap = new_lock(), Swap(ANY_ARRAYS)
         self._default_group = spec.default_group
         self.metadata: dict[str, str] = {}
         # Set while a load is writing, and left set if the disk fails under it.
@@ -59,7 +59,7 @@ class BoundState(Stepper):
         self.open_step: OpenStep | None = None
 
     @functools.cached_property
-    def slots(self) -> Named[Named[Array]]:
+    def slots(self) -> Mapping[str, Mapping[str, Array]]:
         return slots_of(self.spec, self.arrays)
 
     def replace_with(self, other: "BoundState") -> None:
@@ -68,10 +68,14 @@ class BoundState(Stepper):
         self.__dict__ = other.__dict__
 
     def current_spec(self) -> Spec:
-        """With the settings that no group owns as they are now."""
+        """The spec, with the settings that no group owns as they are now."""
         return replace(self.spec, hyper={key: self.hyper.get(key) for key in self.spec.hyper})
 
+    def store(self) -> Store[object]:
+        return Store(self.spec, self.arrays, ANY_ARRAYS)
+
     def averages(self) -> dict[str, Array]:
+        """The EMA's slots, by their parameters' names."""
         names = (parameter.name for parameter in self.spec.parameters)
         return {name: self.arrays[contract.tensor_name("ema", name)] for name in names}
 
@@ -80,7 +84,7 @@ class BoundState(Stepper):
         self.check_readable()
         names = [tensor.name for tensor in contract.state_tensors(self.spec)]
         names += contract.counters(self.spec)
-        originals = {Role.PARAM.of(n): x for n, x in self.swap.originals.items()}
+        originals = {Role.PARAM.of(n): as_array(x, n) for n, x in self.swap.originals.items()}
         return {n: originals.get(n, self.arrays[n]) for n in names if n in self.arrays}
 
     def untrained(self) -> dict[str, Array]:
@@ -93,6 +97,7 @@ class BoundState(Stepper):
         }
 
     def check_readable(self) -> None:
+        """Refuse a state that is part-way through a step or a load, or whose tensors have moved."""
         self.torch_tensors.check()
         if self.open_step:
             raise OptgraphError(self.describe_open_step())
@@ -100,6 +105,7 @@ class BoundState(Stepper):
             raise OptgraphError("a load failed part-way, after its checks; load a record again")
 
     def check_writable(self, action: str) -> None:
+        """As `check_readable`, and refuse `action` while the weights hold the average."""
         self.swap.refuse(action)
         self.check_readable()
 
@@ -167,26 +173,29 @@ class BoundState(Stepper):
             raise OptgraphError(modes.IN_EVAL_MODE)
 
     def set_mode(self, is_training: bool) -> None:
+        """Do what `train()` or `eval()` asks, if the state is in the other mode."""
         if is_training == self.is_evaluating and self.has_modes:
             self.check_writable("change the mode")
             with uninterrupted():
                 self.torch_tensors.mark_written()
                 self.enter_mode(is_training)
 
-    def enter_mode(self, is_training: bool, leaving: Container[str] = ()) -> None:
-        """From the other one. The parameters named in `leaving` are not moved."""
-        spec, arrays, storages = self.spec, self.arrays, codecs.storages(self.spec)
-        for p in itertools.compress(spec.parameters, np.array(arrays[Count.STEPS])):
-            record = optimizers.of_group(group := spec.groups[p.group])
-            if record.has_modes and p.name not in leaving:
-                numbers = {key: self.hyper.get(key, p.group) for key in group.hyper}
-                word, share = record.change_of_mode(numbers, is_training)
-                codec, names = storages[Role.PARAM.of(p.name)]
-                towards = arrays[contract.tensor_name(contract.slot_name(word), p.name)]
-                modes.interpolate(codec, [arrays[name] for name in names], towards, share)
+    def enter_mode(self, is_training: bool, unmoved: Container[str] = ()) -> None:
+        """Move the weights from the other mode into this one, except those named in `unmoved`."""
+        spec = self.spec
+        stepped = itertools.compress(spec.parameters, np.array(self.arrays[Count.STEPS]))
+        numbers_by_group = {
+            index: {key: self.hyper.get(key, index) for key in group.hyper}
+            for index, group in enumerate(spec.groups)
+            if group.rule and optimizers.of_group(group).has_modes
+        }
+        moving = [parameter for parameter in stepped if parameter.name not in unmoved]
+        for move in modes.plan_moves(self.store(), moving, numbers_by_group, is_training):
+            move.apply()
         self.is_evaluating = not is_training
 
     def lr_factor(self, lr: float | None) -> float:
+        """What every group's rate is multiplied by, so that the default group's is `lr`."""
         if lr is None:
             return contract.FOLLOW_SCHEDULE
         if not self.spec.optimizer:
@@ -198,7 +207,7 @@ class BoundState(Stepper):
                 "lr scales every group by its ratio to the rate of the group 'default', which "
                 "is 0; set state.groups[name].lr instead"
             )
-        return rate and rate / base
+        return rate / base if rate else 0.0
 
     def _grad_scale(self, grad_scale: float) -> float:
         if type(grad_scale) is float and grad_scale == 1:

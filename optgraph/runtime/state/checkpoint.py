@@ -1,5 +1,6 @@
 """A `TrainState` to and from a record."""
 
+from collections.abc import Container
 from dataclasses import replace
 
 import numpy as np
@@ -7,10 +8,10 @@ import numpy as np
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.signals import uninterrupted
-from optgraph.compiler import codecs, optimizers
+from optgraph.compiler import codecs
 from optgraph.format import contract, values
 from optgraph.format.contract import Count, Role, role_of, tensor_name
-from optgraph.format.spec import Parameter, Tensor
+from optgraph.format.spec import Tensor
 from optgraph.runtime.arrays.layout import axis_order, tensor_of
 from optgraph.runtime.records import matching
 from optgraph.runtime.records.info import Change, Info, Orders, describe
@@ -19,6 +20,7 @@ from optgraph.runtime.records.precision import converted, migrated
 from optgraph.runtime.records.record import Record, StoredRecord, read_arrays, require_kind
 from optgraph.runtime.report import History
 from optgraph.runtime.state.bound import BoundState
+from optgraph.runtime.state.starting import essential_slots, give_starting_values
 
 
 def capture(state: BoundState, params: bool = True) -> tuple[dict[str, Array], Info]:
@@ -64,6 +66,7 @@ def _weights_as_averages(state: BoundState) -> dict[str, Array]:
 
 
 def _orders(state: BoundState) -> Orders:
+    """The layouts of the parameters with 8-bit state that are not row-major."""
     blocked = (p.name for p in state.spec.parameters if p.has_blocks)
     weights = {name: state.arrays[Role.PARAM.of(name)] for name in blocked}
     return {name: tuple(axis_order(x)) for name, x in weights.items() if not x.flags.c_contiguous}
@@ -76,6 +79,7 @@ def restore(
     params: bool = True,
     convert: bool = False,
 ) -> LoadReport:
+    """Check a record against the state, and then load it. The options are `TrainState.load`'s."""
     require_kind(stored, "state")
     orders = _orders(state)
     record = converted(stored, state.spec, orders) if convert else migrated(stored, state.spec)
@@ -95,10 +99,12 @@ def restore(
 
 
 class _Load:
+    """One load. Making it finds all that does not fit, and only `commit` changes the state."""
+
     def __init__(self, state: BoundState, record: Record, params: bool) -> None:
         self.state, self.record, self.spec, self.info = state, record, state.spec, record.info
         spec, info, stored = self.spec, self.info, record.tensors
-        left_out = {*info.omits, *(() if params else ("param",))}
+        left_out = set(info.omits) if params else {*info.omits, "param"}
 
         needed = {tensor.name: tensor for tensor in contract.state_tensors(spec)}
         needed |= {name: tensor_of(name, zeros) for name, zeros in contract.counters(spec).items()}
@@ -107,48 +113,56 @@ class _Load:
         for name in self.vectors:
             entries = info.running if name == Count.RUNNING else info.tensors
             needed[name] = replace(needed[name], shape=(len(entries),))
-        self.wanted = {name: t for name, t in needed.items() if kind_of(name) not in left_out}
+        # The record's sums of micro-batches with their parameters' indices, and its statistics.
         self.sums = {
-            name: index
+            Role.GRAD.of(p.name): index
             for index, p in enumerate(spec.parameters)
-            if p.grad_dtype and (name := Role.GRAD.of(p.name)) in stored
+            if p.grad_dtype and Role.GRAD.of(p.name) in stored
         }
-        self.stats = {name: r for r in spec.running if (name := Role.STAT.of(r.name)) in stored}
+        self.stats = {
+            Role.STAT.of(r.name): r for r in spec.running if Role.STAT.of(r.name) in stored
+        }
+        self.wanted = {name: t for name, t in needed.items() if kind_of(name) not in left_out}
         self.wanted |= self._in_flight()
-        # Other libraries keep no moments for a parameter until its first gradient.
-        self.unstarted = [
-            part
-            for p in spec.parameters
-            if "unstarted" in info.omits and p.name in info.tensors
-            for slot in self._moments(p)
-            if tensor_name(self._moments(p)[0], p.name) not in stored
-            for part in codecs.storage(tensor_name(slot, p.name), p.slots[slot], needed).names
-        ]
+        self.unstarted = self._unstarted_moments(needed) if "unstarted" in info.omits else []
 
-        self.problems = list(matching.mismatches(record, self.wanted))
-        if not set(info.tensors.values()) <= set(range(len(info.groups))):
-            self.problems.append("its groups are incomplete")
-        else:
-            self.problems += matching.other_optimizers(info, describe(spec))
-        if info.micro_batches < bool(self.sums):
-            self.problems.append("its count of micro-batches is wrong")
+        self.problems = self._find_problems()
         absent = self.wanted.keys() - stored.keys() - set(self.unstarted)
         self.report = LoadReport(
-            [name for name in self.wanted if name in absent],
-            [name for name in stored if name not in self.wanted and kind_of(name) not in left_out],
+            missing=[name for name in self.wanted if name in absent],
+            extra=[n for n in stored if n not in self.wanted and kind_of(n) not in left_out],
         )
-        self.changes = self._changes()
+        self.changes = self._changed_hyperparameters()
+
+    def _unstarted_moments(self, needed: Container[str]) -> list[str]:
+        """Those that start as zeros, since other libraries keep none before a first gradient."""
+        names = []
+        for parameter in self.spec.parameters:
+            rule = self.spec.groups[parameter.group].rule
+            slots = parameter.moments(rule) if rule and parameter.name in self.info.tensors else []
+            if slots and tensor_name(slots[0], parameter.name) not in self.record.tensors:
+                for slot in slots:
+                    name = tensor_name(slot, parameter.name)
+                    names += codecs.storage(name, parameter.slots[slot], needed).names
+        return names
+
+    def _find_problems(self) -> list[str]:
+        problems = list(matching.mismatches(self.record, self.wanted))
+        if set(self.info.tensors.values()) <= set(range(len(self.info.groups))):
+            problems += matching.other_optimizers(self.info, describe(self.spec))
+        else:
+            problems.append("its groups are incomplete")
+        if self.info.micro_batches < (1 if self.sums else 0):
+            problems.append("its count of micro-batches is wrong")
+        return problems
 
     def differs_in_precision(self, strict: bool) -> bool:
+        """Whether dtypes differ, or the only tensors that one side lacks are codecs' parts."""
         stored, (missing, extra) = self.record.tensors, self.report
         if any(stored.get(name, x).dtype != x.dtype for name, x in self.wanted.items()):
             return True
-        odd, known = [*missing, *extra], {*stored, *self.state.arrays}
-        return bool(strict and odd) and all(codecs.whole_of(name, known) for name in odd)
-
-    def _moments(self, parameter: Parameter) -> list[str]:
-        rule = self.spec.groups[parameter.group].rule
-        return parameter.moments(rule) if rule else []
+        unmatched, known = [*missing, *extra], {*stored, *self.state.arrays}
+        return strict and bool(unmatched) and all(codecs.whole_of(x, known) for x in unmatched)
 
     def _in_flight(self) -> dict[str, Tensor]:
         """The shapes of gradients part-way through accumulation, and of queued statistics."""
@@ -162,7 +176,8 @@ class _Load:
             tensors[name] = Tensor(name, (*replicas, *running.shape), running.dtype)
         return tensors
 
-    def _changes(self) -> dict[tuple[str, int | None], float]:
+    def _changed_hyperparameters(self) -> dict[tuple[str, int | None], float]:
+        """Those that the saved run had set, by key and group index. Notes those that do not fit."""
         places: dict[str | None, tuple[int | None, dict[str, float]]] = {
             group.name: (index, group.hyper) for index, group in enumerate(self.spec.groups)
         }
@@ -175,29 +190,29 @@ class _Load:
                     change.key, change.value, index
                 )
             else:
-                self.report.extra.append(
-                    Role.HYPER.of("/".join(filter(None, (change.key, change.group))))
-                )
+                place = f"{change.key}/{change.group}" if change.group else change.key
+                self.report.extra.append(Role.HYPER.of(place))
         shared = {key: value for (key, group), value in changes.items() if group is None}
         if problem := values.conflict(self.spec.hyper | shared, self.spec.ema):
             self.problems.append(f"with its changed hyperparameters, {problem}")
         return changes
 
     def commit(self, source: Record) -> None:
+        """Write into the state. `source` is the record, with blocks in the state's own layout."""
         state, record, arrays = self.state, self.record, self.state.arrays
         present = [name for name in self.wanted if name in record.tensors]
         small = read_arrays(record, (n for n in present if n in (*self.vectors, *self.stats)))
         sums = state.gradients.reserve(list(self.sums.values()))
         targets = {name: arrays[name] for name in present if name in arrays and name not in small}
         targets |= zip(self.sums, sums, strict=True)
-        had_average = bool(arrays.get(Count.EMA, 0))
+        had_average = state.store().has_average
 
         with uninterrupted():
             state.half_loaded = True
             state.torch_tensors.mark_written()
             if state.is_evaluating != self.info.is_evaluating and state.has_modes:
                 # The tensors that the record lacks join it in its mode.
-                state.enter_mode(not self.info.is_evaluating, leaving=self.info.tensors)
+                state.enter_mode(not self.info.is_evaluating, unmoved=self.info.tensors)
             source.read_into(targets)
             for name in self.unstarted:
                 arrays[name][...] = 0
@@ -213,27 +228,26 @@ class _Load:
             state.close_step()
 
     def _set_counters(self, small: dict[str, Array], loaded: set[str]) -> None:
-        """A counter goes with the moments that it counts."""
+        """Load the counters of the tensors whose moments or running values were loaded."""
         places = {name: place for place, name in enumerate(self.info.tensors)}
         vectors = list(filter(contract.is_by_parameter, small))
         for index, p in enumerate(self.spec.parameters):
-            moments = {
-                tensor_name(slot, p.name)
-                for slot in self._moments(p)
-                if not optimizers.of_group(self.spec.groups[p.group]).slot(slot).may_restart
-            }
-            for name in vectors if p.name in places and moments <= loaded else ():
-                self.state.arrays[name][index] = small[name][places[p.name]]
+            moments = {tensor_name(slot, p.name) for slot in essential_slots(self.spec, p)}
+            if p.name in places and moments <= loaded:
+                for name in vectors:
+                    self.state.arrays[name][index] = small[name][places[p.name]]
         updates = dict(zip(self.info.running, small.get(Count.RUNNING, ()), strict=False))
         for index, running in enumerate(self.spec.running):
             if running.name in updates and Role.RUNNING.of(running.name) in loaded:
                 self.state.arrays[Count.RUNNING][index] = updates[running.name]
 
     def _fill_gaps(self, loaded: set[str], had_average: bool) -> None:
-        """State that the record lacks must not be left contradicting what it gave."""
+        """Start afresh the state that the record lacks, where it would contradict what it gave."""
         arrays = self.state.arrays
-        now_has_average = Count.EMA in loaded and bool(arrays[Count.EMA])
-        codecs.restart((x for x in arrays.keys() - loaded if codecs.whole_of(x, loaded)), arrays)
-        for parameter in self.spec.parameters if now_has_average and not had_average else ():
-            if (ema := tensor_name("ema", parameter.name)) not in loaded:
-                arrays[ema][...] = arrays[Role.PARAM.of(parameter.name)]
+        gaps = [name for name in arrays.keys() - loaded if codecs.whole_of(name, loaded)]
+        for name in gaps:
+            arrays[name][...] = 0
+        if self.spec.ema and not had_average:
+            averages = (tensor_name("ema", p.name) for p in self.spec.parameters)
+            gaps += [name for name in averages if name not in loaded]
+        give_starting_values(self.state.store(), set(gaps))

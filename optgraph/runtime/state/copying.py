@@ -1,7 +1,6 @@
 """Copies of a state: whole, or of the model alone."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing
@@ -10,7 +9,7 @@ from optgraph.compiler import codecs
 from optgraph.format.contract import WEIGHTS, owner_of, role_of
 from optgraph.runtime.arrays.devices import CPU, Device, copies_on
 from optgraph.runtime.arrays.views import checked_array
-from optgraph.runtime.averages.swap import assign
+from optgraph.runtime.averages.average import assign
 from optgraph.runtime.records.matching import kind_of
 from optgraph.runtime.records.memory_record import MemoryRecord
 from optgraph.runtime.state import checkpoint
@@ -19,6 +18,7 @@ from optgraph.runtime.state.bound import BoundState
 
 
 def fork(state: BoundState, device: Device) -> BoundState:
+    """An independent state on `device`, with copies of the parameters too."""
     arrays, info = checkpoint.capture(state)
     bound = {
         owner_of(name): array
@@ -34,6 +34,7 @@ def fork(state: BoundState, device: Device) -> BoundState:
 
 
 def _model(state: BoundState) -> dict[str, Array]:
+    """The weights, their masters and the running states, by their names in the graph."""
     persistent = state.persistent()
     return {
         name: persistent[name]
@@ -46,7 +47,7 @@ def snapshot(state: BoundState) -> dict[str, Array]:
     return copies_on(CPU, _model(state))
 
 
-def restore_snapshot(state: BoundState, saved: Mapping[str, Any]) -> None:
+def restore_snapshot(state: BoundState, saved: Mapping[str, object]) -> None:
     state.check_writable("restore a snapshot")
     targets = _model(state)
     if different := sorted(targets.keys() ^ require_mapping(saved, "a snapshot").keys(), key=str):

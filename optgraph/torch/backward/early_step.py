@@ -14,6 +14,7 @@ from optgraph.base.signals import uninterrupted
 from optgraph.format.spec import Spec
 from optgraph.runtime.report import StepReport
 from optgraph.runtime.state.open_step import OpenStep, refuse_needing_all_gradients
+from optgraph.torch.aliases import States
 from optgraph.torch.backward.hooks import (
     BackwardPass,
     Hooks,
@@ -25,7 +26,6 @@ from optgraph.torch.backward.streams import GradientStreams
 from optgraph.torch.backward.used_gradients import placeholder_for
 from optgraph.torch.distributed.fsdp import ids_of_shards
 from optgraph.torch.memory.tensors import is_sharded
-from optgraph.torch.state.slots import States
 from optgraph.torch.stepping.binding import Binding
 
 # In elements. Below this the work of a call would be short beside its overhead.

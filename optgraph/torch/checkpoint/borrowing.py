@@ -19,12 +19,15 @@ _LIVE = weakref.WeakValueDictionary[int, torch.Tensor]()
 
 
 def note_live(tensors: Iterable[torch.Tensor]) -> None:
-    """Their optimizer may step before one that loads them does, so they cannot be borrowed."""
+    """Mark tensors as an optimizer's own state, which it may change and so none may borrow."""
     _LIVE.update({local(tensor).data_ptr(): tensor for tensor in tensors})
 
 
 def borrowable(tensors: Sequence[torch.Tensor], is_optgraphs: bool) -> set[int]:
-    """The `id`s of those whose copy can wait, since no other optimizer steps in them."""
+    """The `id`s of the loaded tensors whose copy can wait, since no other optimizer steps in them.
+
+    `is_optgraphs` says that one of our classes saved them.
+    """
     if sum(local(tensor).nbytes for tensor in tensors) < _LEAST_BYTES:
         return set()
     return {id(tensor) for tensor in tensors if _is_from_a_file(local(tensor), is_optgraphs)}

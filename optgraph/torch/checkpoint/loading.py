@@ -1,267 +1,255 @@
-"""Whose a loaded state is, whether it is whole, and what it leaves to be inferred."""
+"""`optimizer.load_state_dict()`.
 
-import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+torch's own method still runs, with users' hooks, between two hooks of ours. The first takes the
+tensors out of the dict, since torch would round a 16-bit parameter's float32 state to 16 bits. The
+second puts them in place and checks them. Until that has succeeded, an error undoes everything.
+"""
+
+import collections
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
-from optgraph.base import dtypes
-from optgraph.base.errors import OptgraphError, checked, listing, warn
-from optgraph.compiler import codecs
-from optgraph.compiler.optimizers import OPTIMIZERS, owners_of
-from optgraph.compiler.optimizers.record import Optimizer
-from optgraph.format import values
-from optgraph.format.contract import AVERAGED, SHARED, Count
-from optgraph.format.spec import SCALES
-from optgraph.manifest.torch_names import match_names
+from optgraph.base.errors import OptgraphError, checked
+from optgraph.base.signals import uninterrupted
+from optgraph.format import packages, values
+from optgraph.format.contract import AVERAGED, SHARED, Count, Role, is_tensor, owner_of
+from optgraph.torch.aliases import ParamGroup, SharedState, State, StateDict, States
+from optgraph.torch.checkpoint import alignment, borrowing, load_checks, other_packages, rests
+from optgraph.torch.checkpoint.saved_settings import SavedSettings
+from optgraph.torch.checkpoint.saving import NEEDS_CALLBACK, present_settings, tensors_in
+from optgraph.torch.core import Core, Progress
+from optgraph.torch.groups import kinds
 from optgraph.torch.groups.description import Description
-from optgraph.torch.groups.kinds import named_by
-from optgraph.torch.memory.tensors import is_sharded
-from optgraph.torch.state.precision import CODES, from_portable, keys_of
-from optgraph.torch.state.slots import Slot, States, follows_weights, weight_parts
+from optgraph.torch.groups.membership import Membership
+from optgraph.torch.memory.tensors import require_memory
+from optgraph.torch.state import completing, first_step
+from optgraph.torch.state.checking import check_state
+from optgraph.torch.state.precision import convert_states
+from optgraph.torch.state.slots import Slot
 
-Groups = Sequence[dict[str, Any]]
-
-
-def aligned(saved: Groups, live: Groups) -> Groups:
-    """The saved groups and their keys in the order of the live ones, which torch goes by."""
-    keys = [key for group in saved for key in group["params"]]
-    # torch.distributed.checkpoint has names for keys, and has put only those in order.
-    has_own_names = all(isinstance(key, str) for key in keys)
-    theirs, ours = keys if has_own_names else _names(saved), _names(live)
-    if not theirs or not ours or theirs == ours or len(theirs) != len(ours):
-        return saved
-    pairs = match_names(ours, theirs)
-    if len(pairs) < len(ours):
-        unlike = ((a, b) for a, b in zip(theirs, ours, strict=True) if pairs.get(b) != a != b)
-        if not has_own_names and (first := next(unlike, None)):
-            warn(
-                "the state's parameter names are not this optimizer's, so it is matched by "
-                f"position: the state of {first[0]!r} goes to {first[1]!r}, and so on"
-            )
-        return saved
-    key_of = dict(zip(theirs, keys, strict=True))
-    members = [[key_of[pairs[name]] for name in group.get("param_names", ())] for group in live]
-    unused, groups = list(saved), []
-    for own in members:
-        twin = next((n for n, x in enumerate(unused) if set(x["params"]) == set(own)), None)
-        if twin is not None:
-            groups.append(unused.pop(twin))
-    if len(saved) != len(live):
-        return saved
-    if unused:
-        warn(
-            "the parameters were saved in other groups; each gets its own state, and each group "
-            "the settings of the saved one in its position"
-        )
-    ordered = zip(saved if unused else groups, members, strict=True)
-    return [group | {"params": own} for group, own in ordered]
+# A saved group's choices travel in it under this key while the groups are put in order.
+_RULE = "optgraph.rule"
 
 
-def _names(groups: Groups) -> list[str]:
-    names = [str(name) for group in groups for name in group.get("param_names") or ()]
-    return names if len(names) == sum(len(group["params"]) for group in groups) else []
-
-
-def by_parameter(content: Mapping[str, Any], parameters: Iterable[Any]) -> dict[Any, Any]:
-    keys = [key for group in content["param_groups"] for key in group["params"]]
-    # JSON and torch's `dcp_to_torch_save` turn a dict's numbers into text, but not a list's.
-    by_text = {str(key): key for key in keys if key not in content["state"]}
-    states = {by_text.get(key, key): state for key, state in content["state"].items()}
-    known = {*keys, *of_no_parameter(content)}
-    if strays := [key for key, state in states.items() if key not in known and state]:
-        warn(f"the state under {listing(strays)} belongs to no parameter, and is left out")
-    pairs = zip(keys, parameters, strict=False)
-    return {parameter: _present(states[key]) for key, parameter in pairs if key in states}
-
-
-def of_no_parameter(content: Mapping[str, Any]) -> dict[str, Any]:
-    """What a program keeps in the state under words of its own, where parameters have numbers."""
-    if any(isinstance(key, str) for group in content["param_groups"] for key in group["params"]):
-        return {}
-    return {k: x for k, x in content["state"].items() if isinstance(k, str) and not k.isdigit()}
-
-
-def _present(state: Mapping[str, Any]) -> dict[str, Any]:
-    """For what it lacks, torch's SGD may have None, and a flattened checkpoint an empty dict."""
-    own = {k: x for k, x in state.items() if x is not None and not (isinstance(x, dict) and not x)}
-    return from_portable(own) | ({"step": int(own["step"])} if "step" in own else {})
-
-
-def require_kind(record: Optimizer, loaded: Mapping[str, Any]) -> None:
-    """Between torch's own optimizers the keys of the state decide, as they do there."""
-    if (named := named_by(loaded)) and named.formula != record.formula:
-        raise OptgraphError(f"the state is {named.kind}'s, and this group's kind is {record.kind}")
-    own = (*record.settings, *record.scalars)
-    foreign = [key for key in loaded if owners_of(key) and key not in own]
-    # Some of torch's have no counter, so their state would look like one that has not started.
-    uncounted = (x for x in OPTIMIZERS.values() if x.torch_first_step or not x.torch_needs_step)
-    is_uncounted = any(x.is_in_torch and x.torch_marks[-1] in foreign for x in uncounted)
-    is_mistakable = is_uncounted and record.is_in_torch and "betas" not in record.settings
-    is_marked = any(
-        owners_of(key) == [x.kind]
-        for x in OPTIMIZERS.values()
-        for key in x.torch_marks
-        if key in foreign
-    )
-    if foreign and not named and (record.saves_kind or is_mistakable or is_marked):
-        cause = f"its groups have {listing(foreign)}"
-        raise OptgraphError(f"the state is another kind of optimizer's: {cause}")
-
-
-def merged_group(
-    live: dict[str, Any], loaded: dict[str, Any], own: Sequence[str]
-) -> dict[str, Any]:
-    """The loaded numbers win, as in torch. The keys in `own` say what the live group is."""
-    if {"betas", "beta1"} <= live.keys():  # a custom rule has both forms, and a file either
-        if "betas" in loaded:
-            loaded = loaded | dict(zip(("beta1", "beta2"), loaded["betas"], strict=True))
-        elif {"beta1", "beta2"} <= loaded.keys():
-            loaded = loaded | {"betas": (loaded["beta1"], loaded["beta2"])}
-    marks = dict.fromkeys(key for x in OPTIMIZERS.values() for key in x.torch_marks)
-    lacking = [key for key in marks if key in live.keys() - loaded]
-    of_a_convention = (key for x in OPTIMIZERS.values() for key in x.only_in if key in marks)
-    extra = [key for key in ("betas", *of_a_convention) if key in loaded.keys() - live]
-    if lacking or extra:
-        cause = f"lack {listing(lacking)}" if lacking else f"have {listing(extra)}"
-        raise OptgraphError(f"the state is another kind of optimizer's: its groups {cause}")
-    numbers = {key: value for key, value in loaded.items() if key not in own}
-    return numbers | {key: live[key] for key in own if key in live}
-
-
-def count_first_steps(groups: Groups, states: States, sharded: bool) -> None:
-    """torch may fill a buffer without counting, where only the first step is unlike the others.
-
-    Shards too are looked at only where all ranks are sure to call this.
-    """
-    for group, key, _ in _first_steps(groups):
-        for parameter in group["params"]:
-            state = states.get(parameter, {})
-            buffer = state.get(key)
-            if (
-                buffer is not None
-                and not state.get("step", 1)
-                and (sharded or not is_sharded(buffer))
-            ):
-                is_filled = buffer.any()
-                state["step"] = int(is_filled.full_tensor() if is_sharded(is_filled) else is_filled)
-
-
-def shared_state(groups: Groups, live: Mapping[str, Any], states: States) -> dict[str, Any]:
-    """Takes it out of the groups."""
-    shared = {key: live[key] for key in live.keys() & {"ema_decay"}}
-    for group in groups:
-        shared |= group.pop(SHARED, None) or {}
-    shared.pop(AVERAGED, None)
-    if "ema_decay" in shared:
-        shared["ema_decay"] = checked("the state's ema_decay", shared["ema_decay"], values.FRACTION)
-    # torch's optimizers advance only the parameters' own counters.
-    steps = [state.get("step", 0) for state in states.values()]
-    shared[Count.APPLIED] = max([int(shared.get(Count.APPLIED, 0)), *steps])
-    return shared
-
-
-def warn_of_rounding(slots: Sequence[Slot], states: States, packed: list[str]) -> None:
-    """As in torch, a load casts. Unlike there, it says so when digits are lost."""
-    narrow = (slot for slot in slots if dtypes.is_narrow(slot.wanted.dtype))
-    rounded = packed + [slot.key for slot in narrow if getattr(slot.tensor, "itemsize", 0) > 2]
-    kept = {(id(slot.home), slot.key) for slot in slots}
-    rounded += [
-        key
-        for parameter, state in states.items()
-        for key in weight_parts(state)
-        if (id(state), key) not in kept and parameter.itemsize == 2
-    ]
-    if rounded:
-        warn(
-            f"{listing(list(dict.fromkeys(rounded)))} had more digits than this optimizer's "
-            f"`precision` keeps, and were rounded{'' if packed else ' to 16 bits'}"
-        )
-
-
-def refuse_unloaded(description: Description, states: States, unstarted: set[int]) -> None:
-    """A partial load fills the counters, and passes over moments that were saved under other keys.
-
-    `unstarted` has the `id`s of the zeros that were handed out to be filled. A precision is a whole
-    group's, so one parameter's zeros beside another's moments are just those of its gradients.
-    """
-    zeros, filled_groups = [], set()
-    for parameter in description.trained if unstarted else ():
-        tensor = description.tensors[parameter.name]
-        state, keys = states.get(tensor, {}), keys_of(description.spec, parameter, tensor)
-        moments = [state.get(key) for slot, key in keys.items() if not follows_weights(slot)]
-        may_be_packed = parameter.size >= codecs.EIGHT_BIT.least_size and not is_sharded(tensor)
-        are_ours = moments and all(torch.is_tensor(x) and id(x) in unstarted for x in moments)
-        if may_be_packed and are_ours and state.get("step"):
-            # Codes that were loaded without their scales mean nothing.
-            scales = [state[key] for key in keys.values() if key.endswith(SCALES)]
-            if any(map(torch.any, scales or moments)):
-                filled_groups.add(parameter.group)
-            else:
-                zeros.append(parameter)
-    if empty := [p.name for p in zeros if p.group not in filled_groups]:
-        raise OptgraphError(
-            f"{listing(empty)} have stepped, but their loaded moments are all zero; "
-            "torch.distributed.checkpoint does not convert, so load with the `precision` that "
-            "was saved and change it afterwards, or give load_state_dict the file that its "
-            "dcp_to_torch_save makes"
-        )
-
-
-def count_averages(states: States) -> int:
-    return sum("ema" in state for state in states.values() if isinstance(state, dict))
-
-
-def check_averages(
-    states: States, shared: Mapping[str, Any], lost: int, members: Iterable[torch.Tensor]
+def load_state_dict(
+    core: Core,
+    torch_load: Callable[[StateDict], None],
+    state_dict: Mapping[str, Any],
+    keep_settings: bool,
 ) -> None:
-    if Count.EMA not in shared and count_averages(states):
+    """`torch_load` is the optimizer's method as `torch.optim.Optimizer` has it."""
+    if NEEDS_CALLBACK in state_dict:
         raise OptgraphError(
-            f"the state has averages but not their counter, which is saved under {SHARED!r} "
-            "in its first group"
+            "this state is from a Lightning checkpoint whose `state_dict` is the averaged "
+            "model, so resume with optgraph's callback; or load its `optgraph_weights` into "
+            f"the model yourself, and delete the key {NEEDS_CALLBACK!r} of this state"
         )
-    if lost > 0 and any(not p.requires_grad and "ema" not in states.get(p, ()) for p in members):
-        raise OptgraphError(
-            f"the averages of {lost} parameters were saved but not loaded; "
-            "torch.distributed.checkpoint leaves out frozen parameters, so freeze those that once "
-            "trained only after loading, or load with keep_settings=True to restart their averages"
+    with core.lock:
+        core.swap.refuse("load")
+        load, optimizer = _Load(core, keep_settings), core.optimizer
+        try:
+            with (
+                optimizer.register_load_state_dict_pre_hook(load.take_out_tensors),
+                optimizer.register_load_state_dict_post_hook(load.adopt, prepend=True),
+            ):
+                torch_load(dict(state_dict))
+        except BaseException as error:
+            load.undo()
+            package = isinstance(error, OptgraphError) and packages.of_state_dict(state_dict)
+            if package:
+                raise OptgraphError(f"the state is from the package {package}: {error}") from None
+            raise
+        finally:
+            core.was_state_seen = False
+
+
+class _Before(NamedTuple):
+    """The optimizer as it was."""
+
+    groups: list[ParamGroup]
+    states: States
+    progress: Progress
+
+
+class _Load:
+    """One call of `load_state_dict`."""
+
+    def __init__(self, core: Core, keep_settings: bool) -> None:
+        self._core, self._keep_settings = core, keep_settings
+        # None once the load can no longer be undone.
+        self._before: _Before | None = _Before(core.groups, core.states, core.progress)
+        self._saved = SavedSettings()
+        # The loaded states by their live parameters, still in the caller's tensors.
+        self._states: dict[torch.Tensor, State] = {}
+        self._entries_of_no_parameter: dict[str, Any] = {}
+
+    def undo(self) -> None:
+        if self._before:
+            optimizer = self._core.optimizer
+            optimizer.param_groups, vars(optimizer)["state"], self._core.progress = self._before
+
+    def take_out_tensors(self, _: torch.optim.Optimizer, content: StateDict) -> None:
+        """The hook before torch's load. It leaves torch only the groups, in our order and form."""
+        if not content.keys() >= {"state", "param_groups"}:
+            raise OptgraphError("expected a state_dict with 'state' and 'param_groups'")
+        core = self._core
+        self._saved, with_rules = _read_settings(content["param_groups"])
+        content["param_groups"] = groups = alignment.aligned_groups(with_rules, core.groups)
+        self._states = alignment.states_by_parameter(content, core.parameters())
+        algorithms = [core.recipe.algorithm_of(group) for group in core.groups]
+        translated = other_packages.translated(groups, core.groups, algorithms, self._states)
+        self._entries_of_no_parameter = alignment.entries_of_no_parameter(content)
+        content.update(param_groups=translated, state={})
+
+    def adopt(self, _: torch.optim.Optimizer) -> None:
+        """The hook after torch's load, which has set the saved groups and an empty state."""
+        core = self._core
+        is_optgraphs = any(group.get(SHARED) for group in core.groups)
+        own_tensors = self._put_in_place()
+        description, slots = self._check()
+        with uninterrupted():
+            # The old state goes before the new is copied, so that only one of them is in memory.
+            self._before = core.binding = None
+            if core.early:
+                core.early.close()
+            core.states.update(self._entries_of_no_parameter)
+            if description:
+                self._copy_or_borrow(description, slots, own_tensors, is_optgraphs)
+                completing.complete_state(description, core.states, core.shared)
+                completing.drop_outdated_masters(description, core.states)
+                completing.postpone_new_averages(description, core.states, core.shared, slots)
+
+    def _put_in_place(self) -> set[int]:
+        """Give the optimizer the loaded groups and state, and a new `Progress`.
+
+        Returns the `id`s of the tensors that it owned before, which need no copy if they return.
+        """
+        core, before, states = self._core, self._before, self._states
+        assert before
+        self._saved = replace(self._saved, rules=[group.pop(_RULE) for group in core.groups])
+        self._merge_groups(before.groups)
+        first_step.refuse_lost_buffers(core.groups, states)
+        first_step.count_filled_buffers(core.groups, states, with_shards=True)
+        shared = self._take_shared_state(before.progress.shared)
+        # With `keep_settings`, the averages of buffers that this optimizer lacks may be dropped.
+        disposable = [owner_of(key) for key in shared if self._keep_settings and is_tensor(key)]
+        core.progress = replace(
+            before.progress,
+            shared=shared,
+            membership=Membership(),
+            is_unmade=False,
+            disposable=frozenset(disposable),
+            rests=rests.still_needed(before.progress.rests, before.states, states),
         )
+        vars(core.optimizer)["state"] = collections.defaultdict(dict, states)
+        for place, group in enumerate(core.groups):
+            core.settle_group(place)
+            self._show_loaded_states(group)
+        held = {id(tensor) for state in before.states.values() for tensor in tensors_in(state)}
+        return held - before.progress.borrowed
+
+    def _merge_groups(self, live_groups: list[ParamGroup]) -> None:
+        """Replace the saved groups that torch has set by ones that are also still ours."""
+        core, recipe = self._core, self._core.recipe
+        loaded_groups = core.groups
+        is_ours = packages.is_ours(loaded_groups)
+        if recipe.spec.schedule and not (is_ours or self._keep_settings):
+            load_checks.require_step_count(loaded_groups, self._states)
+        pairs = list(zip(live_groups, loaded_groups, strict=True))
+        for live, loaded in pairs:
+            load_checks.require_same_kind(recipe.algorithm_of(live), loaded)
+        merged = []
+        for live, loaded in pairs:
+            group = self._merged_group(live, _with_both_forms_of_betas(live, loaded))
+            is_own = is_ours and live.get("name") == loaded.get("name")
+            recipe.adapt_loaded(group, is_own, self._keep_settings)
+            merged.append(group)
+        core.optimizer.param_groups = merged
+
+    def _merged_group(self, live: ParamGroup, loaded: ParamGroup) -> ParamGroup:
+        """The loaded numbers win, as in torch. What identifies the live group stays."""
+        recipe, defaults = self._core.recipe, self._core.optimizer.defaults
+        load_checks.require_same_settings(live, loaded)
+        # torch's own groups lack a setting that is none of its arguments.
+        group_only = kinds.group_only_keys(recipe.algorithm_of(live))
+        group = {key: live[key] for key in group_only if key in live}
+        group |= {key: value for key, value in defaults.items() if key in live}
+        group |= {key: x for key, x in loaded.items() if key not in recipe.identifying_keys}
+        return group | {key: live[key] for key in recipe.identifying_keys if key in live}
+
+    def _take_shared_state(self, live: SharedState) -> SharedState:
+        """Take the state that belongs to no parameter out of the loaded groups."""
+        shared: SharedState = {}
+        for group in self._core.groups:
+            shared |= group.pop(SHARED, None) or {}
+        shared.pop(AVERAGED, None)
+        saved_decay = shared.pop("ema_decay", None)
+        if saved_decay is not None and not self._keep_settings:
+            shared["ema_decay"] = checked("the state's ema_decay", saved_decay, values.FRACTION)
+        elif "ema_decay" in live:
+            shared["ema_decay"] = live["ema_decay"]
+        # torch's optimizers advance only the parameters' own counters.
+        steps = [state.get("step", 0) for state in self._states.values()]
+        shared[Count.APPLIED] = max([int(shared.get(Count.APPLIED, 0)), *steps])
+        return shared
+
+    def _show_loaded_states(self, group: ParamGroup) -> None:
+        """Put a state such as Prodigy's `d` into its group, from which the next step takes it."""
+        for word, scalar in self._core.recipe.algorithm_of(group).scalars.items():
+            value = float(self._core.shared.get(Role.OVERALL.of(word), 0))
+            if scalar.torch_shown and value:
+                group[word] = value
+
+    def _check(self) -> tuple[Description | None, list[Slot]]:
+        """Check what is now in place, and convert its precision. Returns its filled slots."""
+        core, progress = self._core, self._core.progress
+        saved = SavedSettings() if self._keep_settings else self._saved
+        saved.refuse_other_step(present_settings(core), core.groups)
+        progress.loaded_numbers = {**progress.loaded_numbers, **saved.numbers}
+        description = core.describe()
+        if core.recipe.spec.ema:
+            parameters = core.parameters()
+            load_checks.require_whole_average(self._states, core.shared, saved.averaged, parameters)
+        progress.is_unmade = not any(self._states.values())
+        if description is None or progress.is_unmade:
+            return None, []
+        load_checks.refuse_unfilled_moments(description, core.states, core.handed_out)
+        progress.rests = progress.rests | rests.set_aside(description, core.states)
+        packed = convert_states(description, core.states)
+        slots = check_state(description, core.states, core.shared).kept
+        for slot in slots:
+            require_memory(slot.tensor, slot.label)
+        load_checks.warn_of_rounding(slots, core.states, packed)
+        return description, slots
+
+    def _copy_or_borrow(
+        self, description: Description, slots: list[Slot], own: set[int], is_optgraphs: bool
+    ) -> None:
+        """Copy the caller's tensors, except those that can wait until they are first used."""
+        foreign = {id(slot.tensor) for slot in slots} - own
+        borrowed = borrowing.borrowable([slot.tensor for slot in slots], is_optgraphs) & foreign
+        completing.lay_out(description, slots, foreign - borrowed)
+        # Some may have been copied after all, for their dtype or their layout.
+        self._core.progress.borrowed = {id(slot.tensor) for slot in slots} & borrowed
 
 
-def require_step_count(groups: Groups, states: States) -> None:
-    """Some of torch's optimizers count no steps, and a schedule would then start again."""
-    has_begun = any(states.values()) or any(x.get("initial_lr", x["lr"]) != x["lr"] for x in groups)
-    if has_begun and not any("step" in state for state in states.values()):
-        raise OptgraphError(
-            "the state does not say how many steps it has taken, which the manifest's schedule "
-            "needs; load it with keep_settings=True to start the schedule again"
-        )
+def _read_settings(groups: list[ParamGroup]) -> tuple[SavedSettings, list[ParamGroup]]:
+    """The saved settings, and the groups with each one's choices under `_RULE`."""
+    encoded = next((x[SHARED].get(AVERAGED, 0) for x in groups if x.get(SHARED)), 0)
+    saved = SavedSettings.parse(encoded)
+    rules = saved.rules if len(saved.rules) == len(groups) else [{}] * len(groups)
+    return saved, [group | {_RULE: rule} for group, rule in zip(groups, rules, strict=True)]
 
 
-def refuse_lost_momentum(groups: Groups, states: States) -> None:
-    """A checkpoint fills only the tensors that a `state_dict` has, and see `without_unstarted`."""
-    for group, key, setting in _first_steps(groups):
-        for state in (states.get(p, {}) for p in group["params"] if group.get("momentum")):
-            if state.get("step") and not state.keys() & {key, key + CODES}:
-                raise OptgraphError(
-                    f"the state has stepped, but lacks {key!r}; with {setting}, load a "
-                    "torch.distributed.checkpoint through get_state_dict and set_state_dict"
-                )
-
-
-def without_unstarted(content: Mapping[str, Any]) -> None:
-    """Drops each buffer that no step has filled, where torch would take it for one that has."""
-    for group, key, _ in _first_steps(content["param_groups"]):
-        for member in group["params"]:
-            if not (state := content["state"].get(member, {})).get("step", 1):
-                kept = {k: x for k, x in state.items() if str(k).partition(".")[0] != key}
-                content["state"][member] = kept
-
-
-def _first_steps(groups: Groups) -> Iterator[tuple[dict[str, Any], str, str]]:
-    """The groups whose first step is unlike the others, with the key and the setting of that."""
-    firsts = [x.torch_first_step for x in OPTIMIZERS.values() if x.torch_first_step]
-    for group, (key, setting) in itertools.product(groups, firsts):
-        if group.get(setting):
-            yield group, key, setting
+def _with_both_forms_of_betas(live: ParamGroup, loaded: ParamGroup) -> ParamGroup:
+    """A custom rule's group has `betas` beside `beta1` and `beta2`, and a file may have either."""
+    if not {"betas", "beta1"} <= live.keys():
+        return loaded
+    if "betas" in loaded:
+        return loaded | dict(zip(("beta1", "beta2"), loaded["betas"], strict=True))
+    if {"beta1", "beta2"} <= loaded.keys():
+        return loaded | {"betas": (loaded["beta1"], loaded["beta2"])}
+    return loaded

@@ -1,56 +1,58 @@
 """The saved states of the classes that we follow, where their packages use other keys than ours."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler.optimizers.record import Optimizer
+from optgraph.compiler.optimizers.prodigy import LEFT_OUT
 from optgraph.format import packages
 from optgraph.format.contract import SHARED, Role
-from optgraph.torch.state import sampling as _sampling
-from optgraph.torch.state.slots import States
+from optgraph.torch.aliases import Algorithm, ParamGroup, State, States
+from optgraph.torch.state.sampling import spread
 
-Group: TypeAlias = dict[str, Any]
 # The states of one group's parameters, which a translation changes in place.
-Members: TypeAlias = Mapping[torch.Tensor, dict[str, Any]]
+Members: TypeAlias = Mapping[torch.Tensor, State]
 
 # optimi's remainder of a 16-bit weight. It waits under a key of its own for the model's weights.
 _COMPENSATION = "compensation"
 
 
 def translated(
-    saved: Sequence[Group], live: Sequence[Group], records: Sequence[Optimizer], states: States
-) -> list[Group]:
+    saved: Sequence[ParamGroup],
+    live: Sequence[ParamGroup],
+    algorithms: Sequence[Algorithm],
+    states: States,
+) -> list[ParamGroup]:
     """The saved groups in our form. `states` are by parameter, and change to match."""
     groups = [dict(group) for group in saved]
     if packages.is_ours(groups):
         return groups
-    for group, own, record in zip(groups, live, records, strict=False):
+    for group, own, algorithm in zip(groups, live, algorithms, strict=False):
         members = {p: states[p] for p in own["params"] if states.get(p)}
         package = packages.of_group(group)
-        if translate := _TRANSLATIONS.get((package, record.kind)):
+        if translate := _TRANSLATIONS.get((package, algorithm.kind)):
             translate(group, members)
-            group["kind"] = record.kind
+            group["kind"] = algorithm.kind
         elif package or any(map(packages.of_unreadable, members.values())):
             raise OptgraphError(
-                f"{record.kind} does not follow that class, and reads the state of "
-                f"{record.oracle or 'its own rule'}; load just the model, and start afresh"
+                f"{algorithm.kind} does not follow that class, and reads the state of "
+                f"{algorithm.oracle or 'its own rule'}; load just the model, and start afresh"
             )
     return groups
 
 
 def add_compensations(states: States) -> None:
-    """Make them part of the masters. At the first step the model is sure to have been loaded."""
+    """Make masters of optimi's remainders and their weights, once the model has been loaded."""
     for parameter, state in states.items():
         if isinstance(state, dict) and _COMPENSATION in state:
             weight = parameter.detach().float()
             state["master"] = weight + state.pop(_COMPENSATION).to(weight.device)
 
 
-def _from_prodigyopt(group: Group, members: Members) -> None:
-    """It keeps its sums in each group, and `s` and `p0` flat, with only the sampled elements."""
+def _from_prodigyopt(group: ParamGroup, members: Members) -> None:
+    """prodigyopt keeps its sums in each group, and only the sampled elements of `s` and `p0`."""
     sums = {word: float(group.pop(word)) for word in ("d_max", "d_numerator", "k")}
     shared = {Role.OVERALL.of(word): x for word, x in (sums | {"d": float(group["d"])}).items()}
     group[SHARED] = shared
@@ -58,15 +60,15 @@ def _from_prodigyopt(group: Group, members: Members) -> None:
         group.pop(key, None)
     for parameter, state in members.items():
         every = group.setdefault("slice_p", 1)
-        state["s"] = _sampling.spread(state["s"], parameter, every, 0)
-        state["p0"] = _sampling.spread(state["p0"], parameter, every, _sampling.LEFT_OUT)
+        state["s"] = spread(state["s"], parameter, every, 0)
+        state["p0"] = spread(state["p0"], parameter, every, LEFT_OUT)
         # With a first beta of 0 it keeps none.
         if "exp_avg" not in state:
             state["exp_avg"] = torch.zeros_like(state["exp_avg_sq"])
 
 
-def _from_schedulefree(group: Group, members: Members) -> None:
-    """It counts for a whole group. Its other classes have other keys."""
+def _from_schedulefree(group: ParamGroup, members: Members) -> None:
+    """schedulefree counts steps and weights for a whole group, where we do for each tensor."""
     if not group.keys() >= {"warmup_steps", "betas", "train_mode"} or "decay_at_z" in group:
         raise OptgraphError("of its classes, only AdamWScheduleFree is followed")
     group.pop("scheduled_lr", None)
@@ -75,8 +77,8 @@ def _from_schedulefree(group: Group, members: Members) -> None:
         state |= counts
 
 
-def _from_optimi(group: Group, members: Members) -> None:
-    """It counts for a whole group, unless it steps during backward."""
+def _from_optimi(group: ParamGroup, members: Members) -> None:
+    """optimi counts steps for a whole group, unless it steps during backward."""
     if "beta2" not in group or not all("eps_sq" in x for x in members.values() if "exp_avg" in x):
         raise OptgraphError("of its classes, only StableAdamW is followed")
     group["betas"] = group.pop("beta1"), group.pop("beta2")
@@ -94,8 +96,8 @@ def _from_optimi(group: Group, members: Members) -> None:
             state.setdefault("step", steps)
 
 
-def _from_transformers(group: Group, members: Members) -> None:
-    """Its Adafactor's factors lack the axis that they were averaged over."""
+def _from_transformers(group: ParamGroup, members: Members) -> None:
+    """The factors of transformers' Adafactor lack the axis that they were averaged over."""
     if group["lr"] is None or group["relative_step"]:
         group["lr"] = 1.0
     for state in members.values():
@@ -107,7 +109,7 @@ def _from_transformers(group: Group, members: Members) -> None:
             state["col_var"] = state.pop("exp_avg_sq_col").unsqueeze(-2)
 
 
-_TRANSLATIONS: dict[tuple[str | None, str], Callable[[Group, Members], None]] = {
+_TRANSLATIONS: dict[tuple[str | None, str], Callable[[ParamGroup, Members], None]] = {
     ("prodigyopt", "prodigy"): _from_prodigyopt,
     ("schedulefree", "schedule_free_adamw"): _from_schedulefree,
     ("optimi", "stable_adamw"): _from_optimi,

@@ -1,7 +1,9 @@
-"""Masters that a load joined from split ones, while the model's weights may still be loaded.
+"""Masters that a load has joined from split ones, while the model may still be loaded.
 
-A split master is its weight and a *rest*, and only the rest is in the optimizer's state. So the
-rests are kept until the first step, and a master that no longer fits its weight is joined again.
+A split master is its bfloat16 weight and a *rest* of 8 or 16 more bits, and only the rest is in the
+optimizer's state. A load into an optimizer with whole masters joins each rest to the weight that
+the model has then. If the model is loaded afterwards, that master is wrong. So the rests are kept
+until the first step, and a master that no longer rounds to its weight is joined again.
 """
 
 from collections.abc import Mapping
@@ -10,10 +12,10 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from optgraph.compiler import codecs
+from optgraph.torch.aliases import States
 from optgraph.torch.groups.description import Description
 from optgraph.torch.memory.tensors import local, require_memory
-from optgraph.torch.state import precision as _precision
-from optgraph.torch.state.slots import States
+from optgraph.torch.state.precision import how_held, unpacked
 
 (_MASTER,) = codecs.MASTER.parts
 
@@ -25,21 +27,25 @@ class Rest(NamedTuple):
 
 # By the parameter.
 Rests: TypeAlias = dict[torch.Tensor, Rest]
+# With each codec's name in its place, so that a pickle names no class of ours.
+PlainRests: TypeAlias = Mapping[torch.Tensor, tuple[str, torch.Tensor]]
 
 
 def set_aside(description: Description, loaded: States) -> Rests:
-    """Copies of those that are about to become whole masters."""
+    """Copies of the loaded rests that are about to become whole masters."""
     rests = {}
-    for parameter in (p for p in description.trained if _MASTER in p.slots):
+    for parameter in description.trained:
+        if _MASTER not in parameter.slots:
+            continue
         weight = description.tensors[parameter.name]
-        held = _precision.weight_storage(description.spec, parameter, loaded.get(weight, {}))
+        held = how_held(description.spec, parameter, "param", loaded.get(weight, {}))
         if held and held.codec.is_packed and held.codec.dtype == parameter.dtype:
             rests[weight] = Rest(held.codec, local(loaded[weight][held.parts[0]]).cpu().clone())
     return rests
 
 
 def still_needed(rests: Rests, old: States, loaded: States) -> Rests:
-    """Those whose masters a load brings back, as when a framework saves and loads to move them."""
+    """The rests whose masters a further load brings back, as one that only moves them does."""
     return {
         weight: rest
         for weight, rest in rests.items()
@@ -47,20 +53,33 @@ def still_needed(rests: Rests, old: States, loaded: States) -> Rests:
     }
 
 
-def rejoin(rests: Mapping[torch.Tensor, Rest], states: States, glance: bool = False) -> None:
-    """With `glance`, only a weight's last row shows whether it has changed, which is quick."""
+def rejoin(rests: Rests, states: States, is_glance: bool = False) -> None:
+    """Join each master again where its weight has changed.
+
+    With `is_glance`, only a weight's last row shows whether it has changed, which is quick.
+    """
     for parameter, (codec, rest) in rests.items():
-        weight, master = local(parameter).detach(), local(states.get(parameter, {}).get(_MASTER))
-        is_alike = torch.is_tensor(master) and master.shape == weight.shape == rest.shape
-        if not (is_alike and weight.dtype == torch.bfloat16):
+        stored = states.get(parameter, {}).get(_MASTER)
+        if not isinstance(stored, torch.Tensor):
+            continue
+        weight, master = local(parameter).detach(), local(stored)
+        if not (master.shape == weight.shape == rest.shape and weight.dtype == torch.bfloat16):
             continue
         for tensor in (weight, master):
             require_memory(tensor, "a weight or its master")
-        rows = slice(-1, None) if glance and weight.ndim else ...
-        if not _fits(master[rows], weight[rows]).all():
-            joined = _precision.joined(codec, weight, rest).to(master.device)
-            master.copy_(torch.where(_fits(master, weight), master, joined))
+        rows = slice(-1, None) if is_glance and weight.ndim else ...
+        if not _rounds_to(master[rows], weight[rows]).all():
+            joined = unpacked(codec, [weight, rest], "float32").to(master.device)
+            master.copy_(torch.where(_rounds_to(master, weight), master, joined))
 
 
-def _fits(master: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+def as_plain(rests: Rests) -> PlainRests:
+    return {weight: (rest.codec.name, rest.tensor) for weight, rest in rests.items()}
+
+
+def from_plain(rests: PlainRests) -> Rests:
+    return {weight: Rest(codecs.CODECS[name], tensor) for weight, (name, tensor) in rests.items()}
+
+
+def _rounds_to(master: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return master.to(weight.dtype) == weight.to(master.device)

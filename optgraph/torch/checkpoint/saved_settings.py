@@ -9,32 +9,36 @@ refuses to load a checkpoint that lacks a key of the optimizer's own `state_dict
 
 import json
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import xxhash
 
 from optgraph.base.errors import OptgraphError, checked
 from optgraph.format import values
 from optgraph.format.spec import Group, Spec
+from optgraph.runtime.records.matching import differing
+from optgraph.torch.aliases import ParamGroup
 from optgraph.torch.groups.description import Description
 
 # No finite norm exceeds this, so with it the norm is only reported.
 NO_LIMIT = sys.float_info.max
 # The switches that make no difference without a weight decay.
-OF_DECAY = ("decay", "cautious", "decay_scaled_by_lr", "decoupled_weight_decay", "decouple")
+DECAY_SWITCHES = ("decay", "cautious", "decay_scaled_by_lr", "decoupled_weight_decay", "decouple")
 KEEP_SETTINGS = "or load it with keep_settings=True to go on with this optimizer's"
 
-Choices: TypeAlias = dict[str, Any]
+# What shapes a step, by the words in which an error names it.
+Choices: TypeAlias = dict[str, object]
 
 
 @dataclass(frozen=True)
 class SavedSettings:
-    """Empty for a state of torch's, or of a release that saved none."""
+    """The settings in a `state_dict`. They are empty for a state of torch's, or of 0.1."""
 
     # How many parameters had an average.
     averaged: int = 0
+    # The choices and the numbers that no group owns.
     choices: Choices = field(default_factory=dict)
     numbers: dict[str, float] = field(default_factory=dict)
     # The choices of each parameter group.
@@ -46,16 +50,18 @@ class SavedSettings:
     def of(
         overall: Spec, description: Description | None, averaged: int, has_manifest: bool
     ) -> "SavedSettings":
+        """Those of an optimizer. `overall` serves while it has no description."""
         spec = description.spec if description else overall
         clips = spec.hyper.get("clip_norm") != NO_LIMIT
-        choices = {
+        choices: Choices = {
             "the clip": spec.clip if clips else None,
             "the schedule": spec.schedule,
             "skip_nonfinite": "tensor" if spec.skips_tensors else spec.skip_nonfinite,
             "the running states' momentum": sorted((x.momentum for x in spec.running), key=str),
         }
         # An average does not change the weights, so a run may gain or drop one.
-        choices |= {"the EMA's schedule": spec.ema} if spec.ema else {}
+        if spec.ema:
+            choices["the EMA's schedule"] = spec.ema
         numbers = {key: x for key, x in spec.hyper.items() if key != "ema_decay"}
         places = zip(description.groups, spec.groups, strict=True) if description else ()
         rules = {place: _choices_of(group) for place, group in places if place is not None}
@@ -64,6 +70,7 @@ class SavedSettings:
 
     @staticmethod
     def parse(saved: bytes | int) -> "SavedSettings":
+        """Undo `encoded`. Earlier releases saved only the count of averages under that key."""
         if not isinstance(saved, bytes):
             return SavedSettings(int(saved))
         try:
@@ -77,19 +84,19 @@ class SavedSettings:
         return settings
 
     def encoded(self) -> bytes:
-        """Not a string, which `torch.testing.assert_close` cannot compare."""
+        """As JSON in bytes, since `torch.testing.assert_close` cannot compare strings."""
         return json.dumps(asdict(self)).encode()
 
-    def refuse_other_step(self, live: "SavedSettings", groups: Sequence[Mapping[str, Any]]) -> None:
-        """The rules of both sides are in the order of `groups`."""
-        differences = list(_differences(self.choices, live.choices, ""))
+    def refuse_other_step(self, live: "SavedSettings", groups: Sequence[ParamGroup]) -> None:
+        """Refuse to go on with other choices. Both sides' rules are in the order of `groups`."""
+        differences = list(differing(self.choices, live.choices))
         if self.has_manifest or live.has_manifest:
             rules = zip(groups, self.rules, live.rules, strict=False)
             for number, (group, saved, own) in enumerate(rules):
-                idle = () if group.get("weight_decay") else OF_DECAY
+                idle = () if group.get("weight_decay") else DECAY_SWITCHES
                 relevant = {key: x for key, x in saved.items() if key not in idle}
                 owner = f" of the group {group.get('name', number)!r}"
-                differences += _differences(relevant, own, owner)
+                differences += differing(relevant, own, owner)
         if differences:
             raise OptgraphError(
                 f"the state is of another step: {'; '.join(differences)}. Make the optimizer with "
@@ -98,7 +105,7 @@ class SavedSettings:
 
 
 def with_numbers(spec: Spec, numbers: Mapping[str, float]) -> Spec:
-    """With the loaded numbers in the place of its own."""
+    """The spec with the loaded numbers in the place of its own."""
     if not numbers:
         return spec
     return replace(spec, hyper={key: numbers.get(key, x) for key, x in spec.hyper.items()})
@@ -109,9 +116,4 @@ def _choices_of(group: Group) -> Choices:
     graph = group.rule.graph and xxhash.xxh3_64_hexdigest(group.rule.graph.encode())
     numbers = sorted(group.hyper.keys() - {"weight_decay"})
     own = {"the kind": group.rule.kind, "the rule's graph": graph, "the list of numbers": numbers}
-    return own | group.rule.switches
-
-
-def _differences(saved: Choices, live: Choices, owner: str) -> Iterator[str]:
-    for key in (key for key in saved if key in live and saved[key] != live[key]):
-        yield f"{key}{owner} was {saved[key]}, and is {live[key]}"
+    return {**own, **group.rule.switches}

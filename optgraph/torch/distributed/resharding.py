@@ -5,7 +5,7 @@ All ranks must make each call together.
 """
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -38,8 +38,6 @@ class RowShards:
         }
         #: The parameters' own, by the model's names.
         self.weights = {name: self.copies[Role.PARAM.of(name)] for name in unfit}
-        #: By the tensors' places in the list.
-        self.by_place = {n: self.copies[x] for n, x in enumerate(tensors) if x in self.copies}
 
     def gradients(self, grads: Mapping[str, Any]) -> dict[str, Any]:
         """This rank's rows of those that have copies."""
@@ -48,14 +46,6 @@ class RowShards:
             for name, weight in self.weights.items()
             if grads.get(name) is not None
         }
-
-    def fill(self, tensors: Sequence[Any]) -> None:
-        for place, copy in self.by_place.items():
-            local(copy).copy_(_part(tensors[place], copy))
-
-    def write_back(self, tensors: Sequence[Any]) -> None:
-        for place, copy in self.by_place.items():
-            local(tensors[place]).data.copy_(_part(copy, tensors[place]))
 
 
 def _is_unfit(tensor: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.format.contract import SHARED, Count
 from optgraph.torch.groups.description import Description
-from optgraph.torch.state.precision import keys_of
+from optgraph.torch.state.keys import keys_of
 
 _KEPT = {"exp_avg", "exp_avg_sq"}
 

@@ -1,32 +1,39 @@
-"""What an optimizer's groups and settings come to, as they are now."""
+"""An optimizer's groups and settings as the `Spec` that they come to now."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, brief
-from optgraph.compiler import codecs
+from optgraph.compiler import codecs, optimizers
 from optgraph.format.contract import tensor_name
 from optgraph.format.spec import Parameter, Spec, Tensor
+from optgraph.torch.aliases import Algorithm
 from optgraph.torch.memory.tensors import has_values, local
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 @dataclass(frozen=True)
 class Description:
-    """Never kept, since it would keep alive tensors that the model has let go."""
+    """A spec, and the model's tensors that it is about.
+
+    It is made for each use and never kept, since it would keep alive what the model has let go.
+    """
 
     # With whole shapes. The parameters that have never needed a gradient count as frozen.
     spec: Spec
     # The model's tensors, by their names in `spec`.
-    tensors: dict[str, Any]
-    # Those of its parameters that are buffers, and only averaged.
+    tensors: dict[str, torch.Tensor]
+    # Those of the spec's parameters that are buffers, and are only averaged.
     buffers: frozenset[str]
-    # For each of its groups, the index in `param_groups`.
+    # For each of the spec's groups, its index in `param_groups` if it has one.
     groups: list[int | None]
-    norm_group: Any = None
+    norm_group: "ProcessGroup | None" = None
     # The buffers whose averages may be dropped: the model has lost them, or the user has said so.
     disposable: frozenset[str] = frozenset()
 
@@ -35,54 +42,56 @@ class Description:
         return [p for p in self.spec.parameters if p.name not in self.buffers]
 
     @property
-    def devices(self) -> list[Any]:
+    def devices(self) -> list[torch.device]:
+        """All those on which a step writes."""
         stepped = (x.name for x in (*self.spec.parameters, *self.spec.running))
         return [*dict.fromkeys(local(self.tensors[x]).device for x in stepped if x in self.tensors)]
 
     @property
-    def device(self) -> Any:
-        """That of the counters, and of whatever else belongs to no tensor of the model."""
+    def device(self) -> torch.device:
+        """Where the counters are, and whatever else belongs to no tensor of the model."""
         first, *others = self.devices
         return torch.device("cpu") if others else first
 
     @property
     def shares_norm(self) -> bool:
-        """With ranks that hold other tensors."""
+        """Whether the gradients' norm also spans ranks that hold other tensors."""
         spec = self.spec
         return self.norm_group is not None and (spec.clip == "global" or spec.skip_nonfinite)
 
     @property
     def reported_group(self) -> int:
-        """The group `default` if it has parameters, and else the first that has."""
+        """The group whose rate a report gives: `default`, or else the first with parameters."""
         used = {p.group for p in self.trained}
         return self.spec.default_group if self.spec.default_group in used else min(used)
 
-
-def merged_precision(*levels: Any) -> dict[str, Any]:
-    """Each overrides those before it."""
-    if wrong := [x for x in levels if x is not None and not isinstance(x, Mapping)]:
-        raise OptgraphError(
-            f'precision: expected a dict such as {{"moments": "8bit"}}, got {brief(wrong[0])}'
-        )
-    return {key: value for level in levels for key, value in (level or {}).items()}
+    def algorithm_of(self, parameter: Parameter) -> Algorithm:
+        return optimizers.of_group(self.spec.groups[parameter.group])
 
 
-def own_precision(group: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A program may keep something of its own under that key."""
-    precision = group.get("precision")
-    return precision if isinstance(precision, Mapping) else {}
+def merged_precision(*levels: object) -> dict[str, object]:
+    """One `precision` from several, each of which overrides those before it. Any may be None."""
+    merged: dict[str, object] = {}
+    for level in levels:
+        if isinstance(level, Mapping):
+            merged.update(level)
+        elif level is not None:
+            raise OptgraphError(
+                f'precision: expected a dict such as {{"moments": "8bit"}}, got {brief(level)}'
+            )
+    return merged
 
 
 def describe(
     spec: Spec,
-    tensors: Mapping[str, Any],
-    buffers: Mapping[str, Any],
-    is_dormant: Callable[[Any], bool],
+    tensors: Mapping[str, torch.Tensor],
     groups: list[int | None],
+    buffers: Mapping[str, torch.Tensor | None],
+    is_dormant: Callable[[torch.Tensor], bool],
 ) -> Description | None:
-    """None while no parameter has values.
+    """Narrow a spec of all parameters to those that step, and add the buffers to average.
 
-    `buffers` are to be averaged, which the step does for any parameter with no gradient.
+    Returns None while no parameter has values.
     """
     ready = [p for p in spec.parameters if has_values(tensors[p.name])]
     parameters = [p for p in ready if not is_dormant(tensors[p.name])] or ready
@@ -91,30 +100,18 @@ def describe(
     stepped = {p.name for p in parameters}
     frozen = [Tensor(p.name, p.shape, p.dtype) for p in ready if p.name not in stepped]
     frozen += [tensor for tensor in spec.frozen if tensor.name in tensors]
+
     taken = {id(tensors.get(tensor.name)) for tensor in (*spec.parameters, *spec.running)}
     averaged = {
         name: buffer
         for name, buffer in buffers.items()
-        if dtypes.name_of(buffer) in dtypes.FLOATS
+        if buffer is not None
+        and dtypes.name_of(buffer) in dtypes.FLOATS
         and has_values(buffer)
         and id(buffer) not in taken
     }
-    for name, buffer in averaged.items():
-        dtype, like = dtypes.name_of(buffer), parameters[0]
-        wide = dtypes.arithmetic_type(dtype)
-        stored = codecs.storages(Spec((like,), ()))
-        slots = {slot: wide for slot in like.slots if tensor_name(slot, like.name) in stored}
-        parameters.append(
-            replace(
-                like,
-                name=name,
-                shape=tuple(buffer.shape),
-                dtype=dtype,
-                grad_dtype=dtype,
-                slots=slots,
-                matrices=like.matrices and replace(like.matrices, batch_axes=0),
-            )
-        )
+    parameters += [_as_parameter(name, x, like=parameters[0]) for name, x in averaged.items()]
+
     spec = replace(
         spec,
         parameters=tuple(parameters),
@@ -123,8 +120,23 @@ def describe(
         skip_declined=True,
         hyper=({"seed": 0.0} if codecs.rounded(parameters) else {}) | spec.hyper,
     )
-    known = [tensor.name for tensor in (*spec.parameters, *spec.frozen, *spec.running)]
     everything = {**tensors, **averaged}
-    return Description(
-        spec, {n: everything[n] for n in known if n in everything}, frozenset(averaged), groups
+    names = [tensor.name for tensor in (*spec.parameters, *spec.frozen, *spec.running)]
+    used = {name: everything[name] for name in names if name in everything}
+    return Description(spec, used, frozenset(averaged), groups)
+
+
+def _as_parameter(name: str, buffer: torch.Tensor, like: Parameter) -> Parameter:
+    """A buffer as a parameter that never has a gradient, which a step then only averages."""
+    dtype = dtypes.name_of(buffer)
+    values = codecs.storages(Spec((like,), ()))
+    slots = [slot for slot in like.slots if tensor_name(slot, like.name) in values]
+    return replace(
+        like,
+        name=name,
+        shape=tuple(buffer.shape),
+        dtype=dtype,
+        grad_dtype=dtype,
+        slots=dict.fromkeys(slots, dtypes.arithmetic_type(dtype)),
+        matrices=like.matrices and replace(like.matrices, batch_axes=0),
     )

@@ -1,17 +1,20 @@
-"""The numbers of a parameter group, which may be of any type and change at any time."""
+"""The numbers of a parameter group, which may be of any type and may change at any time."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 import torch
 
 from optgraph.base import errors
 from optgraph.base.errors import OptgraphError, brief
-from optgraph.compiler.optimizers.record import Number, Optimizer, stays_off
+from optgraph.compiler.optimizers.record import Number, stays_off
 from optgraph.format import values
+from optgraph.torch.aliases import Algorithm, ParamGroup
 
 Scalar: TypeAlias = float | torch.Tensor
+# For each key of a group that holds several numbers, their names: "betas" has "beta1" and "beta2".
+TupleKeys: TypeAlias = Mapping[str, Sequence[str]]
 
 
 class Snapshot:
@@ -21,37 +24,110 @@ class Snapshot:
         self._kept = {key: (x, x._version, x.detach().clone()) for key, x in numbers.items()}
 
     def equals(self, numbers: Mapping[str, torch.Tensor]) -> bool:
-        return numbers.keys() == self._kept.keys() and all(
-            (numbers[key] is x and x._version == version) or float(numbers[key]) == float(value)
-            for key, (x, version, value) in self._kept.items()
-        )
+        if numbers.keys() != self._kept.keys():
+            return False
+        for key, (tensor, version, value) in self._kept.items():
+            is_untouched = numbers[key] is tensor and tensor._version == version
+            if not is_untouched and float(numbers[key]) != float(value):
+                return False
+        return True
 
 
-def make_plain(group: dict[str, Any], record: Optimizer) -> None:
-    """So that a `state_dict` holds no objects of a configuration library, and loads safely.
+def make_plain(group: ParamGroup, algorithm: Algorithm) -> None:
+    """Check a group's numbers, and turn them into Python's own.
 
-    Tensors and arrays stay, since their owners change them in place.
+    A `state_dict` then holds no objects of a configuration library, and so loads safely. Tensors
+    and arrays stay, since their owners change them in place.
     """
 
-    def plain(key: str, value: Any) -> Any:
-        number = checked(key, value, _range(record, key))
+    def plain_number(name: str, value: object, default: object) -> object:
+        if stays_off(value, default):
+            return value
+        number = checked_number(name, value, _allowed_range(algorithm, name))
         return value if isinstance(value, torch.Tensor | np.ndarray) else number
 
-    for key, setting in record.settings.items():
+    for key, setting in algorithm.settings.items():
         if key not in group or not isinstance(setting, Number):
             continue
-        named = _parts(key, setting.parts, group[key]) if setting.parts else {key: group[key]}
-        pairs = zip(
-            named.items(), setting.default if setting.parts else [setting.default], strict=True
-        )
-        numbers = [x if stays_off(x, default) else plain(name, x) for (name, x), default in pairs]
+        if not setting.parts:
+            group[key] = plain_number(key, group[key], setting.default)
+            continue
+        parts = _named_parts(key, setting.parts, group[key])
+        numbers = list(map(plain_number, parts, parts.values(), setting.default))
         # As in torch, a group's own list can still be assigned to.
-        kind = list if type(group[key]) is list and "params" in group else tuple
-        group[key] = kind(numbers) if setting.parts else numbers[0]
+        is_own_list = type(group[key]) is list and "params" in group
+        group[key] = numbers if is_own_list else tuple(numbers)
     group |= {key: bool(value) for key, value in group.items() if isinstance(value, np.bool_)}
 
 
-def _parts(key: str, names: Sequence[str], value: Any) -> dict[str, Any]:
+def given_numbers(group: ParamGroup, names: Collection[str], tuples: TupleKeys) -> dict[str, Any]:
+    """The group's values for these names of the graph's, unchecked and of whatever type."""
+    parts: dict[str, Any] = {}
+    for key, part_names in tuples.items():
+        if key in group:
+            parts |= _named_parts(key, part_names, group[key])
+    try:
+        found = {name: parts.pop(name) if name in parts else group[name] for name in names}
+    except KeyError as error:
+        raise OptgraphError(f"a parameter group lacks {error}") from None
+    for name, value in parts.items():
+        if value is not None:
+            raise OptgraphError(f"the manifest leaves {name} off, so a group cannot set it")
+    return found
+
+
+def numbers_for_graph(
+    group: ParamGroup, algorithm: Algorithm, names: Collection[str], tuples: TupleKeys
+) -> dict[str, Any]:
+    """As `given_numbers`, but with the weight decay that the graph expects.
+
+    The graph multiplies the decay by the rate. Some classes mean theirs for one fixed rate instead.
+    """
+    numbers = given_numbers(group, names, tuples)
+    if key := algorithm.decay_divisor(group):
+        divisor = checked_number(key, group.get(key), values.POSITIVE)
+        numbers["weight_decay"] = numbers["weight_decay"] / divisor
+    return numbers
+
+
+def as_floats(numbers: Mapping[str, object]) -> dict[str, float]:
+    return {
+        name: value if type(value) is float else checked_number(name, value, values.number)
+        for name, value in numbers.items()
+    }
+
+
+def check_ranges(numbers: Mapping[str, float], algorithm: Algorithm) -> None:
+    for name, value in numbers.items():
+        checked_number(name, value, _allowed_range(algorithm, name))
+
+
+def checked_number(name: str, value: object, allowed: Callable[[object], float]) -> float:
+    """The value as a float. `allowed` is one of the readers in `format.values`."""
+    if isinstance(value, np.ndarray) and value.size == 1:
+        value = value.item()
+    return float(errors.checked(name, value, allowed))
+
+
+def is_number_on(value: object, device: torch.device) -> TypeGuard[torch.Tensor]:
+    """Whether it is a floating-point tensor of one element on this device."""
+    return (
+        isinstance(value, torch.Tensor)
+        and value.numel() == 1
+        and value.is_floating_point()
+        and value.device == device
+    )
+
+
+def number_on(device: torch.device, number: Scalar) -> torch.Tensor:
+    """The number as a float64 tensor without axes, made without waiting for a GPU."""
+    if isinstance(number, torch.Tensor) and not number.is_cpu:
+        return number.detach().reshape(()).to(device, torch.float64)
+    value = float(number.detach() if isinstance(number, torch.Tensor) else number)
+    return torch.full((), value, dtype=torch.float64, device=device)
+
+
+def _named_parts(key: str, names: Sequence[str], value: Any) -> dict[str, Any]:
     try:
         return dict(zip(names, value, strict=True))
     except (TypeError, ValueError):
@@ -59,62 +135,5 @@ def _parts(key: str, names: Sequence[str], value: Any) -> dict[str, Any]:
         raise OptgraphError(f"{key}: expected {expected} numbers, got {brief(value)}") from None
 
 
-def read(
-    group: Mapping[str, Any], keys: Collection[str], tuples: Mapping[str, Sequence[str]]
-) -> list[float]:
-    """`tuples` is from the group's optimizer."""
-    return as_floats(given(group, keys, tuples))
-
-
-def given(
-    group: Mapping[str, Any], keys: Collection[str], tuples: Mapping[str, Sequence[str]]
-) -> dict[str, Any]:
-    parts: dict[str, Any] = {}
-    for key, names in tuples.items():
-        if key in group:
-            parts |= _parts(key, names, group[key])
-    try:
-        found = {key: parts.pop(key) if key in parts else group[key] for key in keys}
-    except KeyError as error:
-        raise OptgraphError(f"a parameter group lacks {error}") from None
-    for name in (name for name, value in parts.items() if value is not None) if parts else ():
-        raise OptgraphError(f"the manifest leaves {name} off, so a group cannot set it")
-    return found
-
-
-def divide_decay(numbers: dict[str, Any], group: Mapping[str, Any], record: Optimizer) -> None:
-    """Where the group's weight decay is meant for one rate, and the rule multiplies it by `lr`."""
-    if key := record.decay_divisor(group):
-        divisor = checked(key, group.get(key), values.POSITIVE)
-        numbers["weight_decay"] = numbers["weight_decay"] / divisor
-
-
-def as_floats(numbers: Mapping[str, Any]) -> list[float]:
-    return [x if type(x) is float else checked(key, x, values.number) for key, x in numbers.items()]
-
-
-def is_on(value: Any, device: Any) -> bool:
-    is_number = torch.is_tensor(value) and value.numel() == 1 and value.is_floating_point()
-    return bool(is_number and value.device == device)
-
-
-def number_on(device: torch.device, number: Scalar) -> torch.Tensor:
-    """As a float64 tensor without axes. torch's copy from the host would wait for the GPU."""
-    if isinstance(number, torch.Tensor) and not number.is_cpu:
-        return number.detach().reshape(()).to(device, torch.float64)
-    value = float(number.detach() if isinstance(number, torch.Tensor) else number)
-    return torch.full((), value, dtype=torch.float64, device=device)
-
-
-def check(numbers: Mapping[str, float], record: Optimizer) -> None:
-    for key, value in numbers.items():
-        checked(key, value, _range(record, key))
-
-
-def _range(record: Optimizer, key: str) -> Any:
-    return record.torch_ranges.get(key) or record.range_of(key)
-
-
-def checked(key: str, value: Any, allowed: Any) -> float:
-    is_single = isinstance(value, np.ndarray) and value.size == 1
-    return float(errors.checked(key, value.item() if is_single else value, allowed))
+def _allowed_range(algorithm: Algorithm, name: str) -> Callable[[object], float]:
+    return algorithm.torch_ranges.get(name) or algorithm.range_of(name)

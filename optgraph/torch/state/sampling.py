@@ -4,13 +4,11 @@ A kernel does not know where an element lies in its whole tensor, so the state s
 `LEFT_OUT` for the others. With `slice_p=3` it is [p[0], LEFT_OUT, LEFT_OUT, p[3], ...].
 """
 
-import sys
-
 import torch
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler.optimizers.prodigy import LEFT_OUT as LEFT_OUT
+from optgraph.compiler.optimizers.prodigy import LEFT_OUT
 from optgraph.torch.memory.tensors import is_sharded, local
 
 
@@ -30,10 +28,11 @@ def spread(samples: torch.Tensor, parameter: torch.Tensor, every: int, rest: flo
     places.copy_(samples.flatten())
     if not is_sharded(parameter):
         return whole
-    api, mesh = sys.modules["torch.distributed.tensor"], parameter.device_mesh
-    replicas = api.DTensor.from_local(whole, mesh, [api.Replicate()] * mesh.ndim)
-    shards: torch.Tensor = replicas.redistribute(placements=parameter.placements)
-    return shards
+    from torch.distributed.tensor import DTensor, Replicate
+
+    mesh = parameter.device_mesh
+    replicas = DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim)
+    return replicas.redistribute(placements=parameter.placements)
 
 
 def mark_left_out(start: torch.Tensor, parameter: torch.Tensor, every: int) -> None:

@@ -12,21 +12,20 @@ from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.base.signals import uninterrupted
 from optgraph.manifest.torch_names import match_names
 from optgraph.torch.average import CurrentAverages
+from optgraph.torch.checkpoint.saved_settings import NO_LIMIT
 from optgraph.torch.distributed.fsdp import reshard
-from optgraph.torch.drop_in import NO_LIMIT
-from optgraph.torch.grouped import internals_of
+from optgraph.torch.memory.library import TORCH_TENSORS
 from optgraph.torch.memory.tensors import local
-from optgraph.torch.optimizer import Base
-from optgraph.torch.state.swap import write
+from optgraph.torch.optimizer import FusedOptimizer, core_of
 
 # For each model that was left with its average: the trained weights, and the average's digest.
 _set_aside = WeakIdKeyDictionary()
 
 
-def ours_among(optimizers: Iterable[Any]) -> list[Base]:
+def ours_among(optimizers: Iterable[Any]) -> list[FusedOptimizer]:
     inner = list(map(unwrapped, optimizers))
-    if ours := [optimizer for optimizer in inner if isinstance(optimizer, Base)]:
-        if any(internals_of(x).wrapper is not None for x in averaging(ours)):
+    if ours := [optimizer for optimizer in inner if isinstance(optimizer, FusedOptimizer)]:
+        if any(core_of(x).wrapper is not None for x in averaging(ours)):
             raise OptgraphError(
                 "OptgraphCallback cannot save an average under DeepSpeed; leave it out, and "
                 "evaluate and save inside optimizer.ema.applied()"
@@ -36,8 +35,10 @@ def ours_among(optimizers: Iterable[Any]) -> list[Base]:
     raise OptgraphError(f"OptgraphCallback needs an optimizer of optgraph.torch, not {kinds}")
 
 
-def averaging(optimizers: Iterable[Any]) -> list[Base]:
-    return [x for x in map(unwrapped, optimizers) if isinstance(x, Base) and hasattr(x, "ema")]
+def averaging(optimizers: Iterable[Any]) -> list[FusedOptimizer]:
+    return [
+        x for x in map(unwrapped, optimizers) if isinstance(x, FusedOptimizer) and hasattr(x, "ema")
+    ]
 
 
 @contextlib.contextmanager
@@ -55,12 +56,12 @@ def trained_weights(model: Any, optimizers: Iterable[Any]) -> dict[str, Any]:
 
 def leave_average(model: Any, optimizers: Iterable[Any]) -> None:
     """Training has ended. From here on, whatever is done with the model is done with its EMA."""
-    reshard(p for optimizer in averaging(optimizers) for p in internals_of(optimizer).parameters())
+    reshard(p for optimizer in averaging(optimizers) for p in core_of(optimizer).parameters())
     pairs, tensors = _pairs(model, optimizers), _tensors(model)
     trained = {name: local(own).to("cpu", copy=True) for name, (own, _) in pairs.items()}
     with uninterrupted():
         for name, (_, average) in pairs.items():
-            write(tensors[name], local(average))
+            TORCH_TENSORS.write(tensors[name], local(average))
         _set_aside[model] = trained, _digest(model, trained)
 
 
@@ -79,7 +80,7 @@ def take_up_training(model: Any, weights: Mapping[str, Any] | None = None) -> No
         raise OptgraphError(f"the model has no place for the trained weights of {listing(unlike)}")
     _set_aside.pop(model, None)
     for name, own in names.items():
-        write(tensors[own], weights[name])
+        TORCH_TENSORS.write(tensors[own], weights[name])
 
 
 def _tensors(model: Any) -> dict[str, Any]:
@@ -89,7 +90,7 @@ def _tensors(model: Any) -> dict[str, Any]:
 def _pairs(model: Any, optimizers: Iterable[Any]) -> dict[str, tuple[Any, Any]]:
     pairs: dict[int, tuple[Any, Any]] = {}
     for optimizer in averaging(optimizers):
-        pairs |= CurrentAverages(optimizer).beside_weights()
+        pairs |= CurrentAverages(core_of(optimizer)).beside_weights()
     return {name: pairs[id(x)] for name, x in _tensors(model).items() if id(x) in pairs}
 
 
@@ -103,23 +104,25 @@ def _digest(model: Any, names: Iterable[str]) -> int | None:
 
 
 def unwrapped(wrapper: Any, key: str = "optimizer") -> Any:
-    while not isinstance(wrapper, Base) and hasattr(wrapper, key):
+    while not isinstance(wrapper, FusedOptimizer) and hasattr(wrapper, key):
         wrapper = getattr(wrapper, key)
     return wrapper
 
 
 def takes_over_clip(
-    optimizer: Base, setting: str, limit: float | None, default: float | None
+    optimizer: FusedOptimizer, setting: str, limit: float | None, default: float | None
 ) -> bool:
     """Whether the optimizer clips. Warns if that overrides a limit which the user has chosen."""
-    hyper = internals_of(optimizer).spec.hyper
+    hyper = core_of(optimizer).spec.hyper
     own = hyper.get("clip_norm", hyper.get("clip_value", NO_LIMIT))
     if own != NO_LIMIT and limit and limit not in (own, default):
         warn(f"{setting}={limit:g} is ignored, since the optimizer clips to {own:g} itself")
     return own != NO_LIMIT
 
 
-def prepare_in_backward(optimizer: Base, setting: str, limit: float | None, scaler: Any) -> None:
+def prepare_in_backward(
+    optimizer: FusedOptimizer, setting: str, limit: float | None, scaler: Any
+) -> None:
     """Refuses what a trainer does between backward and the step, where there are no gradients."""
     if not optimizer.in_backward:
         return
@@ -141,7 +144,7 @@ def prepare_in_backward(optimizer: Base, setting: str, limit: float | None, scal
 def refuse_outdated(optimizers: Iterable[Any], model: Any) -> None:
     """Refuses optimizers that were made before the model got its adapters or its shards."""
     inner = list(map(unwrapped, optimizers))
-    if any(isinstance(x, Base) and internals_of(x).wrapper is not None for x in inner):
+    if any(isinstance(x, FusedOptimizer) and core_of(x).wrapper is not None for x in inner):
         return  # DeepSpeed gives the optimizer copies.
     held = {id(p) for x in inner for group in x.param_groups for p in group["params"]}
     trainable = {id(p): name for name, p in model.named_parameters() if p.requires_grad}
@@ -168,11 +171,11 @@ def replace_for_now(until: contextlib.ExitStack, owner: object, name: str, value
     setattr(owner, name, value)
 
 
-def has_schedule(optimizer: Base) -> bool:
-    return bool(internals_of(optimizer).spec.schedule)
+def has_schedule(optimizer: FusedOptimizer) -> bool:
+    return bool(core_of(optimizer).spec.schedule)
 
 
-def undo_scheduler(optimizer: Base) -> None:
+def undo_scheduler(optimizer: FusedOptimizer) -> None:
     """Making a scheduler has already set the first rate of its own schedule."""
     for group in optimizer.param_groups:
         group["lr"] = group.get("initial_lr", group["lr"])

@@ -7,8 +7,7 @@ Both callbacks tell a `Run` what their trainer is about to do, and it does the r
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from optgraph.torch.grouped import internals_of
-from optgraph.torch.optimizer import Base
+from optgraph.torch.optimizer import FusedOptimizer, core_of
 from optgraph.torch.trainers.callbacks import averaged
 
 
@@ -19,7 +18,7 @@ class Run:
     checkpoint resumes exactly.
     """
 
-    def __init__(self, optimizers: Sequence[Base] = ()) -> None:
+    def __init__(self, optimizers: Sequence[FusedOptimizer] = ()) -> None:
         self.optimizers, self._is_in_batch = optimizers, False
 
     def begin_batch(self) -> None:
@@ -33,7 +32,7 @@ class Run:
     def enter_eval_mode(self) -> None:
         for optimizer in self.optimizers:
             # Inside the user's own `ema.applied()`, the model has the weights to evaluate already.
-            if not internals_of(optimizer).swap.is_on:
+            if not core_of(optimizer).swap.is_on:
                 optimizer.eval()
 
     @contextlib.contextmanager
@@ -41,7 +40,7 @@ class Run:
         """Inside, calls of `train()` and `eval()` by the user's hooks or the trainer do nothing."""
         with contextlib.ExitStack() as stack:
             for optimizer in self.optimizers:
-                stack.enter_context(internals_of(optimizer).mode_hold.held())
+                stack.enter_context(core_of(optimizer).mode_hold.held())
             yield
 
     @contextlib.contextmanager

@@ -1,0 +1,225 @@
+"""The recipe of a class such as `AdamW`, whose groups hold all of their own settings.
+
+Each group is put to the manifest's resolver as a manifest of one tensor. So the checks, the
+defaults and the choice of storage are a manifest's.
+"""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from optgraph.base import dtypes
+from optgraph.base.errors import OptgraphError, checked
+from optgraph.compiler import codecs
+from optgraph.compiler.optimizers.prodigy import SAMPLED
+from optgraph.format import values
+from optgraph.format.spec import Group, Parameter, Spec
+from optgraph.manifest.arguments import Arguments
+from optgraph.manifest.resolve import read_manifest
+from optgraph.torch.aliases import Algorithm, ParamGroup
+from optgraph.torch.checkpoint.saved_settings import NO_LIMIT
+from optgraph.torch.groups import hyperparameters, kinds
+from optgraph.torch.groups.description import merged_precision
+from optgraph.torch.groups.members import parameter_names
+from optgraph.torch.groups.recipe import Recipe, ResolvedGroups
+from optgraph.torch.memory.tensors import has_values, needs_state
+
+_ARGUMENT_NAMES = {"clip.norm": "max_grad_norm", "ema.decay": "ema_decay"}
+
+
+class _Choices(NamedTuple):
+    """All of a group that decides how its parameters are stepped and stored."""
+
+    optimizer: tuple[tuple[str, Hashable], ...]
+    precision: tuple[tuple[str, Hashable], ...]
+    has_ema: bool
+
+
+# The spec of one tensor, by a group's choices, a dtype and a `_smallest_alike` shape.
+_samples: dict[tuple[_Choices, str, tuple[int, ...]], Spec] = {}
+
+
+def overall_settings(
+    algorithm: Algorithm, max_grad_norm: object, ema_decay: object, skip_nonfinite: object
+) -> dict[str, Any]:
+    """The arguments that no group holds, as the keys of a manifest."""
+    settings: dict[str, Any] = {"optimizer": algorithm.formula}
+    if max_grad_norm is not None:
+        limit = NO_LIMIT if max_grad_norm == math.inf else max_grad_norm
+        norm = hyperparameters.checked_number("max_grad_norm", limit, values.number)
+        settings["clip"] = {"norm": norm}
+    if ema_decay is not None:
+        decay = hyperparameters.checked_number("ema_decay", ema_decay, values.number)
+        settings["ema"] = {"decay": decay}
+    if skip_nonfinite is not None:
+        settings["skip_nonfinite"] = checked(
+            "skip_nonfinite", skip_nonfinite, lambda x: values.word_or(x, ["tensor"], values.flag)
+        )
+    return settings
+
+
+class ArgumentsRecipe(Recipe):
+    has_manifest = False
+    identifying_keys = ("param_names", "precision", "kind")
+
+    def __init__(self, algorithm: Algorithm, settings: dict[str, Any]) -> None:
+        """`algorithm` is that of the class, and `settings` are from `overall_settings`."""
+        self._algorithm, self._settings = algorithm, settings
+        self.spec = _read_arguments(settings | {"parameters": {"any": [1]}})
+
+    @staticmethod
+    def unpickled(algorithm: Algorithm, settings: dict[str, Any]) -> "ArgumentsRecipe":
+        keys = settings.keys() & {"optimizer", "clip", "ema", "skip_nonfinite"}
+        return ArgumentsRecipe(algorithm, {key: settings[key] for key in keys})
+
+    def pickled(self) -> dict[str, Any]:
+        return dict(self._settings)
+
+    def algorithm_of(self, group: ParamGroup) -> Algorithm:
+        return kinds.named_by(group) or self._algorithm
+
+    def prepare_group(
+        self, group: ParamGroup, groups: Sequence[ParamGroup], defaults: ParamGroup
+    ) -> set[str]:
+        algorithm = self.algorithm_of(group)
+        if algorithm is self._algorithm:
+            kinds.warn_of_foreign_keys(algorithm, group)
+            return set()
+        group |= kinds.with_own_defaults(algorithm, group)
+        return defaults.keys() - group.keys() - {"precision"}
+
+    def settle_group(self, group: ParamGroup, place: int, defaults: ParamGroup) -> None:
+        algorithm = self.algorithm_of(group)
+        _refuse_optimizer_arguments(group)
+        hyperparameters.make_plain(group, algorithm)
+        algorithm.settle_group(group)
+        algorithm.sampling(group)  # It refuses a wrong `slice_p`.
+        if group.get("precision") is not None:
+            # A copy, since torch gives every group the one dict that is in `defaults`.
+            group["precision"] = merged_precision(group["precision"])
+        choices = self._choices(group, defaults)
+        _sample_spec(choices, place)
+        for index, parameter in enumerate(group["params"]):
+            if _is_float("a parameter", parameter) and has_values(parameter):
+                _sample_spec(choices, place, index, parameter)
+
+    def restore_group(self, group: ParamGroup, is_unpickled: bool) -> None:
+        # As in torch, AdamW's decay is decoupled whatever the optimizer that was saved.
+        group |= kinds.fixed_settings(kinds.find_kind(group.get("kind")) or self._algorithm)
+
+    def fingerprint(self, groups: Sequence[ParamGroup]) -> list[object]:
+        summary: list[object] = []
+        for group in groups:
+            algorithm = self.algorithm_of(group)
+            misplaced = [group.get(key) is not None for key in kinds.OPTIMIZER_ARGUMENTS]
+            summary += algorithm, algorithm.from_torch(group), algorithm.sampling(group), misplaced
+        return summary
+
+    def resolve(self, groups: Sequence[ParamGroup], defaults: ParamGroup) -> ResolvedGroups:
+        tensors: dict[str, torch.Tensor] = {}
+        parameters: list[Parameter] = []
+        resolved: list[Group] = []
+        hyper, seen = dict(self.spec.hyper), set[int]()
+        names = iter(parameter_names(groups))
+        for place, group in enumerate(groups):
+            _refuse_optimizer_arguments(group)
+            choices = self._choices(group, defaults)
+            resolved.append(self._resolve_group(group, place, choices))
+            for index, tensor in enumerate(group["params"]):
+                name = next(names)
+                if id(tensor) in seen or not has_values(tensor):
+                    continue
+                if not _is_float(f"the parameter {name!r}", tensor):
+                    continue
+                seen.add(id(tensor))
+                if name in tensors:  # Two models' parameters may have one name.
+                    name = f"{name} ({len(tensors)})"
+                tensors[name] = tensor
+                sample = _sample_spec(choices, place, index, tensor)
+                shape = tuple(tensor.shape)
+                parameters.append(
+                    replace(sample.parameters[0], name=name, shape=shape, group=place)
+                )
+                if "seed" in sample.hyper:
+                    hyper["seed"] = sample.hyper["seed"]
+        # The spec's last group is `default`, which has no place among torch's.
+        all_groups = (*resolved, *self.spec.groups)
+        spec = replace(self.spec, parameters=tuple(parameters), groups=all_groups, hyper=hyper)
+        return ResolvedGroups(spec, tensors, [*range(len(groups)), None])
+
+    def _resolve_group(self, group: ParamGroup, place: int, choices: _Choices) -> Group:
+        resolved = replace(_sample_spec(choices, place).groups[0], name=f"group{place}")
+        every = self.algorithm_of(group).sampling(group)
+        if every > 1 and resolved.rule:
+            rule = replace(resolved.rule, switches=resolved.rule.switches | {SAMPLED: every})
+            return replace(resolved, rule=rule)
+        return resolved
+
+    def _choices(self, group: ParamGroup, defaults: ParamGroup) -> _Choices:
+        algorithm = self.algorithm_of(group)
+        kinds.refuse_unsupported(algorithm, group)
+        overall = merged_precision(defaults.get("precision"))
+        precision = merged_precision(overall, group.get("precision"))
+        if precision.get("seed") != overall.get("seed"):
+            raise OptgraphError("precision.seed is for all groups; give it to the optimizer itself")
+        return _Choices(
+            optimizer=tuple(({"kind": algorithm.formula} | algorithm.from_torch(group)).items()),
+            # The resolver refuses a value that cannot be hashed, and so it does that value's text.
+            precision=tuple(
+                (key, x if isinstance(x, Hashable) else repr(x)) for key, x in precision.items()
+            ),
+            has_ema=bool(self.spec.ema),
+        )
+
+
+def _read_arguments(manifest: dict[str, Any]) -> Spec:
+    return read_manifest(Arguments(manifest, names=_ARGUMENT_NAMES), is_part=True)
+
+
+def _sample_spec(
+    choices: _Choices, place: int, index: int = 0, tensor: torch.Tensor | None = None
+) -> Spec:
+    """The spec of one tensor like this, by default a float32 number, in a group of these choices.
+
+    `place` and `index` say where it is in `param_groups`, and serve only to name it in an error.
+    """
+    dtype = "float32" if tensor is None else dtypes.name_of(tensor)
+    shape = _smallest_alike(() if tensor is None else tensor.shape)
+    if (choices, dtype, shape) not in _samples:
+        manifest = {
+            "optimizer": dict(choices.optimizer),
+            "precision": dict(choices.precision),
+            "parameters": {f"params[{index}]": {"shape": list(shape), "dtype": dtype}},
+            "groups": [{"name": f"param_groups[{place}]", "match": "*"}],
+        }
+        if choices.has_ema:
+            manifest["ema"] = {}
+        _samples[choices, dtype, shape] = _read_arguments(manifest)
+    return _samples[choices, dtype, shape]
+
+
+def _smallest_alike(shape: Sequence[int]) -> tuple[int, ...]:
+    """The smallest shape that is stepped and stored as this one is."""
+    size = math.prod(shape)
+    least = max(x.least_size for x in codecs.CODECS.values() if x.least_size <= size)
+    return (least, *[1] * (len(shape) - 1))
+
+
+def _refuse_optimizer_arguments(group: ParamGroup) -> None:
+    for key in kinds.OPTIMIZER_ARGUMENTS:
+        if group.get(key) is not None:
+            raise OptgraphError(
+                f"{key} is for all of a model's parameters together, so neither a "
+                "group nor ZeroRedundancyOptimizer can take it; give it to the optimizer itself"
+            )
+
+
+def _is_float(what: str, parameter: torch.Tensor) -> bool:
+    """Whether it has a dtype that a step supports. If not, and it is to be trained, this raises."""
+    is_float = dtypes.name_of(parameter) in dtypes.FLOATS
+    if not is_float and needs_state(parameter):
+        raise OptgraphError(f"{what} is {parameter.dtype}, which is not supported")
+    return is_float
