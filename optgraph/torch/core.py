@@ -18,7 +18,7 @@ from optgraph.format.spec import Spec
 from optgraph.runtime.averages.swap import Swap
 from optgraph.torch.aliases import ParamGroup, SharedState, States
 from optgraph.torch.backward.early_step import EarlyStep
-from optgraph.torch.checkpoint import rests
+from optgraph.torch.checkpoint.rests import Rests, rejoin
 from optgraph.torch.checkpoint.saved_settings import with_numbers
 from optgraph.torch.distributed import deepspeed, fsdp, ranks, universal_checkpoint
 from optgraph.torch.groups import members
@@ -52,7 +52,7 @@ class Progress:
     # From a load until the state's first use: the `id`s of the tensors that are still the caller's.
     borrowed: set[int] = field(default_factory=set)
     # From a load until the first step: what split masters need to be joined again.
-    rests: rests.Rests = field(default_factory=dict)
+    rests: Rests = field(default_factory=dict)
 
 
 class Core:
@@ -186,7 +186,7 @@ class Core:
             self.refuse_midway("use the optimizer's state")
             description, progress = self.describe(), self.progress
             if description and not self.swap.is_on:
-                rests.rejoin(progress.rests, self.states)
+                rejoin(progress.rests, self.states)
                 complete_state(description, self.states, self.shared)
                 self.copy_borrowed(description)
                 progress.is_unmade = False

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import optgraph.torch
-from optgraph import OptgraphError, OptgraphWarning
+from optgraph import OptgraphError
 from optgraph.compiler.optimizers import OPTIMIZERS
 from optgraph.torch import AdamW, AdEMAMix, Lion, Optimizer, StableAdamW
 from tests.rules.oracles import IN_OPTAX, oracle_of
@@ -239,19 +239,6 @@ def test_a_group_of_another_kind_is_checked_as_that_kind():
     assert len(optimizer.param_groups) == 1
 
 
-@pytest.mark.filterwarnings("ignore:the kind 'embedding'")
-def test_a_label_does_not_hide_whose_a_state_is():
-    saved, same, other = (
-        CLASSES[kind]([{"params": weights(), "kind": "embedding"}])
-        for kind in ("stable_adamw", "stable_adamw", "lamb")
-    )
-    take_steps([0], saved)
-    same.load_state_dict(saved.state_dict())
-    assert same.param_groups[0]["kind"] == "embedding"
-    with pytest.raises(OptgraphError, match="the state is stable_adamw's"):
-        other.load_state_dict(saved.state_dict())
-
-
 @pytest.mark.parametrize("kind", ["adagrad", "adadelta", "rmsprop"])
 def test_torchs_sgd_with_no_counter_does_not_pass_for_an_unstarted_state(kind):
     take_steps([0], saved := torch.optim.SGD(weights(), 0.5, momentum=0.9))
@@ -260,8 +247,26 @@ def test_torchs_sgd_with_no_counter_does_not_pass_for_an_unstarted_state(kind):
     assert ours.param_groups[0]["lr"] == 0.1
 
 
-def test_a_kind_that_is_a_programs_own_label_changes_nothing():
-    with pytest.warns(OptgraphWarning, match="'embedding' is no optimizer, so adamw steps"):
-        labelled = AdamW([{"params": weights(), "kind": "embedding"}], 0.1)
-    take_steps(range(2), labelled, plain := torch.optim.AdamW(weights(), 0.1))
-    assert_alike(labelled, plain)
+def test_a_misspelt_kind_is_refused_when_it_is_given_or_edited_in():
+    with pytest.raises(OptgraphError, match="'moun' is no optimizer; did you mean 'muon'"):
+        AdamW([{"params": weights(), "kind": "moun"}], 0.1)
+    take_steps([0], optimizer := AdamW(weights(), 0.1))
+    optimizer.param_groups[0]["kind"] = "embedding"
+    with pytest.raises(OptgraphError, match="'embedding' is no optimizer; keep a label"):
+        take_steps([1], optimizer)
+
+
+def test_what_was_stored_with_labels_under_kind_and_precision_goes_on():
+    """0.1 allowed such labels, and stored them as it stored any key of a group."""
+    take_steps([0], ours := AdamW(weights(), 0.1), plain := torch.optim.AdamW(weights(), 0.1))
+    labels = {"kind": "embedding", "precision": "high"}
+    contents, state = copy.deepcopy((ours.__getstate__(), ours.state_dict()))
+    contents["param_groups"][0] |= labels
+    state["param_groups"][0] |= labels
+    (unpickled := AdamW.__new__(AdamW)).__setstate__(contents)
+    ours.load_state_dict(state)
+    take_steps([1], ours, unpickled, plain)
+    assert_alike(ours, plain)
+    assert_alike(unpickled, plain)
+    group = unpickled.param_groups[0]
+    assert (group["kind_label"], group["precision_label"]) == ("embedding", "high")

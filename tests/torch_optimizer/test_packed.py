@@ -93,7 +93,7 @@ def rounded():
         ({"moments": ["8bit"]}, {}, "precision.moments: expected one of"),
         ({"moment": "8bit"}, {}, "moments"),
         ({"moments": "8bit"}, {"amsgrad": True}, "`moments: 8bit` cannot hold.*amsgrad"),
-        ({"master": "split8"}, {}, "is for bfloat16, and a parameter is float16"),
+        ({"master": "split8"}, {}, "is for bfloat16, and 'params.0.' is float16"),
     ],
 )
 def test_what_is_not_sound_is_refused_at_once(precision, options, message):
@@ -106,14 +106,16 @@ def test_what_is_not_sound_is_refused_at_once(precision, options, message):
     assert len(optimizer.param_groups) == 1
 
 
-def test_a_word_is_refused_as_the_argument_and_kept_as_a_groups_label():
+def test_a_word_is_no_precision():
     with pytest.raises(OptgraphError, match="precision: expected a dict"):
         made("8bit")
-    model = network()
-    with pytest.warns(OptgraphWarning, match="'8bit', and has no effect"):
-        optimizer = AdamW([{"params": model.parameters(), "precision": "8bit"}], 0.01)
-    assert_models_equal(run(model, optimizer)[0], run(*made(None))[0])
-    assert optimizer.state_dict()["param_groups"][0]["precision"] == "8bit"
+    with pytest.raises(OptgraphError, match="precision: expected a dict"):
+        AdamW([{"params": network().parameters(), "precision": "8bit"}], 0.01)
+    model, optimizer = made(None)
+    run(model, optimizer)
+    optimizer.param_groups[0]["precision"] = "8bit"
+    with pytest.raises(OptgraphError, match="precision: expected a dict"):
+        run(model, optimizer)
 
 
 def test_a_group_overrides_the_optimizer_key_by_key():
