@@ -16,7 +16,7 @@ FLOORS = """
     compiler
     manifest custom
     runtime.arrays
-    runtime.records runtime.backends
+    runtime.records runtime.backends runtime.earlier_releases
     runtime.averages runtime.report
     runtime.state reference
     api

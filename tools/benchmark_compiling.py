@@ -1,4 +1,4 @@
-"""Time compiling and `verify` from a cold cache, each in a new process. Needs the git history.
+"""Time compiling and `verify` from a cold cache, each in a new process.
 
 Usage: python tools/benchmark_compiling.py
 """
@@ -15,7 +15,8 @@ from pathlib import Path
 
 from figure_rows import print_row, times
 
-ROOT, FIRST_RELEASE, ROUNDS = Path(__file__).resolve().parent.parent, "3c2b5b9", 3
+ROOT = Path(__file__).resolve().parent.parent
+ROUNDS = 3
 DROP_IN = """
 import sys, time, torch, optgraph.torch
 count, types = int(sys.argv[1]), [torch.float32, torch.float32, torch.bfloat16]
@@ -28,6 +29,7 @@ print("seconds", time.perf_counter() - start)
 
 
 def many_tensors(count):
+    """The text of a manifest with this many tensors, of mixed shapes and dtypes."""
     rng = random.Random(0)
     lines = ["parameters:"]
     for number in range(count):
@@ -38,10 +40,13 @@ def many_tensors(count):
     return "\n".join([*lines, "clip: {norm: 1}", "ema: {decay: 0.999}"])
 
 
-def run(folder, arguments, source=ROOT):
-    """Seconds, unless it prints its own, and the peak megabytes of its largest process."""
+def run(folder, arguments):
+    """Run Python with an empty cache, and return its seconds and its peak megabytes.
+
+    A script that prints "seconds N" is taken at its word. The peak is that of the largest process.
+    """
     with tempfile.TemporaryDirectory() as cache:
-        paths = {"OPTGRAPH_CACHE_DIR": cache, "PYTHONPATH": f"{source}:{source}/passes"}
+        paths = {"OPTGRAPH_CACHE_DIR": cache, "PYTHONPATH": f"{ROOT}:{ROOT}/passes"}
         start, options = time.perf_counter(), {"cwd": folder, "env": os.environ | paths}
         with subprocess.Popen(
             [sys.executable, *arguments], stdout=subprocess.PIPE, **options
@@ -54,23 +59,18 @@ def run(folder, arguments, source=ROOT):
 
 
 def in_turns(*calls):
+    """Alternate between the calls of `run`, and return the median results of each."""
     runs = [[run(*call) for call in calls] for _ in range(ROUNDS)]
     return [list(map(statistics.median, zip(*x, strict=True))) for x in zip(*runs, strict=True)]
 
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        first = Path(folder, "first")
-        first.mkdir()
-        archive = subprocess.check_output(["git", "archive", FIRST_RELEASE], cwd=ROOT)
-        subprocess.run(["tar", "x"], input=archive, cwd=first, check=True)
-        for source in (first, ROOT / "optgraph", ROOT / "passes"):
+        for source in (ROOT / "optgraph", ROOT / "passes"):
             compileall.compile_dir(source, quiet=1)  # as pip does
         gpt2 = ["-m", "optgraph", "compile", ROOT / "tools/workloads/gpt2.yaml", "--force", "-o"]
-        (now, _), (then, _) = in_turns((folder, [*gpt2, "a"]), (folder, [*gpt2, "b"], first))
-        print_row(
-            "cold", "`optgraph compile`, gpt2", f"{now:.1f}", f"{then:.1f}", times(then / now)
-        )
+        ((seconds, _),) = in_turns((folder, [*gpt2, "gpt2"]))
+        print_row("cold", "`optgraph compile`, gpt2", f"{seconds:.1f}")
 
         counts = "100", "10000"
         for count in counts:

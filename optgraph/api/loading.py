@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from optgraph.api.build import build_graph
 from optgraph.api.program import Program, compiled_step
-from optgraph.api.upgrading import recompiled
 from optgraph.base.errors import OptgraphError, brief
 from optgraph.base.files import as_path
 from optgraph.format.artifact import Artifact
 from optgraph.format.folder import read_folder
 from optgraph.format.spec import Spec
+from optgraph.runtime.earlier_releases import upgraded_spec
 
 if TYPE_CHECKING:
     from optgraph.manifest.resolve import ManifestSource
@@ -63,4 +63,7 @@ def load(folder: str | os.PathLike[str]) -> Program:
     compiled is compiled again from the folder's manifest. The folder itself stays as it is.
     """
     artifact = read_folder(as_path(folder))
-    return Program(recompiled(artifact.spec) if artifact.is_outdated else artifact)
+    if artifact.is_outdated:
+        # The stored graph would keep faults that have been fixed since.
+        return compile_spec(upgraded_spec(artifact.spec))
+    return Program(artifact)

@@ -37,7 +37,7 @@ def _print_record(summary: dict[str, Any]) -> None:
     rows = {key: summary[key] for key in keys if summary[key] is not None}
     rows |= {key: len(summary[key]) for key in ("tensors", "running") if summary[key]}
     rows |= summary["counters"]
-    if summary.get("is_evaluating"):
+    if summary["is_evaluating"]:
         rows["mode"] = "eval"
     if summary["micro_batches"]:
         rows["micro-batches summed"] = summary["micro_batches"]

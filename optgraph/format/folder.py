@@ -30,7 +30,7 @@ from optgraph.format.artifact import (
 from optgraph.format.plan import Cpu, Plan
 from optgraph.format.spec import Spec
 
-# Only a folder with packed state needs more than format 1.
+# The format that is written. Format 1 had no packed state, and is read in the same way.
 FORMAT = 2
 GRAPH = "step.onnx"
 INDEX = "program.json"
@@ -224,7 +224,7 @@ def _contents(artifact: Artifact) -> dict[str, bytes]:
         files[_CUDA_SOURCE] = artifact.cuda.source.encode()
         files |= {_image_file(name): image for name, image in artifact.cuda.images.items()}
     index = {
-        "format": FORMAT if artifact.spec.is_packed else 1,
+        "format": FORMAT,
         "optgraph": __version__,
         "compiler": compiler_identity(),
         "files": {name: digest(data) for name, data in files.items()},

@@ -2,6 +2,8 @@
 
 # ruff: noqa: E402
 
+import sys as _sys
+
 import torch as _torch  # noqa: F401
 
 from optgraph.torch import versions as _versions
@@ -10,7 +12,7 @@ from optgraph.torch import versions as _versions
 _versions.require("torch")
 
 from optgraph.compiler import optimizers as _optimizers
-from optgraph.torch.checkpoint import old_pickles as _old_pickles
+from optgraph.runtime import earlier_releases as _earlier_releases
 from optgraph.torch.drop_in import __getattr__ as __getattr__
 from optgraph.torch.from_manifest import Optimizer
 
@@ -18,4 +20,4 @@ __all__ = ["Optimizer"]
 __all__ += [x.torch_name for x in _optimizers.OPTIMIZERS.values() if x.torch_name]
 # So that `dir` shows them. `__getattr__` serves those that are registered later.
 globals().update({name: __getattr__(name) for name in __all__[1:]})
-_old_pickles.register_old_modules()
+_earlier_releases.register_pickled_modules(_sys.modules[__name__])

@@ -77,7 +77,7 @@ def test_a_cut_or_padded_file_is_refused(saved):
 
 def test_a_newer_format_says_so(saved, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(records, "format_for", lambda _: 3)
+        patch.setattr(records, "FORMAT", 3)
         bound(SMALL)[1].save(saved)
     assert "format 3" in refusal(saved)
 

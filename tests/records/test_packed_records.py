@@ -148,13 +148,13 @@ def test_parts_that_do_not_fit_are_refused():
     assert state.step_count == 0
 
 
-def test_only_packed_state_has_format_2():
-    for kind, version in (("lean", 1), ("packed", 2)):
+def test_records_and_folders_are_written_in_format_2():
+    for kind in ("lean", "packed"):
         saved(kind)
         started(kind)[0].save(kind)
         with safe_open("record", "np") as file:
-            assert file.metadata()["optgraph.format"] == str(version)
-        assert json.loads(Path(kind, "program.json").read_text())["format"] == version
+            assert file.metadata()["optgraph.format"] == "2"
+        assert json.loads(Path(kind, "program.json").read_text())["format"] == 2
 
 
 def test_a_record_and_a_folder_of_format_2_still_open():

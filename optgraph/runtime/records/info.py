@@ -81,8 +81,7 @@ class Info:
     def as_json(self) -> dict[str, Any]:
         """Lists of pairs where order matters, which not every reader of JSON objects keeps."""
         ordered = {key: list(map(list, getattr(self, key).items())) for key in _ORDERED}
-        own = {key: x for key, x in asdict(self).items() if x or key not in _OPTIONAL}
-        return own | ordered | {"groups": [group.as_json() for group in self.groups]}
+        return asdict(self) | ordered | {"groups": [group.as_json() for group in self.groups]}
 
     @staticmethod
     def from_json(content: Any) -> "Info":
@@ -90,8 +89,6 @@ class Info:
         return _reader()(content | {key: dict(content[key]) for key in _ORDERED})
 
 
-# Written only where they are used, so that other records stay as the first release wrote them.
-_OPTIONAL = ("orders", "is_evaluating", "skips_tensors")
 _ORDERED = ("tensors", "running")
 
 

@@ -12,7 +12,7 @@ from optgraph.runtime.arrays.layout import tensor_of
 from optgraph.runtime.arrays.views import as_array
 from optgraph.runtime.records import library_buffers
 from optgraph.runtime.records.info import Info
-from optgraph.runtime.records.record import FORMAT, format_for
+from optgraph.runtime.records.record import FORMAT
 
 _INFO = "info"
 
@@ -20,7 +20,7 @@ _INFO = "info"
 def as_dict(arrays: Mapping[str, Array], info: Info) -> dict[str, Any]:
     copies = {name: np.array(array, order="C") for name, array in arrays.items()}
     copies |= library_buffers.buffers_of(info)
-    return copies | {_INFO: info.as_json() | {"format": format_for(arrays)}}
+    return copies | {_INFO: info.as_json() | {"format": FORMAT}}
 
 
 class MemoryRecord:

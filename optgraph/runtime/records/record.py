@@ -25,6 +25,7 @@ from optgraph.runtime.records import library_buffers, tensor_file
 from optgraph.runtime.records.info import Info
 from optgraph.runtime.records.tensor_file import PIECE_BYTES, StoredTensor, pieces, raw
 
+# The format that is written. Format 1 had no packed state, and is read in the same way.
 FORMAT = 2
 _FORMAT, _INFO = "optgraph.format", "optgraph.info"
 _TENSOR_CHECKSUMS, _HEADER_CHECKSUM = "optgraph.checksums", "optgraph.checksum"
@@ -55,11 +56,6 @@ class StoredRecord(Record, Protocol):
     def elements_of(self, name: str) -> Elements: ...
 
 
-def format_for(arrays: Mapping[str, Array]) -> int:
-    """The oldest that holds them, so that older releases read all that they can."""
-    return FORMAT if any(x.dtype.name in dtypes.PACKED for x in arrays.values()) else 1
-
-
 def read_arrays(record: Record, names: Iterable[str]) -> dict[str, Array]:
     tensors = (record.tensors[name] for name in names)
     arrays = {t.name: np.empty(t.shape, dtypes.NUMPY[t.dtype]) for t in tensors}
@@ -80,7 +76,7 @@ def write_record(path: Any, arrays: Mapping[str, Array], info: Info) -> None:
 
     def header(checksums: dict[str, str]) -> bytes:
         metadata = {
-            _FORMAT: str(format_for(arrays)),
+            _FORMAT: str(FORMAT),
             _INFO: text,
             _TENSOR_CHECKSUMS: json.dumps(checksums, ensure_ascii=False),
         }

@@ -1,0 +1,58 @@
+"""What it takes to open the files that earlier releases stored.
+
+Most files need nothing from here, because every field that was added later has a default with the
+old meaning. `tests/test_stored_files.py` opens the stored files of each release.
+"""
+
+import sys
+from dataclasses import replace
+from types import ModuleType
+from typing import Any
+
+from optgraph.compiler import codecs, optimizers
+from optgraph.format.spec import Group, Parameter, Rule, Running, Spec, Tensor
+
+
+def upgraded_spec(stored: Spec) -> Spec:
+    """The manifest of a compiled folder, with each slot in the format that it gets today.
+
+    Muon's 8-bit momentum once had the code of Adam's moments, and now has the linear one.
+    """
+    parameters = tuple(_with_todays_codecs(stored, parameter) for parameter in stored.parameters)
+    return replace(stored, parameters=parameters)
+
+
+def _with_todays_codecs(spec: Spec, parameter: Parameter) -> Parameter:
+    group = spec.groups[parameter.group]
+    if group.rule is None:
+        return parameter
+    new_names: dict[str, str] = {}
+    for slot in parameter.moments(group.rule):
+        codec = codecs.suiting(codecs.EIGHT_BIT, optimizers.of_group(group).slot(slot).holds)
+        new_names.update(zip(codecs.EIGHT_BIT.beside(slot), codec.beside(slot), strict=True))
+    slots = {new_names.get(slot, slot): dtype for slot, dtype in parameter.slots.items()}
+    return replace(parameter, slots=slots)
+
+
+class FirstReleaseRule(Rule):
+    """A `Rule` from a pickle of the first release, in which each switch was a field."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        fields = {key: value for key, value in state.items() if key in Rule.__annotations__}
+        switches = {key: value for key, value in state.items() if key not in fields}
+        vars(self).update({"switches": switches, "scalars": ()} | fields)
+
+
+def register_pickled_modules(torch_package: ModuleType) -> None:
+    """Let `pickle` find an old optimizer's classes under the names of their former modules.
+
+    `optgraph.torch` calls this with itself. `pickle` imports that package on its way to the
+    optimizer's class, and so before it looks for any of these modules.
+    """
+    sys.modules["optgraph.torch._drop_in"] = torch_package
+    sys.modules["optgraph.torch._from_manifest"] = torch_package
+
+    old_spec = ModuleType("optgraph.manifest.spec")
+    vars(old_spec).update({cls.__name__: cls for cls in (Group, Parameter, Running, Spec, Tensor)})
+    vars(old_spec).update(Rule=FirstReleaseRule)
+    sys.modules[old_spec.__name__] = old_spec
