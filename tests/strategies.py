@@ -3,7 +3,7 @@
 from hypothesis import strategies as st
 
 from optgraph.compiler.optimizers import OPTIMIZERS
-from optgraph.compiler.optimizers.record import SettingError
+from optgraph.compiler.optimizers.definition import SettingError
 
 # Large enough that no tensor is one number, which can cancel and leave no scale to judge by.
 SHAPES = st.sampled_from([[15], [16], [17], [0], [3, 0], [5, 7], [2, 1, 3, 4], [32769]])

@@ -9,7 +9,7 @@ from typing import Any
 
 from optgraph.base import files
 from optgraph.base.errors import OptgraphError, listing, suggestion
-from optgraph.compiler.optimizers.record import LR
+from optgraph.compiler.optimizers.definition import LR
 from optgraph.format import values
 from optgraph.format.contract import CUSTOM_SLOT, DOMAIN, OVERALL, TERM
 from optgraph.format.spec import Rule

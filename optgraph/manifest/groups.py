@@ -4,7 +4,7 @@ from typing import Any
 
 from optgraph.base.errors import listing, suggestion, warn
 from optgraph.compiler import optimizers
-from optgraph.compiler.optimizers.record import SettingError
+from optgraph.compiler.optimizers.definition import SettingError
 from optgraph.format.spec import DEFAULT_GROUP, Group, Rule
 from optgraph.manifest import custom, patterns, schema
 from optgraph.manifest.document import Document, Location

@@ -10,8 +10,8 @@ from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, brief, checked, warn
 from optgraph.compiler import codecs
 from optgraph.compiler.optimizers import OPTIMIZERS
+from optgraph.compiler.optimizers.definition import Optimizer
 from optgraph.compiler.optimizers.prodigy import SAMPLED
-from optgraph.compiler.optimizers.record import Optimizer
 from optgraph.format import values
 from optgraph.format.spec import Group, Parameter, Spec
 from optgraph.manifest.precision import idle_master

@@ -10,7 +10,7 @@ import torch
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError
 from optgraph.compiler import optimizers
-from optgraph.compiler.optimizers import record
+from optgraph.compiler.optimizers import definition
 from optgraph.format.spec import Group, Spec
 from optgraph.manifest.document import Document
 from optgraph.manifest.host import host_tensors
@@ -105,7 +105,7 @@ class Optimizer(Base):
         rules = {group.name: group.rule for group in self._overall_spec.groups if group.rule}
         return [self._record_of(x).to_torch(rules[x["name"]]) for x in self.param_groups]
 
-    def _record_of(self, group: dict[str, Any]) -> record.Optimizer:
+    def _record_of(self, group: dict[str, Any]) -> definition.Optimizer:
         return optimizers.of_group(self._declared(group))
 
     def _declared(self, group: dict[str, Any]) -> Group:
@@ -223,7 +223,7 @@ def _numbers_left_off(group: Group) -> dict[str, Any]:
     """Those that its rule could have and has not, such as SGD's momentum, with their off values."""
     rule = optimizers.of_group(group)
     optional = {key: rule.settings[key] for key in rule.choices()}
-    numbers = {key: x for key, x in optional.items() if isinstance(x, record.Number)}
+    numbers = {key: x for key, x in optional.items() if isinstance(x, definition.Number)}
     return {k: x.default for k, x in numbers.items() if not x.parts and k not in group.hyper}
 
 

@@ -9,7 +9,7 @@ import torch
 
 from optgraph.base.errors import OptgraphError
 from optgraph.base.locks import new_lock
-from optgraph.compiler.optimizers.record import Optimizer
+from optgraph.compiler.optimizers.definition import Optimizer
 from optgraph.format.contract import SHARED
 from optgraph.format.spec import Spec
 from optgraph.torch.backward.early_step import EarlyStep

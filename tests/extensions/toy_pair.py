@@ -3,7 +3,7 @@
 import numpy as np
 
 from optgraph.compiler import codecs
-from optgraph.compiler.codecs.record import Codec
+from optgraph.compiler.codecs.definition import Codec
 
 
 class ToyPair(Codec):

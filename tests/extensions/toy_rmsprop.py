@@ -9,8 +9,8 @@ import numpy as np
 
 from optgraph.compiler import optimizers
 from optgraph.compiler.ir.symbolic import sqrt
-from optgraph.compiler.optimizers import record
-from optgraph.compiler.optimizers.record import Number, Optimizer, Slot
+from optgraph.compiler.optimizers import definition
+from optgraph.compiler.optimizers.definition import Number, Optimizer, Slot
 from optgraph.format import values
 
 
@@ -40,7 +40,7 @@ class ToyRMSprop(Optimizer):
         "alpha": Number(0.99, values.BETA, (0.5,)),
         "eps": Number(1e-8, values.NOT_NEGATIVE, (0.1,)),
         "momentum": Number(0, values.FRACTION, (0.9,)),
-        "maximize": record.MAXIMIZE,
+        "maximize": definition.MAXIMIZE,
     }
     slots = {"s": Slot("square_avg", "square"), "b": Slot("momentum_buffer", needs="momentum")}
     torch_name = "ToyRMSprop"

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from optgraph.compiler.optimizers import OPTIMIZERS
-from optgraph.compiler.optimizers.record import Number
+from optgraph.compiler.optimizers.definition import Number
 
 KINDS = [kind for kind in OPTIMIZERS if kind not in ("adam", "adamw", "sgd", "custom")]
 IN_OPTAX = [kind for kind in KINDS if OPTIMIZERS[kind].oracle.startswith("optax")]

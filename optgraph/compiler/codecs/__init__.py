@@ -8,7 +8,7 @@ from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.compiler import extensions
 from optgraph.compiler.codecs import eight_bit, linear, master, plain, split, stochastic
-from optgraph.compiler.codecs.record import Codec as Codec
+from optgraph.compiler.codecs.definition import Codec as Codec
 from optgraph.format import contract
 from optgraph.format.contract import CUSTOM_SLOT, WEIGHTS, Role, slot_of, tensor_name
 from optgraph.format.spec import Parameter, Spec

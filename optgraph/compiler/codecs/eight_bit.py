@@ -7,7 +7,7 @@ import numpy as np
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.compiler.codecs import blocks
-from optgraph.compiler.codecs.record import Codec
+from optgraph.compiler.codecs.definition import Codec
 from optgraph.compiler.ir import primitives
 from optgraph.compiler.ir.bits import infinite_level
 from optgraph.compiler.ir.blocks import DIGITS, LARGEST

@@ -12,8 +12,8 @@ import numpy as np
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.compiler.codecs import blocks
+from optgraph.compiler.codecs.definition import Codec
 from optgraph.compiler.codecs.eight_bit import EightBit
-from optgraph.compiler.codecs.record import Codec
 from optgraph.compiler.ir import primitives
 from optgraph.compiler.ir.linear_blocks import DIGITS, STEPS
 from optgraph.compiler.ir.symbolic import Symbol

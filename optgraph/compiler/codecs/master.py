@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.compiler.codecs.record import Codec
+from optgraph.compiler.codecs.definition import Codec
 from optgraph.compiler.ir.symbolic import Symbol, equal, where
 from optgraph.format.contract import WEIGHTS
 

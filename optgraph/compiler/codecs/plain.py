@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from optgraph.compiler.codecs.record import Codec
+from optgraph.compiler.codecs.definition import Codec
 
 
 class Plain(Codec):

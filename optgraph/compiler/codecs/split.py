@@ -6,7 +6,7 @@ import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
-from optgraph.compiler.codecs.record import Codec
+from optgraph.compiler.codecs.definition import Codec
 from optgraph.compiler.ir import halves, primitives
 from optgraph.compiler.ir.symbolic import Symbol
 

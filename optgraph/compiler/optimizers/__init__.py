@@ -21,7 +21,7 @@ from optgraph.compiler.optimizers import (
     sgd,
     stable_adamw,
 )
-from optgraph.compiler.optimizers.record import Optimizer
+from optgraph.compiler.optimizers.definition import Optimizer
 from optgraph.format.spec import Group, Spec
 from optgraph.format.values import Range
 

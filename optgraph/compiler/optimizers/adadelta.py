@@ -13,8 +13,8 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.compiler.ir.symbolic import Symbol, sqrt
-from optgraph.compiler.optimizers import record
-from optgraph.compiler.optimizers.record import Number, Optimizer, Slot
+from optgraph.compiler.optimizers import definition
+from optgraph.compiler.optimizers.definition import Number, Optimizer, Slot
 from optgraph.compiler.rules.decay import array_with_l2_decay, with_l2_decay
 from optgraph.format import values
 from optgraph.format.spec import Rule
@@ -51,11 +51,11 @@ class Adadelta(Optimizer):
     kind = formula = "adadelta"
     update, reference = staticmethod(adadelta), staticmethod(_reference)
     settings = {
-        "lr": record.rate(1.0),
+        "lr": definition.rate(1.0),
         "rho": Number(0.9, values.FRACTION, (0.6, 0.95)),
-        "eps": record.eps(1e-6),
-        "weight_decay": record.WEIGHT_DECAY,
-        "maximize": record.MAXIMIZE,
+        "eps": definition.eps(1e-6),
+        "weight_decay": definition.WEIGHT_DECAY,
+        "maximize": definition.MAXIMIZE,
     }
     slots = {
         "v": Slot("square_avg", "square", fits_a_byte=True),

@@ -23,8 +23,8 @@ from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.compiler.ir.sums import count, mean, norm
 from optgraph.compiler.ir.symbolic import Symbol, clamp, sqrt
-from optgraph.compiler.optimizers import record
-from optgraph.compiler.optimizers.record import (
+from optgraph.compiler.optimizers import definition
+from optgraph.compiler.optimizers.definition import (
     Guards,
     Number,
     Optimizer,
@@ -157,12 +157,12 @@ class Adafactor(Optimizer):
     kind = formula = "adafactor"
     update, reference = staticmethod(adafactor), staticmethod(_reference)
     settings = {
-        "lr": record.rate(0.01),
+        "lr": definition.rate(0.01),
         "beta2_decay": _EXPONENT,
         "eps": Number((None, 1e-3), values.NOT_NEGATIVE, ((0.1, 2), (1e-3, 0.1)), ("eps1", "eps2")),
         "d": Number(1.0, values.Range(1), (1.1, 2)),
-        "weight_decay": record.WEIGHT_DECAY,
-        "maximize": record.MAXIMIZE,
+        "weight_decay": definition.WEIGHT_DECAY,
+        "maximize": definition.MAXIMIZE,
         **_OF_TRANSFORMERS,
     }
     conventions = {"torch": {}, "transformers": {"lr": 1.0, "eps": (1e-30, 1e-3)}}

@@ -11,8 +11,8 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.compiler.ir.symbolic import Symbol, clamp, equal, sqrt, where
-from optgraph.compiler.optimizers import record
-from optgraph.compiler.optimizers.record import Number, Optimizer, Slot
+from optgraph.compiler.optimizers import definition
+from optgraph.compiler.optimizers.definition import Number, Optimizer, Slot
 from optgraph.compiler.rules.decay import array_with_l2_decay, with_l2_decay
 from optgraph.format import values
 from optgraph.format.spec import Rule
@@ -48,12 +48,12 @@ class Adagrad(Optimizer):
     kind = formula = "adagrad"
     update, reference = staticmethod(adagrad), staticmethod(_reference)
     settings = {
-        "lr": record.rate(0.01),
+        "lr": definition.rate(0.01),
         "lr_decay": Number(0, values.NOT_NEGATIVE, (0.3,)),
-        "weight_decay": record.WEIGHT_DECAY,
+        "weight_decay": definition.WEIGHT_DECAY,
         "initial_accumulator_value": Number(0, values.NOT_NEGATIVE, (0.1,)),
-        "eps": record.eps(1e-10),
-        "maximize": record.MAXIMIZE,
+        "eps": definition.eps(1e-10),
+        "maximize": definition.MAXIMIZE,
     }
     slots = {"v": Slot("sum", "square", torch_start="initial_accumulator_value")}
     has_l2_decay = True

@@ -15,8 +15,8 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.compiler.ir.symbolic import Symbol, equal, maximum, sqrt, where
-from optgraph.compiler.optimizers import record
-from optgraph.compiler.optimizers.record import Optimizer, SettingError, Slot, Switch
+from optgraph.compiler.optimizers import definition
+from optgraph.compiler.optimizers.definition import Optimizer, SettingError, Slot, Switch
 from optgraph.compiler.rules.decay import array_with_l2_decay, if_finite, with_l2_decay
 from optgraph.format import values
 from optgraph.format.spec import Rule
@@ -96,10 +96,10 @@ class Adam(Optimizer):
     kind = formula = "adam"
     update, reference = staticmethod(adam), staticmethod(_reference)
     settings = {
-        "lr": record.LR,
-        "betas": record.betas(0.9, 0.999),
-        "eps": record.eps(1e-8),
-        "weight_decay": record.WEIGHT_DECAY,
+        "lr": definition.LR,
+        "betas": definition.betas(0.9, 0.999),
+        "eps": definition.eps(1e-8),
+        "weight_decay": definition.WEIGHT_DECAY,
         "decay": Switch(
             {
                 "l2": "the weight decay is added to the gradient",
@@ -122,7 +122,7 @@ class Adam(Optimizer):
             },
             lambda value: values.word_or(value, ("raw", "corrected"), values.flag),
         ),
-        "maximize": record.MAXIMIZE,
+        "maximize": definition.MAXIMIZE,
         "cautious": Switch(
             {False: "the weight decay is not cautious", True: "the weight decay is cautious"}
         ),
@@ -137,7 +137,7 @@ class Adam(Optimizer):
         ),
     }
     slots = {
-        **record.ADAM_MOMENTS,
+        **definition.ADAM_MOMENTS,
         "vmax": Slot("max_exp_avg_sq", "square", needs="amsgrad", may_restart=True),
     }
     conventions = {

@@ -12,8 +12,8 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.compiler.ir.symbolic import Symbol, maximum
-from optgraph.compiler.optimizers import record
-from optgraph.compiler.optimizers.record import Optimizer, Slot
+from optgraph.compiler.optimizers import definition
+from optgraph.compiler.optimizers.definition import Optimizer, Slot
 from optgraph.compiler.rules.decay import array_with_l2_decay, with_l2_decay
 from optgraph.format.spec import Rule
 
@@ -49,11 +49,11 @@ class Adamax(Optimizer):
     kind = formula = "adamax"
     update, reference = staticmethod(adamax), staticmethod(_reference)
     settings = {
-        "lr": record.rate(2e-3),
-        "betas": record.betas(0.9, 0.999),
-        "eps": record.eps(1e-8),
-        "weight_decay": record.WEIGHT_DECAY,
-        "maximize": record.MAXIMIZE,
+        "lr": definition.rate(2e-3),
+        "betas": definition.betas(0.9, 0.999),
+        "eps": definition.eps(1e-8),
+        "weight_decay": definition.WEIGHT_DECAY,
+        "maximize": definition.MAXIMIZE,
     }
     slots = {"m": Slot("exp_avg", "mean", fits_a_byte=True), "peak": Slot("exp_inf")}
     has_l2_decay = True

@@ -11,8 +11,8 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.compiler.ir.symbolic import Symbol, sqrt
-from optgraph.compiler.optimizers import record
-from optgraph.compiler.optimizers.record import Number, Optimizer, Slot
+from optgraph.compiler.optimizers import definition
+from optgraph.compiler.optimizers.definition import Number, Optimizer, Slot
 from optgraph.compiler.rules.decay import finite_part
 from optgraph.format import values
 from optgraph.format.spec import Rule
@@ -57,13 +57,13 @@ class AdEMAMix(Optimizer):
     kind = formula = "ademamix"
     update, reference = staticmethod(ademamix), staticmethod(_reference)
     settings = {
-        "lr": record.LR,
-        "betas": record.betas(0.9, 0.999, 0.9999),
+        "lr": definition.LR,
+        "betas": definition.betas(0.9, 0.999, 0.9999),
         "alpha": Number(5.0, values.NOT_NEGATIVE, (0.5, 8)),
-        "eps": record.eps(1e-8),
-        "eps_root": record.eps(0),
-        "weight_decay": record.WEIGHT_DECAY,
+        "eps": definition.eps(1e-8),
+        "eps_root": definition.eps(0),
+        "weight_decay": definition.WEIGHT_DECAY,
     }
     # In 8 bits the rounding's noise would outgrow an average this slow.
-    slots = record.ADAM_MOMENTS | {"slow": Slot("exp_avg_slow", "mean")}
+    slots = definition.ADAM_MOMENTS | {"slow": Slot("exp_avg_slow", "mean")}
     oracle, torch_name = "optax.contrib.ademamix", "AdEMAMix"

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from optgraph.compiler.optimizers.record import LR, Guards, Optimizer, Slot
+from optgraph.compiler.optimizers.definition import LR, Guards, Optimizer, Slot
 from optgraph.format.matrices import Matrices
 from optgraph.format.spec import Rule
 

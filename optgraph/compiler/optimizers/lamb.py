@@ -11,8 +11,8 @@ import numpy as np
 from optgraph.base.dtypes import Array
 from optgraph.compiler.ir.sums import norm
 from optgraph.compiler.ir.symbolic import Symbol, equal, sqrt, where
-from optgraph.compiler.optimizers import record
-from optgraph.compiler.optimizers.record import Optimizer
+from optgraph.compiler.optimizers import definition
+from optgraph.compiler.optimizers.definition import Optimizer
 from optgraph.compiler.rules.decay import array_finite_part, finite_part
 from optgraph.format.spec import Rule
 
@@ -55,12 +55,12 @@ class Lamb(Optimizer):
     kind = formula = "lamb"
     update, reference = staticmethod(lamb), staticmethod(_reference)
     settings = {
-        "lr": record.LR,
-        "betas": record.betas(0.9, 0.999),
-        "eps": record.eps(1e-6),
-        "eps_root": record.eps(0),
-        "weight_decay": record.WEIGHT_DECAY,
+        "lr": definition.LR,
+        "betas": definition.betas(0.9, 0.999),
+        "eps": definition.eps(1e-6),
+        "eps_root": definition.eps(0),
+        "weight_decay": definition.WEIGHT_DECAY,
     }
-    slots = record.ADAM_MOMENTS
+    slots = definition.ADAM_MOMENTS
     sums_tensors = True
     oracle, torch_name = "optax.lamb", "Lamb"

@@ -11,8 +11,8 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.compiler.ir.symbolic import Symbol, sign
-from optgraph.compiler.optimizers import record
-from optgraph.compiler.optimizers.record import Guards, Optimizer, Slot
+from optgraph.compiler.optimizers import definition
+from optgraph.compiler.optimizers.definition import Guards, Optimizer, Slot
 from optgraph.compiler.rules.decay import finite_part
 from optgraph.format.spec import Rule
 
@@ -44,9 +44,9 @@ class Lion(Optimizer):
     kind = formula = "lion"
     update, reference = staticmethod(lion), staticmethod(_reference)
     settings = {
-        "lr": record.rate(1e-4),
-        "betas": record.betas(0.9, 0.99),
-        "weight_decay": record.WEIGHT_DECAY,
+        "lr": definition.rate(1e-4),
+        "betas": definition.betas(0.9, 0.99),
+        "weight_decay": definition.WEIGHT_DECAY,
     }
     slots = {"m": Slot("exp_avg", fits_a_byte=True)}
     may_jump = True

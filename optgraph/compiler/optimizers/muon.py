@@ -20,9 +20,9 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.compiler.ir.sums import length, norm
 from optgraph.compiler.ir.symbolic import Symbol, clamp, sqrt
-from optgraph.compiler.optimizers import record
+from optgraph.compiler.optimizers import definition
 from optgraph.compiler.optimizers.adam import AdamW
-from optgraph.compiler.optimizers.record import Number, Optimizer, Slot, Switch
+from optgraph.compiler.optimizers.definition import Number, Optimizer, Slot, Switch
 from optgraph.compiler.rules.decay import finite_part
 from optgraph.format import values
 from optgraph.format.spec import Rule
@@ -112,17 +112,17 @@ class Muon(Optimizer):
     kind = formula = "muon"
     update, reference = staticmethod(muon), staticmethod(_reference)
     settings = {
-        "lr": record.LR,
+        "lr": definition.LR,
         "weight_decay": Number(0.1, values.NOT_NEGATIVE, (0.3, 0)),
         "momentum": Number(0.95, values.FRACTION, (0.5, 0)),
         "nesterov": Switch({True: "the momentum is Nesterov's", False: "the momentum is plain"}),
         "ns_coefficients": Number(
             (3.4445, -4.775, 2.0315), values.ANY, ((2, -1.5, 0.5),), ("ns_a", "ns_b", "ns_c")
         ),
-        "eps": record.eps(1e-7),
-        "ns_steps": record.count(5, 99, "there are {} Newton-Schulz steps", 1),
+        "eps": definition.eps(1e-7),
+        "ns_steps": definition.count(5, 99, "there are {} Newton-Schulz steps", 1),
         "adjust_lr_fn": Switch(_RATES, lambda x: values.choice(x or "original", list(_RATES))),
-        "batch_axes": record.BATCH_AXES,
+        "batch_axes": definition.BATCH_AXES,
     }
     slots = {
         "velocity": Slot("momentum_buffer", "direction", fits_a_byte=True, only="matrices"),

@@ -12,8 +12,8 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.compiler.ir.symbolic import Symbol, equal, sqrt, where
-from optgraph.compiler.optimizers import record
-from optgraph.compiler.optimizers.record import Number, Optimizer, Scalar
+from optgraph.compiler.optimizers import definition
+from optgraph.compiler.optimizers.definition import Number, Optimizer, Scalar
 from optgraph.compiler.rules.decay import array_with_l2_decay, finite_part, with_l2_decay
 from optgraph.format import values
 from optgraph.format.spec import Rule
@@ -71,15 +71,15 @@ class NAdam(Optimizer):
     kind = formula = "nadam"
     update, reference = staticmethod(nadam), staticmethod(_reference)
     settings = {
-        "lr": record.rate(2e-3),
-        "betas": record.betas(0.9, 0.999),
-        "eps": record.eps(1e-8),
-        "weight_decay": record.WEIGHT_DECAY,
+        "lr": definition.rate(2e-3),
+        "betas": definition.betas(0.9, 0.999),
+        "eps": definition.eps(1e-8),
+        "weight_decay": definition.WEIGHT_DECAY,
         "momentum_decay": Number(4e-3, values.NOT_NEGATIVE, (0.5, 3)),
-        "decoupled_weight_decay": record.DECOUPLED,
-        "maximize": record.MAXIMIZE,
+        "decoupled_weight_decay": definition.DECOUPLED,
+        "maximize": definition.MAXIMIZE,
     }
-    slots, scalars = record.ADAM_MOMENTS, {"mu_product": Scalar(torch_start=1)}
+    slots, scalars = definition.ADAM_MOMENTS, {"mu_product": Scalar(torch_start=1)}
     has_l2_decay = True
     oracle, torch_name = "torch.optim.NAdam", "NAdam"
     torch_arguments = """lr betas eps weight_decay momentum_decay decoupled_weight_decay

@@ -23,8 +23,8 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import checked
 from optgraph.compiler.ir.sums import overall, wide_total
 from optgraph.compiler.ir.symbolic import Symbol, clamp, equal, sqrt, where
-from optgraph.compiler.optimizers import record
-from optgraph.compiler.optimizers.record import Number, Optimizer, Scalar, Slot, Switch
+from optgraph.compiler.optimizers import definition
+from optgraph.compiler.optimizers.definition import Number, Optimizer, Scalar, Slot, Switch
 from optgraph.compiler.rules.decay import (
     array_with_l2_decay,
     finite_part,
@@ -139,11 +139,11 @@ class Prodigy(Optimizer):
     update, reference = staticmethod(prodigy), staticmethod(_reference)
     settings = {
         "lr": Number(1.0, values.RANGES["lr"], (0.5, 2)),
-        "betas": record.betas(0.9, 0.999),
+        "betas": definition.betas(0.9, 0.999),
         "beta3": Number(None, values.BETA, (0.7,)),
         "eps": Number(1e-8, values.POSITIVE, (1e-3, 0.1)),
-        "weight_decay": record.WEIGHT_DECAY,
-        "decouple": Switch(dict(reversed(record.DECOUPLED.phrases.items()))),
+        "weight_decay": definition.WEIGHT_DECAY,
+        "decouple": Switch(dict(reversed(definition.DECOUPLED.phrases.items()))),
         "use_bias_correction": Switch(
             {False: "the bias is not corrected", True: "the bias is corrected"}
         ),
@@ -154,7 +154,7 @@ class Prodigy(Optimizer):
         "d_coef": Number(1.0, values.POSITIVE, (2, 0.5)),
         "growth_rate": Number(math.inf, values.Range(1), (1.1,)),
     }
-    slots = {**record.ADAM_MOMENTS, "s": Slot("s"), "p0": Slot("p0", is_weight=True)}
+    slots = {**definition.ADAM_MOMENTS, "s": Slot("s"), "p0": Slot("p0", is_weight=True)}
     scalars = {
         "d": Scalar(is_overall=True, torch_shown="d0"),
         **dict.fromkeys(("d_max", "d_numerator", "k"), Scalar(is_overall=True)),

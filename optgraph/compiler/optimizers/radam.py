@@ -12,8 +12,8 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.compiler.ir.symbolic import Symbol, clamp, sqrt, where
-from optgraph.compiler.optimizers import record
-from optgraph.compiler.optimizers.record import Optimizer
+from optgraph.compiler.optimizers import definition
+from optgraph.compiler.optimizers.definition import Optimizer
 from optgraph.compiler.rules.decay import array_with_l2_decay, finite_part, with_l2_decay
 from optgraph.format.spec import Rule
 
@@ -76,14 +76,14 @@ class RAdam(Optimizer):
     kind = formula = "radam"
     update, reference = staticmethod(radam), staticmethod(_reference)
     settings = {
-        "lr": record.LR,
-        "betas": record.betas(0.9, 0.999),
-        "eps": record.eps(1e-8),
-        "weight_decay": record.WEIGHT_DECAY,
-        "decoupled_weight_decay": record.DECOUPLED,
-        "maximize": record.MAXIMIZE,
+        "lr": definition.LR,
+        "betas": definition.betas(0.9, 0.999),
+        "eps": definition.eps(1e-8),
+        "weight_decay": definition.WEIGHT_DECAY,
+        "decoupled_weight_decay": definition.DECOUPLED,
+        "maximize": definition.MAXIMIZE,
     }
-    slots = record.ADAM_MOMENTS
+    slots = definition.ADAM_MOMENTS
     has_l2_decay = True
     oracle, torch_name = "torch.optim.RAdam", "RAdam"
     torch_arguments = """lr betas eps weight_decay decoupled_weight_decay

@@ -15,8 +15,8 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.compiler.ir.symbolic import Symbol, equal, sqrt, where
-from optgraph.compiler.optimizers import record
-from optgraph.compiler.optimizers.record import Guards, Number, Optimizer, Slot, Switch
+from optgraph.compiler.optimizers import definition
+from optgraph.compiler.optimizers.definition import Guards, Number, Optimizer, Slot, Switch
 from optgraph.compiler.rules.decay import array_with_l2_decay, with_l2_decay
 from optgraph.format import values
 from optgraph.format.spec import Rule
@@ -65,13 +65,13 @@ class RMSprop(Optimizer):
     kind = formula = "rmsprop"
     update, reference = staticmethod(rmsprop), staticmethod(_reference)
     settings = {
-        "lr": record.rate(0.01),
+        "lr": definition.rate(0.01),
         "alpha": Number(0.99, values.FRACTION, (0.8, 0.95)),
-        "eps": record.eps(1e-8),
-        "weight_decay": record.WEIGHT_DECAY,
+        "eps": definition.eps(1e-8),
+        "weight_decay": definition.WEIGHT_DECAY,
         "momentum": Number(0, values.FRACTION, (0.9, 0.5)),
         "centered": Switch({False: "v is a mean square", True: "v is centred on the mean"}),
-        "maximize": record.MAXIMIZE,
+        "maximize": definition.MAXIMIZE,
     }
     slots = {
         "v": Slot("square_avg", "square", fits_a_byte=True),

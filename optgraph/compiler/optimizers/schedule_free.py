@@ -16,8 +16,8 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.compiler.ir.symbolic import Symbol, clamp, equal, sqrt, where
-from optgraph.compiler.optimizers import record
-from optgraph.compiler.optimizers.record import Number, Optimizer, Real, Scalar, Slot
+from optgraph.compiler.optimizers import definition
+from optgraph.compiler.optimizers.definition import Number, Optimizer, Real, Scalar, Slot
 from optgraph.compiler.rules.decay import array_finite_part, finite_part, if_finite
 from optgraph.format import values
 from optgraph.format.spec import Rule
@@ -74,15 +74,15 @@ class ScheduleFreeAdamW(Optimizer):
     kind = formula = "schedule_free_adamw"
     update, reference = staticmethod(schedule_free_adamw), staticmethod(_reference)
     settings = {
-        "lr": record.rate(0.0025),
+        "lr": definition.rate(0.0025),
         "betas": Number((0.9, 0.999), values.BETA, ((0.5, 0.6),), ("beta1", "beta2")),
-        "eps": record.eps(1e-8),
-        "weight_decay": record.WEIGHT_DECAY,
+        "eps": definition.eps(1e-8),
+        "weight_decay": definition.WEIGHT_DECAY,
         "warmup_steps": Number(0, values.COUNT, (4,)),
         "r": Number(0, values.NOT_NEGATIVE, (0.5,)),
         "weight_lr_power": Number(2.0, values.NOT_NEGATIVE, (1,)),
     }
-    slots = {"z": Slot("z", is_weight=True), "v": record.ADAM_MOMENTS["v"]}
+    slots = {"z": Slot("z", is_weight=True), "v": definition.ADAM_MOMENTS["v"]}
     scalars = {"lr_max": Scalar(), "weight_sum": Scalar()}
     has_modes = True
     oracle, torch_name = "schedulefree.AdamWScheduleFree", "AdamWScheduleFree"

@@ -10,8 +10,8 @@ from typing import Any
 
 from optgraph.base.dtypes import Array
 from optgraph.compiler.ir.symbolic import Symbol, equal, where
-from optgraph.compiler.optimizers import record
-from optgraph.compiler.optimizers.record import Number, Optimizer, SettingError, Slot, Switch
+from optgraph.compiler.optimizers import definition
+from optgraph.compiler.optimizers.definition import Number, Optimizer, SettingError, Slot, Switch
 from optgraph.compiler.rules.decay import array_with_l2_decay, with_l2_decay
 from optgraph.format import values
 from optgraph.format.spec import Rule
@@ -53,11 +53,11 @@ class SGD(Optimizer):
     kind = formula = "sgd"
     update, reference = staticmethod(sgd), staticmethod(_reference)
     settings = {
-        "lr": record.LR,
-        "weight_decay": record.WEIGHT_DECAY,
+        "lr": definition.LR,
+        "weight_decay": definition.WEIGHT_DECAY,
         "momentum": Number(0, values.FRACTION, (0.9, 0.5)),
         "dampening": Number(0, values.FRACTION, (0.3,)),
-        "maximize": record.MAXIMIZE,
+        "maximize": definition.MAXIMIZE,
         "nesterov": Switch({False: "the momentum is plain", True: "the momentum is Nesterov's"}),
     }
     slots = {"m": Slot("momentum_buffer", needs="momentum", fits_a_byte=True)}

@@ -14,8 +14,8 @@ import numpy as np
 from optgraph.base.dtypes import Array
 from optgraph.compiler.ir.sums import mean
 from optgraph.compiler.ir.symbolic import Symbol, clamp, sqrt, where
-from optgraph.compiler.optimizers import record
-from optgraph.compiler.optimizers.record import Number, Optimizer
+from optgraph.compiler.optimizers import definition
+from optgraph.compiler.optimizers.definition import Number, Optimizer
 from optgraph.compiler.rules.decay import finite_part
 from optgraph.format import values
 from optgraph.format.spec import Rule
@@ -58,12 +58,12 @@ class StableAdamW(Optimizer):
     kind = formula = "stable_adamw"
     update, reference = staticmethod(stable_adamw), staticmethod(_reference)
     settings = {
-        "lr": record.LR,
-        "betas": record.betas(0.9, 0.99),
+        "lr": definition.LR,
+        "betas": definition.betas(0.9, 0.99),
         "weight_decay": Number(0.01, values.NOT_NEGATIVE, (0.1,)),
-        "eps": record.eps(1e-6),
+        "eps": definition.eps(1e-6),
     }
-    slots = record.ADAM_MOMENTS
+    slots = definition.ADAM_MOMENTS
     sums_tensors = True
     oracle, torch_name = "optimi.StableAdamW", "StableAdamW"
     torch_arguments = """lr betas weight_decay eps decouple_lr max_lr kahan_sum

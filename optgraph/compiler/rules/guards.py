@@ -18,7 +18,7 @@ import onnx.inliner
 from onnx import helper, numpy_helper
 
 from optgraph.base import dtypes
-from optgraph.compiler.optimizers.record import Guards
+from optgraph.compiler.optimizers.definition import Guards
 from optgraph.format.contract import CUSTOM_SLOT, OVERALL
 from optgraph.format.spec import Rule
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
-from optgraph.compiler.codecs.record import Codec
+from optgraph.compiler.codecs.definition import Codec
 from optgraph.format.spec import BLOCK
 
 # Gives a tensor's elements from a start to a stop, in row-major order.

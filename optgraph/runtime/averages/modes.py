@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.compiler.codecs.record import Codec
+from optgraph.compiler.codecs.definition import Codec
 from optgraph.runtime.arrays import recoding
 
 IN_EVAL_MODE = "cannot step in eval() mode, where the weights are the average; call train() first"

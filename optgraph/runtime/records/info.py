@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from optgraph import __version__
 from optgraph.compiler.optimizers import find
-from optgraph.compiler.optimizers.record import Optimizer
+from optgraph.compiler.optimizers.definition import Optimizer
 from optgraph.format.contract import owner_of
 from optgraph.format.spec import Group, Spec
 

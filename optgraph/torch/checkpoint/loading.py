@@ -10,7 +10,7 @@ from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, checked, listing, warn
 from optgraph.compiler import codecs
 from optgraph.compiler.optimizers import OPTIMIZERS, owners_of
-from optgraph.compiler.optimizers.record import Optimizer
+from optgraph.compiler.optimizers.definition import Optimizer
 from optgraph.format import values
 from optgraph.format.contract import AVERAGED, SHARED, Count
 from optgraph.format.spec import SCALES

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler.optimizers.record import Optimizer
+from optgraph.compiler.optimizers.definition import Optimizer
 from optgraph.format import packages
 from optgraph.format.contract import SHARED, Role
 from optgraph.torch.state import sampling as _sampling

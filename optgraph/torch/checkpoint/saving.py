@@ -10,7 +10,7 @@ import torch
 
 from optgraph.base.errors import OptgraphError
 from optgraph.base.signals import uninterrupted
-from optgraph.compiler.optimizers.record import Optimizer
+from optgraph.compiler.optimizers.definition import Optimizer
 from optgraph.format import packages
 from optgraph.format.contract import AVERAGED, SHARED, Role, is_tensor, owner_of, role_of
 from optgraph.torch.checkpoint import borrowing as _borrowing

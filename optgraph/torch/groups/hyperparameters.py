@@ -8,7 +8,7 @@ import torch
 
 from optgraph.base import errors
 from optgraph.base.errors import OptgraphError, brief
-from optgraph.compiler.optimizers.record import Number, Optimizer, stays_off
+from optgraph.compiler.optimizers.definition import Number, Optimizer, stays_off
 from optgraph.format import values
 
 Scalar: TypeAlias = float | torch.Tensor

@@ -6,7 +6,7 @@ from typing import Any
 
 from optgraph.base.errors import OptgraphError, brief, listing, suggestion, warn
 from optgraph.compiler.optimizers import OPTIMIZERS, owners_of
-from optgraph.compiler.optimizers.record import Optimizer, SettingError
+from optgraph.compiler.optimizers.definition import Optimizer, SettingError
 
 # Arguments of the optimizer itself, which no group holds.
 OVERALL = ("max_grad_norm", "ema_decay", "skip_nonfinite", "in_backward", "norm_group")

@@ -7,7 +7,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from optgraph.base.errors import OptgraphError, warn
-from optgraph.compiler.optimizers.record import Optimizer
+from optgraph.compiler.optimizers.definition import Optimizer
 from optgraph.torch.groups.kinds import change_kind
 from optgraph.torch.memory.tensors import is_sharded
 from optgraph.torch.state.slots import States

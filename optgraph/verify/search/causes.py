@@ -8,7 +8,7 @@ import numpy as np
 from optgraph.base.dtypes import Array
 from optgraph.compiler import codecs
 from optgraph.compiler.optimizers import OPTIMIZERS, is_square
-from optgraph.compiler.optimizers.record import Switch
+from optgraph.compiler.optimizers.definition import Switch
 from optgraph.format import contract
 from optgraph.format.contract import NEXT, Role, owner_of, role_of, tensor_name
 from optgraph.format.spec import Rule
