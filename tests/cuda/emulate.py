@@ -34,7 +34,7 @@ def nvcc(arguments):
         assert count, "the fault was not planted"
     source = re.sub(r"__shared__ (alignas\(\d+\))", r"\1 static", source)
     source += "".join(
-        f"EXPORT({name})\n" for name in re.findall(r"__global__ .*?(\w+)\(\w+ \w+\)", source)
+        f"EXPORT({name})\n" for name in re.findall(r"__global__ .*?(\w+)\(\w+ \w+\) {", source)
     )
     library = folder / f"{hashlib.sha256(repr((source, checks)).encode()).hexdigest()}.so"
     if not library.exists():

@@ -140,10 +140,6 @@ def copy_to_host(target: int, source: int, length: int) -> None:
     _check("copying from the GPU", _api().cuMemcpyDtoH(target, source, length))
 
 
-def copy_to_device_async(target: int, source: int, length: int, stream: int) -> None:
-    _check("copying to the GPU", _api().cuMemcpyHtoDAsync(target, source, length, stream))
-
-
 def copy_to_host_async(target: int, source: int, length: int, stream: int) -> None:
     _check("copying from the GPU", _api().cuMemcpyDtoHAsync(target, source, length, stream))
 

@@ -1,11 +1,12 @@
-"""A plan's kernels as CUDA source. Each block of threads runs one task."""
+"""Generate the CUDA source of a plan's kernels. Each block of threads runs one task."""
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import resources
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 
 from optgraph.compiler.codegen.cuda.products import emit_product
@@ -21,34 +22,38 @@ _MOST_BLOCKS = 2**31 - 1
 # The threads of a block, and the blocks that must share a multiprocessor's 65,536 registers. These
 # hold a sweep to 96 registers. With no bound, ptxas would spill some to fit still more blocks.
 _SWEEP_BOUNDS, _OTHER_BOUNDS = (320, 2), (CUDA_THREADS, 1)
-_NO_DRIVER = "TVM_COMPILE_FORCE_FALLBACK"
+# TVM calls the function that is registered under this name for the top of a CUDA file.
+_HEADER_HOOK = "tirx.intrinsics.cuda.header_generator"
 
 
 def generate(bodies: Bodies, kernels: Mapping[str, Kernel]) -> str:
-    """CUDA source with a function for each kernel, which takes the address of its first task."""
-    parts = [resources.files(__package__).joinpath("prelude.cu").read_text()]
-    for kernel in kernels.values():
-        if kernel.kind != LIBRARY_PRODUCT:
-            source = _source_of(_function(bodies.of(kernel), kernel))
-            # Ours takes the place of TVM's own prelude, which needs the toolkit's headers.
-            parts.append(source[source.rindex('extern "C" __global__') :])
-    return "\n".join(parts)
+    """CUDA source with a function for each kernel, which takes the address of its first task.
+
+    Call it only in the compiler's own process, since it changes two of TVM's global settings.
+    """
+    # TVM's own header needs the CUDA toolkit's, which NVRTC does not come with.
+    tvm_ffi.register_global_func(_HEADER_HOOK, _header, override=True)
+    # Without this, TVM compiles the source at once if it finds a driver, and with fast math.
+    os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
+
+    target = tvm.target.Target({"kind": "cuda", "arch": "sm_80"})
+    attributes = {"calling_conv": tvm.ir.CallingConv.DEVICE_KERNEL_LAUNCH, "target": target}
+    functions = {
+        kernel.name: _function(bodies.of(kernel), kernel).with_attr(attributes)
+        for kernel in kernels.values()
+        if kernel.kind != LIBRARY_PRODUCT
+    }
+    module = tvm.target.codegen.build_module(tvm.IRModule(functions), target)
+    return str(module.inspect_source("cuda"))
 
 
-def _source_of(function: Expr) -> str:
-    # Or, where there is a driver, TVM would compile at once, and with fast math.
-    before, os.environ[_NO_DRIVER] = os.environ.get(_NO_DRIVER), "1"
-    try:
-        target = tvm.target.Target({"kind": "cuda", "arch": "sm_80"})
-        launchable = function.with_attr({"calling_conv": 2, "target": target})
-        module = tvm.IRModule({function.attrs["global_symbol"]: launchable})
-        return str(tvm.target.codegen.build_module(module, target).inspect_source("cuda"))
-    finally:
-        os.environ.pop(_NO_DRIVER)
-        os.environ.update({} if before is None else {_NO_DRIVER: before})
+def _header(features: Sequence[str]) -> str:
+    """Our prelude. It serves all kernels, whichever `features` TVM has seen them use."""
+    return resources.files(__package__).joinpath("prelude.cu").read_text()
 
 
 def _function(body: Body, kernel: Kernel) -> Expr:
+    """The TVM function of one kernel, with its launch bounds."""
     threads, first = Threads(kernel), tirx.Var("tasks", "int64")
     address = first + tirx.Cast("int64", threads.block_index) * (8 * len(Task))
     task = Memory(threads, address, "int64", "task")
