@@ -4,11 +4,15 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import numpy as np
+
 _MOST_LINES = 40
 
 
 @dataclass(frozen=True)
 class Counterexample:
+    """An input on which one output differs, with the value `a` and `b` that each step gives."""
+
     output: str
     # For one element. A statistic has a value for each replica.
     inputs: dict[str, float | list[float]]
@@ -22,6 +26,8 @@ class Counterexample:
 
 @dataclass(frozen=True)
 class Comparison:
+    """The verdict on two steps. If they differ, `tensor` and `slot` say where they first do."""
+
     verdict: str  # proved | agrees | undecided | differs
     # How many inputs were tried. None need to be where both graphs do the very same operations.
     cases: int = 0
@@ -51,32 +57,37 @@ class Comparison:
 
     @property
     def _place(self) -> str:
-        return f"first in {self.slot!r}" + f" of {self.tensor!r}" * (self.tensor is not None)
+        if self.tensor is None:
+            return f"first in {self.slot!r}"
+        return f"first in {self.slot!r} of {self.tensor!r}"
 
     def __str__(self) -> str:
         details = [*self.reasons[1:], self._place] if self.names_a_setting else self.reasons
         lines = [self.headline, *(f"  {detail}" for detail in details)]
-        if example := self.counterexample:
-            usual = set(example.usual)
-            given = [f"    {n!r} = {x}" for n, x in example.inputs.items() if n not in usual]
-            rest = example.rest + "; other inputs are 0 or at their defaults" * bool(usual)
-            more = [f"    and {len(given) - _MOST_LINES} more"] * (len(given) > _MOST_LINES)
-            lines += [
-                "  Given, for one element:",
-                *given[:_MOST_LINES],
-                *more,
-                f"    ({rest})",
-            ]
-            a, b = self.labels
-            lines.append(f"  {example.output!r} is {example.a} in {a}, and {example.b} in {b}")
+        if self.counterexample:
+            lines += self._example_lines(self.counterexample)
         return "\n".join(lines)
 
-    def as_json(self) -> Any:
-        return json_safe(asdict(self))
+    def _example_lines(self, example: Counterexample) -> list[str]:
+        usual = set(example.usual)
+        given = [
+            f"    {name!r} = {value}" for name, value in example.inputs.items() if name not in usual
+        ]
+        lines = ["  Given, for one element:", *given[:_MOST_LINES]]
+        if len(given) > _MOST_LINES:
+            lines.append(f"    and {len(given) - _MOST_LINES} more")
+        others = "; other inputs are 0 or at their defaults" if usual else ""
+        lines.append(f"    ({example.rest}{others})")
+        a, b = self.labels
+        lines.append(f"  {example.output!r} is {example.a} in {a}, and {example.b} in {b}")
+        return lines
+
+    def as_json(self) -> dict[str, object]:
+        return {key: json_safe(value) for key, value in asdict(self).items()}
 
 
-def json_safe(content: Any) -> Any:
-    """JSON has no infinity and no NaN, so they become text."""
+def json_safe(content: object) -> object:
+    """The same content with infinities and NaNs as text, since JSON has no such numbers."""
     if isinstance(content, dict):
         return {key: json_safe(value) for key, value in content.items()}
     if isinstance(content, list | tuple):
@@ -84,7 +95,7 @@ def json_safe(content: Any) -> Any:
     return str(content) if isinstance(content, float) and not math.isfinite(content) else content
 
 
-def shortest(value: Any, dtype: Any) -> float:
+def shortest_spelling(value: float, dtype: np.dtype[Any]) -> float:
     """The number with the fewest digits that is `value` in this NumPy type."""
     stored = dtype.type(value)
     if dtype.kind in "ib":

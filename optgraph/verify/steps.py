@@ -1,9 +1,9 @@
-"""`optgraph verify`: from what users name to the graphs and back ends that `verify` compares."""
+"""The two jobs of `optgraph verify`: compare two steps, or check one against its equations."""
 
 import importlib.util
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -27,7 +27,7 @@ from optgraph.verify.equivalence import PROOF_SECONDS, compare
 from optgraph.verify.graphs.interface import Interface, differences
 from optgraph.verify.graphs.repetition import alike_tensors, repeats
 from optgraph.verify.graphs.shrinking import proportional_shapes, shrink, small_shapes
-from optgraph.verify.progress import MANY_TENSORS, tell
+from optgraph.verify.progress import MANY_TENSORS, log_progress
 from optgraph.verify.running.backends import (
     Check,
     LargestError,
@@ -35,7 +35,7 @@ from optgraph.verify.running.backends import (
     measure,
     with_shapes,
 )
-from optgraph.verify.running.card import card_notes, card_runners, narrow_product_errors
+from optgraph.verify.running.card import Card
 from optgraph.verify.running.execution import Runner, graph_runner, onnxruntime_runner
 from optgraph.verify.running.scenarios import TWO_STEPS
 
@@ -49,32 +49,39 @@ _OUTDATED = (
 
 
 def compare_steps(a: Step, b: Step, seed: int = 0, seconds: float = PROOF_SECONDS) -> Comparison:
-    first, (model, label) = Interface(*_graph(a, "A")), _graph(b, "B")
+    """Whether two steps mean the same. `seconds` limits the search for a proof."""
+    first = Interface(*_graph(a, "A"))
+    model, label = _graph(b, "B")
     if len(first.tensors) >= MANY_TENSORS and model == first.model:
         return Comparison("proved")
     return compare(first, Interface(model, label), seed, seconds)
 
 
 def _graph(step: Step, label: str) -> tuple[onnx.ModelProto, str]:
-    """With what messages call it: its file, or else `label`."""
+    """A step's graph, and what messages call it: its file's name, or else `label`."""
     if isinstance(step, onnx.ModelProto):
         return step, label
-    step = getattr(step, "program", step)  # of a PyTorch optimizer
+    step = getattr(step, "program", step)  # A PyTorch optimizer has one.
     if isinstance(step, Program):
         return step.model, label
     if isinstance(step, Mapping):
         return compile(step, target="onnx").model, label
     refuse_model_folder(path := as_path(step))
     path = path / GRAPH if path.is_dir() else path
-    is_graph = path.suffix.lower() in _GRAPH_SUFFIXES
-    return read_graph(path) if is_graph else compile(path, target="onnx").model, str(path)
+    if path.suffix.lower() in _GRAPH_SUFFIXES:
+        return read_graph(path), str(path)
+    return compile(path, target="onnx").model, str(path)
 
 
 def check_step(
     path: Path, full: bool = False, seed: int = 0, seconds: float = PROOF_SECONDS
 ) -> Check:
+    """Check the graph and the kernels of a manifest or a compiled folder against the reference.
+
+    With `full`, every tensor runs at its real size. `seconds` limits the search for a proof.
+    """
     if path.suffix.lower() in _GRAPH_SUFFIXES:
-        Interface(*_graph(path, "A"))
+        Interface(*_graph(path, "A"))  # A file that is no step graph gets its own error.
         raise OptgraphError(
             f"{path}: a graph alone has no equations to be checked against; "
             "give its folder or its manifest, or a second step to compare it with"
@@ -86,161 +93,186 @@ def check_step(
     else:
         program = compile(path, target="onnx")
         interface = Interface(program.model, GRAPH)
+    checker = _Checker(program, is_folder, full, seed, seconds, Card())
     check = None
     if len(interface.tensors) >= MANY_TENSORS and not full:
-        check = _check_by_kinds(program, interface, is_folder, seed, seconds)
-    check = check or _check_whole(program, interface, is_folder, full, seed, seconds)
+        check = checker.check_by_sample(interface)
+    if check is None:
+        check = checker.check_all_tensors(interface)
     if is_folder and check.passed:
-        read_folder(path)  # a harmless edit still makes `load` refuse the folder
+        read_folder(path)  # It raises after even a harmless edit, since `load` would.
     if compiled_step(program).artifact.is_outdated:
         check = replace(check, notes=(_OUTDATED, *check.notes))
     return check
 
 
-def _check_by_kinds(
-    program: Program, interface: Interface, is_folder: bool, seed: int, seconds: float
-) -> Check | None:
-    """None unless the graph is shown to repeat the work of a sample for all its tensors."""
-    spec = compiled_step(program).spec
-    count, classes = len(spec.parameters), alike_tensors(spec, interface)
-    names = {name for members in classes for name in (members[0], members[-1])}
-    declared = (interface.inputs.get(Role.PARAM.of(p.name)) for p in spec.parameters)
-    has_its_shapes = [x and x.shape for x in declared] == [p.shape for p in spec.parameters]
-    if 2 * len(names) > count or not has_its_shapes:
-        return None
-    sample = compile_spec(
-        replace(spec, parameters=tuple(p for p in spec.parameters if p.name in names))
-    )
-    sampled = Interface(sample.model, interface.label)
-    tell(count, f"Comparing all {count:,} tensors with a sample of {len(names)}")
-    if not repeats(interface, sampled, classes):
-        return None
+@dataclass(frozen=True)
+class _Checker:
+    """Checks one program, with the options of `check_step`."""
 
-    tell(count, "Checking the sample")
-    notes = _complete_kernels(program, is_folder)
-    part = _with_kernels_of(compiled_step(program), compiled_step(sample))
-    check = _check_whole(part, sampled, False, False, seed, seconds)
+    program: Program
+    is_folder: bool
+    full: bool
+    seed: int
+    seconds: float
+    card: Card
 
-    tell(count, f"Stepping all {count:,} tensors")
-    real = _real_shapes(spec)
-    shapes = {name: tuple(min(n, 2) for n in shape) for name, shape in real.items()}
-    interface.reshape(real, shapes)
-    errors = _two_steps(program, interface, shapes, seed, "all tensors")
-    note = (
-        f"Checked {len(names)} of {count:,} tensors, a sample of each kind and group, and "
-        "showed that the graph treats the others alike. All then took two steps at a few elements "
-        "each; --full runs them all at their real sizes."
-    )
-    return replace(check, errors=(*check.errors, *errors), notes=(note, *notes, *check.notes))
+    @property
+    def step(self) -> CompiledStep:
+        return compiled_step(self.program)
+
+    def check_all_tensors(self, interface: Interface) -> Check:
+        """Compare the graph with the one before the passes, and then run each back end."""
+        log_progress(len(interface.tensors), "Building the plain graph")
+        plain = Interface(ir.to_proto(build_step(self.step.spec)), _PLAIN)
+        if self.step.artifact.is_outdated:
+            # Today's graph may mend an earlier version's, as it may a golden graph.
+            passes = compare(interface, plain, self.seed, self.seconds)
+        else:
+            passes = compare(plain, interface, self.seed, self.seconds)
+        if any(differences(plain, interface)):
+            return Check(0, (), passes, ("Nothing was run: step.onnx does not fit its manifest.",))
+
+        notes = self._complete_kernels()
+        log_progress(len(interface.tensors), "Running the back ends")
+        return self._run_back_ends(plain.model, passes, notes)
+
+    def check_by_sample(self, interface: Interface) -> Check | None:
+        """Check a few tensors of each kind, and show that the graph treats the others alike.
+
+        Returns None if that cannot be shown, or if the sample would hardly be smaller.
+        """
+        spec = self.step.spec
+        count, classes = len(spec.parameters), alike_tensors(spec, interface)
+        names = {name for members in classes for name in (members[0], members[-1])}
+        if 2 * len(names) > count or not _declares_shapes_of(spec, interface):
+            return None
+        sample = compile_spec(
+            replace(spec, parameters=tuple(p for p in spec.parameters if p.name in names))
+        )
+        sampled = Interface(sample.model, interface.label)
+        log_progress(count, f"Comparing all {count:,} tensors with a sample of {len(names)}")
+        if not repeats(interface, sampled, classes):
+            return None
+
+        log_progress(count, "Checking the sample")
+        notes = self._complete_kernels()
+        sample = _with_kernels_of(self.step, compiled_step(sample))
+        check = replace(self, program=sample, is_folder=False).check_all_tensors(sampled)
+
+        log_progress(count, f"Stepping all {count:,} tensors")
+        real = _real_shapes(spec)
+        shapes = {name: tuple(min(n, 2) for n in shape) for name, shape in real.items()}
+        interface.reshape(real, shapes)
+        errors = self._run_kernels_twice(interface, shapes, "all tensors")
+        note = (
+            f"Checked {len(names)} of {count:,} tensors, a sample of each kind and group, and "
+            "showed that the graph treats the others alike. All then took two steps at a few "
+            "elements each; --full runs them all at their real sizes."
+        )
+        return replace(check, errors=(*check.errors, *errors), notes=(note, *notes, *check.notes))
+
+    def _complete_kernels(self) -> list[str]:
+        """Build the kernels that are missing. Returns a note if a folder's own were not usable."""
+        stored = self.step.artifact.kernels
+        if self.step.kernels() is not stored and self.is_folder:
+            return ["The folder has no kernels for this CPU and version; they come from its graph."]
+        return []
+
+    def _run_back_ends(self, plain: onnx.ModelProto, passes: Comparison, notes: list[str]) -> Check:
+        """Step both graphs and every back end beside the reference, at small sizes by default."""
+        spec = self.step.spec
+        real = _real_shapes(spec)
+        shapes = real if self.full else small_shapes(_tensors_by_kind(self.step))
+        if shapes != real:
+            count = sum(0 not in shape for shape in shapes.values())
+            notes.append(
+                f"Ran {count} of {len(real)} tensors, a sample of each kernel and group, at small "
+                "sizes; --full runs the real ones."
+            )
+        small = with_shapes(spec, shapes)
+        graph = shrink(self.program.model, real, shapes)
+        runners = {
+            "plain graph": graph_runner(shrink(plain, real, shapes), _PLAIN),
+            GRAPH: graph_runner(graph, GRAPH),
+            "tvm": self._cpu_runner(small),
+        }
+        if importlib.util.find_spec("onnxruntime"):
+            runners["onnxruntime"] = onnxruntime_runner(graph, available_cores())
+        else:
+            notes.append("onnxruntime is not installed, so it was not checked.")
+        runners |= self.card.runners("cuda", self.step, small)
+        notes += self.card.notes(small)
+
+        interface = Interface(plain, _PLAIN)
+        interface.reshape(real, shapes)
+        steps, errors = measure(small, interface, runners, self.seed)
+        errors += self.card.narrow_product_errors(self.step, small, interface, self.seed)
+        if any(p.matrices and p.size and shapes[p.name] != p.shape for p in spec.parameters):
+            # A matrix rule may depend on the ratio of rows to columns, which was not kept above.
+            shapes = proportional_shapes(_tensors_by_kind(self.step))
+            interface = Interface(plain, _PLAIN)
+            interface.reshape(real, shapes)
+            errors += self._run_kernels_twice(interface, shapes, "in proportion")
+        return Check(steps, errors, passes, tuple(notes))
+
+    def _run_kernels_twice(
+        self, interface: Interface, shapes: Mapping[str, tuple[int, ...]], title: str
+    ) -> tuple[LargestError, ...]:
+        """The kernels' errors over two steps at these shapes, which `interface` must have."""
+        small = with_shapes(self.step.spec, shapes)
+        runners = {f"tvm, {title}": self._cpu_runner(small)}
+        runners |= self.card.runners(f"cuda, {title}", self.step, small)
+        _, errors = measure(small, interface, runners, self.seed, TWO_STEPS)
+        return errors
+
+    def _cpu_runner(self, resized: Spec) -> Runner:
+        """A runner of the program's own kernels, which serve any shapes."""
+        step = CompiledStep(replace(self.step.artifact, spec=resized))
+        return backend_runner(resized, step.native_backend(CPU), available_cores())
 
 
 def _real_shapes(spec: Spec) -> dict[str, tuple[int, ...]]:
     return {tensor.name: tensor.shape for tensor in (*spec.parameters, *spec.running)}
 
 
-def _kernel_runner(program: Program, small: Spec) -> Runner:
-    """Kernels hold no shapes, so the very same ones serve."""
-    step = CompiledStep(replace(compiled_step(program).artifact, spec=small))
-    return backend_runner(small, step.native_backend(CPU), available_cores())
+def _declares_shapes_of(spec: Spec, interface: Interface) -> bool:
+    """Whether the graph has each of the manifest's parameters, in the manifest's shape."""
+    for parameter in spec.parameters:
+        declared = interface.inputs.get(Role.PARAM.of(parameter.name))
+        if declared is None or declared.shape != parameter.shape:
+            return False
+    return True
 
 
-def _two_steps(
-    program: Program,
-    interface: Interface,
-    shapes: Mapping[str, tuple[int, ...]],
-    seed: int,
-    title: str,
-) -> tuple[LargestError, ...]:
-    """The kernels alone, at further shapes, which `interface` must already have."""
-    small = with_shapes(compiled_step(program).spec, shapes)
-    runners = {f"tvm, {title}": _kernel_runner(program, small)}
-    runners |= card_runners(f"cuda, {title}", compiled_step(program), small)
-    return measure(small, interface, runners, seed, TWO_STEPS)[1]
+def _with_kernels_of(whole: CompiledStep, sample: CompiledStep) -> Program:
+    """The sample's program, with the whole step's own machine code for each kernel that they share.
 
-
-def _with_kernels_of(whole: CompiledStep, part: CompiledStep) -> Program:
-    """The two share every kernel but those that loop over the tensors' scalars."""
-    held, own = whole.kernels().libraries, part.kernels()
-    by_digest = {x.digest: held[name] for name, x in whole.plan().kernels.items() if name in held}
+    They share all but the kernels that loop over the tensors' scalars.
+    """
+    libraries, own = whole.kernels().libraries, sample.kernels()
+    by_digest = {
+        kernel.digest: libraries[name]
+        for name, kernel in whole.plan().kernels.items()
+        if name in libraries
+    }
     shared = {
-        n: by_digest[x.digest] for n, x in part.plan().kernels.items() if x.digest in by_digest
+        name: by_digest[kernel.digest]
+        for name, kernel in sample.plan().kernels.items()
+        if kernel.digest in by_digest
     }
-    return Program(replace(part.artifact, kernels=replace(own, libraries=own.libraries | shared)))
+    kernels = replace(own, libraries=own.libraries | shared)
+    return Program(replace(sample.artifact, kernels=kernels))
 
 
-def _complete_kernels(program: Program, is_folder: bool) -> list[str]:
-    """Gives a note if the folder's own could not be used."""
-    stored = compiled_step(program).artifact.kernels
-    if compiled_step(program).kernels() is not stored and is_folder:
-        return ["The folder has no kernels for this CPU and version; they come from its graph."]
-    return []
-
-
-def _check_whole(
-    program: Program, interface: Interface, is_folder: bool, full: bool, seed: int, seconds: float
-) -> Check:
-    tell(len(interface.tensors), "Building the plain graph")
-    plain = Interface(ir.to_proto(build_step(compiled_step(program).spec)), _PLAIN)
-    # Today's graph may mend an earlier version's, as it may a golden graph.
-    is_outdated = compiled_step(program).artifact.is_outdated
-    first, second = (interface, plain) if is_outdated else (plain, interface)
-    passes = compare(first, second, seed, seconds)
-    if any(differences(plain, interface)):
-        return Check(0, (), passes, ("Nothing was run: step.onnx does not fit its manifest.",))
-
-    notes = _complete_kernels(program, is_folder)
-    tell(len(interface.tensors), "Running the back ends")
-    return _run_everything(program, plain.model, passes, notes, full, seed)
-
-
-def _run_everything(
-    program: Program,
-    plain: onnx.ModelProto,
-    passes: Comparison,
-    notes: list[str],
-    full: bool,
-    seed: int,
-) -> Check:
-    spec = compiled_step(program).spec
-    real = _real_shapes(spec)
-    shapes = real if full else small_shapes(_kinds(program))
-    if shapes != real:
-        count = sum(0 not in shape for shape in shapes.values())
-        notes.append(
-            f"Ran {count} of {len(real)} tensors, a sample of each kernel and group, at small "
-            "sizes; --full runs the real ones."
-        )
-    small = with_shapes(spec, shapes)
-    graph, threads = shrink(program.model, real, shapes), available_cores()
-    runners = {
-        "plain graph": graph_runner(shrink(plain, real, shapes), _PLAIN),
-        GRAPH: graph_runner(graph, GRAPH),
-        "tvm": _kernel_runner(program, small),
-    }
-    if importlib.util.find_spec("onnxruntime"):
-        runners["onnxruntime"] = onnxruntime_runner(graph, threads)
-    else:
-        notes.append("onnxruntime is not installed, so it was not checked.")
-    runners |= card_runners("cuda", compiled_step(program), small)
-    notes += card_notes(small)
-    interface = Interface(plain, _PLAIN)
-    interface.reshape(real, shapes)
-    steps, errors = measure(small, interface, runners, seed)
-    errors += narrow_product_errors(compiled_step(program), small, interface, seed)
-    if any(p.matrices and p.size and shapes[p.name] != p.shape for p in spec.parameters):
-        shapes, interface = proportional_shapes(_kinds(program)), Interface(plain, _PLAIN)
-        interface.reshape(real, shapes)
-        errors += _two_steps(program, interface, shapes, seed, "in proportion")
-    return Check(steps, errors, passes, tuple(notes))
-
-
-def _kinds(program: Program) -> list[list[Tensor]]:
-    spec = compiled_step(program).spec
-    plan = compiled_step(program).plan()
-    kernel = {owner_of(call.tensors[0]): call.kernel for call in (*plan.sweeps, *plan.staged)}
+def _tensors_by_kind(step: CompiledStep) -> list[list[Tensor]]:
+    """The step's tensors, in lists that share a kernel and a group or a way of averaging."""
+    plan = step.plan()
+    kernel_of = {owner_of(call.tensors[0]): call.kernel for call in (*plan.sweeps, *plan.staged)}
     kinds: dict[object, list[Tensor]] = {}
-    for p in spec.parameters:
-        kinds.setdefault((kernel.get(p.name), p.group), []).append(p)
-    for r in spec.running:
-        kinds.setdefault((kernel.get(r.name), r.momentum is None), []).append(r)
+    for parameter in step.spec.parameters:
+        kinds.setdefault((kernel_of.get(parameter.name), parameter.group), []).append(parameter)
+    for running in step.spec.running:
+        is_cumulative = running.momentum is None
+        kinds.setdefault((kernel_of.get(running.name), is_cumulative), []).append(running)
     return list(kinds.values())

@@ -1,16 +1,16 @@
-"""Every tolerance, by dtype."""
+"""The tolerances that `verify` holds results to."""
 
 from optgraph.base.dtypes import LIMITS
 
-# Of a whole tensor, relative to its largest value: the rounding of a few dozen operations, or
-# for the 16-bit types one unit in the last place. Other types must match exactly.
+# The error of a tensor, relative to its largest value. It allows for the rounding of a few dozen
+# operations, or for one unit in the last place of 16 bits. Other types must match exactly.
 TOLERANCES = {"float64": 1e-12, "float32": 4e-6, "float16": 2**-10, "bfloat16": 2**-7}
-# Of a tensor whose step multiplies matrices, as a factor on the first two of those. Muon's five
+# The factor on the first two of those for a tensor whose step multiplies matrices. Muon's five
 # iterations make what is small in a matrix 485 times larger, and its rounding with it: on a
 # gradient of rank 1, a plain float32 loop in PyTorch is off by 2.6e-4. It serves too for a state
 # that is a sum of a tensor, whose terms may cancel.
 PRODUCT_FACTOR = 128
-# Of an update whose products are in 16 bits, relative to its norm. Muon's is off by up to 3% on
+# The error of an update with 16-bit products, relative to its norm. Muon's is off by up to 3% on
 # random gradients, and a wrong factor or layout by far more than this.
 NARROW_PRODUCTS = 0.1
 # The share of a 16-bit tensor's elements whose last place may differ. Float32's errors move about
@@ -22,10 +22,18 @@ MOST_BLOCKS_APART = 1 / 64
 
 
 def tolerance(dtype: str, is_magnified: bool) -> float:
-    is_fine = dtype in ("float32", "float64")
-    return TOLERANCES.get(dtype, 0) * (PRODUCT_FACTOR if is_magnified and is_fine else 1)
+    """The relative error that a tensor of this dtype may have.
+
+    `is_magnified` says that it comes from a matrix product or a sum, which magnify rounding.
+    """
+    if is_magnified and dtype in ("float32", "float64"):
+        return TOLERANCES[dtype] * PRODUCT_FACTOR
+    return TOLERANCES.get(dtype, 0)
 
 
 def rounding_error(dtype: str) -> tuple[float, float]:
-    """Of one operation, relative and absolute. Twice IEEE's bound, for pow and its kin."""
+    """Bounds on the relative and the absolute error of one operation.
+
+    They are twice IEEE's, since functions such as `pow` are not rounded exactly.
+    """
     return float(LIMITS[dtype].eps), float(LIMITS[dtype].smallest_subnormal)

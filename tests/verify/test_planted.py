@@ -234,3 +234,29 @@ def test_a_step_that_spoils_an_infinite_weight_differs(manifest, instead, monkey
     assert np.isinf(result.counterexample.a)
     reverse = compare_steps(graph, program)
     assert reverse.passed == np.isnan(instead) and "infinite weight" in str(reverse)
+
+
+def test_a_mended_nan_hides_no_difference_in_a_later_tensor(monkeypatch):
+    manifest = {
+        "parameters": {"mended": [4], "spoiled": [4]},
+        "optimizer": "sgd",
+        "groups": [{"match": "spoiled", "maximize": True}],
+    }
+
+    def spoiled(update, given):
+        new, instead = update(**given), 0.0 if update.args[0]["maximize"] else np.nan
+        return new | {"p": where(is_finite(given["p"]), new["p"], instead)}
+
+    result = compare_steps(changed(manifest, monkeypatch, spoiled), compiled(manifest))
+    assert (result.verdict, result.tensor) == ("differs", "spoiled")
+
+
+def test_a_mended_nan_hides_no_difference_in_another_slot(monkeypatch):
+    manifest = {"parameters": {"w": [4]}, "optimizer": "adamw"}
+
+    def spoiled(update, given):
+        new, is_plain = update(**given), is_finite(given["p"])
+        return new | {"m": where(is_plain, new["m"], np.nan), "p": where(is_plain, new["p"], 0.0)}
+
+    result = compare_steps(changed(manifest, monkeypatch, spoiled), compiled(manifest))
+    assert (result.verdict, result.slot) == ("differs", "param")

@@ -4,7 +4,7 @@ import optgraph
 from optgraph.api.program import compiled_step
 from optgraph.verify.graphs.interface import Interface
 from optgraph.verify.running.backends import measure
-from optgraph.verify.running.card import card_runners, narrow_product_errors
+from optgraph.verify.running.card import Card
 
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 VECTORS = {f"{x}.{n}": {"shape": [n], "dtype": x} for x in DTYPES for n in (15, 9_001)}
@@ -40,8 +40,9 @@ def check(folder):
     """Prints the outcome, and returns whether it is within every tolerance."""
     program = optgraph.load(folder)
     step, interface = compiled_step(program), Interface(program.model, folder.name)
-    steps, errors = measure(step.spec, interface, card_runners("cuda", step, step.spec), seed=0)
-    errors += narrow_product_errors(step, step.spec, interface, seed=0)
+    card = Card()
+    steps, errors = measure(step.spec, interface, card.runners("cuda", step, step.spec), seed=0)
+    errors += card.narrow_product_errors(step, step.spec, interface, seed=0)
     failures = [str(error) for error in errors if not error.passed] if errors else ["nothing ran"]
     print(f"{folder.name}: {'; '.join(failures) or f'{steps} steps agree with the reference'}")
     return not failures

@@ -166,8 +166,8 @@ class Adam(Optimizer):
         usual = "corrected" if given.get("convention") == "optax" else "raw"
         return settings | {"amsgrad": {False: "off", True: usual}.get(amsgrad, amsgrad)}
 
-    def leaning(self, rule: Rule) -> int:
-        return super().leaning(rule) if rule["decay"] == "l2" else 0
+    def decay_sign(self, rule: Rule) -> int:
+        return super().decay_sign(rule) if rule["decay"] == "l2" else 0
 
     def deciding_slot(self, rule: Rule) -> str | None:
         return "m" if rule["cautious"] else None

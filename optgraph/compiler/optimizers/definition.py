@@ -343,7 +343,7 @@ class Optimizer:
         """To enter that mode, a stepped weight moves towards this slot, by this share."""
         raise NotImplementedError
 
-    def leaning(self, rule: Rule) -> int:
+    def decay_sign(self, rule: Rule) -> int:
         """For `verify`: the sign of g p with which a decay that joins g cannot cancel it, or 0."""
         return (-1 if rule["maximize"] else 1) if self.has_l2_decay else 0
 

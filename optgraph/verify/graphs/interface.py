@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import NoReturn, TypeVar
 
 import numpy as np
 import onnx
@@ -18,6 +18,9 @@ from optgraph.format.contract import HAS_GRAD, NEXT, Count, Role, owner_of, role
 from optgraph.format.matrices import Matrices
 from optgraph.format.spec import Tensor, scales_shape
 
+# The length of an axis, or its name in the graph.
+Dim = TypeVar("Dim", bound=int | str)
+
 _SMALL_STATE = (Role.COUNT, Role.SCALAR, Role.OVERALL)
 _DTYPES: dict[int, str] = {helper.np_dtype_to_tensor_dtype(t): n for n, t in dtypes.NUMPY.items()}
 _REPORTS = ("applied", "lr", "grad_norm")
@@ -28,6 +31,12 @@ _FIXED |= dict.fromkeys((Count.APPLIED, Count.SKIPPED, Count.EMA), ("int64", 0))
 
 
 class Interface:
+    """A step graph with its declared inputs, outputs, tensors and groups.
+
+    Making one raises `OptgraphError` unless the graph keeps the contract. `label` names the graph
+    in messages.
+    """
+
     tensors: list[str]
     groups: list[str]
     running: list[str]
@@ -51,7 +60,7 @@ class Interface:
         self._check_names()
 
     def entries(self, name: str) -> list[str] | None:
-        """What each entry of a small vector belongs to. None for all other values."""
+        """The tensors or groups that a small vector has an entry for. None for other values."""
         name = name.removeprefix(NEXT)
         described = self.inputs.get(name) or self.outputs[name]
         if contract.is_tensor(name) or not described.shape:
@@ -66,7 +75,7 @@ class Interface:
         return {owner_of(name) for name, x in self.inputs.items() if x.dtype in dtypes.PACKED}
 
     def rows(self, name: str) -> int:
-        """Of a memory buffer, and else 0."""
+        """The number of rows of a memory buffer, and 0 for any other value."""
         name = name.removeprefix(NEXT)
         if not name.startswith(contract.CUSTOM_SLOT) or owner_of(name) in self.matrices:
             return 0
@@ -74,12 +83,12 @@ class Interface:
         return shape[0] if parameter and len(shape) > len(parameter.shape) else 0
 
     def keys(self, name: str) -> Sequence[str | None]:
-        """As `entries`, with one None for a value that is no vector."""
+        """The `entries` of a small vector, and a single None for any other value."""
         entries = self.entries(name)
         return [None] if entries is None else entries
 
     def rename_groups_after(self, other: "Interface") -> None:
-        """A group is known by its members, whatever its name."""
+        """Give each group the name that the group with the same members has in `other`."""
         mine, theirs = self.members(), other.members()
         names = {members: name for name, members in theirs.items() if members}
         renamed = [names.get(mine[name], name) for name in self.groups]
@@ -89,7 +98,7 @@ class Interface:
     def reshape(
         self, old: Mapping[str, tuple[int, ...]], new: Mapping[str, tuple[int, ...]]
     ) -> None:
-        """Describe the graph that `shrink` makes of this one."""
+        """Update the inputs' shapes to those of the graph that `shrink` makes of this one."""
         for name, x in self.inputs.items():
             if contract.is_tensor(name):
                 self.inputs[name] = replace(
@@ -97,11 +106,12 @@ class Interface:
                 )
 
     def has_products(self, owner: str | None) -> bool:
-        """Whether the results of this tensor come of matrix products."""
+        """Whether a tensor's update involves matrix products."""
         return owner in self._multiplied
 
     @functools.cached_property
     def _multiplied(self) -> set[str]:
+        """The matrices that reach a call of a function with a `MatMul` in it."""
         nodes = ((f.name, x.op_type) for f in self.model.functions for x in f.node)
         names = {name for name, op in nodes if op == "MatMul"}
         producers = {output: node for node in self.model.graph.node for output in node.output}
@@ -110,15 +120,19 @@ class Interface:
         while waiting:
             if (name := waiting.pop()) not in seen:
                 seen.add(name)
-                owners |= {owner_of(name)} if role_of(name) is Role.PARAM else set()
-                waiting += producers[name].input if name in producers else ()
+                if role_of(name) is Role.PARAM:
+                    owners.add(owner_of(name))
+                if name in producers:
+                    waiting += producers[name].input
         return owners & self.matrices.keys()
 
     def group_of(self) -> dict[str, str]:
+        """The name of each tensor's group."""
         pairs = zip(self.tensors, self._tensor_groups, strict=True)
         return {tensor: self.groups[index] for tensor, index in pairs}
 
     def default_values(self) -> dict[tuple[str, str | None], float]:
+        """The default of each small input, by its name and its entry."""
         return {
             (name, entry): float(value)
             for name, array in self.defaults.items()
@@ -127,6 +141,7 @@ class Interface:
         }
 
     def members(self) -> dict[str, frozenset[str]]:
+        """The tensors of each group."""
         members: dict[str, set[str]] = {name: set() for name in self.groups}
         for tensor, group in self.group_of().items():
             members[group].add(tensor)
@@ -162,15 +177,16 @@ class Interface:
             self._refuse("its metadata does not give each tensor a group")
 
     def _described(self, value: onnx.ValueInfoProto) -> Tensor:
-        """A statistic's shape is that of one replica."""
+        """The shape and dtype of an input or output. A statistic's shape is one replica's."""
         tensor = value.type.tensor_type
-        dims = tensor.shape.dim[role_of(value.name) is Role.STAT :]
+        dims = tensor.shape.dim[1:] if role_of(value.name) is Role.STAT else tensor.shape.dim
         is_fixed = all(dim.HasField("dim_value") and dim.dim_value >= 0 for dim in dims)
         if tensor.elem_type not in _DTYPES or not tensor.HasField("shape") or not is_fixed:
             self._refuse(f"{value.name!r} needs a fixed shape and one of {', '.join(dtypes.NUMPY)}")
         return Tensor(value.name, tuple(dim.dim_value for dim in dims), _DTYPES[tensor.elem_type])
 
     def _check_names(self) -> None:
+        """Refuse a graph whose inputs and outputs are not those of the contract."""
         owners = {*self.tensors, *self.running}
         for name, described in self.inputs.items():
             if contract.is_tensor(name):
@@ -191,24 +207,26 @@ class Interface:
         if extra := [n for n in self.outputs if n not in expected and n not in _REPORTS]:
             self._refuse(f"the output {listing(extra)} is not in the contract")
         for name in state:
-            if _kind(self.inputs[name]) != _kind(self.outputs[NEXT + name]):
+            if _dtype_and_shape(self.inputs[name]) != _dtype_and_shape(self.outputs[NEXT + name]):
                 self._refuse(f"{NEXT + name!r} differs from {name!r} in dtype or shape")
         for name, described in (self.inputs | self.outputs).items():
-            dtype, rank = kind = _FIXED.get(name, (described.dtype, len(described.shape)))
-            if kind != (described.dtype, len(described.shape)):
+            declared = described.dtype, len(described.shape)
+            dtype, rank = _FIXED.get(name, declared)
+            if (dtype, rank) != declared:
                 self._refuse(f"{name!r} should be a {dtype} {'vector' if rank else 'scalar'}")
-            if (entries := self.entries(name)) is not None and described.shape != (len(entries),):
+            entries = self.entries(name)
+            if entries is not None and described.shape != (len(entries),):
                 self._refuse(f"{name!r} should have the shape [{len(entries)}]")
 
 
 def resized(
     name: str,
-    shape: tuple[Any, ...],
+    shape: tuple[Dim, ...],
     old: Mapping[str, tuple[int, ...]],
     new: Mapping[str, tuple[int, ...]],
     matrices: Mapping[str, Matrices],
-) -> tuple[Any, ...]:
-    """The shape of a tensor of the state, once its owner has another."""
+) -> tuple[Dim | int, ...]:
+    """The shape of a state tensor after its owner's shape has changed from `old` to `new`."""
     owner = owner_of(name)
     if contract.is_scales(name):
         return scales_shape(new[owner])
@@ -218,11 +236,18 @@ def resized(
 
 
 def owner_and_slot(name: str, entry: str | None = None) -> tuple[str | None, str]:
+    """Split an output's name for messages: "next_m/w" gives ("w", "m").
+
+    A small value belongs to its `entry`, and keeps its whole name as the slot.
+    """
     name = name.removeprefix(NEXT)
-    return contract.split_name(name)[::-1] if contract.is_tensor(name) else (entry, name)
+    if not contract.is_tensor(name):
+        return entry, name
+    slot, owner = contract.split_name(name)
+    return owner, slot
 
 
-def _kind(tensor: Tensor) -> str:
+def _dtype_and_shape(tensor: Tensor) -> str:
     return f"{tensor.dtype} {list(tensor.shape)}"
 
 
@@ -234,28 +259,28 @@ def differences(a: Interface, b: Interface) -> Iterator[tuple[str, str]]:
 
     for (name, old, new), entries in _changed_defaults(a, b).items():
         is_everywhere = len(entries) == len(a.keys(name))
-        kind = "the group " * (a.entries(name) is a.groups)
+        kind = "the group " if a.entries(name) is a.groups else ""
         owners = "" if is_everywhere else f" of {kind}{listing(entries, 4)}"
         setting = owner_of(name) if role_of(name) is Role.HYPER else f"the default of {name!r}"
         yield name, f"{setting}{owners} is {each(old, new)}"
     for one, other in ((a, b), (b, a)):
         names = [*one.inputs, *(name for name in _REPORTS if name in one.outputs)]
-        if only := [
-            name for name in names if name not in other.inputs and name not in other.outputs
-        ]:
+        only = [name for name in names if name not in other.inputs and name not in other.outputs]
+        if only:
             yield only[0], f"only {one.label} has {listing(only, 4)}"
     for name, mine in a.inputs.items():
         theirs = b.inputs.get(name, mine)
         is_vector = a.entries(name) is not None and len(theirs.shape) == 1
         if mine.dtype != theirs.dtype or (mine.shape != theirs.shape and not is_vector):
-            yield name, f"{name!r} is {each(_kind(mine), _kind(theirs))}"
+            yield name, f"{name!r} is {each(_dtype_and_shape(mine), _dtype_and_shape(theirs))}"
         elif name in b.inputs and (name in a.defaults) != (name in b.defaults):
             yield name, f"{name!r} has a default in only one of them"
     for name in filter(contract.is_tensor, a.defaults):
         if not np.array_equal(a.defaults[name], b.defaults.get(name, a.defaults[name])):
             yield name, f"{name!r} has different defaults"
     for name in a.matrices.keys() & b.matrices.keys():
-        if (counts := [x.matrices[name].batch_axes for x in (a, b)])[0] != counts[1]:
+        counts = a.matrices[name].batch_axes, b.matrices[name].batch_axes
+        if counts[0] != counts[1]:
             yield Role.PARAM.of(name), f"the count of batch axes of {name!r} is {each(*counts)}"
     groups = b.group_of()
     for tensor, group in a.group_of().items():
@@ -265,7 +290,7 @@ def differences(a: Interface, b: Interface) -> Iterator[tuple[str, str]]:
 
 
 def _changed_defaults(a: Interface, b: Interface) -> dict[tuple[str, str, str], list[str | None]]:
-    """The entries in which an input's default has changed from one number to another."""
+    """The entries whose default differs, by the input's name and the two values as text."""
     changes: dict[tuple[str, str, str], list[str | None]] = {}
     defaults = b.default_values()
     for (name, entry), value in a.default_values().items():

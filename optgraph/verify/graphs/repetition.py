@@ -26,6 +26,8 @@ from optgraph.verify.graphs.interface import Interface
 
 
 class _Value(NamedTuple):
+    """A value of a graph, known by the number of the way in which it is computed."""
+
     number: int
     # The one tensor that it belongs to, if any.
     owner: str | None
@@ -35,8 +37,12 @@ class _Irregular(Exception):
     """A node mixes tensors in a way that no repetition does."""
 
 
-def _seen_of_shapes(interface: Interface) -> Callable[[Sequence[int]], Hashable]:
-    """All of a shape if the graph asks for one, and else its rank and whether it is trivial."""
+def _shape_key(interface: Interface) -> Callable[[Sequence[int]], Hashable]:
+    """A function from a shape to all that the graph can tell about it.
+
+    That is the whole shape if the graph reads shapes. Otherwise it is the rank, and whether the
+    tensor has no element, one, or more.
+    """
     model, known = interface.model, primitives.defined_in(interface.model)
     bodies = [model.graph.node, *(x.node for x in model.functions if x.name not in known)]
     if interface.matrices or any(x.op_type in ("Shape", "Size") for body in bodies for x in body):
@@ -45,16 +51,21 @@ def _seen_of_shapes(interface: Interface) -> Callable[[Sequence[int]], Hashable]
 
 
 def alike_tensors(spec: Spec, interface: Interface) -> list[list[str]]:
+    """The parameters' names, in lists that the graph should treat alike."""
     classes: dict[Hashable, list[str]] = {}
-    seen = _seen_of_shapes(interface)
+    seen = _shape_key(interface)
     for kind, members in kinds_of(spec).items():
-        for p in map(spec.parameters.__getitem__, members):
+        for index in members:
+            p = spec.parameters[index]
             classes.setdefault((kind, p.group, seen(p.shape)), []).append(p.name)
     return list(classes.values())
 
 
 def repeats(whole: Interface, sample: Interface, classes: Sequence[Sequence[str]]) -> bool:
-    """`sample` has the first tensor of each class. False means only that this is not shown."""
+    """Whether `whole` is shown to do for each tensor what `sample` does for its class.
+
+    `sample` has the first tensor of each class. False does not mean that the graphs differ.
+    """
     first = {name: members[0] for members in classes for name in members}
     if set(whole.tensors) != first.keys() or not _have_like_declarations(whole, sample, first):
         return False
@@ -67,11 +78,15 @@ def repeats(whole: Interface, sample: Interface, classes: Sequence[Sequence[str]
 
 
 def _have_like_declarations(whole: Interface, sample: Interface, first: Mapping[str, str]) -> bool:
+    """Whether two graphs have the same functions, and groups and constants that correspond.
+
+    `first` maps each tensor of `whole` to its counterpart in `sample`.
+    """
     parts = [
         (x.model.functions, x.model.opset_import, x.groups, x.running) for x in (whole, sample)
     ]
     groups, sampled_groups = whole.group_of(), sample.group_of()
-    mine, theirs = _arrays(whole), _arrays(sample)
+    mine, theirs = _constant_arrays(whole), _constant_arrays(sample)
     places = {name: place for place, name in enumerate(sample.tensors)}
     counterparts = np.array([places[first[name]] for name in whole.tensors])
 
@@ -98,22 +113,32 @@ def _have_like_declarations(whole: Interface, sample: Interface, first: Mapping[
 
 
 def _is_index(interface: Interface, tensor: onnx.TensorProto) -> bool:
+    """Whether a constant is one whole number, such as a tensor's row in the small vectors."""
     is_whole = tensor.data_type == onnx.TensorProto.INT64
     return is_whole and not tensor.dims and tensor.name not in interface.inputs
 
 
-def _labels(interface: Interface) -> dict[str, str | int]:
-    """A constant goes by its place, since the number in its name depends on the other tensors."""
+def _constant_keys(interface: Interface) -> dict[str, str | int]:
+    """A key for each initializer but the indices, which two graphs can be matched by.
+
+    An input keeps its name. A constant gets its position, since the number in its name depends on
+    the other tensors.
+    """
     constants = (x for x in interface.model.graph.initializer if not _is_index(interface, x))
     return {x.name: x.name if x.name in interface.inputs else n for n, x in enumerate(constants)}
 
 
-def _arrays(interface: Interface) -> dict[str | int, Array]:
-    labels, constants = _labels(interface), interface.model.graph.initializer
+def _constant_arrays(interface: Interface) -> dict[str | int, Array]:
+    labels, constants = _constant_keys(interface), interface.model.graph.initializer
     return {labels[x.name]: numpy_helper.to_array(x) for x in constants if x.name in labels}
 
 
 class _Numbering:
+    """Numbers the values of a graph, so that those computed in the same way get one number.
+
+    Both graphs share `numbers`. `first` maps each tensor to the first of its class.
+    """
+
     def __init__(
         self, interface: Interface, first: Mapping[str, str], numbers: dict[Hashable, int]
     ) -> None:
@@ -125,7 +150,7 @@ class _Numbering:
             for x in graph.initializer
             if _is_index(interface, x)
         }
-        labels, seen = _labels(interface), _seen_of_shapes(interface)
+        labels, seen = _constant_keys(interface), _shape_key(interface)
         self._values = {x.name: self._value(labels.get(x.name, x.name)) for x in graph.initializer}
         for name, x in interface.inputs.items():
             form: Hashable = name
@@ -138,7 +163,7 @@ class _Numbering:
             self._add(node)
 
     def outputs(self) -> set[Hashable]:
-        """Alike tensors give one entry between them, if their outputs are computed alike."""
+        """The slot and the number of each output. Alike tensors give one entry between them."""
         found = set[Hashable]()
         for name in self._interface.outputs:
             value, owner = self._values[name], self._owner(name.removeprefix(NEXT))
@@ -155,6 +180,7 @@ class _Numbering:
         return _Value(self._numbers.setdefault(form, len(self._numbers)), owner)
 
     def _add(self, node: onnx.NodeProto) -> None:
+        """Number the outputs of a node."""
         given = [self._values.get(name) or self._value(name) for name in node.input]
         owners = [x.owner for x in given if x.owner is not None]
         owner: str | None = None
@@ -177,6 +203,7 @@ class _Numbering:
             self._values[name] = self._value((call, place), owner)
 
     def _operand(self, name: str, value: _Value, owner: str | None) -> Hashable:
+        """What identifies an operand of a node that works on the tensor `owner`."""
         if name not in self._indices:
             return value.number
         if owner is None:

@@ -1,4 +1,4 @@
-"""A step graph with smaller tensors, and with the work for only some of them."""
+"""Make a copy of a step graph with smaller tensors, and with the work for only some of them."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -10,13 +10,13 @@ from optgraph.format.plan import CHUNK, CPU_TILE
 from optgraph.format.spec import Parameter, Tensor
 from optgraph.verify.graphs.interface import owner_and_slot, resized
 
-# Each ends in a tail, and the first has more than one chunk.
+# Neither size is a whole number of vectors, and the first is more than one task.
 _SIZES = (CHUNK + 37, 53)
 _SHORTEST = 3
 
 
 def small_shapes(kinds: Iterable[list[Tensor]]) -> dict[str, tuple[int, ...]]:
-    """The largest and the last tensor of each kind, each cut down. The others get no elements."""
+    """Small shapes for the largest and the last tensor of each kind. The others become empty."""
     shapes: dict[str, tuple[int, ...]] = {}
     for tensors in kinds:
         shapes |= {tensor.name: (0,) * max(len(tensor.shape), 1) for tensor in tensors}
@@ -30,13 +30,17 @@ def small_shapes(kinds: Iterable[list[Tensor]]) -> dict[str, tuple[int, ...]]:
 
 
 def proportional_shapes(kinds: Iterable[list[Tensor]]) -> dict[str, tuple[int, ...]]:
-    """Each kind's most upright and flattest matrices, in their proportions. The rest are empty."""
+    """Small shapes, in proportion, for the tallest and the widest matrix of each kind.
+
+    The other tensors become empty.
+    """
     shapes: dict[str, tuple[int, ...]] = {}
     for tensors in kinds:
         shapes |= {tensor.name: (0,) * max(len(tensor.shape), 1) for tensor in tensors}
         matrices = [x for x in tensors if isinstance(x, Parameter) and x.matrices and x.size]
-        for tensor in (pick(matrices, key=_aspect) for pick in (min, max) if matrices):
-            shapes[tensor.name] = in_proportion(tensor.shape, CHUNK)
+        if matrices:
+            for tensor in (min(matrices, key=_aspect), max(matrices, key=_aspect)):
+                shapes[tensor.name] = in_proportion(tensor.shape, CHUNK)
     return shapes
 
 
@@ -47,14 +51,17 @@ def _aspect(parameter: Parameter) -> float:
 
 
 def _cut_matrices(shape: tuple[int, ...], batch_axes: int, is_large: bool) -> tuple[int, ...]:
-    """A large one has more than one tile each way, and each ends in a tail."""
+    """A small shape for a matrix. A large one keeps a whole tile and a part of one each way."""
     side = CPU_TILE + 5 if is_large else 7
     limits = [*[2] * batch_axes, side, side + 14, *[2] * len(shape)]
     return tuple(map(min, shape, limits))
 
 
 def in_proportion(shape: tuple[int, ...], elements: int) -> tuple[int, ...]:
-    """Of about this size, with the ratios of its long axes. Unequal lengths stay unequal."""
+    """A shape of about this many elements, in which the long axes keep their ratios.
+
+    Unequal lengths stay unequal.
+    """
     if math.prod(shape) <= elements:
         return shape
     long_axes = sum(n > _SHORTEST for n in shape)
@@ -62,7 +69,7 @@ def in_proportion(shape: tuple[int, ...], elements: int) -> tuple[int, ...]:
     lengths, last = {}, 0
     for n in sorted(set(shape)):
         last = lengths[n] = min(n, max(round(n / factor), _SHORTEST, last + 1))
-    return tuple(map(lengths.__getitem__, shape))
+    return tuple(lengths[n] for n in shape)
 
 
 def shrink(
@@ -70,18 +77,20 @@ def shrink(
     real: Mapping[str, tuple[int, ...]],
     shapes: Mapping[str, tuple[int, ...]],
 ) -> onnx.ModelProto:
-    """A copy in which each tensor has its new shape. Those with no elements have no outputs."""
+    """A copy of the graph with `shapes` in the place of `real`. Empty tensors get no outputs."""
     small = onnx.ModelProto()
     small.CopyFrom(model)
     graph = small.graph
     del graph.value_info[:]
 
-    def owner(name: str) -> str | None:
-        return owner_and_slot(name)[0]
+    def is_empty(name: str) -> bool:
+        owner, _ = owner_and_slot(name)
+        return owner is not None and 0 in shapes[owner]
 
     matrices = matrices_in({entry.key: entry.value for entry in model.metadata_props})
     for value in (*graph.input, *graph.output):
-        if owner(value.name) is not None and is_tensor(name := value.name.removeprefix(NEXT)):
+        name = value.name.removeprefix(NEXT)
+        if is_tensor(name):
             dims = value.type.tensor_type.shape.dim
             old = tuple(dim.dim_param or dim.dim_value for dim in dims)
             del dims[:]
@@ -91,7 +100,7 @@ def shrink(
         if role_of(tensor.name) is Role.STAT:
             tensor.dims[1:] = shapes[owner_of(tensor.name)]
 
-    outputs = [x for x in graph.output if (name := owner(x.name)) is None or 0 not in shapes[name]]
+    outputs = [value for value in graph.output if not is_empty(value.name)]
     needed, nodes = {value.name for value in outputs}, []
     for node in reversed(graph.node):
         if not needed.isdisjoint(node.output):

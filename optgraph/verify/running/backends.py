@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -17,14 +16,14 @@ from optgraph.runtime.backends.backend import BackendFactory, Batch
 from optgraph.verify.comparison import Comparison, json_safe
 from optgraph.verify.graphs.interface import Interface, owner_and_slot
 from optgraph.verify.running.execution import Runner, errors
-from optgraph.verify.running.packed import Lossy
+from optgraph.verify.running.packed import LossyValues
 from optgraph.verify.running.scenarios import Run, Scenario, scenarios
 from optgraph.verify.tolerances import TOLERANCES, tolerance
 
 
 @dataclass(frozen=True)
 class LargestError:
-    """The largest error of one back end in one slot, under the tolerance of one dtype."""
+    """The largest error of one back end in one slot, with the output and the step that had it."""
 
     backend: str
     slot: str
@@ -47,9 +46,11 @@ class LargestError:
 
 @dataclass(frozen=True)
 class Check:
+    """The result of checking one step: each back end's errors, and the effect of the passes."""
+
     steps: int
     errors: tuple[LargestError, ...]
-    # Of the graph before the passes and after them. It covers every tensor.
+    # The comparison of the graph before the passes with that after them. It covers every tensor.
     passes: Comparison
     notes: tuple[str, ...]
 
@@ -63,11 +64,12 @@ class Check:
     def passed(self) -> bool:
         return self.verdict == "agrees"
 
-    def as_json(self) -> Any:
+    def as_json(self) -> object:
         return json_safe({"verdict": self.verdict} | asdict(self))
 
 
 def with_shapes(spec: Spec, shapes: Mapping[str, tuple[int, ...]]) -> Spec:
+    """The same step, with each tensor in the shape that `shapes` has for its name."""
     return replace(
         spec,
         parameters=tuple(replace(p, shape=shapes[p.name]) for p in spec.parameters),
@@ -78,24 +80,30 @@ def with_shapes(spec: Spec, shapes: Mapping[str, tuple[int, ...]]) -> Spec:
 def backend_runner(
     spec: Spec, factory: BackendFactory, threads: int, device: Device = CPU
 ) -> Runner:
-    """A back end that works in place on `device`, as a pure function of arrays on the host."""
-    lasting = [*(tensor.name for tensor in contract.state_tensors(spec)), *contract.counters(spec)]
+    """Wrap a back end that works in place on `device` as a pure function of host arrays."""
+    state_names = [
+        *(tensor.name for tensor in contract.state_tensors(spec)),
+        *contract.counters(spec),
+    ]
 
     def run(feeds: Mapping[str, Array]) -> dict[str, Array]:
         arrays = {n: x if role_of(n) in GIVEN else x.copy() for n, x in feeds.items()}
         if device is not CPU:  # The options stay on the host.
-            moved = (*lasting, *(name for name in arrays if role_of(name) in GIVEN))
+            moved = (*state_names, *(name for name in arrays if role_of(name) in GIVEN))
             arrays |= copies_on(device, {name: arrays[name] for name in moved})
         held = {n: x for n, x in arrays.items() if role_of(n) not in GIVEN}
-        held |= (reports := contract.reports(spec))
+        reports = contract.reports(spec)
+        held |= reports
         grads = [arrays[Role.GRAD.of(p.name)] for p in spec.parameters if p.grad_dtype]
         addresses = np.array([grad.ctypes.data for grad in grads], np.int64)
         stats = {n: x for n, x in arrays.items() if role_of(n) is Role.STAT and len(x)}
-        batch = Batch(addresses * held.get(HAS_GRAD, 1), np.zeros(len(grads), np.bool_), stats)
+        if HAS_GRAD in held:
+            addresses = np.where(held[HAS_GRAD], addresses, 0)  # 0 marks an absent gradient.
+        batch = Batch(addresses, np.zeros(len(grads), np.bool_), stats)
         backend = factory(held, threads)
         if pending := backend.step(batch):
             reports = dict(pending())
-        return {NEXT + name: np.asarray(held[name]) for name in lasting} | reports
+        return {NEXT + name: np.asarray(held[name]) for name in state_names} | reports
 
     return run
 
@@ -111,23 +119,41 @@ def measure(
     seed: int,
     only: Sequence[Scenario] = (),
 ) -> tuple[int, tuple[LargestError, ...]]:
-    """Every step starts from the reference's state, so that errors do not add up."""
-    reference = reference_runner(spec)
-    rules = {p.name: rule for p in spec.parameters if (rule := spec.groups[p.group].rule)}
-    leaning = {name: n for name, x in rules.items() if (n := optimizers.find(x.kind).leaning(x))}
-    signed = {name: optimizers.find(x.kind).deciding_slot(x) for name, x in rules.items()}
-    jumping = {name for name, x in rules.items() if optimizers.find(x.kind).may_jump}
-    lossy, summed = Lossy(interface.inputs), _states_from_sums(spec)
-    judged = lossy.decoded
-    run, steps = Run(interface, seed, leaning), only or list(scenarios(interface))
+    """Step each runner beside the reference. Returns the number of steps and the largest errors.
+
+    Every step starts from the reference's state, so that errors do not add up. `only` takes the
+    place of the usual scenarios.
+    """
+    reference, lossy, summed = (
+        reference_runner(spec),
+        LossyValues(interface.inputs),
+        _states_from_sums(spec),
+    )
+    decay_signs: dict[str, int] = {}
+    # The tensors whose rule can jump, and the slots by whose sign a rule goes.
+    jumping: set[str] = set()
+    deciding: dict[str, str] = {}
+    for parameter in spec.parameters:
+        if rule := spec.groups[parameter.group].rule:
+            optimizer = optimizers.find(rule.kind)
+            if sign := optimizer.decay_sign(rule):
+                decay_signs[parameter.name] = sign
+            if optimizer.may_jump:
+                jumping.add(parameter.name)
+            if signed_slot := optimizer.deciding_slot(rule):
+                deciding[parameter.name] = tensor_name(signed_slot, parameter.name)
+
+    run, steps = Run(interface, seed, decay_signs), only or list(scenarios(interface))
     largest: dict[tuple[str, str, str, bool], LargestError] = {}
     for scenario in steps:
         feeds = run.feeds(scenario)
         state = reference(feeds)
-        before, expected = judged(feeds), judged(state)
-        nearby = [judged(reference(_nudged(feeds, x))) for x in (1, -1) if jumping]
+        before, expected = lossy.decoded(feeds), lossy.decoded(state)
+        nearby = []
+        if jumping:
+            nearby = [lossy.decoded(reference(_nudged(feeds, direction))) for direction in (1, -1)]
         for backend, runner in runners.items():
-            for name, actual in judged(runner(feeds)).items():
+            for name, actual in lossy.decoded(runner(feeds)).items():
                 owner, slot = owner_and_slot(name)
                 if not actual.size:
                     continue
@@ -139,37 +165,40 @@ def measure(
                 is_magnified = interface.has_products(owner) or name in summed
                 # A product's own error may exceed a split weight's last place.
                 if not (is_magnified and role_of(name) is Role.PARAM):
-                    error = lossy.sharpened(name, error, actual, expected[name])
-                if owner and (deciding := signed.get(owner)):
-                    new, old = (x[tensor_name(deciding, owner)] for x in (expected, before))
-                    # Where it nearly cancels, rounding decides its sign.
+                    error = lossy.flag_other_rounding(name, error, actual, expected[name])
+                if owner in deciding:
+                    new, old = expected[deciding[owner]], before[deciding[owner]]
+                    # Where that slot nearly cancels, rounding decides its sign.
                     is_unsure = np.abs(new) < TOLERANCES[new.dtype.name] * np.abs(old)
                     error = np.where(is_unsure, 0, error)
                 dtype = lossy.format_of(name) or summed.get(name)
-                dtype = dtype or _coarsest(interface, name, owner)
+                dtype = dtype or _limiting_dtype(interface, name, owner)
                 key = (backend, slot, dtype, is_magnified)
                 if key not in largest or error.max() > largest[key].error:
                     bound = max(lossy.tolerance(name), tolerance(dtype, is_magnified))
-                    place = (NEXT + name if name in feeds else name, scenario.name)
-                    largest[key] = LargestError(*key[:3], float(error.max()), bound, *place)
+                    output = NEXT + name if name in feeds else name
+                    largest[key] = LargestError(
+                        backend, slot, dtype, float(error.max()), bound, output, scenario.name
+                    )
         run.advance(state)
     return len(steps), tuple(largest.values())
 
 
 def _states_from_sums(spec: Spec) -> dict[str, str]:
-    """The float64 states that may come of a tensor's sums, and the coarsest type of their terms."""
+    """The float64 states that may come from a tensor's sums, with the dtype of their terms."""
     found: dict[str, str] = {}
     for parameter in spec.parameters:
-        if (rule := spec.groups[parameter.group].rule) and optimizers.find(rule.kind).sums_tensors:
+        rule = spec.groups[parameter.group].rule
+        if rule and optimizers.find(rule.kind).sums_tensors:
             for name in (*map(Role.SCALAR.of, rule.scalars), *map(Role.OVERALL.of, rule.overall)):
                 found[name] = min(parameter.arithmetic_type(rule), found.get(name, "float64"))
     return found
 
 
 def _nudged(feeds: Mapping[str, Array], direction: int) -> dict[str, Array]:
-    """With gradients that are a few float32 units in the last place away, once they are clipped.
+    """The same inputs, changed so that the clipped gradients move by a few float32 ulps.
 
-    The gradients themselves may have too few bits for that.
+    It changes the loss scale and the clip, since the gradients may have too few bits for that.
     """
     factor = 1 + direction * TOLERANCES["float32"] / 4
     factors = {"grad_scale": 1 / factor, "clip_norm": factor, "clip_value": factor}
@@ -178,14 +207,17 @@ def _nudged(feeds: Mapping[str, Array], direction: int) -> dict[str, Array]:
 
 
 def _nearest_between(actual: Array, one: Array, other: Array) -> Array:
-    """At a jump a rule may take neither side, as the sign of 0 does."""
+    """`actual` where it lies between the two sides of a jump, and else the first side.
+
+    At a jump a rule may take neither side, as the sign of 0 does.
+    """
     with np.errstate(invalid="ignore"):
         is_between = (np.minimum(one, other) <= actual) & (actual <= np.maximum(one, other))
     return np.where(is_between & np.isfinite(one) & np.isfinite(other), actual, one)
 
 
-def _coarsest(interface: Interface, name: str, owner: str | None) -> str:
-    """The type that limits an output: an average is no finer than the weights that it follows."""
+def _limiting_dtype(interface: Interface, name: str, owner: str | None) -> str:
+    """The dtype whose tolerance an output gets. An average is no finer than its weights."""
     inputs = interface.inputs
     types = [(inputs.get(name) or interface.outputs[name]).dtype]
     if slot_of(name) == "ema" and owner is not None:

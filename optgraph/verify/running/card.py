@@ -1,4 +1,4 @@
-"""This machine's GPU as one more back end to check."""
+"""This machine's GPU, as one more back end to check."""
 
 import ctypes
 import importlib.util
@@ -29,44 +29,63 @@ _LACKS_LIBRARY = "The GPU's 16-bit products were not checked, since they need to
 _FROM_ZERO = Scenario("a step from zero weights", 0.1, restart=True, weights=0, staggered=True)
 
 
-def card_runners(name: str, step: CompiledStep, spec: Spec) -> dict[str, Runner]:
-    """The step's kernels on the first GPU, for the shapes in `spec`. Empty if there is no GPU.
+class Card:
+    """The checks of a step on the first GPU. They are empty where there is none to use.
 
-    Its products are exact, since 16 bits would hide a small fault in the work around them.
+    The machine is examined once, when this is made, so that all parts of a check agree on it.
     """
-    if not (has_card() and _has_bindings()):
-        return {}
-    return {name: _runner(CompiledStep(replace(step.artifact, spec=spec)).with_exact_products())}
 
+    def __init__(self) -> None:
+        self._is_present = has_card()
+        self._is_usable = self._is_present and _has_bindings()
 
-def narrow_product_errors(
-    step: CompiledStep, spec: Spec, interface: Interface, seed: int
-) -> tuple[LargestError, ...]:
-    """One more step with 16-bit products. Its weights start at 0, so they end as its update."""
-    if not (spec.has_narrow_products and has_card() and _has_bindings() and import_gpu_library()):
-        return ()
-    feeds = Run(interface, seed, {}).feeds(_FROM_ZERO)
-    expected = reference_runner(spec)(feeds)
-    actual = _runner(CompiledStep(replace(step.artifact, spec=spec)))(feeds)
+    def runners(self, name: str, step: CompiledStep, spec: Spec) -> dict[str, Runner]:
+        """A runner of the step's kernels under `name`, for the shapes in `spec`.
 
-    def error_in(name: str) -> LargestError:
-        found, wanted = (x[name].astype(np.float64) for x in (actual, expected))
-        difference = float(np.linalg.norm(found - wanted))
-        with np.errstate(all="ignore"):
-            error = difference and np.nan_to_num(difference / np.linalg.norm(wanted), nan=np.inf)
-        place = name, _FROM_ZERO.name
-        return LargestError("cuda", "update", "16bit", float(error), NARROW_PRODUCTS, *place)
+        Its products are exact, since 16 bits would hide a small fault in the work around them.
+        """
+        if not self._is_usable:
+            return {}
+        resized = CompiledStep(replace(step.artifact, spec=spec))
+        return {name: _runner(resized.with_exact_products())}
 
-    names = (NEXT + Role.PARAM.of(p.name) for p in spec.parameters if p.narrow_products)
-    return (max(map(error_in, names), key=lambda x: x.error),)
+    def narrow_product_errors(
+        self, step: CompiledStep, spec: Spec, interface: Interface, seed: int
+    ) -> tuple[LargestError, ...]:
+        """The largest error of one more step, whose matrix products are in 16 bits.
 
+        The weights start at 0, so that they end as the update itself.
+        """
+        if not (self._is_usable and spec.has_narrow_products and import_gpu_library()):
+            return ()
+        feeds = Run(interface, seed, {}).feeds(_FROM_ZERO)
+        expected = reference_runner(spec)(feeds)
+        actual = _runner(CompiledStep(replace(step.artifact, spec=spec)))(feeds)
+        names = [NEXT + Role.PARAM.of(p.name) for p in spec.parameters if p.narrow_products]
+        errors = {name: _error_in_norm(actual[name], expected[name]) for name in names}
+        worst = max(names, key=lambda name: errors[name])
+        place = worst, _FROM_ZERO.name
+        return (LargestError("cuda", "update", "16bit", errors[worst], NARROW_PRODUCTS, *place),)
 
-def card_notes(spec: Spec) -> list[str]:
-    if not has_card():
+    def notes(self, spec: Spec) -> list[str]:
+        """Sentences on what could not be checked, although the machine has a GPU."""
+        if not self._is_present:
+            return []
+        if not self._is_usable:
+            return [_LACKS_EXTRA]
+        if spec.has_narrow_products and not import_gpu_library():
+            return [_LACKS_LIBRARY]
         return []
-    if not _has_bindings():
-        return [_LACKS_EXTRA]
-    return [_LACKS_LIBRARY] if spec.has_narrow_products and not import_gpu_library() else []
+
+
+def _error_in_norm(actual: Array, expected: Array) -> float:
+    """The norm of the difference, relative to that of `expected`. A NaN counts as infinite."""
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    difference = np.linalg.norm(actual - expected)
+    if difference == 0:
+        return 0.0
+    with np.errstate(all="ignore"):
+        return float(np.nan_to_num(difference / np.linalg.norm(expected), nan=np.inf))
 
 
 def _runner(step: CompiledStep) -> Runner:
@@ -84,7 +103,10 @@ def _runner(step: CompiledStep) -> Runner:
 
 
 def has_card() -> bool:
-    """Asks the driver itself, since the bindings may be missing. One that fails may have a card."""
+    """Whether the machine may have a GPU. A driver that fails for another reason counts.
+
+    It asks the driver itself, since the Python bindings may be missing.
+    """
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 import onnx
@@ -13,27 +13,29 @@ from optgraph.base.dtypes import LIMITS, Array
 from optgraph.base.errors import OptgraphError
 from optgraph.format import contract
 from optgraph.format.contract import NEXT, Role, owner_of, role_of
-from optgraph.format.spec import BLOCK, Tensor
+from optgraph.format.spec import BLOCK
 from optgraph.runtime.backends.onnxruntime import open_session, run_session
-from optgraph.verify.comparison import Comparison, Counterexample, shortest
+from optgraph.verify.comparison import Comparison, Counterexample, shortest_spelling
 from optgraph.verify.graphs.interface import Interface, owner_and_slot
 from optgraph.verify.graphs.shrinking import in_proportion, shrink
-from optgraph.verify.running.packed import Lossy
+from optgraph.verify.running.packed import LossyValues
 from optgraph.verify.running.scenarios import Run, more_scenarios
 from optgraph.verify.tolerances import MOST_ROUNDED_APART, TOLERANCES, tolerance
 
 # A step as a pure function, from the graph's inputs to its outputs.
 Runner: TypeAlias = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 
+Result = TypeVar("Result")
+
+# A larger step is first run with smaller tensors, which still hold several blocks of packed state.
 _MOST_REAL_ELEMENTS = 1 << 21
-# Several blocks of packed state.
 _SMALLER_ELEMENTS = 32 * BLOCK
 
 
 def graph_runner(model: onnx.ModelProto, label: str) -> Runner:
-    """In ONNX's own evaluator."""
+    """A runner of the graph in ONNX's own evaluator. `label` names the graph in errors."""
 
-    def attempt(action: Callable[[], Any]) -> Any:
+    def attempt(action: Callable[[], Result]) -> Result:
         try:
             with np.errstate(all="ignore"):
                 return action()
@@ -76,17 +78,20 @@ def errors(actual: Array, expected: Array, before: Array | None) -> Array:
     dtype = expected.dtype.name
     if dtype not in dtypes.FLOATS:
         return np.where(actual == expected, 0, np.inf)
-    x, y = actual.astype(np.float64), expected.astype(np.float64)
-    sizes = (np.abs(z, dtype=np.float64) for z in (y, before) if z is not None)
-    # Underflow has an absolute error.
-    least = float(LIMITS[dtype].smallest_normal) / (
-        1 if dtypes.is_narrow(dtype) else TOLERANCES[dtype]
-    )
-    scale = max(z.max(initial=least, where=np.isfinite(z)) for z in sizes)
+    found, wanted = actual.astype(np.float64), expected.astype(np.float64)
+    # Underflow has an absolute error, so the scale has a floor.
+    scale = float(LIMITS[dtype].smallest_normal)
+    if not dtypes.is_narrow(dtype):
+        scale /= TOLERANCES[dtype]
+    for values in (wanted, before):
+        if values is not None:
+            sizes = np.abs(values, dtype=np.float64)
+            scale = sizes.max(initial=scale, where=np.isfinite(sizes))
     with np.errstate(all="ignore"):
-        both = np.isfinite(x) & np.isfinite(y)
+        both_finite = np.isfinite(found) & np.isfinite(wanted)
+        one_finite = np.isfinite(found) != np.isfinite(wanted)
         result = np.where(
-            both, np.abs(x - y) / scale, np.where(np.isfinite(x) == np.isfinite(y), 0, np.inf)
+            both_finite, np.abs(found - wanted) / scale, np.where(one_finite, np.inf, 0)
         )
     # Another way of rounding stays within the last place. It shows in how often that differs.
     differing = np.count_nonzero(result > TOLERANCES["float32"])
@@ -95,16 +100,19 @@ def errors(actual: Array, expected: Array, before: Array | None) -> Array:
     return result
 
 
-def shapes_of(interface: Interface) -> dict[str, Tensor]:
-    names = {Role.PARAM.of(name): name for name in interface.tensors}
-    names |= {Role.RUNNING.of(name): name for name in interface.running}
+def _model_shapes(interface: Interface) -> dict[str, tuple[int, ...]]:
+    """The shape of each parameter and running state, by its name in the model."""
     inputs = interface.inputs
-    return {name: Tensor(name, inputs[key].shape, inputs[key].dtype) for key, name in names.items()}
+    parameters = {name: inputs[Role.PARAM.of(name)].shape for name in interface.tensors}
+    return parameters | {name: inputs[Role.RUNNING.of(name)].shape for name in interface.running}
 
 
 def compare_by_running(a: Interface, b: Interface, seed: int) -> Comparison:
-    """For graphs of one interface. Fixed inputs can find a difference, but rule none out."""
-    real = {name: tensor.shape for name, tensor in shapes_of(a).items()}
+    """Compare two graphs with the same inputs by running both on a series of steps.
+
+    That can find a difference but rule none out, so the verdict is `differs` or `undecided`.
+    """
+    real = _model_shapes(a)
     if sum(map(math.prod, real.values())) > _MOST_REAL_ELEMENTS:
         shapes = {name: in_proportion(shape, _SMALLER_ELEMENTS) for name, shape in real.items()}
         try:
@@ -112,7 +120,7 @@ def compare_by_running(a: Interface, b: Interface, seed: int) -> Comparison:
             small[1].groups = b.groups
             result = _run_both(small[0], small[1], seed)
         except OptgraphError:
-            return _run_both(a, b, seed)  # they depend on their shapes
+            return _run_both(a, b, seed)  # The graphs work only at their real shapes.
         if result.verdict != "differs":
             return result
     return _run_both(a, b, seed)
@@ -120,18 +128,17 @@ def compare_by_running(a: Interface, b: Interface, seed: int) -> Comparison:
 
 def _run_both(a: Interface, b: Interface, seed: int) -> Comparison:
     first, second = graph_runner(a.model, a.label), graph_runner(b.model, b.label)
-    run, cases, lossy = Run(a, seed, {}), 0, Lossy(a.inputs)
+    run, cases, lossy = Run(a, seed, {}), 0, LossyValues(a.inputs)
     for scenario in more_scenarios(a):
         feeds = run.feeds(scenario)
         expected, actual = first(feeds), _reordered(second(_reordered(feeds, a, b)), b, a)
         before, actual = lossy.decoded(feeds), lossy.decoded(actual)
         for name, array in lossy.decoded(expected).items():
             error = errors(actual[name], array, before.get(name))
-            error = lossy.sharpened(name, error, actual[name], array)
-            if error.max(initial=0) > max(
-                lossy.tolerance(name),
-                tolerance(array.dtype.name, a.has_products(owner_and_slot(name)[0])),
-            ):
+            error = lossy.flag_other_rounding(name, error, actual[name], array)
+            is_magnified = a.has_products(owner_and_slot(name)[0])
+            bound = max(lossy.tolerance(name), tolerance(array.dtype.name, is_magnified))
+            if error.max(initial=0) > bound:
                 output = NEXT + name if name in feeds else name
                 example = _example(
                     output, int(error.argmax()), before, array, actual[name], scenario.name
@@ -145,7 +152,7 @@ def _run_both(a: Interface, b: Interface, seed: int) -> Comparison:
 def _reordered(
     arrays: Mapping[str, Array], source: Interface, target: Interface
 ) -> dict[str, Array]:
-    """With each small vector in the order in which `target` has its tensors and groups."""
+    """The arrays, with each small vector in the order of `target`'s tensors and groups."""
     result = dict(arrays)
     for name, array in arrays.items():
         had, wanted = source.entries(name), target.entries(name)
@@ -160,8 +167,14 @@ def _reordered(
 def _example(
     output: str, index: int, feeds: Mapping[str, Array], a: Array, b: Array, step: str
 ) -> Counterexample:
+    """The counterexample at one element of an output, whose values are `a` and `b`."""
+
     def at(array: Array, position: int) -> float:
-        return shortest(array.flat[position], array.dtype) if position < array.size else np.nan
+        return (
+            shortest_spelling(array.flat[position], array.dtype)
+            if position < array.size
+            else np.nan
+        )
 
     owner = owner_of(output.removeprefix(NEXT))
     inputs: dict[str, float | list[float]] = {}

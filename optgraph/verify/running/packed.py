@@ -1,4 +1,4 @@
-"""Judge lossy storage by its values, since parts can differ widely where a value hardly does."""
+"""Judge lossy storage by its decoded values, since codes can differ where values hardly do."""
 
 from collections.abc import Mapping
 
@@ -11,15 +11,15 @@ from optgraph.format.spec import BLOCK, Tensor
 from optgraph.verify.tolerances import MOST_BLOCKS_APART, MOST_ROUNDED_APART
 
 
-class Lossy:
-    """The values of a step whose codecs have a tolerance of their own."""
+class LossyValues:
+    """The values of a step that are stored by a codec with a tolerance of its own."""
 
     def __init__(self, inputs: Mapping[str, Tensor]) -> None:
         found = {n: codecs.storage(n, x.dtype, inputs) for n, x in inputs.items() if is_tensor(n)}
         self._storages = {name: x for name, x in found.items() if x.codec.tolerance}
 
     def decoded(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        """By the inputs' names, with these values in the place of their tensors."""
+        """The arrays by their inputs' names, with each lossy value in the place of its parts."""
         found = {name.removeprefix(NEXT): x for name, x in arrays.items()}
         for name, (codec, names) in self._storages.items():
             if name in found:
@@ -27,17 +27,19 @@ class Lossy:
         return found
 
     def format_of(self, name: str) -> str | None:
+        """The name of a lossy value's codec, and None for any other value."""
         return self._storages[name].codec.name if name in self._storages else None
 
     def tolerance(self, name: str) -> float:
-        """0 for any other value."""
+        """The tolerance of a lossy value's codec, and 0 for any other value."""
         return self._storages[name].codec.tolerance if name in self._storages else 0
 
     @np.errstate(all="ignore")
-    def sharpened(self, name: str, error: Array, actual: Array, expected: Array) -> Array:
-        """Another way of rounding stays within the tolerance, but differs too often.
+    def flag_other_rounding(self, name: str, error: Array, actual: Array, expected: Array) -> Array:
+        """`error`, made infinite where a randomly rounded value differs in too many elements.
 
-        Small elements count here as much as large ones, down to where float32 underflows.
+        Another way of rounding would stay within the tolerance, so it shows only in how often the
+        values differ. Small elements count as much as large ones, down to where float32 underflows.
         """
         codec = self._storages[name].codec if name in self._storages else None
         if codec is None or not codec.is_random or actual.shape != expected.shape:

@@ -1,4 +1,4 @@
-"""A short run of steps on real arrays, each step of another kind."""
+"""A short run of steps on real arrays, in which each step tests something else."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -17,17 +17,23 @@ from optgraph.verify.search.cases import HYPERPARAMETERS, milestones
 
 @dataclass(frozen=True)
 class Scenario:
+    """How the inputs of one step are drawn. `name` describes the step in messages."""
+
     name: str
+    # The standard deviation of the gradients and statistics.
     scale: float = 1
     # What every counter is set to first.
     count: int | None = None
     # Whether the run starts again, from zero moments.
     restart: bool = False
+    # Whether every other tensor has no gradient.
     absent: bool = False
     other_hyperparameters: bool = False
+    # A value that is not finite, which one element of one gradient gets.
     poison: float | None = None
     # The size of the weights at a restart: small, so that a step's change is not lost in them.
     weights: float = 0.01
+    # The one hyperparameter that leaves its default.
     moved: str | None = None
     huge_statistics: bool = False
     # Over how many decades the sizes of a tensor's gradients are spread, with some of them 0.
@@ -46,6 +52,7 @@ TWO_STEPS = (_EACH_ITS_OWN, Scenario("a second step of all tensors", 0.1, stagge
 
 
 def scenarios(interface: Interface) -> Iterator[Scenario]:
+    """The steps that every back end takes beside the reference."""
     yield Scenario("a first gradient near eps", 1e-8, restart=True)
     yield Scenario("zero gradients", 0)
     yield Scenario("a first step with a large norm", 3, restart=True)
@@ -56,26 +63,28 @@ def scenarios(interface: Interface) -> Iterator[Scenario]:
         yield Scenario(f"step {count + 1:,}", 0.1, count)
     for count in (3, 12):
         yield Scenario("other hyperparameters", 0.1, count, other_hyperparameters=True)
-    for decades in (5, 12, 24) if interface.packed() else ():
-        yield Scenario("gradients of many sizes", 0.01, restart=True, decades=decades)
-        yield Scenario("pruned weights", 0.01, decades=decades, pruned=True)
-    for scale in (1e-13, 1e-32) if interface.packed() else ():
-        yield Scenario("moments near underflow", scale, restart=True, decades=5)
-        yield Scenario("moments near underflow", scale, decades=5)
+    if interface.packed():
+        for decades in (5, 12, 24):
+            yield Scenario("gradients of many sizes", 0.01, restart=True, decades=decades)
+            yield Scenario("pruned weights", 0.01, decades=decades, pruned=True)
+        for scale in (1e-13, 1e-32):
+            yield Scenario("moments near underflow", scale, restart=True, decades=5)
+            yield Scenario("moments near underflow", scale, decades=5)
     yield Scenario("huge gradients", 1e12)
     yield Scenario("an infinite gradient", poison=np.inf)
     yield Scenario("a NaN gradient", restart=True, poison=np.nan)
 
 
 def more_scenarios(interface: Interface) -> Iterator[Scenario]:
-    """For graphs that nothing else checks."""
+    """A longer series of steps, for graphs that can be compared only by running them."""
     yield from scenarios(interface)
     for weights in (30, 1, 0.01):
         yield Scenario("larger weights", 0.1, 3, restart=True, weights=weights)
         yield Scenario("larger weights", 0.1, 10**5)
     for name, count in itertools.product(interface.defaults, (3, 1000)):
-        for scale in (1e-3, 30) if role_of(name) is Role.HYPER else ():
-            yield Scenario(f"another {name}", scale, count, moved=name)
+        if role_of(name) is Role.HYPER:
+            for scale in (1e-3, 30):
+                yield Scenario(f"another {name}", scale, count, moved=name)
     for count in range(24):
         yield Scenario(
             "other hyperparameters", 0.1 ** (count % 3), count, other_hyperparameters=True
@@ -85,36 +94,44 @@ def more_scenarios(interface: Interface) -> Iterator[Scenario]:
 
 
 class Run:
-    """The state of such a run. `feeds` gives a step's inputs, and `advance` takes its outputs."""
+    """The state of a run. `feeds` gives a step's inputs, and `advance` takes its outputs."""
 
-    def __init__(self, interface: Interface, seed: int, leaning: Mapping[str, int]) -> None:
-        """`leaning` gives the tensors whose gradients keep a sign relative to their parameter's.
+    def __init__(self, interface: Interface, seed: int, decay_signs: Mapping[str, int]) -> None:
+        """`decay_signs` gives, for some tensors, the sign of each gradient times its weight.
 
-        With an l2 decay the two could otherwise cancel, and Adam would magnify the rounding.
+        An L2 decay could otherwise cancel the gradient, and Adam would magnify the rounding.
         """
-        self._interface, self._leaning = interface, leaning
+        self._interface, self._decay_signs = interface, decay_signs
         self._rng = np.random.default_rng(seed)
         self._state: dict[str, Array] = {}
 
     def feeds(self, scenario: Scenario) -> dict[str, Array]:
-        inputs, rng = self._interface.inputs, self._rng
         if scenario.restart:
             self._restart(scenario.weights, scenario.staggered)
         feeds = self._state | self._interface.defaults
-        given = [x for name, x in inputs.items() if role_of(name) in contract.GIVEN]
+        self._draw_gradients(scenario, feeds)
+        self._set_small_inputs(scenario, feeds)
+        return feeds
+
+    def _draw_gradients(self, scenario: Scenario, feeds: dict[str, Array]) -> None:
+        """Add the gradients and the running statistics to `feeds`."""
+        rng = self._rng
+        given = [x for name, x in self._interface.inputs.items() if role_of(name) in contract.GIVEN]
         for tensor in given:
             role, owner = role_of(tensor.name), owner_of(tensor.name)
-            replicas = [int(rng.integers(scenario.poison is not None, 4))] * (role is Role.STAT)
-            values = self._normal((*replicas, *tensor.shape), tensor.dtype, scenario.scale)
+            # Drawn for gradients too, so that each tensor takes the same share of the generator.
+            replicas = int(rng.integers(0 if scenario.poison is None else 1, 4))
+            shape = (replicas, *tensor.shape) if role is Role.STAT else tensor.shape
+            values = self._normal(shape, tensor.dtype, scenario.scale)
             if role is Role.GRAD and scenario.decades:
                 factors = 10 ** -rng.uniform(0, scenario.decades, tensor.shape)
                 values[...] = values * factors * (rng.random(tensor.shape) < 0.9)
             if role is Role.GRAD and scenario.pruned:
                 weights = feeds[Role.PARAM.of(owner)] = feeds[Role.PARAM.of(owner)].copy()
                 weights.flat[::7] = 0
-            if role is Role.GRAD and owner in self._leaning:
+            if role is Role.GRAD and owner in self._decay_signs:
                 values[...] = np.copysign(
-                    values, self._leaning[owner] * feeds[Role.PARAM.of(owner)]
+                    values, self._decay_signs[owner] * feeds[Role.PARAM.of(owner)]
                 )
             if role is Role.STAT and scenario.huge_statistics:
                 huge = 0.6 * float(LIMITS[tensor.dtype].min)
@@ -124,7 +141,10 @@ class Run:
         if scenario.poison is not None and victims:
             victims[0 if np.isnan(scenario.poison) else -1].flat[-1] = scenario.poison
 
-        for name, tensor in inputs.items():
+    def _set_small_inputs(self, scenario: Scenario, feeds: dict[str, Array]) -> None:
+        """Set the counters, the hyperparameters and `has_grad` in `feeds`."""
+        rng = self._rng
+        for name, tensor in self._interface.inputs.items():
             role, key = role_of(name), owner_of(name)
             if name == HAS_GRAD:
                 feeds[name] = (np.arange(tensor.size) % 2 > 0) | (not scenario.absent)
@@ -145,16 +165,16 @@ class Run:
                 feeds[name] = np.full(
                     tensor.shape, choices[0] if choices else feeds[name] / 2 + 0.1, float
                 )
-        return feeds
 
     def advance(self, outputs: Mapping[str, Array]) -> None:
         self._state = {n: outputs.get(contract.NEXT + n, x) for n, x in self._state.items()}
 
     def _restart(self, weights: float, is_far_from_0: bool) -> None:
+        """Start again, with random weights of the size `weights` and zeros for all other state."""
         state = self._state = {}
         for name, tensor in self._interface.inputs.items():
             if contract.NEXT + name in self._interface.outputs:
-                scale = weights * (role_of(name) in contract.WEIGHTS)
+                scale = weights if role_of(name) in contract.WEIGHTS else 0
                 zeros = np.zeros(tensor.shape, dtypes.NUMPY[tensor.dtype])
                 state[name] = self._normal(tensor.shape, tensor.dtype, scale) if scale else zeros
                 if scale and is_far_from_0:

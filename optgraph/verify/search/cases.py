@@ -1,7 +1,12 @@
-"""Seeded inputs that expose the differences between steps. Ordinary ones come first."""
+"""Seeded inputs on which two steps show their differences.
+
+Every input of a graph gets an array with one entry for each test case. The first cases are
+ordinary, so that a counterexample is as plain as it can be. Later ones have gradients that are
+tiny, huge or not finite, subnormal moments, late steps and other hyperparameters.
+"""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from string import digits
 from typing import TypeAlias
 
@@ -17,17 +22,20 @@ from optgraph.reference.values import EPS_THAT_BOUNDS, EPS_THAT_HIDES
 from optgraph.verify.graphs.interface import Interface
 from optgraph.verify.symbolic import grids
 from optgraph.verify.symbolic.expressions import Expr, Leaf
-from optgraph.verify.symbolic.intervals import MOST_REPLICAS
+from optgraph.verify.symbolic.intervals import CASE_COUNT, MOST_REPLICAS
 
-# Gives an input's values in every case.
+# A function from a leaf of an expression to its values in every case.
 Draw: TypeAlias = Callable[[Expr], Array]
 
-COUNT = 2048
-# The first cases are ordinary, and up to the second bound each graph has its own defaults.
-ORDINARY, WITH_DEFAULTS = COUNT // 16, COUNT // 4
-# Ordinary but for their averages and statistics, which are those of masks: infinite or very large.
-_MASKS = 32
-MASKED = np.isin(np.arange(COUNT), range(ORDINARY - _MASKS, ORDINARY))[:, None, None]
+# This many cases, at the start, have only ordinary values.
+ORDINARY_CASES = CASE_COUNT // 16
+# In this many, at the start, each graph keeps its own default hyperparameters.
+CASES_WITH_DEFAULTS = CASE_COUNT // 4
+# The last ordinary cases have the averages and statistics of attention masks: infinite or huge.
+_MASK_CASES = 32
+IS_MASK_CASE = np.isin(np.arange(CASE_COUNT), range(ORDINARY_CASES - _MASK_CASES, ORDINARY_CASES))[
+    :, None, None
+]
 
 # Around the clip and around eps. Squares of the largest overflow float32 however they are
 # bracketed, and squares of the next never do.
@@ -81,107 +89,123 @@ def milestones(interfaces: Sequence[Interface]) -> list[int]:
 
 
 class Cases:
-    """An input's values depend on its name alone, so both graphs are given the same."""
+    """Draws the test cases. Values depend only on an input's name, so both graphs get the same."""
 
     def __init__(self, interfaces: Sequence[Interface], seed: int, constants: set[int]) -> None:
         """`constants` are the whole numbers in the graphs, which a counter may be compared with."""
         self._seed = seed
         self._inputs = {name: x for one in interfaces for name, x in one.inputs.items()}
         self._grids = grids.input_grids(interfaces)
-        self._owners = max(len(one.tensors) + len(one.running) for one in interfaces)
-        self._counts = [0, 0, 1, 2, 3, 5, 9, 10, 11, 12, 99, 1000, 10**6, 10**9]
+        self._tensor_count = max(len(one.tensors) + len(one.running) for one in interfaces)
+        self._step_counts = [0, 0, 1, 2, 3, 5, 9, 10, 11, 12, 99, 1000, 10**6, 10**9]
         large = sorted(number for number in constants if number > 12)[-8:]
-        self._counts += [*milestones(interfaces), *(n + d for n in large for d in (-1, 0, 1))]
-        self._position = np.arange(COUNT)[:, None, None]
-        self._ordinary = self._position < ORDINARY
+        self._step_counts += [*milestones(interfaces), *(n + d for n in large for d in (-1, 0, 1))]
+        self._case_numbers = np.arange(CASE_COUNT)[:, None, None]
+        self._is_ordinary = self._case_numbers < ORDINARY_CASES
 
         # What a whole case shares, since one large gradient anywhere decides the norm.
         rng = self._generator("")
-        self._scale = self._pick(rng, _GRADIENTS, ordinary=[1, 0.01])
-        self._poisoned = self._pick(rng, [0, 0, 0, 1], ordinary=[0]) > 0
-        self._subnormal = self._pick(rng, [0] * 5 + [1], ordinary=[0]) > 0
-        self._others = self._pick(rng, [0, 1], ordinary=[0])
+        self._gradient_scale = self._pick(rng, _GRADIENTS, ordinary=[1, 0.01])
+        self._has_nonfinite = self._pick(rng, [0, 0, 0, 1], ordinary=[0]) > 0
+        self._has_subnormals = self._pick(rng, [0] * 5 + [1], ordinary=[0]) > 0
+        self._has_other_elements = self._pick(rng, [0, 1], ordinary=[0])
 
     def draw(self, expr: Expr) -> Array:
+        """The values of a leaf in every case."""
         leaf: Leaf = expr.payload
         rng = self._generator(str(leaf))
         if contract.is_tensor(leaf.input):
-            name = self._holder(leaf.input)
+            name = self._value_tensor(leaf.input)
             dtype = expr.dtype if name == leaf.input else self._inputs[name].dtype
-            values = self._tensor(name, value_type(dtype), leaf.entry)
-            return grids.conformed(values, self._grids[name])
+            values = self._draw_tensor(name, value_type(dtype), leaf.entry)
+            return grids.fit_to_grid(values, self._grids[name])
         if leaf.input == HAS_GRAD:
             return self._pick(rng, [1, 1, 1, 1, 0], ordinary=[1])
         if leaf.input == "replicas":
             return self._pick(rng, range(MOST_REPLICAS + 1), ordinary=[1, 2])
         if role_of(leaf.input) is Role.COUNT:
-            return self._pick(rng, self._counts)
+            return self._pick(rng, self._step_counts)
         default = 0.5 if leaf.default is None else leaf.default
         unknown = [default, default * 0.7, default * 0.3] if default else [0, 0.3, 0.7]
         key = owner_of(leaf.input)
         others = self._pick(rng, HYPERPARAMETERS.get(key, unknown))
         if key in ("eps", "epsilon"):
             edges = self._pick(self._generator("edges"), [default, 0, *_EDGES_OF_EPS])
-            others = np.where(self._subnormal, edges, others)
-        return stored(np.where(self._position < WITH_DEFAULTS, default, others), expr.dtype)
+            others = np.where(self._has_subnormals, edges, others)
+        return as_stored(
+            np.where(self._case_numbers < CASES_WITH_DEFAULTS, default, others), expr.dtype
+        )
 
-    def draw_with_masks(self, expr: Expr) -> Array:
-        """The first cases over and over, with an infinite first element in each parameter."""
-        values, name = self.draw(expr)[:_MASKS].copy(), expr.payload.input
-        if contract.is_tensor(name):
+    def draw_with_masks(self, expr: Expr, unmasked: Container[str]) -> Array:
+        """The first cases over and over, with an infinite first element in each parameter.
+
+        The parameters that are named in `unmasked` stay finite.
+        """
+        values, name = self.draw(expr)[:_MASK_CASES].copy(), expr.payload.input
+        if contract.is_tensor(name) and owner_of(name) not in unmasked:
             whole = codecs.whole_of(name, self._inputs) or name
             if role_of(whole) is Role.PARAM:
-                values[:, 0, 0] = np.resize([-np.inf, np.inf], _MASKS)
-                values = grids.conformed(values, self._grids[self._holder(name)])
-        return np.tile(values, (COUNT // _MASKS, 1, 1))
+                values[:, 0, 0] = np.resize([-np.inf, np.inf], _MASK_CASES)
+                values = grids.fit_to_grid(values, self._grids[self._value_tensor(name)])
+        return np.tile(values, (CASE_COUNT // _MASK_CASES, 1, 1))
 
-    def _holder(self, name: str) -> str:
-        """Each part of a packed value stands for that value, and so is drawn as it is."""
+    def _value_tensor(self, name: str) -> str:
+        """The input whose values `name` is given. All parts of a packed value share one."""
         whole = codecs.whole_of(name, self._inputs)
         if whole and codecs.storage(whole, self._inputs[whole].dtype, self._inputs).codec.is_packed:
             return whole
         return name
 
-    def _tensor(self, name: str, dtype: str, row: str | None = None) -> Array:
+    def _draw_tensor(self, name: str, dtype: str, row: str | None = None) -> Array:
+        """The values of a tensor, or of one row of a memory buffer, in every case."""
         slot, grid, rng = slot_of(name), self._grids[name], self._generator(name + (row or ""))
-        shares = grids.shares(grid)
-        shape = (COUNT, MOST_REPLICAS if slot == "stat" else shares.shape[1], shares.shape[2])
+        counts = grids.element_counts(grid)
+        shape = (
+            CASE_COUNT,
+            MOST_REPLICAS if slot == "stat" else counts.shape[1],
+            counts.shape[2],
+        )
         # Two digits, so that a counterexample can be followed by hand.
         values = rng.integers(10, 200, shape) / 100 * rng.choice([-1, 1], shape)
-        is_other = np.arange(shares.size).reshape(shares.shape) > 0
+        is_other = np.arange(counts.size).reshape(counts.shape) > 0
 
         if slot in ("grad", "stat"):
-            values *= np.where(is_other, self._others / np.sqrt(shares), 1) * self._scale
-            values = stored(values * self._pick(rng, [1, 1, 1, 0.01, 0], ordinary=[1]), dtype)
+            values *= (
+                np.where(is_other, self._has_other_elements / np.sqrt(counts), 1)
+                * self._gradient_scale
+            )
+            values = as_stored(values * self._pick(rng, [1, 1, 1, 0.01, 0], ordinary=[1]), dtype)
             if slot == "stat":  # replicas that have a mean, though their sum overflows
-                huge = stored(np.array(0.6 * float(LIMITS[dtype].min)), dtype)
-                values = np.where(MASKED & (self._position % 2 > 0), huge, values)
-            is_hit = self._poisoned & (rng.random(shape) < 0.5 / self._owners)
-            values = np.where(self._subnormal, 0, values)
+                huge = as_stored(np.array(0.6 * float(LIMITS[dtype].min)), dtype)
+                values = np.where(IS_MASK_CASE & (self._case_numbers % 2 > 0), huge, values)
+            is_hit = self._has_nonfinite & (rng.random(shape) < 0.5 / self._tensor_count)
+            values = np.where(self._has_subnormals, 0, values)
             return np.where(is_hit, rng.choice([np.nan, np.inf, -np.inf], shape), values)
         if slot in ("param", "running", "ema") or codecs.is_copy(slot):
-            values = stored(
+            values = as_stored(
                 values * self._pick(rng, [1, 1, 1, 1e-3, 1e-9, 0, 30, 1e4], ordinary=[1]), dtype
             )
             if source := codecs.whole_of(name, self._inputs):
-                rounded = self._tensor(source, value_type(self._inputs[source].dtype))
+                rounded = self._draw_tensor(source, value_type(self._inputs[source].dtype))
                 # A master that rounds to its parameter, unless that has been edited.
                 is_edited = self._pick(rng, [0, 0, 0, 1], ordinary=[0]) > 0
-                near = stored(rounded * (1 + rng.uniform(-1e-4, 1e-4, shape)), dtype)
+                near = as_stored(rounded * (1 + rng.uniform(-1e-4, 1e-4, shape)), dtype)
                 values = np.where(is_edited, values, near)
             if slot not in ("ema", "running"):
                 return values
             # An average that is replaced outright must not keep a NaN.
-            values = np.where(self._poisoned & (rng.random(shape) < 0.3), np.nan, values)
-            large = stored(np.array([-1e30, 1e30]), dtype)
-            return np.where(MASKED, rng.choice([-np.inf, np.inf, *large], shape), values)
+            values = np.where(self._has_nonfinite & (rng.random(shape) < 0.3), np.nan, values)
+            large = as_stored(np.array([-1e30, 1e30]), dtype)
+            return np.where(IS_MASK_CASE, rng.choice([-np.inf, np.inf, *large], shape), values)
 
         # Moments from earlier gradients that were smaller, alike, or larger as amsgrad needs.
-        values *= np.minimum(self._scale, 1e3) * self._pick(rng, [0, 0.01, 1, 1, 100], [0.1, 1])
+        values *= np.minimum(self._gradient_scale, 1e3) * self._pick(
+            rng, [0, 0.01, 1, 1, 100], [0.1, 1]
+        )
         tiny = rng.choice([0.25, 1, 1.25, 2, 2, 4], shape) * float(LIMITS[dtype].smallest_normal)
         if optimizers.is_square(slot):
-            return stored(np.where(self._subnormal, tiny, values**2), dtype)
-        return stored(np.where(self._subnormal, np.copysign(tiny, values), values), dtype)
+            return as_stored(np.where(self._has_subnormals, tiny, values**2), dtype)
+        return as_stored(np.where(self._has_subnormals, np.copysign(tiny, values), values), dtype)
 
     def _generator(self, name: str) -> np.random.Generator:
         return np.random.default_rng([self._seed, zlib.crc32(name.encode())])
@@ -189,8 +213,9 @@ class Cases:
     def _pick(
         self, rng: np.random.Generator, choices: Sequence[float], ordinary: Sequence[float] = ()
     ) -> Array:
-        picked = [rng.choice(x, self._position.shape) for x in (ordinary or choices, choices)]
-        return np.where(self._ordinary, *picked).astype(np.float64)
+        """One of `choices` for each case. The ordinary cases take one of `ordinary`, if given."""
+        picked = [rng.choice(x, self._case_numbers.shape) for x in (ordinary or choices, choices)]
+        return np.where(self._is_ordinary, *picked).astype(np.float64)
 
 
 def value_type(dtype: str) -> str:
@@ -198,7 +223,8 @@ def value_type(dtype: str) -> str:
     return "bfloat16" if dtype in dtypes.PACKED else dtype
 
 
-def stored(values: Array, dtype: str) -> Array:
+def as_stored(values: Array, dtype: str) -> Array:
+    """The values after rounding to `dtype` and clamping to its range, as float64."""
     if dtype in LIMITS:
         values = np.clip(values, -float(LIMITS[dtype].max), float(LIMITS[dtype].max))
     return values.astype(dtypes.NUMPY[dtype]).astype(np.float64)

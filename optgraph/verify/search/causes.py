@@ -17,7 +17,8 @@ from optgraph.verify.symbolic.intervals import Evaluation
 from optgraph.verify.symbolic.tracing import Trace
 from optgraph.verify.tolerances import TOLERANCES
 
-# Large enough that every switch shows, even in a 16-bit parameter.
+# The hyperparameters with which a graph's rule is recognised. They are large enough that every
+# switch shows, even in a 16-bit parameter.
 _PROBE = {"lr": 0.5, "beta1": 0.75, "beta2": 0.875, "eps": 0.25, "weight_decay": 0.375}
 _PROBE |= {"momentum": 0.5, "dampening": 0.25, "clip_norm": 1e30, "clip_value": 1e30}
 _PROBE |= {"beta3": 0.625, "alpha": 0.625, "rho": 0.625}
@@ -25,20 +26,22 @@ _STEP = 2
 
 
 def rule_differences(a: Trace, b: Trace, tensor: str) -> Iterator[str]:
-    """The switches in which the known rules that behave like the two graphs differ."""
+    """Sentences on the switches that differ, if both graphs act like built-in rules."""
     first, second = _recognise(a, tensor), _recognise(b, tensor)
     if not (first and second):
         return
     mine, theirs = OPTIMIZERS[first.kind], OPTIMIZERS[second.kind]
     if mine is not theirs:
         yield f"the rule is {mine.torch_name} in {a.label}, and {theirs.torch_name} in {b.label}"
-    for key, switch in mine.settings.items() if mine is theirs else ():
+        return
+    for key, switch in mine.settings.items():
         if isinstance(switch, Switch) and first[key] != second[key]:
             old, new = switch.phrases[first[key]], switch.phrases[second[key]]
             yield f"{new} in {b.label}; {old} in {a.label}"
 
 
-def _probe(name: str) -> Array:
+def _probe_values(name: str) -> Array:
+    """Fixed values for a tensor, exact in 16 bits. A master copy gets those of its weight."""
     slot, owner = contract.split_name(name)
     rng = np.random.default_rng(
         zlib.crc32(f"{'param' if codecs.is_copy(slot) else slot}{owner}".encode())
@@ -47,16 +50,17 @@ def _probe(name: str) -> Array:
     return values**2 if is_square(slot) else values
 
 
-def _draw(expr: Expr) -> Array:
+def _draw_probe(expr: Expr) -> Array:
     leaf: Leaf = expr.payload
     if contract.is_tensor(leaf.input):
-        return _probe(leaf.input)
+        return _probe_values(leaf.input)
     number = _STEP - 1 if role_of(leaf.input) is Role.COUNT else _PROBE.get(owner_of(leaf.input), 1)
     return np.full((1, 1, 1), number)
 
 
 @np.errstate(invalid="ignore")  # the probe is no state that every rule could have
 def _recognise(trace: Trace, tensor: str) -> Rule | None:
+    """The built-in rule whose reference gives this tensor's update on the probe, if any."""
     outputs = {name.removeprefix(NEXT): x for (name, _), x in trace.outputs.items()}
     found = {
         contract.slot_of(n): x
@@ -66,14 +70,14 @@ def _recognise(trace: Trace, tensor: str) -> Rule | None:
     if "param" not in found:
         return None
     result = found[next(filter(codecs.is_copy, found), "param")]
-    seen = Evaluation(_draw, "float32")([result])[0].middle
+    seen = Evaluation(_draw_probe, "float32")([result])[0].middle
     moments = {x for x in found if not codecs.is_copy(x)} - {"param", "ema"}
-    p, g = _probe(Role.PARAM.of(tensor)), _probe(Role.GRAD.of(tensor))
+    p, g = _probe_values(Role.PARAM.of(tensor)), _probe_values(Role.GRAD.of(tensor))
     for rule, numbers in (variant for x in OPTIMIZERS.values() for variant in x.variants()):
         slots = {slot.removeprefix(contract.CUSTOM_SLOT): slot for slot in rule.slots}
         if slots.keys() != moments or OPTIMIZERS[rule.kind].sums_tensors:
             continue
-        state = {word: _probe(tensor_name(slot, tensor)) for word, slot in slots.items()}
+        state = {word: _probe_values(tensor_name(slot, tensor)) for word, slot in slots.items()}
         state |= {word: np.array(_PROBE.get(word, 1)) for word in rule.scalars}
         hyper = dict.fromkeys(numbers, 1.0) | _PROBE | {"step": _STEP}
         expected = OPTIMIZERS[rule.kind].reference(rule, p, g, state, hyper)
@@ -82,8 +86,11 @@ def _recognise(trace: Trace, tensor: str) -> Rule | None:
     return None
 
 
-def parting(a: Trace, b: Trace, x: Expr, y: Expr) -> str | None:
-    """The one place in which two expressions differ, if there is just one."""
+def single_difference(a: Trace, b: Trace, x: Expr, y: Expr) -> str | None:
+    """A sentence on the one place in which the expressions `x` of `a` and `y` of `b` differ.
+
+    It is None if they differ in several places.
+    """
     places: list[tuple[Expr, Expr]] = []
     seen, waiting = set(), [(x, y)]
     while waiting and len(places) < 2:

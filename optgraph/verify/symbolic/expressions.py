@@ -45,6 +45,8 @@ class Expr:
 
 
 class Expressions:
+    """The table of all expressions. It makes each one once, so equal ones are the same object."""
+
     def __init__(self) -> None:
         self._known: dict[object, Expr] = {}
 
@@ -52,7 +54,7 @@ class Expressions:
         args = tuple(args)
         if op in COMMUTATIVE:
             args = tuple(sorted(args, key=lambda arg: arg.number))
-        # By its text, so that a NaN equals itself.
+        # A constant goes by its text, so that a NaN equals itself.
         key = (op, args, dtype, repr(payload) if op == "Constant" else payload)
         if key not in self._known:
             is_tensor = op not in ("Sum", "Total") and any(arg.is_tensor for arg in args)
@@ -61,21 +63,28 @@ class Expressions:
         return self._known[key]
 
     def sums(self) -> list[Expr]:
+        """All sums of scalars, such as that over the tensors' squared norms."""
         return [expr for expr in self._known.values() if expr.op == "Sum"]
 
     def whole_constants(self) -> set[int]:
+        """The constants that a step counter might be compared with."""
         numbers = (expr.payload for expr in self._known.values() if expr.op == "Constant")
         return {int(x) for x in numbers if 0 <= x < 2**30 and x == int(x)}
 
-    def constant(self, value: Any, dtype: str) -> Expr:
+    def constant(self, value: float, dtype: str) -> Expr:
         return self.make("Constant", (), dtype, value if isinstance(value, int) else float(value))
 
 
-def cone(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr]:
-    """What `roots` are computed from, arguments first, down to and including `known` parts."""
+def dependencies(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr]:
+    """`roots` and all that they are computed from, arguments first.
+
+    An expression in `known` is listed, but its arguments are not followed.
+    """
     found, waiting = set(), list(roots)
     while waiting:
-        if (expr := waiting.pop()) not in found:
+        expr = waiting.pop()
+        if expr not in found:
             found.add(expr)
-            waiting += () if expr in known else expr.args
+            if expr not in known:
+                waiting += expr.args
     return sorted(found, key=lambda expr: expr.number)

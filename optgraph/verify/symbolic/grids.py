@@ -40,42 +40,45 @@ class Across(NamedTuple):
 
 
 def grid_of(shape: tuple[int, ...]) -> Grid:
+    """The numbers of matrices, rows and columns of a tensor with this shape."""
     *batch, rows, columns = (1, 1, *shape)
     return math.prod(batch), rows, columns
 
 
 def input_grids(interfaces: Sequence[Interface]) -> dict[str, Grid]:
-    """Of each tensor that is given. A block's scale has the grid of the values that it scales."""
+    """The grid of each tensor input. A block's scale has that of the values that it scales."""
     matrices = {name: x for one in interfaces for name, x in one.matrices.items()}
     grids: dict[str, Grid] = {}
     for one in interfaces:
         for name in filter(contract.is_tensor, one.inputs):
-            owner, size = owner_of(name), one.inputs[name].size // (one.rows(name) or 1)
+            owner = owner_of(name)
+            size = one.inputs[name].size // max(one.rows(name), 1)
             weight = one.inputs.get(Role.PARAM.of(owner))
             if weight and contract.is_scales(name):
                 size = weight.size
             grids[name] = (1, 1, size)
             if weight and (view := matrices.get(owner)):
                 grid = grid_of(view.seen(weight.shape, view.extent_of(contract.key_of(name))))
-                grids[name] = grid if math.prod(grid) == size else grids[name]
+                if math.prod(grid) == size:
+                    grids[name] = grid
     return grids
 
 
-def conformed(x: Array, grid: Grid) -> Array:
-    """With no second value along an axis that has only one place."""
+def fit_to_grid(x: Array, grid: Grid) -> Array:
+    """`x` without the second value of each axis along which the grid has only one place."""
     return _folded(_unfolded(x)[(slice(None), *(slice(max(n, 1)) for n in grid))])
 
 
-def shares(grid: Grid) -> Array:
-    """How many elements each value stands for."""
+def element_counts(grid: Grid) -> Array:
+    """How many of the real tensor's elements each held value stands for."""
     weights = np.ones((1, 1, 1, 1))
     for axis, length in enumerate(grid):
         weights = weights * np.reshape([1, max(length - 1, 1)], [-1] + [1] * (2 - axis))
-    return conformed(_folded(weights), grid)
+    return fit_to_grid(_folded(weights), grid)
 
 
 def terms(x: Array, grid: Grid, axes: Sequence[int]) -> list[Array]:
-    """What a sum along these axes of the grid adds up."""
+    """The terms of a sum along these axes, each times the count of elements it stands for."""
     choices = (_parts(n) if axis in axes else [(slice(None), 1)] for axis, n in enumerate(grid))
     return [
         _folded(_unfolded(x)[:, matrices, rows, columns] * float(a * b * c))
@@ -88,22 +91,26 @@ def transposed(x: Array) -> Array:
 
 
 def product(left: Array, right: Array, depth: int) -> Array:
+    """The matrix product, where `depth` is the real length of its sums."""
     a, b = _unfolded(left), _unfolded(right)
     summands = [a[..., part] * b[..., part, :] * count for part, count in _parts(depth)]
     return _folded(sum(summands[1:], summands[0]))
 
 
 def _parts(length: int) -> Iterator[tuple[slice, int]]:
+    """The slices of an axis's first value and of its shared one, each with its count."""
     yield slice(1), 1
     if length > 1:
         yield slice(-1, None), length - 1
 
 
 def _unfolded(x: Array) -> Array:
+    """From [cases, places, columns] to [cases, matrices, rows, columns]."""
     return x.reshape(len(x), 2, 2, -1) if x.shape[1] == PLACES else x[:, None]
 
 
 def _folded(x: Array) -> Array:
+    """From [cases, matrices, rows, columns] to [cases, places, columns]."""
     if x.shape[1:3] == (1, 1):
         return x[:, 0]
     return np.broadcast_to(x, (len(x), 2, 2, x.shape[3])).reshape(len(x), PLACES, -1)

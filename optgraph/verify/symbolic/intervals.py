@@ -21,9 +21,11 @@ from optgraph.base.dtypes import LIMITS, Array
 from optgraph.compiler.ir import primitives
 from optgraph.reference.stochastic import fractions, rounded
 from optgraph.verify.symbolic import grids
-from optgraph.verify.symbolic.expressions import Expr, cone
+from optgraph.verify.symbolic.expressions import Expr, dependencies
 from optgraph.verify.tolerances import TOLERANCES, rounding_error
 
+# The lengths of the first two axes of the arrays here.
+CASE_COUNT = 2048
 MOST_REPLICAS = 3
 # A factor whose bounds are wider than this share of its largest value has no usable centre.
 _WIDEST_FACTOR = 0.05
@@ -69,7 +71,10 @@ FUNCTIONS = _EXACT | _ROUNDED | PREDICATES
 
 
 class Interval(NamedTuple):
-    """Both ends are NaN for a NaN. From -inf to inf means that nothing is known."""
+    """Bounds on a value in each case.
+
+    Both ends are NaN for a NaN. From -inf to inf means that nothing is known.
+    """
 
     low: Array
     high: Array
@@ -93,30 +98,34 @@ def apart(a: Interval, b: Interval) -> Array:
 
 
 def is_packing(expr: Expr) -> bool:
-    """Whether it is a step from a value to its codes, or back. That value is its first operand."""
+    """Whether an expression turns a value into codes, or back. Its first operand is that value."""
     if expr.op == "Cast" and expr.is_tensor and expr.dtype in dtypes.PACKED:
         return expr.args[0].op in primitives.NAMES or expr.args[0].dtype in dtypes.PACKED
     return expr.op in primitives.NAMES
 
 
 class Evaluation:
+    """Computes the intervals of expressions, with the leaves' values from `draw`."""
+
     def __init__(self, draw: Callable[[Expr], Array], precision: str) -> None:
         """Rounding to a type narrower than `precision` is part of the meaning, not an error."""
         self._draw, self._precision = draw, precision
-        #: What the last call used. Keeping no more bounds the memory, and keeps what all share.
+        #: The values that the last call used. Those that all tensors share thus stay, and memory
+        #: does not grow with the number of tensors.
         self.values: dict[Expr, Interval] = {}
 
     def __call__(self, roots: Sequence[Expr]) -> list[Interval]:
         earlier, self.values = self.values, {}
         with np.errstate(all="ignore"):
-            for expr in cone(roots, earlier):
+            for expr in dependencies(roots, earlier):
                 self.values[expr] = earlier.get(expr) or self._compute(expr)
         return [self.values[root] for root in roots]
 
     def _compute(self, expr: Expr) -> Interval:
         if not expr.args:
             given = self._draw(expr) if expr.op == "Leaf" else np.full((1, 1, 1), expr.payload)
-            return Interval(point := given.astype(np.float64), point)
+            point = given.astype(np.float64)
+            return Interval(point, point)
         args = [self.values[arg] for arg in expr.args]
         if expr.op == "Where":
             return _where(*args)
@@ -138,6 +147,7 @@ class Evaluation:
         return functools.reduce(lambda a, b: self._apply("Add", [a, b], dtype), terms)
 
     def _across(self, work: grids.Across, args: list[Interval], dtype: str) -> Interval:
+        """Work that moves values between the places of a matrix."""
         x, grid = args[0], work.operands[0]
         if work.op == "MatMul":
             return self._product(x, args[1], grid[-1], dtype)
@@ -147,7 +157,10 @@ class Evaluation:
         return Interval(*map(grids.transposed, x)) if work.op == "Transpose" else x
 
     def _product(self, a: Interval, b: Interval, depth: int, dtype: str) -> Interval:
-        """From the factors' centres, since strict bounds would swamp a chain of products."""
+        """A matrix product, from the centres of its factors and with a fixed margin.
+
+        Strict bounds would grow too wide over a chain of products.
+        """
         left, right = a.middle, b.middle
         centre = grids.product(left, right, depth)
         margin = grids.product(np.abs(left), np.abs(right), depth)
@@ -175,9 +188,10 @@ class Evaluation:
             return x
         if expr.is_tensor and source == "float64":  # part of the meaning, as a store is
             return _narrowed(x, expr.dtype)
-        return self._rounded(x, expr.dtype, _is_short(x))
+        return self._rounded(x, expr.dtype, _is_exact_float32(x))
 
     def _rounded(self, x: Interval, dtype: str, exact: Array) -> Interval:
+        """`x`, widened by one rounding to `dtype` except where the result is `exact`."""
         if dtypes.itemsize(dtype) < dtypes.itemsize(self._precision):
             return _narrowed(x, dtype)
         relative, absolute = rounding_error(dtype)
@@ -190,17 +204,22 @@ class Evaluation:
 
 
 def _has_a_centre(x: Interval) -> Array:
+    """In which cases a matrix's bounds are narrow enough for their centre to stand for it."""
     width, size = (y.max((1, 2), keepdims=True) for y in (x.high - x.low, np.abs(x.middle)))
     result: Array = width <= _WIDEST_FACTOR * size
     return result
 
 
 def _narrowed(x: Interval, dtype: str) -> Interval:
+    """Both ends, rounded to nearest in `dtype`."""
     return Interval(*(end.astype(dtypes.NUMPY[dtype]).astype(np.float64) for end in x))
 
 
 def _stochastic(dtype: str, x: Interval, *key: Interval) -> Interval:
-    """With the bits that a tensor's first elements draw, or with any where the key is not sure."""
+    """A stochastic rounding, with the random bits that a tensor's first elements draw.
+
+    Where the key is not known exactly, the bounds cover any bits.
+    """
     seed, tensor, step, slot = (np.nan_to_num(part.low, posinf=0, neginf=0) for part in key)
     drawn = fractions(seed, tensor, step, slot, np.arange(x.low.shape[-1]))
     is_sure = functools.reduce(np.logical_and, (part.low == part.high for part in key))
@@ -235,23 +254,26 @@ def _bounds(op: str, args: list[Interval]) -> Interval:
     return Interval(np.where(unknown, least, low), np.where(unknown, most, high))
 
 
-def _is_short(x: Interval) -> Array:
-    """Where `x` is one number with few enough digits that float64 multiplies two exactly."""
+def _is_exact_float32(x: Interval) -> Array:
+    """Where `x` is a single float32 number. float64 multiplies two of those exactly."""
     result: Array = (x.low == x.high) & (x.low == x.low.astype(np.float32))
     return result
 
 
 def _is_exact(op: str, args: list[Interval], result: Interval) -> Array:
-    """Without this no comparison could be decided at its boundary, as between two counts."""
+    """Where an operation is certain to have no rounding error.
+
+    Without this, no comparison could be decided at its boundary, such as that of two equal counts.
+    """
     x, y = args[0], args[-1]
     is_zero = (result.low == 0) & (result.high == 0)
     if op in ("Mul", "Div", "Pow"):  # unless it underflowed
         is_zero &= ((x.low == 0) & (x.high == 0)) | ((y.low == 0) & (y.high == 0))
-    exact: Array = _is_short(x) & _is_short(y) & _is_short(result)
+    exact: Array = _is_exact_float32(x) & _is_exact_float32(y) & _is_exact_float32(result)
     if op in ("Add", "Sub"):  # unless one was lost in the other
-        exact &= ((np.abs(result.low) != np.abs(x.low)) & (np.abs(result.low) != np.abs(y.low))) | (
-            x.low * y.low == 0
-        )
+        size = np.abs(result.low)
+        both_show = (size != np.abs(x.low)) & (size != np.abs(y.low))
+        exact &= both_show | (x.low * y.low == 0)
     exact &= op in ("Add", "Sub", "Mul", "Div", "Sqrt")
     exact |= is_zero
     return exact
@@ -263,6 +285,7 @@ def _spans_zero(x: Interval) -> Array:
 
 
 def _where(condition: Interval, a: Interval, b: Interval) -> Interval:
+    """The chosen branch, or bounds that cover both where the condition is uncertain."""
     mixed = np.isnan(a.low) != np.isnan(b.low)
     either = (
         np.where(mixed, -np.inf, np.minimum(a.low, b.low)),
@@ -278,6 +301,7 @@ def _terms_along(x: Interval, grid: grids.Grid, axes: Sequence[int]) -> list[Int
 
 
 def _terms(expr: Expr, args: list[Interval]) -> list[Interval]:
+    """The terms of a sum over a tensor's elements, over replicas, or of scalars."""
     if expr.op == "Total":
         return _terms_along(args[0], expr.payload, grids.EVERY_AXIS)
     if expr.op == "Rows":

@@ -11,7 +11,7 @@ from fractions import Fraction
 from optgraph.compiler import optimizers
 from optgraph.format import values
 from optgraph.format.contract import CUSTOM_SLOT, split_name
-from optgraph.verify.symbolic.expressions import Expr, Leaf, cone
+from optgraph.verify.symbolic.expressions import Expr, Leaf, dependencies
 
 _FORMS = {
     "Add": "(+ {} {})",
@@ -32,6 +32,7 @@ _FORMS = {
     "Where": "(ite {} {} {})",
     "Indicator": "(ite {} 1.0 0.0)",
 }
+# The operators whose meaning a formula can state.
 SPELLED_OUT = {*_FORMS, "Sum", "Div", "Sqrt", "Pow"}
 _RANGES = values.RANGES | {"grad_scale": values.POSITIVE}
 # Of each two hyperparameters, the first is less than the second by at least the gap.
@@ -39,19 +40,26 @@ RELATED = (("warmup_steps", 1, "total_steps"), ("ema_min_decay", 0, "ema_decay")
 
 
 def allowed_range(leaf: Leaf) -> values.Range | None:
+    """The range that an input is known to lie in, if any."""
     kind, key = split_name(leaf.input)
     if kind in ("count", "replicas"):
         return values.COUNT
     if optimizers.is_square(kind) and not leaf.input.startswith(CUSTOM_SLOT):
         return values.NOT_NEGATIVE
-    allowed = (_RANGES.get(key) or optimizers.common_range(key)) if kind == "hyper" else None
+    if kind != "hyper":
+        return None
+    allowed = _RANGES.get(key) or optimizers.common_range(key)
     if allowed and leaf.default is not None and leaf.default not in allowed:
         return None  # a user's rule means something else by the name
     return allowed
 
 
 class Formula:
-    """Names are numbered as they come, so the same question about another tensor reads the same."""
+    """The SMT-LIB declarations of some expressions, with a name for each value and flag.
+
+    Only the expressions in `opened` are defined by their arguments. Names are numbered as they
+    come, so that the same question about another tensor has the same text.
+    """
 
     def __init__(self, roots: list[Expr], opened: Container[Expr]) -> None:
         self.lines: list[str] = []
@@ -60,7 +68,7 @@ class Formula:
         self.unknowns: list[Expr] = []
         self._hyper: dict[str, str] = {}
         self._opened = opened
-        for number, expr in enumerate(cone(roots, self)):
+        for number, expr in enumerate(dependencies(roots, self)):
             self.value[expr], self.defined[expr] = f"x{number}", f"d{number}"
             self._add(expr)
         self._relate_hyperparameters()
@@ -73,6 +81,7 @@ class Formula:
         self.lines.append(f"(assert {fact})")
 
     def _add(self, expr: Expr) -> None:
+        """Declare the value of an expression, and the flag that says whether it is defined."""
         x, sort = self.value[expr], "Bool" if expr.dtype == "bool" else "Real"
         args = [self.value[arg] for arg in expr.args] if expr in self._opened else []
         flags = [self.defined[arg] for arg in expr.args] if args else []
@@ -107,11 +116,13 @@ class Formula:
         self.lines.append(f"(define-fun {self.defined[expr]} () Bool {defined})")
 
     def _bound_power(self, expr: Expr, base: str, exponent: str, given: str) -> None:
+        """State all that is known of a power: it is not negative, and under 1 if its base is."""
         x, usual = self.value[expr], f"(and {given} (>= {base} 0.0) (> {exponent} 0.0))"
         bounds = f"(>= {x} 0.0) (= (< {base} 1.0) (< {x} 1.0))"
         self.assume(f"(=> {usual} (and {self.defined[expr]} {bounds}))")
 
     def _restrict(self, x: str, leaf: Leaf) -> None:
+        """State the range of the input whose value has the name `x`."""
         kind, key = split_name(leaf.input)
         if (allowed := allowed_range(leaf)) is None:
             return
@@ -130,6 +141,7 @@ class Formula:
 
 
 def _number(value: float) -> str:
+    """A float as an exact fraction."""
     exact = Fraction(abs(value))
     text = f"(/ {exact.numerator}.0 {exact.denominator}.0)"
     return f"(- {text})" if value < 0 else text

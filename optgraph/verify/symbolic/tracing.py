@@ -25,7 +25,7 @@ from optgraph.format import contract
 from optgraph.format.contract import Role, owner_of, role_of
 from optgraph.format.spec import scales_shape
 from optgraph.verify.graphs.interface import Interface
-from optgraph.verify.progress import tell
+from optgraph.verify.progress import log_progress
 from optgraph.verify.symbolic.expressions import Expr, Expressions, Leaf
 from optgraph.verify.symbolic.grids import Across, Grid, grid_of
 from optgraph.verify.symbolic.intervals import FUNCTIONS, PREDICATES
@@ -43,6 +43,8 @@ class Untraceable(Exception):
 
 @dataclass(frozen=True)
 class _Tensor:
+    """A large value, with one expression that stands for any of its elements."""
+
     expr: Expr
     shape: tuple[int, ...]
     # For a stack of replicas: their count, which `shape` leaves out.
@@ -64,6 +66,8 @@ _Value: TypeAlias = _Tensor | Array
 
 
 class Trace:
+    """The expression of each output of a graph. Raises `Untraceable` if there are none."""
+
     def __init__(self, interface: Interface, table: Expressions, grids: Mapping[str, Grid]) -> None:
         self._table, self._grids, self.label = table, grids, interface.label
         #: The node that first made each expression.
@@ -75,7 +79,7 @@ class Trace:
         #: model such work, so these graphs are run as well.
         self.is_modelled = bool(interface.packed() or interface.matrices)
 
-        tell(len(interface.tensors), f"Tracing {interface.label}")
+        log_progress(len(interface.tensors), f"Tracing {interface.label}")
         self._primitives = primitives.defined_in(interface.model)
         try:
             kept = [(contract.DOMAIN, name) for name in self._primitives]
@@ -91,15 +95,19 @@ class Trace:
             if value.shape != described.shape or getattr(value, "rows", None):
                 raise Untraceable(f"the shape of {name!r}")
             if rows := interface.rows(name):
-                exprs = value.exprs if isinstance(value, _Buffer) else _spread(value).flat
+                exprs = value.exprs if isinstance(value, _Buffer) else _as_small_array(value).flat
                 keys = ((name, str(row)) for row in range(rows))
-                self.outputs |= zip(keys, exprs, strict=True) if described.size else ()
+                if described.size:
+                    self.outputs |= zip(keys, exprs, strict=True)
             elif entries is not None:
-                self.outputs |= zip(((name, x) for x in entries), _spread(value).flat, strict=True)
+                self.outputs |= zip(
+                    ((name, x) for x in entries), _as_small_array(value).flat, strict=True
+                )
             elif described.size:
-                self.outputs[name, None] = _uniform(value)
+                self.outputs[name, None] = _single_expr(value)
 
     def _inputs(self, interface: Interface) -> Iterator[tuple[str, _Value]]:
+        """Each input of the graph, as leaves."""
         defaults, make = interface.default_values(), self._table.make
         for name, described in interface.inputs.items():
             leaves = [
@@ -121,22 +129,26 @@ class Trace:
                 yield name, np.array(leaves).reshape(described.shape)
 
     def _run(self, graph: onnx.GraphProto, values: dict[str, _Value]) -> dict[str, _Value]:
+        """Trace a graph or a branch. `values` has its inputs, and gets all further values."""
         for tensor in graph.initializer:
             if tensor.name not in values:
                 values[tensor.name] = self._constant(numpy_helper.to_array(tensor))
         for node in graph.node:
-            # Without the number that inlining adds.
+            # Inlining adds a number to the name, which would mean nothing to the user.
             name = re.sub(r"__\d+$", "", node.name or node.output[0])
             self._place = f"{node.op_type} at {name!r}"
             try:
-                is_standard = node.domain in ("", "ai.onnx")
-                results = (self._node if is_standard else self._primitive)(node, values)
+                if node.domain in ("", "ai.onnx"):
+                    results = self._node(node, values)
+                else:
+                    results = self._primitive(node, values)
                 values.update(zip(node.output, results, strict=True))
             except (Untraceable, ValueError, LookupError, TypeError):
                 raise Untraceable(self._place) from None
         return values
 
     def _primitive(self, node: onnx.NodeProto, values: dict[str, _Value]) -> Sequence[_Value]:
+        """The outputs of a call of one of our functions for rounding or packing."""
         x, *key = (values[name] for name in node.input)
         is_plain = x.rows is None if isinstance(x, _Tensor) else math.prod(x.shape) == 1
         if node.domain != contract.DOMAIN or not is_plain:
@@ -145,13 +157,16 @@ class Trace:
         if (grid := primitives.ROUNDINGS.get(name)) in dtypes.FLOATS:
             if _dtype(x) != "float32":
                 raise Untraceable
-            return [self._map(f"Stochastic {grid}", x, *key)]
-        expr = self._table.make(name, list(map(_uniform, (x, *key))), primitives.result_type(name))
+            return [self._elementwise(f"Stochastic {grid}", x, *key)]
+        expr = self._table.make(
+            name, list(map(_single_expr, (x, *key))), primitives.result_type(name)
+        )
         self.origins.setdefault(expr, self._place)
         shape = scales_shape(x.shape) if name.endswith("_scales") else x.shape
         return [_tensor(expr, shape, _grid(x))]
 
     def _node(self, node: onnx.NodeProto, values: dict[str, _Value]) -> Sequence[_Value]:
+        """The outputs of a standard ONNX operator."""
         op = node.op_type
         attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
         given = [values[name] for name in node.input if name]
@@ -160,7 +175,7 @@ class Trace:
         if any(isinstance(x, _Buffer) for x in given) or (
             op == "Concat" and isinstance(given[0], _Tensor)
         ):
-            return [_on_buffer(op, given, attributes.get("axis", 0))]
+            return [_buffer_operator(op, given, attributes.get("axis", 0))]
         if op == "Constant":
             ((kind, value),) = attributes.items()
             if kind == "value":
@@ -169,15 +184,16 @@ class Trace:
         if op == "If":
             branches = (attributes["then_branch"], attributes["else_branch"])
             sides = [[self._run(b, dict(values))[x.name] for x in b.output] for b in branches]
-            flag = np.array(_uniform(given[0]))
-            return [self._map("Where", flag, *pair) for pair in zip(*sides, strict=True)]
+            flag = np.array(_single_expr(given[0]))
+            return [self._elementwise("Where", flag, *pair) for pair in zip(*sides, strict=True)]
         if op == "Clip":
             result = given[0]
             for limit, name in zip(("Max", "Min"), node.input[1:], strict=False):
-                result = self._map(limit, result, values[name]) if name else result
+                if name:
+                    result = self._elementwise(limit, result, values[name])
             return [result]
         if op in ("Shape", "Size", "Expand", "ConstantOfShape"):
-            return [self._shaping(op, given, attributes)]
+            return [self._shape_operator(op, given, attributes)]
         if op in _SUMS:
             return [self._reduce(op, given, attributes)]
         if op == "MatMul":
@@ -188,24 +204,24 @@ class Trace:
             *leading, rows, columns = given[0].shape
             return [self._across("Transpose", given, (*leading, columns, rows))]
         if op in _MOVES or op in _RESHAPES:
-            return self._move(node, given, attributes.get("axis", 0))
+            return self._rearrange(node, given, attributes.get("axis", 0))
         if op in ("Cast", "CastLike"):
             to = attributes.get("to")
             dtype = helper.tensor_dtype_to_np_dtype(to).name if to else _dtype(given[1])
-            return [self._map(f"Cast {dtype}", given[0])]
+            return [self._elementwise(f"Cast {dtype}", given[0])]
         if attributes:
             raise Untraceable
-        return [self._map(op, *given)]
+        return [self._elementwise(op, *given)]
 
     def _constant(self, array: Array) -> _Value:
-        def one(number: Any) -> Expr:
+        def one(number: float) -> Expr:
             return self._table.constant(number, array.dtype.name)
 
         if array.size > _MOST_SMALL_ELEMENTS:
             raise Untraceable("a large constant")
         return np.array(list(map(one, array.ravel().tolist())), object).reshape(array.shape)
 
-    def _map(self, op: str, *operands: _Value) -> _Value:
+    def _elementwise(self, op: str, *operands: _Value) -> _Value:
         """An element-wise operator, with broadcasting."""
         tensors = [x for x in operands if isinstance(x, _Tensor)]
         if not tensors:
@@ -222,25 +238,30 @@ class Trace:
                 else x
                 for x in operands
             )
-            return self._map(op, *spread)
+            return self._elementwise(op, *spread)
         grids = {x.grid for x in tensors} - {None}
         if len(grids) > 1:
             raise Untraceable
-        expr = self._apply(op, *map(_uniform, operands))
+        expr = self._apply(op, *map(_single_expr, operands))
         return _Tensor(expr, shape, next(iter(rows), None), next(iter(grids), None))
 
     def _across(self, op: str, operands: Sequence[_Value], shape: tuple[int, ...]) -> _Value:
-        """The operands must be whole matrices, in one batch or each for all of it."""
+        """An operator that moves values within matrices, such as a product or a transpose.
+
+        The operands must be whole matrices, either in the result's batch or one for all of it.
+        """
         work = Across(op, tuple(grid_of(x.shape) for x in operands), grid_of(shape))
         for x, grid in zip(operands, work.operands, strict=True):
             is_stacked = isinstance(x, _Tensor) and x.rows
             if is_stacked or _grid(x) not in (None, grid) or grid[0] not in (1, work.result[0]):
                 raise Untraceable
-        expr = self._make("Across", list(map(_uniform, operands)), _dtype(operands[0]), work)
+        expr = self._make("Across", list(map(_single_expr, operands)), _dtype(operands[0]), work)
         return _tensor(expr, shape, work.result)
 
     def _apply(self, op: str, *args: Expr) -> Expr:
-        """Writes each operator with the few that have intervals and proofs."""
+        """An operator on single expressions, written with the few that have intervals
+        and proofs.
+        """
         x, dtype = args[0], args[1 if op == "Where" else 0].dtype
         apply, constant = self._apply, self._table.constant
         if op.startswith("Cast "):
@@ -263,6 +284,7 @@ class Trace:
         return self._make(op, args, "bool" if op in PREDICATES else dtype)
 
     def _make(self, op: str, args: Sequence[Expr], dtype: str, payload: Any = None) -> Expr:
+        """A new expression. Arithmetic in 16 bits becomes float32 arithmetic and a cast."""
         if dtypes.is_narrow(dtype) and op not in ("Where", "Cast", "Stochastic", "Across"):
             return self._cast(self._make(op, args, "float32", payload), dtype)
         expr = self._table.make(op, args, dtype, payload)
@@ -281,7 +303,8 @@ class Trace:
                 return self._table.constant(np.float32(x.payload), dtype)
         return self._make("Cast", [x], dtype)
 
-    def _shaping(self, op: str, given: list[_Value], attributes: dict[str, Any]) -> _Value:
+    def _shape_operator(self, op: str, given: list[_Value], attributes: dict[str, Any]) -> _Value:
+        """`Shape`, `Size`, `Expand` or `ConstantOfShape`."""
         x, constant = given[0], self._table.constant
         rows = [x.rows] if isinstance(x, _Tensor) and x.rows else []
         if op == "Shape":
@@ -291,7 +314,7 @@ class Trace:
             raise Untraceable
         if op == "Size":
             return np.array(constant(math.prod(x.shape), "int64"))
-        shape = tuple(_numbers(given[-1]).tolist())
+        shape = tuple(_constant_integers(given[-1]).tolist())
         if op == "Expand":
             shape = np.broadcast_shapes(x.shape, shape)
             if isinstance(x, _Tensor):
@@ -299,23 +322,28 @@ class Trace:
         else:
             fill = attributes.get("value")
             x = self._constant(numpy_helper.to_array(fill) if fill else np.zeros(1, np.float32))
-        return _tensor(_uniform(x), shape, None)
+        return _tensor(_single_expr(x), shape, None)
 
     def _reduce(self, op: str, given: list[_Value], attributes: dict[str, Any]) -> _Value:
+        """One of the `_SUMS`, over a tensor, over replicas or over a small array."""
         x, dtype = given[0], _dtype(given[0])
-        axes = _numbers(given[1]).tolist() if len(given) > 1 else attributes.get("axes", [])
+        axes = (
+            _constant_integers(given[1]).tolist() if len(given) > 1 else attributes.get("axes", [])
+        )
         if not axes and attributes.get("noop_with_empty_axes"):
             raise Untraceable
         if op in ("ReduceSumSquare", "ReduceL2"):
-            x = self._map("Mul", x, x)
+            x = self._elementwise("Mul", x, x)
         elif op == "ReduceL1":
-            x = self._map("Abs", x)
+            x = self._elementwise("Abs", x)
         is_stacked = isinstance(x, _Tensor) and x.rows is not None
-        rank = len(x.shape) + is_stacked
+        # The axis of the replicas comes first.
+        full_shape = (1, *x.shape) if is_stacked else x.shape
+        rank = len(full_shape)
         axes = sorted({axis % rank for axis in axes} or range(rank))
         if is_stacked and (axes[0] or op == "ReduceMean"):
             raise Untraceable  # runtimes disagree on the mean of no rows
-        dims = enumerate((1,) * is_stacked + x.shape)
+        dims = enumerate(full_shape)
         keep = attributes.get("keepdims", 1)
         shape = tuple(1 if axis in axes else n for axis, n in dims if keep or axis not in axes)
 
@@ -329,7 +357,7 @@ class Trace:
             elif not is_stacked and axes[0] >= rank - 2:
                 kept = tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
                 summed = self._across("ReduceSum", [x], kept)
-                result = _tensor(_uniform(summed), shape, _grid(summed))
+                result = _tensor(_single_expr(summed), shape, _grid(summed))
             elif is_stacked and (axes == [0] or size == 1):
                 result = _tensor(expr, shape, x.grid)
             else:
@@ -341,31 +369,33 @@ class Trace:
             result = np.array(sums).reshape(shape)
         if op == "ReduceMean":
             count = self._table.constant(math.prod(x.shape) // math.prod(shape), dtype)
-            return self._map("Div", result, np.array(count))
-        return self._map("Sqrt", result) if op == "ReduceL2" else result
+            return self._elementwise("Div", result, np.array(count))
+        return self._elementwise("Sqrt", result) if op == "ReduceL2" else result
 
-    def _move(self, node: onnx.NodeProto, given: list[_Value], axis: int) -> Sequence[_Value]:
-        """Operators that rearrange. ONNX's own evaluator does that, to the entries' positions."""
+    def _rearrange(self, node: onnx.NodeProto, given: list[_Value], axis: int) -> Sequence[_Value]:
+        """An operator that only moves entries. ONNX's own evaluator says where each one goes."""
         op, x = node.op_type, given[0]
         if op == "Concat":
-            return [np.concatenate(list(map(_spread, given)), axis)]
+            return [np.concatenate(list(map(_as_small_array, given)), axis)]
         if op == "Gather":
-            return [np.asarray(_spread(x).take(_numbers(given[1]), axis), object)]
-        feeds = dict(zip(filter(None, node.input[1:]), map(_numbers, given[1:]), strict=True))
+            return [np.asarray(_as_small_array(x).take(_constant_integers(given[1]), axis), object)]
+        feeds = dict(
+            zip(filter(None, node.input[1:]), map(_constant_integers, given[1:]), strict=True)
+        )
         if isinstance(x, _Tensor):
             if op not in _RESHAPES or x.rows:
                 raise Untraceable
             feeds[node.input[0]] = np.broadcast_to(np.False_, x.shape)
-            return [replace(x, shape=_evaluate(node, feeds)[0].shape)]
+            return [replace(x, shape=_run_node(node, feeds)[0].shape)]
         feeds[node.input[0]] = np.arange(x.size).reshape(x.shape)
-        return [np.asarray(x.ravel()[moved], object) for moved in _evaluate(node, feeds)]
+        return [np.asarray(x.ravel()[moved], object) for moved in _run_node(node, feeds)]
 
 
-def _on_buffer(op: str, given: list[Any], axis: int) -> Any:
-    """Taking a row of a memory buffer, or making one of rows."""
+def _buffer_operator(op: str, given: list[Any], axis: int) -> Any:
+    """A `Gather` of one row of a memory buffer, or a `Concat` of rows into one."""
     x = given[0]
     if op == "Gather" and axis == 0 and given[1].shape == ():
-        return _Tensor(x.exprs[int(_numbers(given[1]))], x.shape[1:], grid=x.grid)
+        return _Tensor(x.exprs[int(_constant_integers(given[1]))], x.shape[1:], grid=x.grid)
     if (
         op == "Concat"
         and axis == 0
@@ -378,7 +408,7 @@ def _on_buffer(op: str, given: list[Any], axis: int) -> Any:
     raise Untraceable
 
 
-def _evaluate(node: onnx.NodeProto, feeds: dict[str, Array]) -> Any:
+def _run_node(node: onnx.NodeProto, feeds: dict[str, Array]) -> Any:
     try:
         return ReferenceEvaluator(node).run(None, feeds)
     except RuntimeError:
@@ -388,6 +418,7 @@ def _evaluate(node: onnx.NodeProto, feeds: dict[str, Array]) -> Any:
 def _tensor(
     expr: Expr, shape: tuple[int, ...], grid: Grid | None, rows: Expr | None = None
 ) -> _Value:
+    """A value whose elements all have this expression. One with a single element is small."""
     is_small = math.prod(shape) == 1 and rows is None
     return np.full(shape, expr, object) if is_small else _Tensor(expr, shape, rows, grid)
 
@@ -400,14 +431,16 @@ def _dtype(value: _Value) -> str:
     return (value.expr if isinstance(value, _Tensor) else value.flat[0]).dtype
 
 
-def _uniform(value: _Value) -> Expr:
+def _single_expr(value: _Value) -> Expr:
+    """The expression that all elements of a value share."""
     exprs: set[Expr] = {value.expr} if isinstance(value, _Tensor) else set(value.flat)
     if len(exprs) != 1:
         raise Untraceable("a tensor whose elements are treated differently")
     return exprs.pop()
 
 
-def _spread(value: _Value) -> Array:
+def _as_small_array(value: _Value) -> Array:
+    """A value as an array of expressions. A tensor can be one only if it is a constant."""
     if not isinstance(value, _Tensor):
         return value
     if value.expr.op != "Constant" or math.prod(value.shape) > _MOST_SMALL_ELEMENTS:
@@ -415,8 +448,9 @@ def _spread(value: _Value) -> Array:
     return np.full(value.shape, value.expr, object)
 
 
-def _numbers(value: _Value) -> Array:
-    exprs = _spread(value)
+def _constant_integers(value: _Value) -> Array:
+    """The numbers of a constant, such as a shape or a list of axes."""
+    exprs = _as_small_array(value)
     if any(expr.op != "Constant" for expr in exprs.flat):
         raise Untraceable
     return np.array([expr.payload for expr in exprs.flat], np.int64).reshape(exprs.shape)
