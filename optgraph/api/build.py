@@ -10,7 +10,7 @@ from optgraph.base.cores import available_cores
 from optgraph.compiler import extensions, jobs
 from optgraph.compiler.codegen.cpu.linker import link
 from optgraph.compiler.codegen.cuda.compiler import find_compiler
-from optgraph.compiler.process import in_child, prefer_the_one_ahead, start_ahead
+from optgraph.compiler.process import in_child, keep_only_preloaded, start_preloading
 from optgraph.format.artifact import Kernels, digest
 from optgraph.format.plan import Cpu, Kernel, Plan, Schedule
 from optgraph.format.spec import Spec
@@ -21,7 +21,7 @@ def build_graph(spec: Spec, for_kernels: bool = False) -> bytes:
 
     def make() -> bytes:
         if for_kernels and available_cores() > 1:
-            start_ahead(jobs.load_tvm)
+            start_preloading(jobs.load_tvm)
         return in_child(jobs.graph, spec)
 
     sources = [Path(sys.modules[name].__file__ or "").read_bytes() for name in extensions.modules()]
@@ -52,7 +52,7 @@ def build_kernels(graph: bytes, plan: Plan, cpu: Cpu, schedule: Schedule) -> Ker
 
 
 def _with_tvm(job: Callable[..., bytes], *arguments: object) -> bytes:
-    prefer_the_one_ahead()
+    keep_only_preloaded()
     return in_child(job, *arguments)
 
 

@@ -8,11 +8,11 @@ from optgraph.base.errors import OptgraphError
 _modules: dict[str, None] = {}
 
 
-def note(record: object) -> None:
-    """Remember the module that defines a record's class."""
-    module = type(record).__module__
+def note(extension: object) -> None:
+    """Remember the module that defines the class of an optimizer or a codec."""
+    module = type(extension).__module__
     if module == "__main__":
-        raise OptgraphError(f"define {type(record).__name__} in a module that can be imported")
+        raise OptgraphError(f"define {type(extension).__name__} in a module that can be imported")
     if module.partition(".")[0] != "optgraph":
         _modules[module] = None
 

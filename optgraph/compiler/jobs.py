@@ -6,15 +6,21 @@ import json
 import pickle
 import sys
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from optgraph.base.errors import OptgraphError
 from optgraph.format import contract
 from optgraph.format.plan import Cpu, Kernel, Schedule
 from optgraph.format.spec import Spec
 
+if TYPE_CHECKING:
+    import onnx
+
+    from optgraph.compiler.codegen.planning.function import Bodies
+
 
 def graph(spec: Spec) -> bytes:
+    """The bytes of `step.onnx`: the plain graph, after the passes."""
     import onnx_ir as ir
 
     from optgraph.compiler.graph.builder import restore_primitives
@@ -31,12 +37,14 @@ def graph(spec: Spec) -> bytes:
 
 
 def plan(graph: bytes, narrow: Collection[str]) -> bytes:
+    """The pickled plan of a graph. The tensors in `narrow` get 16-bit products."""
     from optgraph.compiler.codegen.planning.planner import make_plan
 
     return pickle.dumps(make_plan(_parsed(graph)[0], narrow))
 
 
 def object_file(graph: bytes, kernel: Kernel, machine: Cpu, schedule: Schedule) -> bytes:
+    """One kernel of a graph as an object file for a CPU."""
     _import_tvm()
     from optgraph.compiler.codegen.cpu import schedule as cpu
 
@@ -44,7 +52,7 @@ def object_file(graph: bytes, kernel: Kernel, machine: Cpu, schedule: Schedule) 
 
 
 def cpu_model(triple: str, name: str) -> bytes:
-    """As JSON: LLVM's names of CPUs, and the features of this one."""
+    """A JSON pair: LLVM's CPU models for a target triple, and the features of the one named."""
     _import_tvm()
     from optgraph.compiler.codegen.cpu import schedule as cpu
 
@@ -53,6 +61,7 @@ def cpu_model(triple: str, name: str) -> bytes:
 
 
 def cuda_source(graph: bytes, kernels: Mapping[str, Kernel]) -> bytes:
+    """The CUDA source of these kernels of a graph."""
     _import_tvm()
     from optgraph.compiler.codegen.cuda.source import generate
 
@@ -60,13 +69,14 @@ def cuda_source(graph: bytes, kernels: Mapping[str, Kernel]) -> bytes:
 
 
 def load_tvm() -> bytes:
+    """Import what building a kernel needs, so that a later job finds it loaded."""
     _import_tvm()
     importlib.import_module("optgraph.compiler.codegen.cpu.schedule")
     return b""
 
 
 @functools.lru_cache(maxsize=1)
-def _parsed(graph: bytes) -> tuple[Any, Any]:
+def _parsed(graph: bytes) -> tuple["onnx.ModelProto", "Bodies"]:
     """The model, and the bodies of its functions."""
     import onnx
 
@@ -77,7 +87,7 @@ def _parsed(graph: bytes) -> tuple[Any, Any]:
 
 
 def _import_tvm() -> None:
-    """Without torch, which TVM would import if it could, and compile an add-on for."""
+    """Import TVM with torch hidden, since TVM would import it and compile an add-on for it."""
     modules: dict[str, Any] = sys.modules
     modules.setdefault("torch", None)
     try:

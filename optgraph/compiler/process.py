@@ -17,7 +17,6 @@ import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any
 
 from optgraph.base.errors import OptgraphError
 from optgraph.compiler import extensions
@@ -26,34 +25,40 @@ _IDLE_SECONDS = 15
 _MAIN = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as m; m.serve(int(sys.argv[1]))"
 
 
-def start_ahead(job: Callable[[], bytes]) -> None:
-    """Where no child is at hand, has a second one do `job` while the first works."""
+def start_preloading(job: Callable[[], bytes]) -> None:
+    """Start two children if none is idle: one for the next job, and one that runs `job`.
+
+    `job` imports TVM, so that it is ready by the time that the other has built the graph.
+    """
     if not _idle and not _is_child:
-        ahead = _Child()
-        ahead.send(job, ())
-        ahead.is_ahead = True
-        _idle.extend([ahead, _Child()])
+        preloading = _Child()
+        preloading.send(job, ())
+        preloading.is_preloading = True
+        _idle.extend([preloading, _Child()])
 
 
-def prefer_the_one_ahead() -> None:
-    """Ends the others."""
-    for child in [x for x in _idle if not x.is_ahead] if any(x.is_ahead for x in _idle) else ():
-        with contextlib.suppress(ValueError):  # another thread has taken it
+def keep_only_preloaded() -> None:
+    """Stop the idle children that have not imported TVM, if there is one that has."""
+    if not any(child.is_preloading for child in _idle):
+        return
+    for child in [child for child in _idle if not child.is_preloading]:
+        with contextlib.suppress(ValueError):  # Another thread has taken it.
             _idle.remove(child)
             child.stop()
 
 
-def in_child(job: Callable[..., bytes], *arguments: Any) -> bytes:
-    """`job(*arguments)`, with this process's module path and registered extensions."""
+def in_child(job: Callable[..., bytes], *arguments: object) -> bytes:
+    """Run `job(*arguments)` in a child that has our module path and registered extensions."""
     try:
         child, is_new = _idle.pop(), False
     except IndexError:
         child, is_new = _Child(), True
     try:
-        if child.is_ahead:
-            child.is_ahead = False
+        if child.is_preloading:
+            child.is_preloading = False
             child.connection.recv()  # if that job failed, this one will say why
-        # It has ended. Writing to it would kill a program that does not ignore SIGPIPE.
+        # An idle child with something to read has ended. Writing to it
+        # would kill a program that does not ignore SIGPIPE.
         if child.connection.poll():
             raise EOFError
         child.send(job, arguments)
@@ -73,7 +78,10 @@ def in_child(job: Callable[..., bytes], *arguments: Any) -> bytes:
 
 
 def refuse_if_child() -> None:
-    """Call it before waiting for another's work: that may be the parent, which waits for us."""
+    """Raise an error in the compiler's own process.
+
+    Call it before waiting for another process's work. That may be the parent, which waits for us.
+    """
     if _is_child:
         raise OptgraphError(
             "a module that registers an optimizer or a codec must not compile while it is "
@@ -82,26 +90,36 @@ def refuse_if_child() -> None:
 
 
 def _module_path() -> list[str]:
-    """The standard library first: a user's random.py may have joined the path after its import."""
+    """The child's `sys.path`.
+
+    The standard library comes first, since a user's random.py may have joined the path after ours
+    was imported.
+    """
     standard = Path(os.__file__).parent
     folders = [str(standard), str(standard / "lib-dynload")]
     for folder in sys.path:
         with contextlib.suppress(FileNotFoundError):  # the working directory may be gone
-            folders += [os.path.realpath(folder)] if isinstance(folder, str) else []
+            if isinstance(folder, str):
+                folders.append(os.path.realpath(folder))
     return folders
 
 
 def _pipe() -> list[Connection]:
-    """Never in the place of a closed standard stream, which others write to or replace."""
+    """Both ends of a new pipe, with descriptors above 2.
+
+    The number of a closed standard stream would not do, since others write to it or replace it.
+    """
     ours, theirs = Pipe()
     with ours, theirs:
         return [Connection(fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, 3)) for end in (ours, theirs)]
 
 
 class _Child:
+    """One compiler process, and our end of the pipe to it."""
+
     def __init__(self) -> None:
-        self.is_ahead = False
-        python = [sys.executable, *["-E"] * sys.flags.ignore_environment]
+        self.is_preloading = False
+        python = [sys.executable, "-E"] if sys.flags.ignore_environment else [sys.executable]
         try:
             self.connection, theirs = _pipe()
             self._log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -117,12 +135,15 @@ class _Child:
         except OSError as error:
             raise OptgraphError(f"cannot start the compiler's process: {error}") from None
 
-    def send(self, job: Callable[..., bytes], arguments: tuple[Any, ...]) -> None:
+    def send(self, job: Callable[..., bytes], arguments: tuple[object, ...]) -> None:
         self.connection.send((_module_path(), extensions.modules()))
         self.connection.send((job, arguments))
 
     def stop(self) -> str:
-        """Returns how it ended. After a fork it is not our child, and `kill` leaves it alone."""
+        """End the process, and return its exit status with the end of its output.
+
+        After a fork it is not our child, and `kill` leaves it alone.
+        """
         self.connection.close()
         self._process.kill()
         status = self._process.wait()
@@ -146,6 +167,7 @@ os.register_at_fork(after_in_child=_stop_idle)
 
 
 def serve(descriptor: int) -> None:
+    """The child's main loop: answer the jobs that come through this pipe, and exit when idle."""
     global _is_child
     _is_child, connection = True, Connection(descriptor)
     with contextlib.suppress(EOFError, ConnectionError):
@@ -155,6 +177,7 @@ def serve(descriptor: int) -> None:
 
 
 def _answer(connection: Connection) -> bytes | Exception:
+    """Receive one job, and return its result or the error to raise in the parent."""
     sys.path[:], modules = connection.recv()
     request = connection.recv_bytes()
     try:

@@ -7,15 +7,17 @@ import math
 
 from tvm import tirx
 
-from optgraph.compiler.codegen.lowering.emitter import Emitter, Expr, literal, machine_type
+from optgraph.compiler.codegen.emitter import Emitter, Expr, literal, machine_type
 
-# Adding it leaves a whole number in the low bits.
+# Adding this rounds a float32 to a whole number, which is left in the low bits.
 _ROUNDER = 1.5 * 2**23
-# Short enough that its product with any exponent is exact.
+# The first digits of log(2), so few that a product with any exponent is exact.
 _LN2_HIGH = 0.693359375
 
 
 class Exponentials:
+    """Emits these functions for vectors of `lanes` float32 numbers."""
+
     def __init__(self, emitter: Emitter, lanes: int) -> None:
         self._emitter, self._lanes = emitter, lanes
 
@@ -40,7 +42,7 @@ class Exponentials:
         return tirx.Div(less_one, tirx.Add(less_one, self._number(2)))
 
     def _split(self, x: Expr) -> tuple[Expr, Expr]:
-        """n and r such that exp(x) = 2^n (1 + r)."""
+        """A whole number n and a small r such that exp(x) = 2^n (1 + r)."""
         let, number, times = self._emitter.opaque, self._number, self._times
         shifted = let(
             self._emitter.math(
@@ -60,6 +62,7 @@ class Exponentials:
         return n, let(tirx.Add(small, times(times(series, small), small)))
 
     def _two_to(self, n: Expr) -> Expr:
+        """2^n, built from its bits. It must be a normal number."""
         biased = tirx.Cast(
             machine_type("uint32", self._lanes), tirx.Add(n, self._number(127, "int32"))
         )
@@ -73,6 +76,7 @@ class Exponentials:
         )
 
     def _times(self, a: Expr, b: Expr) -> Expr:
+        """A product that the compiler cannot fuse with a later addition."""
         return self._emitter.let(self._emitter.math("fence", tirx.Mul(a, b)))
 
     def _number(self, value: float, dtype: str = "float32") -> Expr:

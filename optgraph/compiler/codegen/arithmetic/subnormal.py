@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from optgraph.compiler.codegen.lowering.emitter import Emitter, Value, literal, machine_type, spread
+from optgraph.compiler.codegen.emitter import Emitter, Value, broadcast_lanes, literal, machine_type
 from optgraph.compiler.codegen.planning.function import STOCHASTIC, Body
 from optgraph.compiler.ir.primitives import PACKINGS
 
@@ -18,11 +18,11 @@ _SMALL = 2.0**-100
 _MOST_UPDATES = 4
 
 
-def updates(body: Body, source: Callable[[str], str]) -> frozenset[str]:
-    """The products of computed values that `body` subtracts, alone or in a sum.
+def find_updates(body: Body, source: Callable[[str], str]) -> frozenset[str]:
+    """The names of the products that `body` subtracts, alone or in a sum, such as lr * m.
 
-    None where it rounds to narrow state: such a sweep is bound by arithmetic, and the check
-    would cost each of its steps 4% to 9%.
+    It finds none where the body rounds to narrow state. Such a sweep is bound by arithmetic, and
+    the check would cost each of its steps 4% to 9%. `source` is `Case.source`.
     """
     nodes, found = body.nodes, set[str]()
     if any(node.op == STOCHASTIC or node.op in PACKINGS for node in nodes.values()):
@@ -42,8 +42,11 @@ def updates(body: Body, source: Callable[[str], str]) -> frozenset[str]:
 
 
 def emit_update(emitter: Emitter, rate: Value, x: Value) -> Value:
-    """`rate * x`. The float64 product of two float32s is exact, so both ways round once."""
-    lanes, factors = x.lanes, (spread(rate, x.lanes).expr, x.expr)
+    """`rate * x`, computed in float64 if any lane of `x` is tiny.
+
+    The float64 product of two float32s is exact, so both ways round just once.
+    """
+    lanes, factors = x.lanes, (broadcast_lanes(rate, x.lanes).expr, x.expr)
     zero, small = (literal(number, "float32", lanes).expr for number in (0, _SMALL))
     size = emitter.let(emitter.math("fabs", x.expr))
     is_small = emitter.any(tirx.And(tirx.GT(size, zero), tirx.LT(size, small)), lanes)

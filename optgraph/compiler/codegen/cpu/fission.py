@@ -6,12 +6,12 @@ too few to overlap it with the next one's root and division.
 
 from dataclasses import replace
 
-from optgraph.compiler.codegen.lowering.blocks import Stage
+from optgraph.compiler.codegen.emitter import Emitter, Expr
+from optgraph.compiler.codegen.lowering.blocks import StackValues
 from optgraph.compiler.codegen.lowering.elements import Case, Operands
-from optgraph.compiler.codegen.lowering.emitter import Emitter, Expr
 from optgraph.compiler.codegen.planning.function import STOCHASTIC
 
-_MOST_STAGED = 4
+_MOST_BETWEEN = 4
 
 
 def values_between(case: Case, operands: Operands) -> list[str]:
@@ -22,12 +22,14 @@ def values_between(case: Case, operands: Operands) -> list[str]:
             varying.add(name)
 
     def reached(roots: list[str], ends: set[str]) -> set[str]:
+        """The varying values that `roots` come from, without going past `ends`."""
         found = set[str]()
         while roots:
             name = case.source(roots.pop())
             if name in nodes and name in varying and name not in found:
                 found.add(name)
-                roots += () if name in ends else nodes[name].inputs
+                if name not in ends:
+                    roots += nodes[name].inputs
         return found
 
     stored = list(case.stores().values())
@@ -36,16 +38,23 @@ def values_between(case: Case, operands: Operands) -> list[str]:
     between = sorted(reached(stored, early) & early)
     is_long = any(nodes[name].op == STOCHASTIC for name in needed)
     is_plain = all(case.types[name].dtype == "float32" for name in between)
-    return between if is_long and is_plain and len(between) <= _MOST_STAGED else []
+    return between if is_long and is_plain and len(between) <= _MOST_BETWEEN else []
 
 
 def passes(
     emitter: Emitter, case: Case, operands: Operands, first: Expr, length: int
 ) -> list[tuple[Case, Operands]]:
-    """Two, or else the one. The first writes only to the stack."""
+    """The work of each pass over `length` elements from `first`. There is one where two do not pay.
+
+    The first of two writes only to the stack.
+    """
     names = values_between(case, operands)
-    stages = {name: Stage(emitter, first, "float32", length) for name in names}
-    targets = {f"{name} between": stage for name, stage in stages.items()}
+    if not names:
+        return [(case, operands)]
+    on_stack = {name: StackValues(emitter, first, "float32", length) for name in names}
+    targets = {f"{name} between": values for name, values in on_stack.items()}
     early = replace(case, only=dict(zip(targets, names, strict=True)))
-    both = [(early, targets), (case, stages)][not names :]
-    return [(x, replace(operands, tensors=operands.tensors | more)) for x, more in both]
+    return [
+        (early, replace(operands, tensors=operands.tensors | targets)),
+        (case, replace(operands, tensors=operands.tensors | on_stack)),
+    ]

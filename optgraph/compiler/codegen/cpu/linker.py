@@ -1,4 +1,4 @@
-"""An object file to a shared library, with the linker in the `ziglang` package."""
+"""Link an object file into a shared library, with the linker of the `ziglang` package."""
 
 import importlib.util
 import subprocess
@@ -12,6 +12,7 @@ _SHARED = ("cc", "-shared") if sys.platform == "darwin" else ("ld.lld", "-shared
 
 
 def zig() -> str:
+    """The path of the `zig` program, which is a C compiler and a linker."""
     found = importlib.util.find_spec("ziglang")
     if not found or not found.origin:
         raise OptgraphError("building kernels needs a linker: pip install ziglang")
@@ -19,7 +20,10 @@ def zig() -> str:
 
 
 def link(object_file: bytes) -> bytes:
-    """What the object leaves undefined, such as `pow`, comes from the process that loads it."""
+    """The shared library of a kernel's object file.
+
+    Symbols that the object leaves undefined, such as `pow`, come from the process that loads it.
+    """
     command = [zig(), *_SHARED, "-o", "out", "kernel.o"]
     try:
         with temporary_folder() as folder:

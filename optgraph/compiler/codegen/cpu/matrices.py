@@ -1,4 +1,10 @@
-"""The CPU schedules of stages: bands of rows, and products in tiles that stay in the cache."""
+"""The CPU schedules of a matrix rule's stages: bands of rows, and products in tiles.
+
+A product is computed a tile at a time, so that its sums stay in the cache. For each block of terms,
+both factors are first copied to the stack in the order in which they will be read. The innermost
+loop then holds a *strip* of rows by a *panel* of two vectors in registers: with AVX2 and float32,
+that is 6 rows by 16 columns.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,27 +17,30 @@ from optgraph.compiler.codegen.cpu.loops import (
     CACHE_LINE,
     in_vectors,
     prefetch_lines,
-    stepping,
+    range_loop,
 )
-from optgraph.compiler.codegen.lowering.elements import Case, Elements, guarded_cases
-from optgraph.compiler.codegen.lowering.emitter import (
+from optgraph.compiler.codegen.emitter import (
     Accumulator,
     Emitter,
     Expr,
     Memory,
     Value,
+    broadcast_lanes,
+    ceil_div,
     i64,
     literal,
-    spread,
+    minimum,
 )
-from optgraph.compiler.codegen.lowering.grid import Grid, least, parts
+from optgraph.compiler.codegen.lowering.elements import Case, Elements, guarded_cases
+from optgraph.compiler.codegen.lowering.grid import Grid
 from optgraph.format.plan import CPU_TILE, PRODUCT_BLOCK, Cpu
 
-# It fixes the order in which a row is summed.
+# This fixes the order in which a row is summed, so it is the same on every CPU.
 _ROW_LANES = 16
 
 
 def emit_rows(grid: Grid) -> None:
+    """Emit a stage that goes row by row, and may sum along rows and down bands."""
     emitter = grid.emitter
     for case in guarded_cases(emitter, grid.body, grid.kernel, grid.shared):
         with grid.each_band() as (band, matrix, first, count):
@@ -39,27 +48,30 @@ def emit_rows(grid: Grid) -> None:
 
 
 def _band(grid: Grid, case: Case, band: Expr, matrix: Expr, first: Expr, count: Expr) -> None:
-    emitter, (stores, along, down) = grid.emitter, grid.split(case)
+    """Emit the work on one band, which is `count` rows of a matrix from the row `first`."""
+    emitter = grid.emitter
+    stores, along, down = grid.split(case)
     origin = emitter.let(band * grid.columns)
     for name in down:
         with emitter.loop(grid.columns) as column:
             grid.tensors[name].store(origin + column, literal(0, "float64"))
 
-    with stepping(emitter, first, first + count, 1) as row:
-        line = grid.line(matrix, row)
+    with range_loop(emitter, first, first + count, 1) as row:
+        row_operands = grid.row_operands(matrix, row)
         sums = {(x, n): Accumulator(emitter, "float64", n) for x in along for n in (_ROW_LANES, 1)}
 
         def work(column: Expr, lanes: int) -> None:
-            elements = Elements(emitter, stores, line, column, lanes)
+            elements = Elements(emitter, stores, row_operands, column, lanes)
             for name, summand in along.items():
-                sums[name, lanes].add(spread(elements[summand], lanes))
+                sums[name, lanes].add(broadcast_lanes(elements[summand], lanes))
             for name, summand in down.items():
-                memory, value = grid.tensors[name], spread(elements[summand], lanes)
+                memory, value = grid.tensors[name], broadcast_lanes(elements[summand], lanes)
                 total = tirx.Add(memory.load(origin + column, lanes).expr, value.expr)
                 memory.store(origin + column, Value(total, "float64", lanes))
             elements.store()
-            for memory in elements.tensors_read if lanes > 1 else ():
-                prefetch_lines(emitter, memory, column, lanes, AHEAD)
+            if lanes > 1:
+                for memory in elements.tensors_read:
+                    prefetch_lines(emitter, memory, column, lanes, AHEAD)
 
         in_vectors(emitter, grid.columns, _ROW_LANES, work)
         for name in along:
@@ -68,7 +80,10 @@ def _band(grid: Grid, case: Case, band: Expr, matrix: Expr, first: Expr, count: 
 
 
 def _on_stack(emitter: Emitter, dtype: str, length: int) -> Memory:
-    """On a cache line. TVM aligns to just 16 bytes, and every vector would then lie in two."""
+    """Memory on the stack that starts at a cache line.
+
+    TVM aligns to just 16 bytes, and every vector would then lie in two lines.
+    """
     room = emitter.register(dtype, "room", length + CACHE_LINE)
     address = tirx.reinterpret("int64", room.data) + (CACHE_LINE - 1)
     return Memory(emitter, tirx.BitwiseAnd(address, i64(-CACHE_LINE)), dtype)
@@ -76,6 +91,8 @@ def _on_stack(emitter: Emitter, dtype: str, length: int) -> Memory:
 
 @dataclass(frozen=True)
 class _TileRow:
+    """One row of a finished tile, indexed by the columns of the whole matrix."""
+
     tile: Memory
     origin: Expr
 
@@ -90,16 +107,20 @@ def emit_product(grid: Grid, cpu: Cpu) -> None:
     grid.multiply_in_tiles(CPU_TILE, lambda: _Product(grid, cpu))
 
 
-class _Product:
-    """A tile is summed on the stack, from copies of its factors' blocks that are read in order.
+def _vector_bytes(cpu: Cpu) -> int:
+    if "avx512f" in cpu.features:
+        return 64
+    return 32 if "avx" in cpu.features else 16
 
-    The innermost loop holds some rows of two vectors each in registers: a panel of a strip.
-    """
+
+class _Product:
+    """Emits the work on one tile of a product, as `grid.Product` describes it."""
 
     def __init__(self, grid: Grid, cpu: Cpu) -> None:
-        self._grid, self._emitter = grid, (emitter := grid.emitter)
+        emitter = grid.emitter
+        self._grid, self._emitter = grid, emitter
         self._dtype = dtype = grid.product_dtype
-        vector = 64 if "avx512f" in cpu.features else 32 if "avx" in cpu.features else 16
+        vector = _vector_bytes(cpu)
         self._lanes = lanes = vector // dtypes.itemsize(dtype)
         has_32_registers = vector == 64 or not cpu.platform.startswith("x86_64")
         self._strip, self._panel = 12 if has_32_registers else 6, 2 * lanes
@@ -108,27 +129,29 @@ class _Product:
         self._right = _on_stack(emitter, dtype, PRODUCT_BLOCK * CPU_TILE)
         # What lies beyond an edge is multiplied too, and a subnormal number there would be slow.
         for block, width in ((self._left, self._strip), (self._right, CPU_TILE)):
-            with stepping(emitter, i64(0), i64(width * PRODUCT_BLOCK), lanes) as index:
+            with range_loop(emitter, i64(0), i64(width * PRODUCT_BLOCK), lanes) as index:
                 block.store(index, literal(0, dtype, lanes))
 
     def multiply(self, matrix: Expr, top: Expr, left: Expr) -> None:
         grid, emitter, let = self._grid, self._emitter, self._emitter.let
         height, width = (
-            let(least(grid.rows - top, CPU_TILE)),
-            let(least(grid.columns - left, CPU_TILE)),
+            let(minimum(grid.rows - top, CPU_TILE)),
+            let(minimum(grid.columns - left, CPU_TILE)),
         )
         a, b = grid.factor("left", matrix), grid.factor("right", matrix)
-        with emitter.loop(let(parts(grid.depth, PRODUCT_BLOCK))) as block:
+        with emitter.loop(let(ceil_div(grid.depth, PRODUCT_BLOCK))) as block:
             first = let(block * PRODUCT_BLOCK)
-            depth = let(least(grid.depth - first, PRODUCT_BLOCK))
+            depth = let(minimum(grid.depth - first, PRODUCT_BLOCK))
             self._copy_right(*b, first, depth, left, width)
-            with emitter.loop(let(parts(height, self._strip))) as strip:
+            with emitter.loop(let(ceil_div(height, self._strip))) as strip:
                 row = let(strip * self._strip)
-                self._copy_left(*a, first, depth, top + row, let(least(height - row, self._strip)))
-                needed = (
-                    least(width, top + row + self._strip - left) if grid.is_symmetric else width
+                self._copy_left(
+                    *a, first, depth, top + row, let(minimum(height - row, self._strip))
                 )
-                with emitter.loop(let(parts(needed, self._panel))) as panel:
+                needed = (
+                    minimum(width, top + row + self._strip - left) if grid.is_symmetric else width
+                )
+                with emitter.loop(let(ceil_div(needed, self._panel))) as panel:
                     self._multiply_panel(a[1], depth, row, panel, first > 0)
 
     def finish(self, case: Case, matrix: Expr, top: Expr, left: Expr) -> None:
@@ -141,20 +164,28 @@ class _Product:
             is_mirror = side > 0
             if grid.is_symmetric:
                 with emitter.when(tirx.Or(is_mirror, tirx.Not(is_off_diagonal))):
-                    self._mirror(let(least(grid.columns - left, CPU_TILE)), is_off_diagonal)
+                    self._mirror(let(minimum(grid.columns - left, CPU_TILE)), is_off_diagonal)
             first, start = (let(tirx.Select(is_mirror, *x)) for x in ((left, top), (top, left)))
-            with emitter.loop(least(grid.rows - first, CPU_TILE)) as row:
-                line = grid.line(matrix, first + row, _TileRow(self._tile, row * CPU_TILE - start))
+            with emitter.loop(minimum(grid.rows - first, CPU_TILE)) as row:
+                row_operands = grid.row_operands(
+                    matrix, first + row, _TileRow(self._tile, row * CPU_TILE - start)
+                )
                 in_vectors(
                     emitter,
-                    let(least(grid.columns - start, CPU_TILE)),
+                    let(minimum(grid.columns - start, CPU_TILE)),
                     self._lanes,
-                    lambda x, lanes: Elements(emitter, case, line, let(start + x), lanes).store(),
+                    lambda x, lanes: Elements(
+                        emitter, case, row_operands, let(start + x), lanes
+                    ).store(),
                 )
 
     def _multiply_panel(
         self, is_transposed: bool, depth: Expr, row: Expr, panel: Expr, adds: Expr
     ) -> None:
+        """Sum `depth` terms for one strip and panel, into the tile.
+
+        With `adds`, the tile already holds the sums of earlier blocks.
+        """
         emitter, lanes, strip = self._emitter, self._lanes, self._strip
         cells = [(r, c) for r in range(strip) for c in range(0, self._panel, lanes)]
         sums = {cell: Accumulator(emitter, self._dtype, lanes) for cell in cells}
@@ -164,7 +195,7 @@ class _Product:
             for r in range(strip):
                 a = self._left.load(k * strip + r if is_transposed else k + r * PRODUCT_BLOCK)
                 for c, vector in b.items():
-                    sums[r, c].add_product(spread(a, lanes), vector)
+                    sums[r, c].add_product(broadcast_lanes(a, lanes), vector)
             for c in b:
                 emitter.prefetch(self._right.address_of(origin + c) + AHEAD)
         origin = emitter.let(row * CPU_TILE + panel * self._panel)
@@ -177,6 +208,7 @@ class _Product:
     def _copy_left(
         self, source: Memory, is_transposed: bool, first: Expr, depth: Expr, row: Expr, count: Expr
     ) -> None:
+        """Copy `depth` terms from `first`, of `count` rows of the left factor, to the stack."""
         grid, strip = self._grid, self._strip
         if is_transposed:
             shape, lanes = (depth, count), strip // 3
@@ -204,6 +236,7 @@ class _Product:
     def _copy_right(
         self, source: Memory, is_transposed: bool, first: Expr, depth: Expr, left: Expr, width: Expr
     ) -> None:
+        """Copy `depth` terms from `first`, of `width` columns of the right factor, by panel."""
         grid, emitter, lanes = self._grid, self._emitter, self._lanes
 
         def place(k: Expr, column: Expr) -> Expr:
@@ -248,6 +281,7 @@ class _Product:
         target: Memory,
         place: Callable[[Expr, Expr], Expr],
     ) -> None:
+        """Copy a rectangle whose rows are `stride` apart. `place(i, j)` says where each goes."""
         with self._emitter.loop(shape[0]) as i:
             start = self._emitter.let(origin + i * stride)
             in_vectors(
@@ -258,7 +292,7 @@ class _Product:
             )
 
     def _mirror(self, side: Expr, is_whole: Expr) -> None:
-        """Transposes the tile, or else copies its lower triangle to the upper."""
+        """Transpose the tile if `is_whole`, and else copy its lower triangle to the upper."""
         emitter, lanes, tile = self._emitter, self._lanes, self._tile
 
         def load(i: Expr, j: Expr) -> list[Value]:
@@ -270,24 +304,26 @@ class _Product:
 
         end = side + (lanes - 1)
         with (
-            stepping(emitter, i64(0), end, lanes) as i,
-            stepping(emitter, i64(0), i + lanes, lanes) as j,
+            range_loop(emitter, i64(0), end, lanes) as i,
+            range_loop(emitter, i64(0), i + lanes, lanes) as j,
         ):
             lower, upper = load(i, j), load(j, i)
-            store(j, i, mirrored := _transposed(emitter, lower))
+            mirrored = _transposed(emitter, lower)
+            store(j, i, mirrored)
             with emitter.when(tirx.And(is_whole, j < i)):
                 store(i, j, _transposed(emitter, upper))
             with emitter.when(tirx.And(tirx.Not(is_whole), tirx.EQ(i, j))):
-                picks = ([c + lanes * (c > n) for c in range(lanes)] for n in range(lanes))
+                picks = ([c + lanes if c > n else c for c in range(lanes)] for n in range(lanes))
                 store(i, j, list(map(_shuffled, lower, mirrored, picks)))
 
 
 def _shuffled(a: Value, b: Value, picks: list[int]) -> Value:
+    """A vector of the lanes `picks`, counted through `a` and then `b`."""
     return Value(tirx.Shuffle([a.expr, b.expr], picks), a.dtype, a.lanes)
 
 
 def _transposed(emitter: Emitter, rows: list[Value]) -> list[Value]:
-    """A square of vectors, by interleaving its two halves once for each bit of an index."""
+    """Transpose a square of vectors, by interleaving its halves once for each index bit."""
     lanes, half = len(rows), len(rows) // 2
     picks = [[first + n // 2 + lanes * (n % 2) for n in range(lanes)] for first in (0, half)]
     for _ in range(half.bit_length()):

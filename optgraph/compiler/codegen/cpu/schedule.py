@@ -6,18 +6,29 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import tvm
 from tvm import tirx
 
 from optgraph.compiler.codegen.arithmetic import subnormal
+from optgraph.compiler.codegen.arithmetic.casts import cast
 from optgraph.compiler.codegen.cpu import fission
 from optgraph.compiler.codegen.cpu.gather import emit_gather
 from optgraph.compiler.codegen.cpu.loops import prefetch_lines
 from optgraph.compiler.codegen.cpu.matrices import emit_product, emit_rows
 from optgraph.compiler.codegen.cpu.sums import emit_fold, emit_total
-from optgraph.compiler.codegen.lowering.blocks import Block, scaled_values
+from optgraph.compiler.codegen.emitter import (
+    Accumulator,
+    Emitter,
+    Expr,
+    Memory,
+    ceil_div,
+    i64,
+    literal,
+    machine_type,
+    minimum,
+)
+from optgraph.compiler.codegen.lowering.blocks import Block, block_scale_sources
 from optgraph.compiler.codegen.lowering.elements import (
     Case,
     Elements,
@@ -25,18 +36,7 @@ from optgraph.compiler.codegen.lowering.elements import (
     guarded_cases,
     summand,
 )
-from optgraph.compiler.codegen.lowering.emitter import (
-    Accumulator,
-    Emitter,
-    Expr,
-    Memory,
-    i64,
-    literal,
-    machine_type,
-)
-from optgraph.compiler.codegen.lowering.grid import least, parts
 from optgraph.compiler.codegen.lowering.kernel import Schedules, emit_kernel
-from optgraph.compiler.codegen.lowering.operators import cast
 from optgraph.compiler.codegen.planning.function import Body
 from optgraph.format.plan import Cpu, Kernel, Schedule, Task
 from optgraph.format.spec import BLOCK
@@ -46,17 +46,18 @@ from optgraph.format.summing import GATHER
 # streams at once because one stream keeps too few loads in flight to fill the memory bus.
 _REDUCTION_LANES = 8
 _REDUCTION_STREAMS = 4
+# How many elements a sweep in two passes takes at a time.
 _FISSION_ELEMENTS = 256
-# What every x86-64 has.
+# The features that every x86-64 CPU has.
 _BASELINE = ("64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2")
 
 
-def build(body: Body, kernel: Kernel, cpu: Cpu, schedule: Schedule) -> Any:
+def build(body: Body, kernel: Kernel, cpu: Cpu, schedule: Schedule) -> tvm.runtime.Module:
     """A TVM module with one plain C function, which needs nothing of TVM's runtime."""
     emitter, target = _OneThread(), _target(cpu)
     pointer = tirx.Var("task", tvm.ir.PointerType(tvm.ir.PrimType("int64"), "global"))
     task = Memory(emitter, tirx.reinterpret("int64", pointer), "int64", "task")
-    # Two of the machine's vectors, whose long chains of operations then overlap.
+    # A round takes two of the machine's vectors, so that their long chains of operations overlap.
     # Codes are worked on in 16 bits, of which a vector holds twice as many.
     is_wide = "avx512bw" in cpu.features or any(x.block > 1 for x in kernel.arguments)
     lanes = schedule.lanes or (32 if is_wide else 16)
@@ -69,8 +70,9 @@ def build(body: Body, kernel: Kernel, cpu: Cpu, schedule: Schedule) -> Any:
             task,
             lanes=lanes,
             schedule=schedule,
-            splits="avx2" in cpu.features and "avx512f" not in cpu.features,
-            stalls=cpu.platform.startswith("x86_64") and "znver" not in str(target.attrs["mcpu"]),
+            may_use_two_passes="avx2" in cpu.features and "avx512f" not in cpu.features,
+            avoids_subnormals=cpu.platform.startswith("x86_64")
+            and "znver" not in str(target.attrs["mcpu"]),
         )
         schedules = Schedules(
             walk=walk,
@@ -81,38 +83,45 @@ def build(body: Body, kernel: Kernel, cpu: Cpu, schedule: Schedule) -> Any:
         )
         emit_kernel(emitter, body, kernel, task, schedules)
 
-    # Not the default pipeline: it narrows indices to 32 bits, and simplifies floats as if they
-    # were real numbers.
+    # TVM's default passes are left out. They narrow indices to 32 bits, and simplify floats as
+    # if they were real numbers.
     module = tvm.IRModule({kernel.symbol: emitter.function(kernel.symbol, pointer)})
     return tvm.target.codegen.build_module(tirx.transform.BindTarget(target)(module), target)
 
 
-def object_file(module: Any) -> bytes:
+def object_file(module: tvm.runtime.Module) -> bytes:
     with tempfile.TemporaryDirectory(prefix="optgraph-") as folder:
-        module.write_to_file(str(path := Path(folder, "kernel.o")))
+        path = Path(folder, "kernel.o")
+        module.write_to_file(str(path))
         return path.read_bytes()
 
 
 def models_of(triple: str) -> list[str]:
+    """LLVM's names of the CPU models that it knows for a target triple."""
     target = tvm.target.Target({"kind": "llvm", "mtriple": triple})
     return list(map(str, tvm.target.codegen.llvm_get_cpu_archlist(target)))
 
 
 def features_of(triple: str, model: str) -> list[str]:
+    """LLVM's features of a CPU model."""
     target = tvm.target.Target({"kind": "llvm", "mtriple": triple, "mcpu": model})
     return list(map(str, tvm.target.codegen.llvm_get_cpu_features(target)))
 
 
-def _target(cpu: Cpu) -> Any:
-    """Tuned for its model of CPU, but with no instructions beyond `cpu.features`."""
+def _target(cpu: Cpu) -> tvm.target.Target:
+    """A target that is tuned for the CPU's model, but uses no feature beyond `cpu.features`."""
     codegen = tvm.target.codegen
     triple = cpu.triple or str(codegen.llvm_get_system_triple())
-    target: dict[str, Any] = {"kind": "llvm", "mtriple": triple}
+    target: dict[str, object] = {"kind": "llvm", "mtriple": triple}
     if cpu.platform.startswith("x86_64"):
         target["mcpu"] = model = cpu.model or str(codegen.llvm_get_system_cpu())
-        here = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")
-        known = set(map(str, here())) if not cpu.model else {*_x86_extensions(triple, model)}
-        kept = {*_BASELINE, *cpu.features, *["evex512"] * ("avx512f" in cpu.features)}
+        if cpu.model:
+            known = set(_x86_extensions(triple, model))
+        else:
+            known = set(map(str, tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()))
+        kept = {*_BASELINE, *cpu.features}
+        if "avx512f" in cpu.features:
+            kept.add("evex512")
         # Removing a feature removes those that need it, so the removals come first.
         signed = sorted((name in kept, name) for name in known)
         target["mattr"] = [("+" if is_kept else "-") + name for is_kept, name in signed]
@@ -127,6 +136,8 @@ def _x86_extensions(triple: str, model: str) -> list[str]:
 
 
 class _OneThread(Emitter):
+    """The emitter for a CPU, where one thread runs a whole task."""
+
     def math(self, name: str, *operands: Expr) -> Expr:
         x = operands[0]
         lanes = "".join(str(x.ty).partition("x")[1:])
@@ -138,7 +149,7 @@ class _OneThread(Emitter):
         return tirx.call_llvm_pure_intrin(x.ty, intrinsic, *operands)
 
     def high_halves(self, words: Expr, lanes: int) -> Expr:
-        """As one shuffle, where a shift and a narrowing would be three instructions or more."""
+        """The top 16 bits of each 32, in one shuffle instead of a shift and a narrowing."""
         if lanes == 1:
             return super().high_halves(words, lanes)
         halves = tirx.reinterpret(machine_type("uint16", 2 * lanes), words)
@@ -168,26 +179,31 @@ class _OneThread(Emitter):
 
 @dataclass(frozen=True)
 class _Chunk:
+    """The loops over the elements of one task, as `kernel.Walk` describes them."""
+
     emitter: Emitter
     task: Memory
     operands: Operands
     lanes: int
     schedule: Schedule
     # With wider vectors a plain sweep waits for memory, and so gains nothing from `fission`.
-    splits: bool
+    may_use_two_passes: bool
     # Whether a subnormal product may be slow enough to avoid: on any x86 but AMD's Zen.
-    stalls: bool
+    avoids_subnormals: bool
 
     def sweep(self, body: Body, kernel: Kernel) -> None:
         for case in guarded_cases(self.emitter, body, kernel, self.operands, spare_splits=1):
-            (self._sweep_blocks if scaled_values(case) else self._sweep)(case)
+            if block_scale_sources(case):
+                self._sweep_blocks(case)
+            else:
+                self._sweep(case)
 
     def reduce(self, body: Body, kernel: Kernel) -> None:
         emitter, name, case = self.emitter, summand(body, kernel), Case(body, kernel)
         dtype, lanes = case.types[name].dtype, _REDUCTION_LANES
         parts = [Accumulator(emitter, dtype, lanes) for _ in range(_REDUCTION_STREAMS)]
         total = Accumulator(emitter, dtype)
-        vectors = self._whole(lanes * len(parts))
+        vectors = self._whole_rounds(lanes * len(parts))
         with emitter.loop(vectors) as number:
             for stream, part in enumerate(parts):
                 index = emitter.let((vectors * stream + number) * lanes)
@@ -201,10 +217,10 @@ class _Chunk:
 
     def _sweep(self, case: Case) -> None:
         width = self.lanes * self.schedule.unroll
-        rounds = self._whole(width)
-        if self.stalls:
-            case = replace(case, updates=subnormal.updates(case.body, case.source))
-        if self.splits and fission.values_between(case, self.operands):
+        rounds = self._whole_rounds(width)
+        if self.avoids_subnormals:
+            case = replace(case, updates=subnormal.find_updates(case.body, case.source))
+        if self.may_use_two_passes and fission.values_between(case, self.operands):
             self._in_two_passes(case, rounds, width)
         else:
             with self.emitter.loop(rounds) as number:
@@ -213,22 +229,26 @@ class _Chunk:
             self._at(case, index, 1).store()
 
     def _in_two_passes(self, case: Case, rounds: Expr, width: int) -> None:
+        """Emit `rounds` rounds of `width` elements, in the two passes of `fission`."""
         emitter, each = self.emitter, _FISSION_ELEMENTS // width
-        with emitter.loop(emitter.let(parts(rounds, each))) as number:
+        with emitter.loop(emitter.let(ceil_div(rounds, each))) as number:
             first = emitter.let(number * _FISSION_ELEMENTS)
-            count = emitter.let(least(rounds - number * each, each))
+            count = emitter.let(minimum(rounds - number * each, each))
             for work in fission.passes(emitter, case, self.operands, first, _FISSION_ELEMENTS):
                 with emitter.loop(count) as inner:
                     self._vectors(*work, emitter.let(first + inner * width), width)
 
     def _sweep_blocks(self, case: Case) -> None:
-        emitter, rounds = self.emitter, self._whole(BLOCK)
+        """Emit a sweep that stores 8-bit state: whole blocks in vectors, then the last one."""
+        emitter, rounds = self.emitter, self._whole_rounds(BLOCK)
         with emitter.loop(rounds) as number:
-            block = Block(emitter, case, self.operands, first := emitter.let(number * BLOCK))
+            first = emitter.let(number * BLOCK)
+            block = Block(emitter, case, self.operands, first)
             for work in fission.passes(emitter, *block.first_pass(), first, BLOCK):
                 self._vectors(*work, first, BLOCK)
             Elements(emitter, *block.second_pass(BLOCK), first, BLOCK).store()
-        with emitter.when((first := emitter.let(rounds * BLOCK)) < self.task[Task.COUNT]):
+        first = emitter.let(rounds * BLOCK)
+        with emitter.when(first < self.task[Task.COUNT]):
             block = Block(emitter, case, self.operands, first)
             block.clear(BLOCK)
             for each_pass in (block.first_pass, lambda: block.second_pass(BLOCK)):
@@ -237,20 +257,24 @@ class _Chunk:
                     Elements(emitter, *work, index, 1).store()
 
     def _vectors(self, case: Case, operands: Operands, first: Expr, width: int) -> None:
+        """Emit the stores of `width` elements from `first`, and a prefetch of what follows."""
         emitter, lanes, ahead = self.emitter, self.lanes, self.schedule.prefetch_bytes
         for offset in range(0, width, lanes):
             elements = Elements(emitter, case, operands, emitter.let(first + offset), lanes)
             elements.store()
-        for memory in elements.tensors_read if ahead else ():
-            prefetch_lines(emitter, memory, first, width, ahead)
+        if ahead:
+            for memory in elements.tensors_read:
+                prefetch_lines(emitter, memory, first, width, ahead)
 
     def _at(self, case: Case, index: Expr, lanes: int) -> Elements:
         return Elements(self.emitter, case, self.operands, index, lanes)
 
-    def _whole(self, width: int) -> Expr:
+    def _whole_rounds(self, width: int) -> Expr:
+        """How many whole rounds of `width` elements the task has."""
         return self.emitter.let(tirx.truncdiv(self.task[Task.COUNT], i64(width)))
 
     @contextlib.contextmanager
     def _tail(self, start: Expr) -> Iterator[Expr]:
+        """Loop over the task's elements from `start`, one at a time."""
         with self.emitter.loop(self.task[Task.COUNT] - start) as number:
             yield self.emitter.let(start + number)

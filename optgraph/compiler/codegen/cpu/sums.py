@@ -1,12 +1,14 @@
 """The CPU schedules of the kernels that add up partial sums."""
 
-from optgraph.compiler.codegen.lowering.emitter import Accumulator, Emitter, Memory, i64
-from optgraph.compiler.codegen.lowering.grid import quotient
+from optgraph.compiler.codegen.emitter import Accumulator, Emitter, Memory, i64, quotient
 from optgraph.format.plan import CallRow, Task
 
 
 def emit_fold(emitter: Emitter, task: Memory, call: Memory) -> None:
-    """The kernel `plan.FOLD`: [batch, parts, width] to [batch, width], a task for some of those."""
+    """Emit `plan.FOLD`, which sums [batch, parts, width] to [batch, width].
+
+    A task computes a run of the results.
+    """
     count, width, start = call[CallRow.ROWS], call[CallRow.SIZE], task[Task.START]
     source, target = (Memory(emitter, call[CallRow.ADDRESSES + n], "float64") for n in (0, 1))
     with emitter.loop(task[Task.COUNT]) as number:
@@ -18,7 +20,7 @@ def emit_fold(emitter: Emitter, task: Memory, call: Memory) -> None:
 
 
 def emit_total(emitter: Emitter, task: Memory) -> None:
-    """The kernel `plan.TOTAL`."""
+    """Emit `plan.TOTAL`, which adds up the sums of a tensor's chunks."""
     chunks, total = Memory(emitter, task[Task.CALL], "float64"), Accumulator(emitter, "float64")
     with emitter.loop(task[Task.COUNT]) as chunk:
         total.add(chunks.load(chunk))

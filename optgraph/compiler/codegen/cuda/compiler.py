@@ -1,4 +1,4 @@
-"""CUDA source to machine code, by NVRTC or nvcc. Needs no GPU."""
+"""Compile CUDA source to machine code, with NVRTC or nvcc. This needs no GPU."""
 
 import functools
 import importlib
@@ -7,24 +7,28 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from optgraph.base.errors import OptgraphError
 
-# One IEEE operation for each operator, as on the CPU.
+# These keep each operator one IEEE operation, as on the CPU.
 _FLAGS = ("--fmad=false", "--prec-div=true", "--prec-sqrt=true", "--ftz=false", "--std=c++17", "-w")
 
 
 class Compiler(Protocol):
     @property
-    def identity(self) -> str: ...
+    def identity(self) -> str:
+        """Text that changes with the compiler's version, for the cache's keys."""
 
     def compile(self, source: str, architecture: str) -> bytes:
         """A cubin for `sm_90`, or PTX for `compute_90`."""
 
 
 def find_compiler() -> Compiler:
-    """Whatever nvcc is on the PATH may be too old, so it serves only where there is no NVRTC."""
+    """The nvcc that `OPTGRAPH_NVCC` names, or else NVRTC, or else the nvcc on the PATH.
+
+    That one comes last because it may be too old.
+    """
     if named := os.environ.get("OPTGRAPH_NVCC"):
         if not (path := shutil.which(named)):
             raise OptgraphError(f"OPTGRAPH_NVCC is {named!r}, which is no program")
@@ -38,9 +42,13 @@ def find_compiler() -> Compiler:
 
 
 def _refusal(compiler: str, architecture: str, log: str) -> OptgraphError:
-    remedy = "\nCUDA 13 starts at sm_75; install optgraph's `cuda12` extra in the place of `cuda`"
-    is_old = 50 <= int(architecture.rpartition("_")[2]) < 75
-    cause = log.strip()[:2000] + remedy * (is_old and "arch" in log)
+    """The error for a failed compile, with a remedy if the GPU is too old for CUDA 13."""
+    cause = log.strip()[:2000]
+    capability = int(architecture.rpartition("_")[2])
+    if 50 <= capability < 75 and "arch" in log:
+        cause += (
+            "\nCUDA 13 starts at sm_75; install optgraph's `cuda12` extra in the place of `cuda`"
+        )
     return OptgraphError(f"{compiler} cannot compile for {architecture}: {cause}")
 
 
@@ -74,7 +82,7 @@ class Nvcc:
 class Nvrtc:
     def __init__(self) -> None:
         try:
-            self._api: Any = importlib.import_module("cuda.bindings.nvrtc")
+            self._api = importlib.import_module("cuda.bindings.nvrtc")
             self.identity = f"nvrtc {self._api.nvrtcVersion()[1:]}"
         except (ImportError, RuntimeError):
             raise OptgraphError(

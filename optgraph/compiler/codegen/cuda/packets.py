@@ -14,16 +14,17 @@ from tvm import tirx
 
 from optgraph.base import dtypes
 from optgraph.compiler.codegen.cuda.threads import Threads
-from optgraph.compiler.codegen.lowering.elements import Case, Elements, Operands
-from optgraph.compiler.codegen.lowering.emitter import (
+from optgraph.compiler.codegen.emitter import (
     Emitter,
     Expr,
     Memory,
     Value,
+    ceil_div,
     i64,
     machine_type,
+    quotient,
 )
-from optgraph.compiler.codegen.lowering.grid import parts, quotient
+from optgraph.compiler.codegen.lowering.elements import Case, Elements, Operands
 
 _ACCESS_BYTES = 16
 _WORD_BYTES = 4
@@ -47,7 +48,7 @@ class Packets:
             self._memories = {}
 
     def are_aligned(self) -> Expr:
-        """Whether `whole` may be used."""
+        """Whether every tensor's address is aligned for the wide accesses of `whole`."""
         offsets = (
             tirx.BitwiseAnd(memory.address, i64(_access_bytes(memory, self._lanes) - 1))
             for memory in self._memories.values()
@@ -55,7 +56,7 @@ class Packets:
         return self._threads.let(tirx.EQ(functools.reduce(tirx.BitwiseOr, offsets, i64(0)), i64(0)))
 
     def whole(self, first: Expr) -> Iterator[Elements]:
-        """One packet that is aligned and lies within the tensors."""
+        """The elements of the packet at `first`, which must be aligned and within the tensors."""
         threads, lanes = self._threads, self._lanes
         packets = {name: _Packet(threads, x, first, lanes) for name, x in self._memories.items()}
         operands = replace(self._operands, tensors=self._operands.tensors | packets)
@@ -69,7 +70,8 @@ class Packets:
     def guarded(self, first: Expr, count: Expr) -> Iterator[Elements]:
         """Those of one packet's elements that come before `count`, each in an access of its own."""
         for lane in range(self._lanes):
-            with self._threads.when((index := self._threads.let(first + lane, "index")) < count):
+            index = self._threads.let(first + lane, "index")
+            with self._threads.when(index < count):
                 yield Elements(self._threads, self._case, self._operands, index, 1)
 
     def in_fixed_order(self, count: Expr, member: Expr, team: Expr) -> Iterator[Elements]:
@@ -80,15 +82,19 @@ class Packets:
             yield from self.whole(threads.let(number * lanes))
         following = member + threads.turns(member, whole, team) * team
         with (
-            threads.stride(following, parts(count, lanes), team) as number,
+            threads.stride(following, ceil_div(count, lanes), team) as number,
             threads.loop(i64(lanes)) as lane,
-            threads.when((index := threads.let(number * lanes + lane, "index")) < count),
         ):
-            yield Elements(threads, self._case, self._operands, index, 1)
+            index = threads.let(number * lanes + lane, "index")
+            with threads.when(index < count):
+                yield Elements(threads, self._case, self._operands, index, 1)
 
 
 def lanes_for(operands: Operands) -> int:
-    """As many as fill one access of the widest type. Two accesses would not be coalesced."""
+    """The elements in a packet: as many of the widest type as fill one access.
+
+    Two accesses for each thread would not be coalesced.
+    """
     memories = (x for x in operands.tensors.values() if isinstance(x, Memory))
     return _ACCESS_BYTES // max(dtypes.itemsize(memory.dtype) for memory in memories)
 
@@ -138,6 +144,7 @@ class _Packet:
         self._results.append(self._emitter.let(word))
 
     def flush(self) -> None:
+        """Write the values that all lanes have stored to memory, in wide accesses."""
         words, size = self._results, self._size
         if not words:
             return

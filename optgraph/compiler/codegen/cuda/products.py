@@ -4,17 +4,20 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from optgraph.compiler.codegen.lowering.elements import Case, Elements
-from optgraph.compiler.codegen.lowering.emitter import (
+from optgraph.compiler.codegen.emitter import (
     Accumulator,
     Expr,
     Local,
     Memory,
     Value,
+    ceil_div,
     i64,
     literal,
+    minimum,
+    quotient,
 )
-from optgraph.compiler.codegen.lowering.grid import Grid, least, parts, quotient
+from optgraph.compiler.codegen.lowering.elements import Case, Elements
+from optgraph.compiler.codegen.lowering.grid import Grid
 from optgraph.format.plan import CUDA_THREADS, CUDA_TILE, PRODUCT_BLOCK
 
 # The threads stand in a square, and each has every sixteenth row and column of the tile.
@@ -24,7 +27,9 @@ _STEP = 8
 
 
 @dataclass(frozen=True)
-class _Known:
+class _OneValue:
+    """An element of the product that a thread has already loaded, as an operand."""
+
     value: Value
 
     def load(self, index: Expr, lanes: int = 1) -> Value:
@@ -39,10 +44,14 @@ def emit_product(grid: Grid, thread: Expr) -> None:
 
 
 class _Product:
-    """Each sum has its terms in the order that it has on a CPU."""
+    """Emits the work on one tile, as `grid.Product` describes it.
+
+    Each sum has its terms in the order that it has on a CPU.
+    """
 
     def __init__(self, grid: Grid, thread: Expr) -> None:
-        self._grid, self._emitter = grid, (emitter := grid.emitter)
+        emitter = grid.emitter
+        self._grid, self._emitter = grid, emitter
         self._dtype = dtype = grid.product_dtype
         self._tile = Local(emitter, dtype, CUDA_TILE * CUDA_TILE, "shared")
         self._factors = [Local(emitter, dtype, _STEP * CUDA_TILE, "shared") for _ in range(2)]
@@ -56,17 +65,17 @@ class _Product:
         )
         offsets = range(0, CUDA_TILE, _SIDE)
         has_work = let(tirx.And(top + self._row < grid.rows, left + self._column < grid.columns))
-        with emitter.loop(let(parts(grid.depth, PRODUCT_BLOCK))) as block:
+        with emitter.loop(let(ceil_div(grid.depth, PRODUCT_BLOCK))) as block:
             sums = {(r, c): Accumulator(emitter, self._dtype) for r in offsets for c in offsets}
-            depth = let(least(grid.depth - block * PRODUCT_BLOCK, PRODUCT_BLOCK))
-            with emitter.loop(let(parts(depth, _STEP))) as step:
+            depth = let(minimum(grid.depth - block * PRODUCT_BLOCK, PRODUCT_BLOCK))
+            with emitter.loop(let(ceil_div(depth, _STEP))) as step:
                 first = let(block * PRODUCT_BLOCK + step * _STEP)
-                # Until all have read the last step's factors, and the last tile.
+                # Wait until all have read the last step's factors, and the last tile.
                 emitter.barrier()
                 self._fetch(self._factors[0], a, not a_is_transposed, top, grid.rows, first)
                 self._fetch(self._factors[1], b, b_is_transposed, left, grid.columns, first)
                 emitter.barrier()
-                with emitter.when(has_work), emitter.loop(least(grid.depth - first, _STEP)) as k:
+                with emitter.when(has_work), emitter.loop(minimum(grid.depth - first, _STEP)) as k:
                     rows, columns = (
                         {n: factor.load(k * CUDA_TILE + own + n) for n in offsets}
                         for factor, own in zip(
@@ -89,20 +98,25 @@ class _Product:
         has_mirror = tirx.NE(top, left) if grid.is_symmetric else tirx.const(False, "bool")
         with emitter.loop(tirx.Select(has_mirror, i64(2), i64(1))) as side:
             first, start = (let(tirx.Select(side > 0, *x)) for x in ((left, top), (top, left)))
-            width = let(least(grid.columns - start, CUDA_TILE))
-            with emitter.share(let(least(grid.rows - first, CUDA_TILE) * width)) as index:
+            width = let(minimum(grid.columns - start, CUDA_TILE))
+            with emitter.share(let(minimum(grid.rows - first, CUDA_TILE) * width)) as index:
                 i = let(quotient(index, width))
                 j = let(index - i * width)
                 place = i * CUDA_TILE + j
                 if grid.is_symmetric:
                     place = tirx.Select(start + j > first + i, j * CUDA_TILE + i, place)
-                line = grid.line(matrix, first + i, _Known(self._tile.load(place)))
-                Elements(emitter, case, line, let(start + j), 1).store()
+                row_operands = grid.row_operands(
+                    matrix, first + i, _OneValue(self._tile.load(place))
+                )
+                Elements(emitter, case, row_operands, let(start + j), 1).store()
 
     def _fetch(
         self, target: Local, source: Memory, is_along: bool, origin: Expr, length: Expr, first: Expr
     ) -> None:
-        """To [terms, tile]. With `is_along`, a sum's terms are neighbours in the source."""
+        """Copy some terms of a factor to shared memory, as [terms, tile], with 0 past its edges.
+
+        With `is_along`, the terms of a sum are neighbours in the source.
+        """
         emitter, depth, run = self._emitter, self._grid.depth, _STEP if is_along else CUDA_TILE
         with emitter.share(i64(_STEP * CUDA_TILE)) as index:
             slow = emitter.let(quotient(index, run))

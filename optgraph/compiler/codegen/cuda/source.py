@@ -13,7 +13,7 @@ from optgraph.compiler.codegen.cuda.products import emit_product
 from optgraph.compiler.codegen.cuda.sums import emit_fold, emit_rows, emit_total
 from optgraph.compiler.codegen.cuda.sweeps import Chunk
 from optgraph.compiler.codegen.cuda.threads import Threads
-from optgraph.compiler.codegen.lowering.emitter import Expr, Memory
+from optgraph.compiler.codegen.emitter import Memory, PrimFunc
 from optgraph.compiler.codegen.lowering.kernel import Schedules, emit_kernel
 from optgraph.compiler.codegen.planning.function import Bodies, Body
 from optgraph.format.plan import CUDA_THREADS, LIBRARY_PRODUCT, Kernel, Task
@@ -52,7 +52,7 @@ def _header(features: Sequence[str]) -> str:
     return resources.files(__package__).joinpath("prelude.cu").read_text()
 
 
-def _function(body: Body, kernel: Kernel) -> Expr:
+def _function(body: Body, kernel: Kernel) -> PrimFunc:
     """The TVM function of one kernel, with its launch bounds."""
     threads, first = Threads(kernel), tirx.Var("tasks", "int64")
     address = first + tirx.Cast("int64", threads.block_index) * (8 * len(Task))

@@ -11,14 +11,24 @@ from tvm import tirx
 from optgraph.compiler.codegen.cuda.packets import Packets
 from optgraph.compiler.codegen.cuda.sweeps import store_block_sum
 from optgraph.compiler.codegen.cuda.threads import Threads
+from optgraph.compiler.codegen.emitter import (
+    Accumulator,
+    Expr,
+    Local,
+    Memory,
+    Value,
+    ceil_div,
+    i64,
+    minimum,
+    quotient,
+)
 from optgraph.compiler.codegen.lowering.elements import Case, Elements, guarded_cases
-from optgraph.compiler.codegen.lowering.emitter import Accumulator, Expr, Local, Memory, Value, i64
-from optgraph.compiler.codegen.lowering.grid import Grid, least, parts, quotient
+from optgraph.compiler.codegen.lowering.grid import Grid
 from optgraph.format.plan import BAND, CUDA_ROW_LANES, CUDA_THREADS, NO_TEAM, CallRow, Task
 
 
 def emit_rows(threads: Threads, task: Memory, grid: Grid) -> None:
-    """A task either goes along rows or, if it has no team, down bands."""
+    """Emit a stage that goes by rows. A task goes along rows or, with no team, down bands."""
     team = grid.team
     for case in guarded_cases(threads, grid.body, grid.kernel, grid.shared):
         stores, along, down = grid.split(case)
@@ -33,7 +43,10 @@ def emit_rows(threads: Threads, task: Memory, grid: Grid) -> None:
 def _along_rows(
     threads: Threads, task: Memory, grid: Grid, case: Case, sums: dict[str, str], team: Expr
 ) -> None:
-    """A team for each row. The task counts the rows of all matrices."""
+    """Emit the stores and the sums along rows, with a team of threads for each row.
+
+    The task counts the rows of all matrices.
+    """
     let, start, count = threads.let, task[Task.START], task[Task.COUNT]
     own_team, teams = let(quotient(threads.thread, team)), let(quotient(threads.count, team))
     member = let(threads.thread - own_team * team)
@@ -42,8 +55,8 @@ def _along_rows(
         totals = {name: Accumulator(threads, "float64") for name in sums}
         with threads.when(has_row):
             matrix = let(quotient(number, grid.rows))
-            line = grid.line(matrix, number - matrix * grid.rows)
-            packets = Packets(threads, case, line, CUDA_ROW_LANES)
+            row_operands = grid.row_operands(matrix, number - matrix * grid.rows)
+            packets = Packets(threads, case, row_operands, CUDA_ROW_LANES)
             for elements in packets.in_fixed_order(grid.columns, member, team):
                 for name, summand in sums.items():
                     totals[name].add(elements[summand])
@@ -57,19 +70,22 @@ def _along_rows(
 def _down_bands(
     threads: Threads, task: Memory, grid: Grid, case: Case, sums: dict[str, str]
 ) -> None:
-    """A thread for each packet of columns in each band. The task counts those."""
+    """Emit the sums down bands, with a thread for each packet of columns in each band.
+
+    The task counts those packets.
+    """
     let, lanes, start = threads.let, CUDA_ROW_LANES, task[Task.START]
-    across, bands = let(parts(grid.columns, lanes)), let(parts(grid.rows, BAND))
+    across, bands = let(ceil_div(grid.columns, lanes)), let(ceil_div(grid.rows, BAND))
     with threads.share(task[Task.COUNT]) as number:
         band = let(quotient(start + number, across))
         column = let((start + number - band * across) * lanes)
         matrix = let(quotient(band, bands))
         top = let((band - matrix * bands) * BAND)
-        height = let(least(grid.rows - top, BAND))
+        height = let(minimum(grid.rows - top, BAND))
         totals = [{name: Accumulator(threads, "float64") for name in sums} for _ in range(lanes)]
 
         def in_row(row: Expr) -> Packets:
-            return Packets(threads, case, grid.line(matrix, top + row), lanes)
+            return Packets(threads, case, grid.row_operands(matrix, top + row), lanes)
 
         def add(packet: Iterator[Elements]) -> None:
             for lane, elements in enumerate(packet):
@@ -89,7 +105,7 @@ def _down_bands(
 
 
 def emit_fold(threads: Threads, task: Memory, call: Memory) -> None:
-    """The kernel `plan.FOLD`: [batch, parts, width] to [batch, width].
+    """Emit `plan.FOLD`, which sums [batch, parts, width] to [batch, width].
 
     Neighbouring threads take neighbouring results, so here the members of a team lie apart.
     """
@@ -109,7 +125,8 @@ def emit_fold(threads: Threads, task: Memory, call: Memory) -> None:
     sums = Local(threads, "float64", CUDA_THREADS, "shared")
     sums.store(threads.thread, own.value())
     for level in range(1, CUDA_THREADS.bit_length()):
-        with threads.when(teams <= (half := CUDA_THREADS >> level)):
+        half = CUDA_THREADS >> level
+        with threads.when(teams <= half):
             threads.barrier()
             with threads.when(threads.thread < half):
                 pair = (sums.load(threads.thread + offset).expr for offset in (0, half))
@@ -119,7 +136,7 @@ def emit_fold(threads: Threads, task: Memory, call: Memory) -> None:
 
 
 def emit_total(threads: Threads, task: Memory) -> None:
-    """The kernel `plan.TOTAL`."""
+    """Emit `plan.TOTAL`, which adds up the sums of a tensor's chunks."""
     chunks, own = Memory(threads, task[Task.CALL], "float64"), Accumulator(threads, "float64")
     with threads.share(task[Task.COUNT]) as chunk:
         own.add(chunks.load(chunk))

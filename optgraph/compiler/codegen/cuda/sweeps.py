@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator
 
 from tvm import tirx
 
+from optgraph.compiler.codegen.arithmetic.casts import cast
 from optgraph.compiler.codegen.cuda.packets import Packets, lanes_for
 from optgraph.compiler.codegen.cuda.threads import Threads
-from optgraph.compiler.codegen.lowering.blocks import Block, scaled_values
+from optgraph.compiler.codegen.emitter import Accumulator, Expr, Memory, ceil_div, i64, quotient
+from optgraph.compiler.codegen.lowering.blocks import Block, block_scale_sources
 from optgraph.compiler.codegen.lowering.elements import (
     Case,
     Elements,
@@ -15,23 +17,23 @@ from optgraph.compiler.codegen.lowering.elements import (
     guarded_cases,
     summand,
 )
-from optgraph.compiler.codegen.lowering.emitter import Accumulator, Expr, Memory, i64
-from optgraph.compiler.codegen.lowering.grid import parts, quotient
-from optgraph.compiler.codegen.lowering.operators import cast
 from optgraph.compiler.codegen.planning.function import Body
 from optgraph.format.plan import WARP, Kernel, Task
 from optgraph.format.spec import BLOCK
 
 
 class Chunk:
-    """The elements of one task."""
+    """The loops over the elements of one task, as `kernel.Walk` describes them."""
 
     def __init__(self, threads: Threads, task: Memory, operands: Operands) -> None:
         self._threads, self._task, self._operands = threads, task, operands
         self._count, self._lanes = task[Task.COUNT], lanes_for(operands)
 
     def sweep(self, body: Body, kernel: Kernel) -> None:
-        """First the packets that fill whole warps, so that a warp never parts; then the rest."""
+        """Emit a sweep: first the packets that fill whole warps, and then the rest.
+
+        The threads of a warp thus never take different branches in the first part.
+        """
         threads, lanes = self._threads, self._lanes
         for case in guarded_cases(threads, body, kernel, self._operands):
             are_aligned = Packets(threads, case, self._operands, lanes).are_aligned()
@@ -41,11 +43,11 @@ class Chunk:
                 self._store(case, threads.let(number * lanes), lanes, Packets.whole)
 
             # Where there are scales, a warp takes one whole block.
-            few = BLOCK // WARP if scaled_values(case) else 1
+            tail_lanes = BLOCK // WARP if block_scale_sources(case) else 1
             start = threads.let(whole * lanes)
             guarded = functools.partial(Packets.guarded, count=self._count)
-            with threads.share(parts(self._count - start, WARP * few) * WARP) as number:
-                self._store(case, threads.let(start + number * few), few, guarded)
+            with threads.share(ceil_div(self._count - start, WARP * tail_lanes) * WARP) as number:
+                self._store(case, threads.let(start + number * tail_lanes), tail_lanes, guarded)
 
     def reduce(self, body: Body, kernel: Kernel) -> None:
         threads, name, case = self._threads, summand(body, kernel), Case(body, kernel)
@@ -62,14 +64,17 @@ class Chunk:
         lanes: int,
         walk: Callable[[Packets, Expr], Iterator[Elements]],
     ) -> None:
-        """One thread's packet. Neighbouring threads hold a block between them."""
+        """Emit the stores of one thread's packet, whose elements `walk` goes through.
+
+        With 8-bit state, neighbouring threads hold a block between them.
+        """
         threads = self._threads
 
         def store(case: Case, operands: Operands) -> None:
             for elements in walk(Packets(threads, case, operands, lanes), first):
                 elements.store()
 
-        if not scaled_values(case):
+        if not block_scale_sources(case):
             store(case, self._operands)
             return
         over_team = functools.partial(threads.team_maximum, team=BLOCK // lanes)
@@ -80,7 +85,7 @@ class Chunk:
 
 
 def store_block_sum(threads: Threads, task: Memory, own: Accumulator) -> None:
-    """Adds up what each thread has summed, as the task's result."""
+    """Add up what each thread has summed, and store that as the task's result."""
     total = threads.team_sum(cast(threads, own.value(), "float64"), threads.count)
     with threads.when(threads.thread < 1):
         Memory(threads, task[Task.RESULT], "float64").store(i64(0), total)

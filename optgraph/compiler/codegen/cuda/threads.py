@@ -5,14 +5,17 @@ from collections.abc import Iterator
 
 from tvm import tirx
 
-from optgraph.compiler.codegen.lowering.emitter import Accumulator, Emitter, Expr, Local, Value, i64
+from optgraph.compiler.codegen.emitter import Accumulator, Emitter, Expr, Local, Value, i64
 from optgraph.format.plan import CUDA_THREADS, WARP, Kernel
 
 _WARPS = CUDA_THREADS // WARP
 
 
 class Threads(Emitter):
-    """A team is a run of neighbouring threads, whose number is a power of two."""
+    """The emitter for a GPU, where a block of threads runs a task.
+
+    A *team* is a run of neighbouring threads, whose number is a power of two.
+    """
 
     def __init__(self, kernel: Kernel) -> None:
         super().__init__()
@@ -32,13 +35,14 @@ class Threads(Emitter):
             return tirx.call_pure_extern(
                 "float32" if "widen" in name else "uint16", name, *operands
             )
-        return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *operands)
+        function = f"{name}f" if dtype == "float32" else name
+        return tirx.call_pure_extern(dtype, function, *operands)
 
     def absolute(self, integer: Expr) -> Expr:
         return tirx.call_pure_extern("int32", "abs", integer)
 
     def largest_below(self, numbers: list[Expr], limit: Expr) -> Expr:
-        """It takes one instruction for each number, and a comparison and a select three."""
+        """As the base class's, in one instruction for each number instead of three."""
         best = tirx.const(0, "int32")
         for number in numbers:
             best = self.opaque(tirx.call_pure_extern("int32", "larger_below", best, number, limit))
@@ -69,15 +73,16 @@ class Threads(Emitter):
         return self.opaque(tirx.call_extern(str(number.ty), "exchange", number, bit))
 
     def team_maximum(self, number: Expr, team: int) -> Expr:
-        """Every member gets it. The team is at most a warp."""
+        """The largest of the team's numbers, for every member. The team is at most a warp."""
         for level in range(team.bit_length() - 1):
             number = self.opaque(tirx.Max(number, self.exchange(number, 1 << level)))
         return number
 
     def team_sum(self, value: Value, team: Expr) -> Value:
-        """Every member gets it. The whole block must call this, with one size of team.
+        """The sum of the team's values, for every member.
 
-        The tree has a fixed shape, so the sum is the same on every run and every card.
+        The whole block must call this, with one size of team. The tree of additions has a fixed
+        shape, so the sum is the same on every run and every card.
         """
         total = Accumulator(self, value.dtype)
         total.add(value)

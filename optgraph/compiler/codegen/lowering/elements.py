@@ -1,4 +1,12 @@
-"""What a sweep or a reduction does at one position of its tensors, whatever the schedule."""
+"""What a sweep or a reduction does at one position of its tensors, whatever the schedule.
+
+A schedule finds a function's `Operands`, splits it into a `Case` for each outcome of its scalar
+conditions, and makes an `Elements` at each position of its own loops:
+
+    for case in guarded_cases(emitter, body, kernel, operands):
+        with emitter.loop(count) as index:
+            Elements(emitter, case, operands, index, 1).store()
+"""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -8,19 +16,20 @@ from typing import Protocol
 from tvm import tirx
 
 from optgraph.base import dtypes
+from optgraph.compiler.codegen.arithmetic.casts import cast
 from optgraph.compiler.codegen.arithmetic.packing import emit_packing
 from optgraph.compiler.codegen.arithmetic.stochastic import Key, emit_key, emit_rounding
 from optgraph.compiler.codegen.arithmetic.subnormal import emit_update
-from optgraph.compiler.codegen.lowering import operators
-from optgraph.compiler.codegen.lowering.emitter import (
+from optgraph.compiler.codegen.emitter import (
     Accumulator,
     Emitter,
     Expr,
     Memory,
     Value,
+    broadcast_lanes,
     i64,
-    spread,
 )
+from optgraph.compiler.codegen.lowering import operators
 from optgraph.compiler.codegen.planning.function import STOCHASTIC, Body
 from optgraph.compiler.ir.primitives import PACKINGS, SCALE_DIGITS
 from optgraph.format.plan import Argument, CallRow, Kernel, Task
@@ -49,7 +58,7 @@ class _Scales:
 
 @dataclass(frozen=True)
 class Summed:
-    """A gradient that is still two: the sum of the earlier micro-batches, and the last."""
+    """A gradient in two parts, added as it is read: the earlier micro-batches, and the last."""
 
     emitter: Emitter
     total: Memory
@@ -57,6 +66,7 @@ class Summed:
 
     @classmethod
     def at(cls, emitter: Emitter, pair: Expr, argument: Argument) -> "Summed":
+        """The gradient whose two addresses are stored at the address `pair`."""
         assert argument.addend
         addresses, types = Memory(emitter, pair, "int64"), (argument.dtype, argument.addend)
         return cls(emitter, *(Memory(emitter, addresses[n], x) for n, x in enumerate(types)))
@@ -66,7 +76,7 @@ class Summed:
 
     def load(self, index: Expr, lanes: int = 1) -> Value:
         total = self.total.load(index, lanes)
-        last = operators.cast(self.emitter, self.last.load(index, lanes), total.dtype)
+        last = cast(self.emitter, self.last.load(index, lanes), total.dtype)
         return self.emitter.bind(Value(tirx.Add(total.expr, last.expr), total.dtype, lanes))
 
     def store(self, index: Expr, value: Value) -> None:
@@ -86,19 +96,21 @@ class Operands:
     # A stacked tensor has this many rows, this many elements apart.
     rows: Expr
     row_length: Expr
-    # The number of the task's first element, and the key of each stochastic rounding.
+    # The index of the task's first element in its tensor.
     start: Expr
+    # The key of each stochastic rounding, by the name of its result.
     keys: dict[str, Key] = field(default_factory=dict)
 
 
-def _row(name: str, row: int) -> str:
-    """Each row of a memory buffer counts as a tensor of its own."""
+def _row_name(name: str, row: int) -> str:
+    """The name of a memory buffer's row, which counts as a tensor of its own."""
     return f"{name} row {row}"
 
 
 def find_operands(
     emitter: Emitter, body: Body, kernel: Kernel, task: Memory, call: Memory
 ) -> Operands:
+    """Emit the code that finds a task's tensors and scalars, from the row of its call."""
     arguments = list(zip(body.inputs, kernel.arguments, strict=True))
     large = [(name, arg) for name, arg in arguments if arg.role in ("tensor", "stacked")]
     small = [(name, arg) for name, arg in arguments if arg.role == "scalar"]
@@ -117,17 +129,23 @@ def find_operands(
             tensors[name] = _Scales(Memory(emitter, chunk, argument.dtype), argument.block)
         else:
             chunk = address + start * dtypes.itemsize(argument.dtype)
+            # An absent gradient has the address 0, and is read as zeros.
             chunk = tirx.Select(tirx.EQ(address, i64(0)), zeros, chunk)
             for row in range(argument.length or 0):
                 offset = call[CallRow.SIZE] * (row * dtypes.itemsize(argument.dtype))
-                tensors[_row(name, row)] = Memory(emitter, chunk + offset, argument.dtype, "row")
+                tensors[_row_name(name, row)] = Memory(
+                    emitter, chunk + offset, argument.dtype, "row"
+                )
             if not argument.length:
                 tensors[name] = Memory(emitter, chunk, argument.dtype, f"tensor{place}")
     operands = Operands(tensors, scalars, call[CallRow.ROWS], call[CallRow.SIZE], start)
-    return with_keys(emitter, body, kernel, operands)
+    return with_rounding_keys(emitter, body, kernel, operands)
 
 
-def with_keys(emitter: Emitter, body: Body, kernel: Kernel, operands: Operands) -> Operands:
+def with_rounding_keys(
+    emitter: Emitter, body: Body, kernel: Kernel, operands: Operands
+) -> Operands:
+    """Emit the key of each stochastic rounding once, and add it to the operands."""
     plain, scalars = Case(body, kernel), operands.scalars
     for name, node in body.nodes.items():
         if node.op == STOCHASTIC:
@@ -148,7 +166,7 @@ class Case:
     body: Body
     kernel: Kernel
     assumed: Mapping[str, bool] = field(default_factory=dict)
-    # The stores of one pass, where a sweep has several.
+    # Where a sweep has several passes, the stores of this one. They replace the function's.
     only: Mapping[str, str] | None = None
     # The products to compute as `subnormal.py` does.
     updates: frozenset[str] = frozenset()
@@ -165,16 +183,14 @@ class Case:
             return self.source(node.inputs[0])
         if node.op == "Gather" and node.inputs[0] in self.body.entries:
             return node.inputs[0]
-        if (
-            node.op == "Gather"
-            and (index := self.body.nodes.get(node.inputs[1]))
-            and index.op == "Constant"
-        ):
-            return _row(node.inputs[0], int(index.payload))
+        if node.op == "Gather":
+            index = self.body.nodes.get(node.inputs[1])
+            if index and index.op == "Constant":
+                return _row_name(node.inputs[0], int(index.payload))
         if node.op == "Where" and (condition := self.source(node.inputs[0])) in self.assumed:
             return self.source(node.inputs[1 if self.assumed[condition] else 2])
         if node.op in ("Cast", STOCHASTIC):
-            # Widened and narrowed again.
+            # A value that is widened and narrowed again stays as it was.
             inner = self.body.nodes.get(self.source(node.inputs[0]))
             if inner and inner.op == "Cast" and self.types[inner.inputs[0]].dtype == node.payload:
                 widened = dtypes.itemsize(inner.payload) > dtypes.itemsize(node.payload)
@@ -190,8 +206,9 @@ class Case:
         targets = (self.body.inputs[place] for place in self.kernel.writes if place is not None)
         pairs = []
         for target, value in zip(targets, map(self.source, self.body.outputs), strict=True):
-            if (node := self.body.nodes.get(value)) and node.op == "Concat":
-                pairs += [(_row(target, n), self.source(x)) for n, x in enumerate(node.inputs)]
+            node = self.body.nodes.get(value)
+            if node and node.op == "Concat":
+                pairs += [(_row_name(target, n), self.source(x)) for n, x in enumerate(node.inputs)]
             else:
                 pairs.append((target, value))
         return {target: value for target, value in pairs if value != target}
@@ -212,18 +229,20 @@ def guarded_cases(
         for name, argument in zip(body.inputs, kernel.arguments, strict=True)
         if argument.role == "scalar" and argument.dtype == "bool"
     ]
-    always = len(Case(body, kernel).stores())
+    most_stores = len(Case(body, kernel).stores())
     guards = [
         name
         for name in conditions
-        if any(len(Case(body, kernel, {name: x}).stores()) < always for x in (True, False))
+        if any(len(Case(body, kernel, {name: x}).stores()) < most_stores for x in (True, False))
     ]
     for choices in itertools.product((True, False), repeat=len(guards)):
         decided = dict(zip(guards, choices, strict=True))
         stores = len(Case(body, kernel, decided).stores())
-        others = [name for name in conditions if name not in guards][::-1]
-        further = others[:spare_splits] if stores == always else []
-        for more in itertools.product((True, False), repeat=len(further)) if stores else ():
+        if not stores:
+            continue
+        others = [name for name in reversed(conditions) if name not in guards]
+        further = others[:spare_splits] if stores == most_stores else []
+        for more in itertools.product((True, False), repeat=len(further)):
             case = Case(body, kernel, decided | dict(zip(further, more, strict=True)))
             condition = tirx.const(True, "bool")
             for name, assumed in case.assumed.items():
@@ -257,30 +276,45 @@ class Elements:
 
     @property
     def tensors_read(self) -> list[Memory]:
-        read = [x for name, x in self._operands.tensors.items() if name in self._values]
-        pairs = (y for x in read if isinstance(x, Summed) for y in (x.total, x.last))
-        return [*(x for x in read if isinstance(x, Memory)), *pairs]
+        """The memory that has been loaded from so far, for a schedule to prefetch."""
+        read = [tensor for name, tensor in self._operands.tensors.items() if name in self._values]
+        memories = [tensor for tensor in read if isinstance(tensor, Memory)]
+        for tensor in read:
+            if isinstance(tensor, Summed):
+                memories += [tensor.total, tensor.last]
+        return memories
 
     def __getitem__(self, name: str) -> Value:
-        # Operands first, and without recursion: a learned rule may be thousands of nodes deep.
-        waiting = [name := self._case.source(name)]
+        """A value of the function. It is emitted now, after its operands, unless it has been."""
+        name = self._case.source(name)
+        # This is a loop because a learned rule may be too deep for recursion.
+        waiting = [name]
         while waiting:
-            is_held = waiting[-1] in self._operands.tensors
-            node = None if is_held else self._case.body.nodes.get(waiting[-1])
-            needed = node.inputs[: {STOCHASTIC: 1, "ReduceSum": 0}.get(node.op)] if node else ()
-            if waiting[-1] in self._values:
+            current = waiting[-1]
+            if current in self._values:
                 waiting.pop()
-            elif missing := [x for x in map(self._case.source, needed) if x not in self._values]:
+            elif missing := [x for x in self._operands_of(current) if x not in self._values]:
                 waiting += reversed(missing)
             else:
-                self._values[waiting[-1]] = self._emit(waiting[-1])
+                self._values[current] = self._emit(current)
         return self._values[name]
 
+    def _operands_of(self, name: str) -> list[str]:
+        """The values that must be emitted at this position before `name` is."""
+        node = self._case.body.nodes.get(name)
+        # A sum over rows reads its operand at other positions.
+        if node is None or name in self._operands.tensors or node.op == "ReduceSum":
+            return []
+        # The other inputs of a rounding went into its key.
+        inputs = node.inputs[:1] if node.op == STOCHASTIC else node.inputs
+        return [self._case.source(operand) for operand in inputs]
+
     def store(self) -> None:
+        """Emit all of the case's stores at this position."""
         # Every load comes before any store, since outputs overwrite inputs.
         results = {target: self[value] for target, value in self._case.stores().items()}
         for target, value in results.items():
-            self._operands.tensors[target].store(self._index, spread(value, self._lanes))
+            self._operands.tensors[target].store(self._index, broadcast_lanes(value, self._lanes))
 
     def _emit(self, name: str) -> Value:
         body = self._case.body
@@ -288,7 +322,7 @@ class Elements:
             return self._operands.tensors[name].load(self._index, self._lanes)
         node = body.nodes[name]
         if node.op == STOCHASTIC:
-            x, key = spread(self[node.inputs[0]], self._lanes), self._operands.keys[name]
+            x, key = broadcast_lanes(self[node.inputs[0]], self._lanes), self._operands.keys[name]
             element = self._operands.start + self._index
             return emit_rounding(self._emitter, x, node.payload, key, element)
         if node.op in SCALE_DIGITS:

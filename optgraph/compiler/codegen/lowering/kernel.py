@@ -1,11 +1,11 @@
-"""Each kind of kernel, for any schedule."""
+"""Emit any kind of kernel, with the loops that a target supplies."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from optgraph.compiler.codegen.emitter import Emitter, Memory
 from optgraph.compiler.codegen.lowering.elements import Operands, find_operands
-from optgraph.compiler.codegen.lowering.emitter import Emitter, Memory
 from optgraph.compiler.codegen.lowering.grid import Grid
 from optgraph.compiler.codegen.lowering.scalars import emit_scalars
 from optgraph.compiler.codegen.planning.function import Body
@@ -15,9 +15,11 @@ from optgraph.format.plan import FOLD, TOTAL, Kernel, Task
 class Walk(Protocol):
     """How a schedule goes through the elements of one task."""
 
-    def sweep(self, body: Body, kernel: Kernel) -> None: ...
+    def sweep(self, body: Body, kernel: Kernel) -> None:
+        """Update the task's elements in place."""
 
-    def reduce(self, body: Body, kernel: Kernel) -> None: ...
+    def reduce(self, body: Body, kernel: Kernel) -> None:
+        """Sum a value over the task's elements, into the task's result."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Schedules:
 def emit_kernel(
     emitter: Emitter, body: Body, kernel: Kernel, task: Memory, schedules: Schedules
 ) -> None:
+    """Emit the statements that run one task of `kernel`, whose function is `body`."""
     call = Memory(emitter, task[Task.CALL], "int64", "call")
     if kernel.kind == "scalars":
         emit_scalars(emitter, body, kernel, call)
@@ -47,5 +50,8 @@ def emit_kernel(
     elif kernel.kind == "product":
         schedules.product(Grid(emitter, body, kernel, task, call))
     else:
-        elements = schedules.walk(find_operands(emitter, body, kernel, task, call))
-        (elements.sweep if kernel.kind == "sweep" else elements.reduce)(body, kernel)
+        walk = schedules.walk(find_operands(emitter, body, kernel, task, call))
+        if kernel.kind == "sweep":
+            walk.sweep(body, kernel)
+        else:
+            walk.reduce(body, kernel)

@@ -6,15 +6,15 @@ from dataclasses import replace
 from tvm import tirx
 
 from optgraph.base import dtypes
+from optgraph.compiler.codegen.arithmetic.casts import cast
 from optgraph.compiler.codegen.arithmetic.exponentials import Exponentials
 from optgraph.compiler.codegen.arithmetic.logarithms import Logarithms
-from optgraph.compiler.codegen.lowering.emitter import (
+from optgraph.compiler.codegen.emitter import (
     Emitter,
     Expr,
     Value,
+    broadcast_lanes,
     literal,
-    machine_type,
-    spread,
 )
 from optgraph.compiler.codegen.planning.function import COMPARISONS, Body, Node
 from optgraph.format.plan import SCALARS
@@ -25,7 +25,7 @@ def _maximum(a: Expr, b: Expr) -> Expr:
     return tirx.Select(tirx.Or(tirx.GT(a, b), tirx.isnan(a)), a, b)
 
 
-# Node classes rather than Python's operators, which simplify as if floats were real numbers.
+# These are TVM's node classes, since its Python operators simplify floats as real numbers.
 _OPERATORS: dict[str, Callable[..., Expr]] = {
     "Add": tirx.Add,
     "Sub": tirx.Sub,
@@ -42,28 +42,28 @@ _OPERATORS: dict[str, Callable[..., Expr]] = {
     "Not": tirx.Not,
     "Where": tirx.Select,
 }
-# By their names in C, for the target to supply.
+# The operators that each target supplies, with their names in C.
 _MATH_FUNCTIONS = {"Abs": "fabs", "Sqrt": "sqrt", "Sin": "sin", "Pow": "pow", "Log": "log"}
 _MATH_FUNCTIONS |= {"Floor": "floor", "Exp": "exp", "Tanh": "tanh"}
 
 
 def lower(emitter: Emitter, body: Body, node: Node, operands: Sequence[Value]) -> Value:
+    """Emit one element-wise node of `body`. Raises `OptgraphError` if it is not supported."""
     if node.op == "Constant" and node.payload.size == 1:
         return literal(node.payload.item(), node.payload.dtype.name)
     if node.op == "Identity":
         return operands[0]
     if node.op == "Cast":
         converted = cast(emitter, operands[0], node.payload)
-        return emitter.bind(
-            replace(converted, size=operands[0].size * (4 if node.payload == "bfloat16" else 1))
-        )
+        uses_of_operand = 4 if node.payload == "bfloat16" else 1
+        return emitter.bind(replace(converted, size=operands[0].size * uses_of_operand))
     if node.op not in (*_OPERATORS, *_MATH_FUNCTIONS, "Neg", "Sigmoid"):
         raise body.refusal(node, "this operator is not supported")
     if any(dtypes.is_narrow(operand.dtype) for operand in operands):
         raise body.refusal(node, "16-bit values must be cast to float32 first")
 
     lanes = max(operand.lanes for operand in operands)
-    exprs = [spread(operand, lanes).expr for operand in operands]
+    exprs = [broadcast_lanes(operand, lanes).expr for operand in operands]
     dtype = operands[-1].dtype
     if node.op == "Neg":
         expr = tirx.Mul(exprs[0], literal(-1, dtype, lanes).expr)
@@ -92,42 +92,6 @@ def lower(emitter: Emitter, body: Body, node: Node, operands: Sequence[Value]) -
     if node.op == "Mul" and dtype in dtypes.FLOATS and not all(x.widened for x in operands):
         # Fused into a later add, it would round differently from one CPU or loop to the next.
         expr = emitter.math("fence", expr)
-    size = 1 + sum(operand.size for operand in operands) * (3 if node.op == "Max" else 1)
+    uses_of_operands = 3 if node.op == "Max" else 1
+    size = 1 + uses_of_operands * sum(operand.size for operand in operands)
     return emitter.bind(Value(expr, "bool" if node.op in COMPARISONS else dtype, lanes, size=size))
-
-
-def cast(emitter: Emitter, value: Value, dtype: str) -> Value:
-    lanes = value.lanes
-    if value.dtype == dtype:
-        return value
-    if value.dtype == "bool":
-        # TVM's analyser fails on a cast from a vector of booleans.
-        kind = dtypes.arithmetic_type(dtype) if dtypes.is_narrow(dtype) else dtype
-        one, zero = (literal(x, kind, lanes).expr for x in (1, 0))
-        return cast(emitter, Value(tirx.Select(value.expr, one, zero), kind, lanes), dtype)
-    if value.dtype == "bfloat16":
-        bits = tirx.Cast(machine_type("uint32", lanes), value.expr)
-        bits = tirx.LShift(bits, literal(16, "uint32", lanes).expr)
-        wide = Value(tirx.reinterpret(machine_type("float32", lanes), bits), "float32", lanes)
-        return cast(emitter, wide, dtype)
-    if value.dtype == "float16":
-        return cast(emitter, Value(emitter.math("widen_half", value.expr), "float32", lanes), dtype)
-    if dtype == "float16":
-        return Value(emitter.math("round_half", cast(emitter, value, "float32").expr), dtype, lanes)
-    if dtype == "bfloat16":
-        return _round_to_bfloat16(emitter, emitter.bind(cast(emitter, value, "float32")))
-    widened = dtype == "float64" and value.dtype in dtypes.FLOATS
-    return Value(tirx.Cast(machine_type(dtype, lanes), value.expr), dtype, lanes, widened)
-
-
-def _round_to_bfloat16(emitter: Emitter, value: Value) -> Value:
-    """To nearest, ties to even. A NaN is kept apart: the carry could turn it into infinity."""
-
-    def word(number: int) -> Expr:
-        return literal(number, "uint32", value.lanes).expr
-
-    bits = emitter.let(tirx.reinterpret(machine_type("uint32", value.lanes), value.expr))
-    odd = tirx.BitwiseAnd(tirx.RShift(bits, word(16)), word(1))
-    raised = tirx.Add(bits, tirx.Add(odd, word(0x7FFF)))
-    result = tirx.Select(tirx.isnan(value.expr), word(0x7FC00000), raised)
-    return Value(emitter.high_halves(result, value.lanes), "bfloat16", value.lanes)

@@ -1,7 +1,9 @@
-"""The scalar work of a step, which every thread does but for the loops over small vectors."""
+"""The kernel that does a step's scalar work, such as the clip factor and the bias corrections.
 
-from optgraph.compiler.codegen.lowering import operators
-from optgraph.compiler.codegen.lowering.emitter import (
+Every thread computes the single numbers. The threads share only the loops over small vectors.
+"""
+
+from optgraph.compiler.codegen.emitter import (
     Accumulator,
     Emitter,
     Expr,
@@ -9,14 +11,16 @@ from optgraph.compiler.codegen.lowering.emitter import (
     Value,
     i64,
 )
+from optgraph.compiler.codegen.lowering import operators
 from optgraph.compiler.codegen.planning.function import Body
 from optgraph.format.plan import Kernel
 
 
 def emit_scalars(emitter: Emitter, body: Body, kernel: Kernel, addresses: Memory) -> None:
-    """`addresses` holds two words for each argument: its data and, for sums, their bounds.
+    """Emit that kernel.
 
-    The data of sums is room for their totals, then the sums of the chunks.
+    `addresses` holds two words for each argument: the address of its data and, for sums, that of
+    their bounds. The data of sums is room for their totals, followed by the sums of the chunks.
     """
     _Scalars(emitter, body, kernel, addresses).emit()
 
@@ -36,7 +40,7 @@ class _Scalars:
             for place, name in enumerate(body.inputs)
             if kernel.arguments[place].role == "sums"
         }
-        self.singles: dict[str, Value] = {}
+        self.single_numbers: dict[str, Value] = {}
 
     def emit(self) -> None:
         for name, bounds in self.bounds.items():
@@ -49,7 +53,7 @@ class _Scalars:
         self.emitter.barrier()
         for name in (*self.body.inputs, *self.body.nodes):
             if self.types[name].length is None:
-                self.singles[name] = self._compute(name, i64(0), {})
+                self.single_numbers[name] = self._compute(name, i64(0), {})
 
         by_length: dict[int, list[str]] = {}
         for name in self.body.outputs:
@@ -58,7 +62,7 @@ class _Scalars:
             with self.emitter.share(i64(length)) as index:
                 known: dict[str, Value] = {}
                 for name in names:
-                    self.results[name].store(index, self._at(name, index, known))
+                    self.results[name].store(index, self._value_at(name, index, known))
 
         # Last of all, since the results above were computed from the old counters.
         self.emitter.barrier()
@@ -69,12 +73,14 @@ class _Scalars:
                     self.inputs[self.body.inputs[place]].store(index, value)
 
     def _count(self, name: str) -> int:
+        """The length of a small vector, and 1 for a single number."""
         length = self.types[name].length
         return 1 if length is None else length
 
-    def _at(self, name: str, index: Expr, known: dict[str, Value]) -> Value:
-        if name in self.singles:
-            return self.singles[name]
+    def _value_at(self, name: str, index: Expr, known: dict[str, Value]) -> Value:
+        """One entry of a value. `known` keeps those already emitted for this index."""
+        if name in self.single_numbers:
+            return self.single_numbers[name]
         if name not in known:
             known[name] = self._compute(name, index, known)
         return known[name]
@@ -85,11 +91,13 @@ class _Scalars:
 
         node = self.body.nodes[name]
         if node.op == "Gather":
-            return self._at(node.inputs[0], self._at(node.inputs[1], index, known).expr, {})
+            return self._value_at(
+                node.inputs[0], self._value_at(node.inputs[1], index, known).expr, {}
+            )
         if node.op == "ReduceSum":
             total = Accumulator(self.emitter, self.types[name].dtype)
             with self.emitter.loop(i64(self._count(node.inputs[0]))) as position:
-                total.add(self._at(node.inputs[0], position, {}))
+                total.add(self._value_at(node.inputs[0], position, {}))
             return total.value()
-        operands = [self._at(operand, index, known) for operand in node.inputs]
+        operands = [self._value_at(operand, index, known) for operand in node.inputs]
         return operators.lower(self.emitter, self.body, node, operands)

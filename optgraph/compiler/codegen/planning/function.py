@@ -1,4 +1,4 @@
-"""An ONNX function, indexed for lowering."""
+"""The functions of a step graph, in a form that is easy to look things up in."""
 
 import base64
 import functools
@@ -26,6 +26,8 @@ def dtype_name(onnx_type: int) -> str:
 
 @dataclass(frozen=True)
 class Node:
+    """One operator of a function. `inputs` are the names of values."""
+
     name: str
     op: str
     inputs: tuple[str, ...]
@@ -34,17 +36,20 @@ class Node:
 
 
 def result_type(node: Node, operands: Sequence[str]) -> str:
+    """The dtype of a node's result, given those of its operands."""
     if node.op == "Constant":
         return str(node.payload.dtype.name)
     if node.op == "Cast" or node.op in primitives.PACKINGS:
         return str(node.payload)
     if node.op == STOCHASTIC:
         return GRIDS[node.payload].dtype
-    return "bool" if node.op in COMPARISONS else operands[node.op == "Where"]
+    if node.op in COMPARISONS:
+        return "bool"
+    return operands[1] if node.op == "Where" else operands[0]
 
 
 class Bodies:
-    """A model's functions, and those of its stages."""
+    """The `Body` of each function of a model, apart from the primitives."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self._known = primitives.defined_in(model)
@@ -55,7 +60,10 @@ class Bodies:
         return self._bodies[name]
 
     def function_of(self, kernel: Kernel) -> onnx.FunctionProto:
-        """Empty for a kernel that only adds up."""
+        """A kernel's function, from the model or from a stage's own source.
+
+        It is empty for a kernel that only adds up partial sums.
+        """
         stage: onnx.FunctionProto = onnx.FunctionProto.FromString(base64.b64decode(kernel.source))
         return self.functions[kernel.function] if kernel.function else stage
 
@@ -64,11 +72,16 @@ class Bodies:
 
 
 class Body:
+    """One function, with its nodes by the names of their results.
+
+    `known` maps the model's names for the primitives to their usual names.
+    """
+
     def __init__(self, function: onnx.FunctionProto, known: Mapping[str, str]) -> None:
         self.name = function.name
         self.inputs, self.outputs = tuple(function.input), tuple(function.output)
         self.nodes = {node.output[0]: _node(node, known) for node in function.node}
-        # Inputs that are vectors read at a position which is another input, and those positions.
+        # Each input that is a small vector, and the input that says which entry of it is read.
         self.entries = {
             node.inputs[0]: node.inputs[1]
             for node in self.nodes.values()
@@ -100,10 +113,12 @@ class Body:
         return types
 
     def refusal(self, node: Node, reason: str) -> OptgraphError:
+        """The error for a node that no kernel can compute."""
         return OptgraphError(f"cannot lower {node.name!r} ({node.op}) in {self.name!r}: {reason}")
 
 
 def _node(node: onnx.NodeProto, known: Mapping[str, str]) -> Node:
+    """Read one node. A call of a primitive that has not been edited becomes that primitive."""
     if node.domain and (primitive := known.get(node.op_type)):
         grid = primitives.ROUNDINGS.get(primitive)
         result = grid or primitives.result_type(primitive)

@@ -1,4 +1,4 @@
-"""Read an optimised step graph as reductions, scalars and sweeps. Needs no TVM."""
+"""Read an optimised step graph as a plan: its reductions, scalar work, sweeps and pipelines."""
 
 import functools
 import hashlib
@@ -34,11 +34,13 @@ _argument = functools.cache(Argument)
 
 
 def make_plan(model: onnx.ModelProto, narrow: Collection[str] = ()) -> Plan:
-    """The products of the tensors named in `narrow` are left to a library, in 16 bits."""
+    """The plan of a graph. The products of the tensors in `narrow` go to a library, in 16 bits."""
     return _Planner(model, set(narrow)).plan()
 
 
 class _Planner:
+    """Goes through the graph's nodes once, and collects the kernels and their calls."""
+
     def __init__(self, model: onnx.ModelProto, narrow: set[str]) -> None:
         self.graph, self.narrow = model.graph, narrow
         self.bodies = Bodies(model)
@@ -133,6 +135,7 @@ class _Planner:
         )
 
     def _scalars(self, node: NodeProto) -> None:
+        """Add the kernel of a call of the scalar work."""
         for name in filter(self.constants.__contains__, node.input):
             array = self.constants[name]
             self.types[name] = Argument("scalar", array.dtype.name, *array.shape)
@@ -148,6 +151,7 @@ class _Planner:
         self.advanced |= {node.input[place] for place in writes if place is not None}
 
     def _sweep(self, node: NodeProto) -> Call:
+        """The call of a sweep. Each sum of a whole tensor in it adds a reduction before it."""
         sums = self.bodies[node.op_type].sums
         rounds = [f"totals{depth:03}" for depth in sums.values()]
         totals = [
@@ -160,9 +164,11 @@ class _Planner:
         return self._call("sweep", node, totals)
 
     def _staged(self, node: NodeProto) -> Call:
+        """The call of a matrix rule. Its pipeline is made the first time that it is met."""
         arguments, call = self._arguments(node)
         name, body, writes = node.op_type, self.bodies[node.op_type], self._in_place(node)
-        if is_narrow := owner_of(node.input[0]) in self.narrow:
+        is_narrow = owner_of(node.input[0]) in self.narrow
+        if is_narrow:
             call = replace(call, kernel=f"{name} in 16 bits")
         if call.kernel not in self.pipelines:
             view = self.matrices[owner_of(node.input[0])]
@@ -191,6 +197,7 @@ class _Planner:
         totals: Sequence[tuple[str, int]] = (),
         sum_number: int | None = None,
     ) -> Call:
+        """The call of a sweep or a reduction, with a kernel that equal calls share."""
         arguments, call = self._arguments(node)
         writes = self._in_place(node) if kind == "sweep" else _overwritten(node)
         # Equal arguments are one object, and a kernel is slow to compare.
@@ -216,11 +223,13 @@ class _Planner:
         return Call(self.chosen[key], call.tensors, (*call.scalars, *totals))
 
     def _in_place(self, node: NodeProto) -> tuple[int, ...]:
+        """For each output of a node, the input that it overwrites. Each must have one."""
         if None in (writes := _overwritten(node)):
             raise OptgraphError(f"cannot lower {node.name!r}: it does not work in place")
         return tuple(place for place in writes if place is not None)
 
     def _arguments(self, node: NodeProto) -> tuple[tuple[Argument, ...], Call]:
+        """The kernel's view of a node's inputs, and the call that supplies them."""
         body = self.bodies[node.op_type]
         actual = dict(zip(body.inputs, node.input, strict=True))
         arguments, tensors, scalars = [], [], []
@@ -242,11 +251,15 @@ class _Planner:
         return tuple(arguments), Call(node.op_type, tuple(tensors), tuple(scalars))
 
     def _is_unchanged(self, name: str) -> bool:
+        """Whether a small input still has its old value when the sweeps run."""
         role = role_of(name)
         return role is Role.HYPER or (role is Role.SCALAR and name not in self.advanced)
 
     def _kernel(self, wanted: Kernel, names: Sequence[str]) -> Kernel:
-        """Made once, with its wide twin. `names` are the graph's, for its first arguments."""
+        """The plan's kernel for `wanted`. A new one gets a twin for float32 sums of gradients.
+
+        `names` are the graph's names for its first arguments.
+        """
         places = tuple(n for n, name in enumerate(names) if role_of(name) is Role.GRAD)
         wanted = replace(wanted, gradients=places)
         # Stages that do the same differ in the names of their nodes.
@@ -268,6 +281,7 @@ class _Planner:
         return kernel
 
     def _digest(self, kernel: Kernel) -> str:
+        """A hash of all that decides a kernel's code, which leaves out the names in it."""
         nodes = self.bodies.of(kernel).nodes.values()
         called = [(x.op, x.payload) for x in nodes if x.op == STOCHASTIC or x.op in PACKINGS]
         described = (kernel.kind, kernel.arguments, kernel.writes, kernel.sum_number)
@@ -276,5 +290,6 @@ class _Planner:
 
 
 def _overwritten(node: NodeProto) -> tuple[int | None, ...]:
+    """For each output of a node, the position of the input whose next value it is, if any."""
     positions = {contract.NEXT + name: position for position, name in enumerate(node.input)}
     return tuple(positions.get(name) for name in node.output)

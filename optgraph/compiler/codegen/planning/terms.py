@@ -1,4 +1,10 @@
-"""A matrix rule's function as terms, each with its extent, and which of them must be stored."""
+"""Read a matrix rule's function as terms, and decide which of them must be stored.
+
+A term is a value with an *extent*, such as [rows, columns] or [rows, 1]. Element-wise terms are
+recomputed wherever they are needed. A term is stored in scratch memory only where its reader goes
+through it in another order or extent. In `x / norm(x, axis=-1)`, the squares are never stored and
+their row sums are.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +16,8 @@ from optgraph.format import matrices
 from optgraph.format.matrices import ONE, Extent
 from optgraph.format.plan import BATCH, NARROW_PRODUCT_TYPE, Argument, Length, Operand
 
-# Besides ONNX's element-wise operators. A sum down columns is first taken over bands of rows.
+# The kinds of term that are not ONNX's element-wise operators. A sum down columns is first taken
+# over bands of rows.
 LEAF, TRANSPOSE, PRODUCT = "leaf", "transpose", "product"
 ROW_SUMS, BAND_SUMS, COLUMN_SUMS, TOTAL = "row sums", "band sums", "column sums", "total"
 SUMS = (ROW_SUMS, BAND_SUMS, COLUMN_SUMS, TOTAL)
@@ -18,6 +25,8 @@ SUMS = (ROW_SUMS, BAND_SUMS, COLUMN_SUMS, TOTAL)
 
 @dataclass(eq=False)
 class Term:
+    """One value of the rule. Its `number` is higher than those of its inputs."""
+
     number: int
     op: str
     inputs: tuple["Term", ...]
@@ -30,7 +39,7 @@ class Term:
     block: int = 1
     # The symmetric matrix in which it is a polynomial. Two such commute, so their product is one.
     polynomial_in: "Term | None" = None
-    # In scratch memory, for later stages to read.
+    # Whether it is kept in scratch memory, for later stages to read.
     is_stored: bool = False
     # Whether it is stored in 16 bits, as a library's product and its factors are.
     is_narrow: bool = False
@@ -44,18 +53,19 @@ class Term:
         return self.op == LEAF and self.extent is not None
 
 
-def cone(roots: Iterable[Term], inputs: Callable[[Term], Iterable[Term]]) -> list[Term]:
+def dependencies(roots: Iterable[Term], inputs: Callable[[Term], Iterable[Term]]) -> list[Term]:
     """The roots and all that `inputs` leads to, operands first."""
     found, waiting = set(), list(roots)
     while waiting:
-        if (term := waiting.pop()) not in found:
+        term = waiting.pop()
+        if term not in found:
             found.add(term)
             waiting += inputs(term)
     return sorted(found, key=lambda term: term.number)
 
 
 def computed_from(term: Term) -> Sequence[Term]:
-    """For a reader, which takes a stored term as it is."""
+    """The inputs that a reader of this term must compute: none, if it is stored."""
     return () if term.is_stored else term.inputs
 
 
@@ -64,7 +74,7 @@ def untransposed(term: Term) -> Term:
 
 
 class Terms:
-    """A term is stored where a reader needs it in another order or extent than it is made in."""
+    """The terms of one function: `all` of them in order, and those that are `named` in it."""
 
     def __init__(
         self,
@@ -96,13 +106,15 @@ class Terms:
                 raise body.refusal(node, cause) from None
 
     def _add(self, op: str, inputs: Sequence[Term], dtype: str, extent: Extent | None) -> Term:
-        self.all.append(term := Term(len(self.all), op, tuple(inputs), dtype, extent))
+        term = Term(len(self.all), op, tuple(inputs), dtype, extent)
+        self.all.append(term)
         term.is_stored = op in SUMS
         if op in (*SUMS, PRODUCT) or not self._late.isdisjoint(inputs):
             self._late.add(term)
         return term
 
     def _read(self, node: Node, proto: onnx.NodeProto) -> Term | None:
+        """The term of a node, or None for a shape or a list of axes, which is no value."""
         if node.op == "Shape" or (node.op == "Constant" and node.payload.ndim):
             return None  # read by the node that takes it
         source = self._body.nodes.get(node.inputs[0]) if node.inputs else None
@@ -132,11 +144,13 @@ class Terms:
         return list(axes)
 
     def _length(self, length: Length) -> Term:
+        """A scalar leaf that the runtime fills with one of the matrix's lengths."""
         term = self._add(LEAF, (), "int64", None)
         term.operand = Operand("length", length=length)
         return term
 
     def _sum(self, x: Term, axes: list[int] | None) -> Term:
+        """The sum along these axes, or of all elements if there are none."""
         if x.dtype != "float64":
             raise ValueError("a sum must be taken in float64")
         rows, columns = _extent(x)
@@ -183,6 +197,7 @@ class Terms:
             inputs = list(map(self._in_rows, inputs))
         term = self._add(node.op, inputs, result_type(node, [x.dtype for x in inputs]), extent)
         term.proto, tensors = proto, [x for x in inputs if x.extent]
+        # A linear combination of polynomials in one matrix is such a polynomial too.
         is_linear = {"Add": 2, "Sub": 2, "Neg": 1, "Mul": 1, "Div": 1}.get(node.op) == len(tensors)
         if is_linear and (node.op != "Div" or inputs[0].extent):
             families = {x.polynomial_in for x in tensors}
@@ -190,7 +205,11 @@ class Terms:
         return term
 
     def _stored(self, x: Term) -> Term:
-        """An idle tensor's stages do not run, so what it may still need is only copied."""
+        """`x` or a copy of it, marked as stored.
+
+        The stages of a tensor without a gradient do not run. So a value that such a tensor may
+        still need is copied, and the original is recomputed where it is read.
+        """
         if x not in self._late and not x.is_stored and x.op != TRANSPOSE:
             if x not in self._copies:
                 self._copies[x] = self._add("Identity", [x], x.dtype, x.extent)
@@ -199,10 +218,13 @@ class Terms:
         return x
 
     def _in_rows(self, x: Term) -> Term:
-        """`x`, for a stage that goes row by row. Blocks of packed state do not end with a row."""
+        """`x` in a form that a stage can read row by row.
+
+        Blocks of packed state do not end where rows do, so such state is unpacked and stored first.
+        """
         if x.op == TRANSPOSE:
             return self._stored(x)
-        if all(term.block == 1 for term in cone([x], computed_from)):
+        if all(term.block == 1 for term in dependencies([x], computed_from)):
             return x
         if x.dtype != "float64":
             return self._stored(x)

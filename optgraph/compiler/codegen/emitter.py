@@ -1,4 +1,11 @@
-"""A thin way to write TVM IR statements in order, and typed access to raw memory."""
+"""Write TVM IR statement by statement, with typed access to raw memory.
+
+An `Emitter` collects the statements, and its `with` blocks become loops and branches:
+
+    source = Memory(emitter, address, "float32")
+    with emitter.loop(count) as index:
+        total.add(source.load(index))
+"""
 
 import abc
 import contextlib
@@ -12,9 +19,13 @@ from tvm import tirx
 
 from optgraph.base import dtypes
 
+# TVM has no type annotations, so these names only tell the reader what is meant.
 Expr: TypeAlias = Any
+Statement: TypeAlias = Any
+Buffer: TypeAlias = Any
+PrimFunc: TypeAlias = Any
 
-# These are kept as their bits, and converted by `operators.cast`.
+# These are kept as their bits, and converted by `arithmetic/casts.py`.
 _CARRIERS = {"bfloat16": "uint16", "float16": "uint16"}
 _LARGEST_EXPRESSION = 40
 
@@ -26,15 +37,16 @@ class Value:
     expr: Expr
     dtype: str
     lanes: int = 1
-    # A float64 that came from a narrower float: the product of two such is exact.
+    # Whether it is a float64 that came from a narrower float. The product of two such is exact.
     widened: bool = False
-    # The operators in it, were every name in it spelled out.
+    # How many operators it would have if every variable in it were replaced by its definition.
     size: int = 1
-    # A rounding has left no NaN in it but the usual one.
+    # Whether it comes from a rounding, which leaves only the canonical NaN.
     rounded: bool = False
 
 
 def machine_type(dtype: str, lanes: int = 1) -> str:
+    """TVM's name for the type that holds `lanes` numbers of a dtype, such as "uint16x8"."""
     carrier = _CARRIERS.get(dtype, dtype)
     return carrier if lanes == 1 else f"{carrier}x{lanes}"
 
@@ -43,25 +55,42 @@ def i64(number: int) -> Expr:
     return tirx.const(int(number), "int64")
 
 
-def literal(number: Any, dtype: str, lanes: int = 1) -> Value:
+def quotient(a: Expr, b: Expr | int) -> Expr:
+    return tirx.truncdiv(a, i64(b) if isinstance(b, int) else b)
+
+
+def ceil_div(length: Expr, each: int) -> Expr:
+    return quotient(length + (each - 1), each)
+
+
+def minimum(a: Expr, b: Expr | int) -> Expr:
+    return tirx.Min(a, i64(b) if isinstance(b, int) else b)
+
+
+def literal(number: float, dtype: str, lanes: int = 1) -> Value:
+    """A constant, with the same number in every lane."""
     expr = tirx.const(number, dtype)
     if dtype == "float64" and not (abs(number) < 2**31 and number == int(number)):
-        # TVM's CUDA source would give it 15 decimals.
+        # It goes by its bits, since TVM's CUDA source would keep only 15 decimals.
         expr = tirx.reinterpret(dtype, i64(struct.unpack("q", struct.pack("d", number))[0]))
-    return spread(Value(expr, dtype), lanes)
+    return broadcast_lanes(Value(expr, dtype), lanes)
 
 
-def spread(value: Value, lanes: int) -> Value:
+def broadcast_lanes(value: Value, lanes: int) -> Value:
+    """A vector with the value in each lane, unless it is such a vector already."""
     if value.lanes == lanes:
         return value
     return Value(tirx.Broadcast(value.expr, lanes), value.dtype, lanes)
 
 
 class Emitter(abc.ABC):
-    """A target says how it computes, and how its threads divide a task."""
+    """Collects the statements of one function.
+
+    A subclass for each target says how it computes, and how its threads divide a task.
+    """
 
     def __init__(self) -> None:
-        self._blocks: list[list[Any]] = [[]]
+        self._blocks: list[list[Statement]] = [[]]
 
     @abc.abstractmethod
     def math(self, name: str, *operands: Expr) -> Expr:
@@ -78,14 +107,14 @@ class Emitter(abc.ABC):
         return tirx.Cast(machine_type("uint16", lanes), shifted)
 
     def largest(self, numbers: list[Expr]) -> Expr:
-        """Of all their lanes, as an int32. None is negative."""
+        """The largest number in any lane of these, as an int32. None may be negative."""
         result = numbers[0]
         for number in numbers[1:]:
             result = self.opaque(tirx.Max(result, number))
         return result
 
     def largest_below(self, numbers: list[Expr], limit: Expr) -> Expr:
-        """As `largest`, of those under `limit`. It is 0 if there are none."""
+        """The largest of the numbers that are under `limit`, or 0 if there are none."""
         zero = tirx.Sub(limit, limit)
         return self.largest([tirx.Select(tirx.LT(x, limit), x, zero) for x in numbers])
 
@@ -94,10 +123,11 @@ class Emitter(abc.ABC):
         return tirx.Select(tirx.LT(integer, zero), tirx.Sub(zero, integer), integer)
 
     def any(self, flags: Expr, lanes: int) -> Expr:
-        """Whether any lane's is true."""
+        """Whether the flag in any lane is true."""
         return flags
 
     def pointer(self, kind: Expr, address: Expr) -> Expr:
+        """An integer address as a pointer of the type `kind`."""
         return tirx.reinterpret(kind, address)
 
     def share(self, count: Expr) -> contextlib.AbstractContextManager[Expr]:
@@ -109,17 +139,19 @@ class Emitter(abc.ABC):
         """Wait for the other threads of the task."""
 
     def prefetch(self, address: Expr) -> None:  # noqa: B027
-        """A hint to bring it into the cache. A target may ignore it."""
+        """Hint that the memory at `address` will be read soon. A target may ignore it."""
 
-    def add(self, statement: Any) -> None:
+    def add(self, statement: Statement) -> None:
         self._blocks[-1].append(statement)
 
     def let(self, expr: Expr, name: str = "x") -> Expr:
+        """Compute an expression here, once, and return the variable that holds it."""
         variable = tirx.Var(name, expr.ty)
         self.add(tirx.Bind(variable, expr))
         return variable
 
     def bind(self, value: Value) -> Value:
+        """`let` for a `Value`. One that has grown large is made opaque instead."""
         if value.dtype == "bool" and value.lanes > 1:
             return value  # TVM's analyser fails on a variable that holds a vector of booleans
         if value.size > _LARGEST_EXPRESSION and value.dtype != "bool":
@@ -127,15 +159,16 @@ class Emitter(abc.ABC):
         return replace(value, expr=self.let(value.expr))
 
     def opaque(self, expr: Expr) -> Expr:
-        """As `let`, but through a register that TVM's analyser does not see into.
+        """Like `let`, but through a register that TVM's analyser cannot see into.
 
-        It spells out every name, which for a long rule would take exponential time.
+        The analyser expands every variable, which for a long rule would take exponential time.
         """
         register = self.register(str(expr.ty), "value")
         self.add(tirx.BufferStore(register, expr, [0]))
         return self.let(tirx.BufferLoad(register, [0]))
 
-    def register(self, dtype: str, name: str, length: int = 1, scope: str = "local") -> Any:
+    def register(self, dtype: str, name: str, length: int = 1, scope: str = "local") -> Buffer:
+        """A small buffer in registers or on the stack, or in a GPU block's shared memory."""
         buffer = tirx.decl_buffer((length,), dtype, name, scope=scope, layout=None)
         # Otherwise TVM would take the memory from its workspace pool, at run time.
         on_stack = {"disable_lower_builtin": tirx.const(True, "bool")}
@@ -144,26 +177,30 @@ class Emitter(abc.ABC):
 
     @contextlib.contextmanager
     def loop(self, count: Expr) -> Iterator[Expr]:
+        """Repeat what the block emits `count` times. It gives the loop's index."""
         index = tirx.Var("i", "int64")
         with self._block(lambda body: tirx.For(index, i64(0), count, tirx.ForKind.SERIAL, body)):
             yield index
 
     def when(self, condition: Expr) -> contextlib.AbstractContextManager[None]:
+        """Run what the block emits only if `condition` holds."""
         return self._block(lambda body: tirx.IfThenElse(condition, body, None))
 
     @contextlib.contextmanager
-    def _block(self, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    def _block(self, wrap: Callable[[Statement], Statement]) -> Iterator[None]:
         self._blocks.append([])
         yield
         body = _sequence(self._blocks.pop())
         self.add(wrap(body))
 
-    def function(self, name: str, *parameters: Expr) -> Any:
+    def function(self, name: str, *parameters: Expr) -> PrimFunc:
+        """All the statements so far, as a function with this symbol."""
         body = _sequence(self._blocks[0])
         return tirx.PrimFunc(list(parameters), body).with_attr("global_symbol", name)
 
 
-def _sequence(statements: list[Any]) -> Any:
+def _sequence(statements: list[Statement]) -> Statement:
+    # The padding is there because TVM refuses a sequence of fewer than two statements.
     return tirx.SeqStmt([*statements, tirx.Evaluate(0), tirx.Evaluate(0)])
 
 
@@ -202,10 +239,12 @@ class Memory:
         return self.address + index * dtypes.itemsize(self.dtype)
 
     def shifted(self, index: Expr) -> "Memory":
+        """The same memory, with the element at `index` as its first."""
         return Memory(self._emitter, self.address_of(index), self.dtype)
 
 
 def span(index: Expr, lanes: int) -> Expr:
+    """The indices of `lanes` neighbouring elements, from `index`."""
     return index if lanes == 1 else tirx.Ramp(index, i64(1), lanes)
 
 
