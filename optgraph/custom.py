@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import onnx
 import onnx_ir as ir
 
@@ -64,27 +65,30 @@ def trace(
     scalar_states: Sequence[str] = (),
     overall_states: Sequence[str] = (),
 ) -> onnx.ModelProto:
-    """The graph of a rule, for a manifest's `graph`.
-
-    `rule` takes its arguments by name: `param`, `grad` and each hidden state as a tensor, each
-    memory buffer as a list of rows, and all others as scalars. It returns the next `param` and
-    the next value of each state, by the same names.
+    """Turn a Python function into the graph of a rule, for a manifest's `graph`.
 
     Args:
+        rule: The function. It takes its arguments by name: `param`, `grad` and each state as a
+            tensor, each memory buffer as a list of rows, and all others as scalars. It returns a
+            dict with the next `param` and the next value of each state.
+        hidden_states: The states that have the parameter's shape and start as zeros.
+        memory_buffers: The states that hold several such tensors, each with their number.
         matrix: Whether a tensor is [first axis, the rest] to the rule, and not flat.
-        row_states, column_states: States of a matrix, shaped [rows, 1] and [1, columns].
-        param_states: Hidden states that start as the parameter, and not as zeros.
-        scalar_states, overall_states: One number for each tensor, and one for all tensors.
+        row_states: The states of a matrix that have the shape [rows, 1].
+        column_states: The states of a matrix that have the shape [1, columns].
+        param_states: The states that start as a copy of the parameter.
+        scalar_states: The states with one number for each tensor.
+        overall_states: The states with one number for all tensors.
     """
     builder, rows, arguments = Builder(), dict(memory_buffers or {}), dict[str, Any]()
     tensors = ["param", "grad", *_names(hidden_states), *_names(param_states)]
     extents = dict.fromkeys(tensors if matrix else (), ELEMENT)
     extents |= dict.fromkeys(_names(row_states), ROW) | dict.fromkeys(_names(column_states), COLUMN)
-    if rows if matrix else extents:
+    if (matrix and rows) or (extents and not matrix):
         raise OptgraphError(
             "row and column states need matrix=True, and memory buffers matrix=False"
         )
-    shapes: dict[str, list[Any]] = {name: ["N"] for name in tensors}
+    shapes: dict[str, list[int | str]] = {name: ["N"] for name in tensors}
     shapes |= {name: [count, "N"] for name, count in rows.items()}
     shapes |= {name: [1 if x == ONE else x for x in extent] for name, extent in extents.items()}
     shapes |= {name: [] for name in (*_names(scalar_states), *_names(overall_states))}
@@ -106,7 +110,7 @@ def trace(
             raise OptgraphError(f"the rule must return a list of {rows[name]} rows for {name!r}")
         try:
             like = arguments[name if name in extents else "param"]
-            fit = _spread if shapes[name] else _scalar
+            fit = _as_tensor if shapes[name] else _as_scalar
             parts = [fit(x, like) for x in (result if name in rows else [result])]
         except (TypeError, ValueError) as error:
             raise OptgraphError(f"the rule's result {name!r}: {error}") from None
@@ -125,22 +129,22 @@ def _names(given: Sequence[str]) -> Sequence[str]:
     return [given] if isinstance(given, str) else given
 
 
-def _symbol(x: Symbol | float, like: Symbol) -> Symbol:
+def _as_float64(x: Symbol | float, like: Symbol) -> Symbol:
     if not isinstance(x, Symbol):
         symbolic.require_number(x)
         x = like.constant(x, "float64")
     return x.astype("float64")
 
 
-def _scalar(x: Symbol | float, like: Symbol) -> Symbol:
-    if (x := _symbol(x, like)).is_tensor:
+def _as_scalar(x: Symbol | float, like: Symbol) -> Symbol:
+    if (x := _as_float64(x, like)).is_tensor:
         raise ValueError("expected a scalar, such as total(x), and got a tensor")
     return x
 
 
-def _spread(x: Symbol | float, like: Symbol) -> Symbol:
-    """A tensor, from a scalar or a number too."""
-    x = _symbol(x, like)
+def _as_tensor(x: Symbol | float, like: Symbol) -> Symbol:
+    """A result as a tensor with the shape of `like`. A scalar or a number fills it."""
+    x = _as_float64(x, like)
     if x.extent and like.extent and broadcast(x.extent, like.extent) != like.extent:
         raise ValueError(f"it has the shape {shown(x.extent)}, expected {shown(like.extent)}")
     if x.is_tensor and x.extent == like.extent:
@@ -149,7 +153,10 @@ def _spread(x: Symbol | float, like: Symbol) -> Symbol:
 
 
 def total(x: Symbol, axis: Axes | None = None) -> Symbol:
-    """Of a whole tensor, as a scalar. Along a matrix's axis, that axis stays with the length 1."""
+    """The sum of a whole tensor as a scalar, or a matrix's sums along `axis`.
+
+    That axis stays, with the length 1.
+    """
     return symbolic.total(x) if axis is None else sums.wide_total(x, axis)
 
 
@@ -159,7 +166,7 @@ def norm(x: Symbol, axis: Axes | None = None) -> Symbol:
 
 
 def mean(x: Symbol, axis: Axes | None = None) -> Symbol:
-    """As `total`."""
+    """The mean of a whole tensor as a scalar, or a matrix's means along `axis`."""
     if axis is not None:
         return total(x, axis) / sums.count(x, axis)
     return symbolic.apply("ReduceMean", x.astype("float64"), is_tensor=False, keepdims=0)
@@ -170,7 +177,7 @@ def length(x: Symbol, axis: int) -> Symbol:
     return sums.length(x, axis)
 
 
-def matmul(weights: Any, features: Sequence[Symbol | float]) -> list[Symbol]:
+def matmul(weights: npt.ArrayLike, features: Sequence[Symbol | float]) -> list[Symbol]:
     """A constant matrix [outputs, features] times each element's features, scalars among them."""
     matrix = np.asarray(weights, np.float64)
     like = next((x for x in features if isinstance(x, Symbol) and x.is_tensor), None)
@@ -180,6 +187,6 @@ def matmul(weights: Any, features: Sequence[Symbol | float]) -> list[Symbol]:
         raise OptgraphError(
             f"matmul needs a feature for each column of {list(matrix.shape)}, and one tensor"
         )
-    spread = [_spread(x, like) for x in features]
+    spread = [_as_tensor(x, like) for x in features]
     product = symbolic.apply("MatMul", like.constant(matrix, "float64"), symbolic.stack(spread))
     return symbolic.unstack(product, len(matrix))

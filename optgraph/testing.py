@@ -1,4 +1,4 @@
-"""For your own tests."""
+"""Check in your own tests that a step has not changed its meaning."""
 
 from optgraph.verify.steps import Step, compare_steps
 
@@ -14,6 +14,8 @@ def assert_equivalent(a: Step, b: Step, *, require_proof: bool = False) -> None:
     cases do not cover all that the two steps do differently.
 
     Args:
+        a: The step to compare with, such as a golden graph.
+        b: The step to check. It may keep an infinite weight that `a` turns into NaN.
         require_proof: Also fail if the steps merely agree on every case that was tried.
     """
     __tracebackhide__ = True

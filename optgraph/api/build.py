@@ -17,35 +17,42 @@ from optgraph.format.spec import Spec
 
 
 def build_graph(spec: Spec, for_kernels: bool = False) -> bytes:
-    """TVM takes as long to import as a graph to build, so `for_kernels` does both at once."""
+    """The bytes of `step.onnx` for a manifest.
+
+    With `for_kernels`, TVM is imported meanwhile, which takes as long as building the graph.
+    """
 
     def make() -> bytes:
         if for_kernels and available_cores() > 1:
             start_preloading(jobs.load_tvm)
         return in_child(jobs.graph, spec)
 
+    # An extension's source decides the graph too.
     sources = [Path(sys.modules[name].__file__ or "").read_bytes() for name in extensions.modules()]
     return cached("graph", (spec, sources), make)
 
 
 def build_plan(graph: bytes, narrow: Sequence[str] = ()) -> Plan:
-    """The products of the tensors named in `narrow` are left to a library, in 16 bits."""
+    """The plan of a graph. The products of the tensors in `narrow` go to a library, in 16 bits."""
     key = digest(graph), tuple(narrow)
     plan: Plan = pickle.loads(cached("plan", key, lambda: in_child(jobs.plan, graph, narrow)))
     return plan
 
 
 def build_object(graph: bytes, kernel: Kernel, cpu: Cpu, schedule: Schedule) -> bytes:
-    key = _identity(kernel, cpu, schedule)
+    """One kernel as an object file."""
+    key = _kernel_key(kernel, cpu, schedule)
     return cached("object", key, lambda: _with_tvm(jobs.object_file, graph, kernel, cpu, schedule))
 
 
 def build_library(graph: bytes, kernel: Kernel, cpu: Cpu, schedule: Schedule) -> bytes:
-    key = _identity(kernel, cpu, schedule)
+    """One kernel as a shared library."""
+    key = _kernel_key(kernel, cpu, schedule)
     return cached("kernel", key, lambda: link(build_object(graph, kernel, cpu, schedule)))
 
 
 def build_kernels(graph: bytes, plan: Plan, cpu: Cpu, schedule: Schedule) -> Kernels:
+    """A shared library for each kernel of the plan."""
     return Kernels(
         cpu, {n: build_library(graph, x, cpu, schedule) for n, x in plan.kernels.items()}
     )
@@ -56,7 +63,7 @@ def _with_tvm(job: Callable[..., bytes], *arguments: object) -> bytes:
     return in_child(job, *arguments)
 
 
-def _identity(kernel: Kernel, cpu: Cpu, schedule: Schedule) -> object:
+def _kernel_key(kernel: Kernel, cpu: Cpu, schedule: Schedule) -> object:
     """All that decides a kernel's machine code. The graph that it came from does not."""
     loop = schedule.lanes, schedule.unroll, schedule.prefetch_bytes
     return kernel.digest, cpu, loop if kernel.kind == "sweep" else None
@@ -68,6 +75,7 @@ def build_cuda_source(graph: bytes, plan: Plan) -> str:
 
 
 def build_cuda_image(source: str, architecture: str) -> bytes:
+    """A cubin for an architecture such as "sm_90", or PTX for one such as "compute_90"."""
     compiler = find_compiler()
     key = compiler.identity, architecture, source
     return cached("image", key, lambda: compiler.compile(source, architecture))

@@ -27,7 +27,10 @@ def cache_folder() -> Path:
 
 
 def cached(kind: str, key: object, make: Callable[[], bytes]) -> bytes:
-    """`key` counts by its `repr`. As in a compiled folder, an entry serves without TVM."""
+    """The entry for `key`, from the disk or else from `make`. The key counts by its `repr`.
+
+    TVM's version is no part of it, so that an entry serves where TVM is not installed.
+    """
     name = digest(repr((compiler_identity(), key)).encode())
     path = cache_folder() / f"{kind}-{name}"
     if data := _read(path):
@@ -38,18 +41,19 @@ def cached(kind: str, key: object, make: Callable[[], bytes]) -> bytes:
 
 
 def _read(path: Path) -> bytes | None:
+    """The content of an entry, or None if it is missing or damaged."""
     try:
         checksum, _, data = path.read_bytes().partition(b"\n")
     except OSError:
         return None
     with contextlib.suppress(OSError):
-        os.utime(path)  # the time of its last use
+        os.utime(path)  # `_trim` takes this for the time of the last use.
     return data if checksum == digest(data).encode() else None
 
 
 @contextlib.contextmanager
 def _turn_to_make(path: Path) -> Iterator[None]:
-    """Of the ranks that start together, one builds an entry and the others wait for it."""
+    """Lock one entry, so that of the ranks that start together only one builds it."""
     lock = path.with_suffix(".lock")
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -63,6 +67,7 @@ def _turn_to_make(path: Path) -> Iterator[None]:
 
 
 def _write(path: Path, data: bytes) -> bytes:
+    """Store an entry and return `data`. A cache that cannot be written gives a warning."""
     try:
         with replacing(path) as file:
             file.write(digest(data).encode() + b"\n" + data)
@@ -84,5 +89,6 @@ def _trim(folder: Path) -> None:
         entries = [(x.stat(), x.path) for x in files if _ENTRY.fullmatch(x.name)]
     size = 0
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
-        if (size := size + status.st_size) > LARGEST_SIZE:
+        size += status.st_size
+        if size > LARGEST_SIZE:
             Path(path).unlink()

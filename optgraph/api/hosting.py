@@ -7,6 +7,7 @@ of the same kinds in the same order. A spare place is empty and never has a grad
 
 import functools
 import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -27,13 +28,15 @@ _steps: dict[str, CompiledStep] = {}
 
 
 def with_room(spec: Spec, reported: int, least_spare: int = 0) -> Spec:
-    """A group for each parameter, then the spare places. Reports give the rate of `reported`."""
+    """The same step with a group for each parameter, and with empty spare parameters.
+
+    The last group is a copy of the group with the index `reported`, whose rate the reports give.
+    """
     count = len(spec.parameters) + least_spare
     taken = {t.name for t in (*spec.parameters, *spec.running)}
-    # Doubling while a graph is cheap to build, and then by at most a quarter.
-    unit = 1 << max((count - 1).bit_length() - 3 * (count > 128), 0)
-    spare = max(-(-count // unit) * unit, _FEWEST_PLACES) - len(spec.parameters)
-    names = (name for n in itertools.count() if (name := f"spare {n}") not in taken)
+    spare = _places_for(count) - len(spec.parameters)
+    candidates = (f"spare {number}" for number in itertools.count())
+    names = (name for name in candidates if name not in taken)
     empty = spec.parameters[-1].emptied()
     places = [*spec.parameters, *(replace(empty, name=next(names)) for _ in range(spare))]
     groups = [replace(spec.groups[p.group], name=p.name + " alone") for p in places]
@@ -44,29 +47,47 @@ def with_room(spec: Spec, reported: int, least_spare: int = 0) -> Spec:
     )
 
 
+def _places_for(count: int) -> int:
+    """`count`, rounded up so that a step with a few more tensors needs no new graph."""
+    bits = (count - 1).bit_length()
+    # A small graph is cheap, so its size doubles. A large one grows by at most a quarter.
+    unit = 2 ** (bits - 3) if count > 128 else 2**bits
+    return max(math.ceil(count / unit) * unit, _FEWEST_PLACES)
+
+
 def backends_for(spec: Spec, *devices: Device) -> BackendFactory:
-    """`spec` is from `with_room`."""
+    """A factory of back ends for a `spec` from `with_room`, whose tensors are on `devices`."""
     anonymous = _anonymous(spec)
-    key = repr(anonymous)
-    known = _steps.pop(key, None)
-    step = _steps[key] = known or CompiledStep(Artifact(anonymous, build_graph(anonymous, True)))
-    for oldest in list(_steps)[:-_MOST_STEPS_KEPT]:
-        _steps.pop(oldest, None)
+    step = _compiled(anonymous)
     names = {a.name: p.name for a, p in zip(anonymous.parameters, spec.parameters, strict=True)}
     plan = _renamed(step.plan(), names)
     kernels = step.kernels() if CPU in devices or len(devices) > 1 else None
     has_gpu = any(device is not CPU for device in devices)
     cuda_plan = _renamed(step.cuda_plan(), names) if has_gpu else None
 
-    def on(own: Spec, device: Device) -> BackendFactory:
+    def backend_on(own: Spec, device: Device) -> BackendFactory:
         artifact = Artifact(own, step.graph, plan, kernels, cuda_plan)
         return CompiledStep(artifact).native_backend(device)
 
-    return functools.partial(SeveralDevices, spec, on) if devices[1:] else on(spec, devices[0])
+    if len(devices) > 1:
+        return functools.partial(SeveralDevices, spec, backend_on)
+    return backend_on(spec, devices[0])
+
+
+def _compiled(anonymous: Spec) -> CompiledStep:
+    """The step of an anonymous manifest. The most recently used ones are kept in memory."""
+    key = repr(anonymous)
+    step = _steps.pop(key, None)
+    if step is None:
+        step = CompiledStep(Artifact(anonymous, build_graph(anonymous, for_kernels=True)))
+    _steps[key] = step
+    for oldest in list(_steps)[:-_MOST_STEPS_KEPT]:
+        _steps.pop(oldest, None)
+    return step
 
 
 def _anonymous(spec: Spec) -> Spec:
-    """Without all that a plan does not depend on."""
+    """The manifest without the names, shapes and numbers that a plan does not depend on."""
     # A name seeds its tensor's stochastic rounding, and must not meet a running state's.
     keeps_names = spec.running or codecs.rounded(spec.parameters)
     return replace(
@@ -88,7 +109,9 @@ def _anonymous(spec: Spec) -> Spec:
 
 
 def _shapeless(parameter: Parameter) -> Parameter:
-    if not (matrices := parameter.matrices):
+    """The parameter with the smallest shape that gets the same kernels."""
+    matrices = parameter.matrices
+    if matrices is None:
         return replace(parameter, shape=(1,))
     shape = (2 if matrices.is_tall(_whole_shape(parameter)) else 1, 1)
     return replace(parameter, shape=shape, matrices=replace(matrices, batch_axes=0), shards=None)
@@ -100,6 +123,8 @@ def _whole_shape(parameter: Parameter) -> tuple[int, ...]:
 
 
 def _renamed(plan: Plan, names: Mapping[str, str]) -> Plan:
+    """The plan with each tensor under the name that `names` maps it to."""
+
     def tensor(name: str) -> str:
         return with_owner(name, names[owner_of(name)])
 

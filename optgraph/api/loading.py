@@ -24,12 +24,15 @@ _USUAL_ARCHITECTURES = ("sm_80", "sm_90")
 def compile(
     manifest: "ManifestSource", *, target: str = "cpu", arch: str | Sequence[str] | None = None
 ) -> Program:
-    """Compile a manifest, given as a path or a dict. The work is cached on disk by content.
+    """Compile a manifest into a `Program`. The work is cached on disk by content.
 
-    With `target="onnx"` it stops after the graph, and kernels are built if `bind` needs them.
-    With `target="cuda"`, `arch` names the GPUs to build for; by default sm_80 and sm_90.
+    Args:
+        manifest: The path of a YAML or JSON file, or a dict with the same content.
+        target: "cpu" builds kernels for this machine, and "cuda" for GPUs. "onnx" stops after the
+            graph, and kernels are then built if `bind` needs them.
+        arch: With the target "cuda", the GPUs to build for. By default, sm_80 and sm_90.
     """
-    from optgraph.manifest.resolve import read_manifest  # a PyTorch optimizer has no need of it
+    from optgraph.manifest.resolve import read_manifest  # A drop-in optimizer does not need it.
 
     if not isinstance(target, str) or target not in TARGETS:
         raise OptgraphError(f"target: expected one of {', '.join(TARGETS)}, got {brief(target)}")
@@ -45,6 +48,7 @@ def compile(
 
 
 def _capabilities(arch: str | Sequence[str]) -> list[int]:
+    """The compute capabilities that architectures name: "sm_80,sm_90" gives [80, 90]."""
     names = arch if isinstance(arch, list | tuple) else str(arch).split(",")
     found = [re.fullmatch(r"(?:sm_)?([1-9][0-9]{1,2})", str(name).strip()) for name in names]
     if not names or not all(found):
@@ -53,6 +57,7 @@ def _capabilities(arch: str | Sequence[str]) -> list[int]:
 
 
 def compile_spec(spec: Spec, for_kernels: bool = False) -> Program:
+    """The program of a resolved manifest. `for_kernels` says that they will be needed soon."""
     return Program(Artifact(spec, build_graph(spec, for_kernels)))
 
 
@@ -61,6 +66,9 @@ def load(folder: str | os.PathLike[str]) -> Program:
 
     Kernels from another CPU are rebuilt from its `step.onnx`. What another version of optgraph
     compiled is compiled again from the folder's manifest. The folder itself stays as it is.
+
+    Args:
+        folder: What `Program.save` or `optgraph compile` wrote.
     """
     artifact = read_folder(as_path(folder))
     if artifact.is_outdated:

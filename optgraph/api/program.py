@@ -24,6 +24,7 @@ _THREADS = values.Range(1, 4096, whole=True)
 
 
 def thread_count(threads: int | None) -> int:
+    """The checked number of threads that a user asked for. None means all available cores."""
     try:
         return available_cores() if threads is None else int(_THREADS(threads))
     except ValueError as error:
@@ -62,14 +63,20 @@ class Program:
             backend = values.choice(backend, BACKENDS)
         except ValueError as error:
             raise OptgraphError(f"backend: {error}") from None
-        backends = functools.partial(self._step.native_backend, tuned_threads=threads is None)
-        if backend != "tvm":
+        if backend == "tvm":
+            backends = functools.partial(self._step.native_backend, tuned_threads=threads is None)
+        else:
             backends = functools.partial(self._step.interpreted_backend, backend)
         spec, count = self._step.spec, thread_count(threads)
         return TrainState(BoundState(spec, bind_arrays(spec, params), backends, count))
 
     def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
-        """Write the folder that `optgraph.load` opens. `force` overwrites files of others."""
+        """Write the folder that `optgraph.load` opens.
+
+        Args:
+            folder: Where to write. It is made if it is missing, and your own files in it stay.
+            force: Whether to overwrite files of the same names that optgraph did not make.
+        """
         write_folder(as_path(folder), self._step.complete(), force)
 
     def merge_into(
@@ -81,8 +88,11 @@ class Program:
     ) -> "onnx.ModelProto":
         """Add the step to your own ONNX model, in place, and return that model.
 
-        The step's inputs and outputs become the model's, under `prefix`. `inputs` connects an
-        input of the step to a value of the model instead: `{"grad/w": "w_grad"}`.
+        Args:
+            model: The model to add the step to.
+            prefix: What the names of the step's inputs and outputs start with in the model.
+            inputs: For an input of the step, a value of the model to connect it to instead, as in
+                `{"grad/w": "w_grad"}`.
         """
         from optgraph.compiler.graph.merge import merge_step
 
@@ -94,5 +104,5 @@ class Program:
 
 
 def compiled_step(program: Program) -> CompiledStep:
-    """For the rest of optgraph. It is no method, so that users do not see it."""
+    """A program's internals, for the rest of optgraph. A method would be visible to users."""
     return program._step  # noqa: SLF001

@@ -20,6 +20,8 @@ from optgraph.runtime.backends.row_major import with_copies
 
 
 class CompiledStep:
+    """Builds the plans and kernels that an artifact lacks when they are first asked for."""
+
     def __init__(self, artifact: Artifact) -> None:
         self.artifact, self.spec, self.graph = artifact, artifact.spec, artifact.graph
 
@@ -29,7 +31,9 @@ class CompiledStep:
         return plan
 
     def cuda_plan(self) -> Plan:
-        if (plan := self.artifact.cuda_plan) is None:
+        """The plan for a GPU, which may leave 16-bit products to a library."""
+        plan = self.artifact.cuda_plan
+        if plan is None:
             narrow = [p.name for p in self.spec.parameters if p.narrow_products]
             plan = build.build_plan(self.graph, narrow) if narrow else self.plan()
             plan = replace(plan, kernels=plan.kernels | {TOTAL: TOTAL_KERNEL})
@@ -53,7 +57,7 @@ class CompiledStep:
         return kernels
 
     def complete(self) -> Artifact:
-        """With all that a machine without TVM may need."""
+        """The artifact with every kernel that a machine without TVM may need, for saving."""
         plan = self.plan()
         if kernels := self.artifact.kernels:
             library = functools.partial(self._library, kernels, self.tuning(CPU).load())
@@ -62,20 +66,22 @@ class CompiledStep:
         return self.artifact
 
     def build_for_cuda(self, capabilities: list[int]) -> None:
+        """Add a cubin for each of these compute capabilities, and PTX for the lowest."""
         source = build.build_cuda_source(self.graph, self.cuda_plan())
         names = [*(f"sm_{number}" for number in capabilities), f"compute_{min(capabilities)}"]
         images = {name: build.build_cuda_image(source, name) for name in names}
         self.artifact = replace(self.artifact, cuda=CudaKernels(source, images))
 
     def cuda_images(self, capability: int) -> Iterator[bytes]:
-        """Those that were compiled and may fit this GPU, then one compiled for it now."""
+        """The images that may run on a GPU, best first, and last one that is compiled now."""
         cuda = self.artifact.cuda
-        for name, image in sorted(cuda.images.items(), reverse=True) if cuda else ():
-            kind, number = name.split("_")
-            if int(number) <= capability and (
-                kind == "compute" or int(number) // 10 == capability // 10
-            ):
-                yield image
+        if cuda:
+            for name, image in sorted(cuda.images.items(), reverse=True):
+                kind, number = name.split("_")
+                # PTX runs on any later GPU, and a cubin only within its major version.
+                is_compatible = kind == "compute" or int(number) // 10 == capability // 10
+                if int(number) <= capability and is_compatible:
+                    yield image
         source = cuda.source if cuda else build.build_cuda_source(self.graph, self.cuda_plan())
         yield build.build_cuda_image(source, f"sm_{capability}")
 
@@ -85,7 +91,11 @@ class CompiledStep:
     def native_backend(
         self, device: Device, trial: Schedule | None = None, tuned_threads: bool = True
     ) -> BackendFactory:
-        """The means to run the kernels on a device: by its tuned schedule, or the one on trial."""
+        """A factory of back ends that run the kernels on a device.
+
+        They use the tuned schedule, unless `trial` gives another. Without `tuned_threads`, that
+        schedule's limit on the threads is ignored.
+        """
         spec, plan, schedule = self.spec, self.plan(), trial or self.tuning(device).load()
         factory: BackendFactory
         if isinstance(device, CudaDevice):
@@ -100,7 +110,7 @@ class CompiledStep:
         return functools.partial(with_copies, spec, device, factory) if plan.staged else factory
 
     def interpreted_backend(self, name: str, device: Device) -> BackendFactory:
-        """onnxruntime's or the reference's, whose imports wait until here."""
+        """A factory of the back end "onnxruntime" or "reference", which is imported only now."""
         if device is not CPU:
             raise OptgraphError(f"the {name} back end runs on the CPU only, not on {device.name}")
         if name == "reference":
@@ -112,6 +122,7 @@ class CompiledStep:
         return functools.partial(OnnxruntimeBackend, self.spec, self.graph)
 
     def _library(self, kernels: Kernels, schedule: Schedule, kernel: Kernel) -> bytes:
+        """A kernel's shared library: the one in `kernels`, or else one that is built now."""
         held = kernels.libraries.get(kernel.name)
         return held or build.build_library(self.graph, kernel, kernels.cpu, schedule)
 

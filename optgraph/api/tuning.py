@@ -16,6 +16,8 @@ from optgraph.runtime.backends.library import host_cpu
 
 
 class Tuning:
+    """The file in the cache that holds the best schedule of one step on one device."""
+
     def __init__(self, spec: Spec, plan: Plan, device: Device) -> None:
         kernels = sorted({plan.kernels[call.kernel].digest for call in plan.sweeps})
         kernels += sorted(x.digest for x in plan.kernels.values() if x.source)
@@ -25,16 +27,18 @@ class Tuning:
         self.path = cache_folder() / f"schedule-{digest(key.encode())}.json"
 
     def load(self) -> Schedule:
-        """The default, unless a sound one is kept."""
+        """The kept schedule, or the default if there is none or it is not valid."""
         try:
             kept = replace(Schedule(), **json.loads(self.path.read_bytes()))
         except (OSError, ValueError, TypeError, RecursionError):
             return Schedule()
         allowed = CHOICES | {"threads": (None, *range(1, available_cores() + 1))}
+        # Values are compared as text, since True and 1.0 would equal 1.
         is_sound = all(repr(x) in map(repr, allowed[key]) for key, x in vars(kept).items())
         return kept if is_sound else Schedule()
 
     def save(self, schedule: Schedule) -> None:
+        """Keep a schedule. Saving the default removes the file."""
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
             with replacing(self.path) as file:
@@ -49,6 +53,7 @@ class Tuning:
 
 
 def _machine(device: Device) -> object:
+    """What identifies the hardware that a schedule was tuned on."""
     if isinstance(device, CudaDevice):
         return device.context.capability
     return host_cpu(), available_cores()

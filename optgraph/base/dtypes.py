@@ -31,7 +31,7 @@ SAFETENSORS = {
 }
 
 
-def name_of(array: Any) -> str:
+def name_of(array: object) -> str:
     """The type of a NumPy array or a torch tensor, and "" for what has none."""
     return str(getattr(array, "dtype", "")).removeprefix("torch.")
 
@@ -41,6 +41,7 @@ def itemsize(dtype: str) -> int:
 
 
 def is_narrow(dtype: str) -> bool:
+    """Whether a dtype is a 16-bit float."""
     return dtype in ("float16", "bfloat16")
 
 

@@ -11,18 +11,20 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from optgraph.base.errors import OptgraphError, brief
 
 if TYPE_CHECKING:
     import onnx
 
-# Waits for the end of its input. A compiler that is still writing there can fail the first try.
+# This script removes a folder once its input ends. It tries twice, since a compiler may still be
+# writing there.
 _REMOVER = 'read -r _; rm -rf -- "$0" || { sleep 2; rm -rf -- "$0"; }'
 
 
-def as_path(value: Any) -> Path:
+def as_path(value: object) -> Path:
+    """A user's argument as a path. Anything else raises `OptgraphError`."""
     if not isinstance(value, str | os.PathLike) or "\0" in str(value):
         raise OptgraphError(f"expected a path, got {brief(value)}")
     return Path(value)
@@ -34,13 +36,16 @@ def scratch_beside(path: Path) -> Path:
 
 
 def scratch_left_beside(path: Path) -> list[Path]:
-    """What exists under the names that `scratch_beside` gives."""
+    """The files and folders with names from `scratch_beside(path)` that still exist."""
     return list(path.parent.glob(f".{glob.escape(path.name[:40])}.{'[0-9a-f]' * 12}.tmp"))
 
 
 @contextlib.contextmanager
 def temporary_folder() -> Iterator[Path]:
-    """If this process is killed, a shell that waits for its end removes the folder."""
+    """A new folder that is removed afterwards, even if this process is killed.
+
+    A shell waits for the end of this process, and then removes it.
+    """
     folder = Path(tempfile.gettempdir(), f"optgraph-{secrets.token_hex(8)}")
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # not every container has a shell
@@ -59,7 +64,7 @@ def temporary_folder() -> Iterator[Path]:
 
 @contextlib.contextmanager
 def locked(folder: Path, exclusive: bool) -> Iterator[None]:
-    """Take turns with other processes, where the file system has locks."""
+    """Hold a lock on a folder against other processes. Where that fails, go on without one."""
     with contextlib.ExitStack() as stack:
         try:
             descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
@@ -101,7 +106,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def _open_nameless(folder: Path) -> BinaryIO | None:
-    """Where Linux allows it, so that a killed process leaves no large scrap behind."""
+    """A new file without a name, where Linux allows it, so that a kill leaves nothing behind."""
     if not hasattr(os, "O_TMPFILE") or not Path("/proc/self/fd").is_dir():
         return None
     try:
@@ -112,7 +117,7 @@ def _open_nameless(folder: Path) -> BinaryIO | None:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[BinaryIO]:
-    """`replacing`, with failures as errors of ours."""
+    """Like `replacing`, but a failure raises `OptgraphError`."""
     try:
         with replacing(path) as file:
             yield file
@@ -129,6 +134,7 @@ def make_folder(path: Path) -> None:
 
 
 def read_graph(path: Path) -> "onnx.ModelProto":
+    """Read an ONNX model from an `.onnx` or `.onnxtxt` file."""
     import onnx
     from google.protobuf.message import DecodeError
 

@@ -1,4 +1,4 @@
-"""Mappings by name whose misses are errors of ours."""
+"""Mappings by name, whose missing keys raise errors that suggest the right name."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
@@ -9,16 +9,20 @@ Item = TypeVar("Item")
 
 
 class UnknownName(OptgraphError, KeyError):
+    """A name that is not in a mapping. It is a `KeyError` too, so that `get` works."""
+
     def __str__(self) -> str:
         # KeyError would put quotes around the message.
         return str(self.args[0])
 
 
 def unknown(kind: str, name: object, valid: Iterable[str]) -> UnknownName:
+    """The error for a `kind` of thing, such as "group", that has no such name."""
     return UnknownName(f"there is no {kind} {name!r}{suggestion(name, valid)}")
 
 
 def require_mapping(value: Any, what: str) -> Mapping[Any, Any]:
+    """A user's dict of arrays as a `Mapping`. `what` names it in the error."""
     if not hasattr(value, "items"):
         raise OptgraphError(f"{what} must be a dict from names to arrays, got {brief(value)}")
     # torch's ParameterDict is no Mapping.

@@ -12,6 +12,8 @@ from optgraph.format.spec import Spec
 
 @dataclass(frozen=True)
 class Kernels:
+    """The CPU kernels of a step, and the CPU that they were built for."""
+
     cpu: Cpu
     # A shared library for each kernel, by its name in the plan; in a folder, also for those of
     # `summing`, which are otherwise built when they are first needed.
@@ -20,6 +22,8 @@ class Kernels:
 
 @dataclass(frozen=True)
 class CudaKernels:
+    """The source of a step's GPU kernels, and its compiled forms."""
+
     source: str
     # A cubin for each architecture such as "sm_90", and PTX for one such as "compute_90".
     images: dict[str, bytes]
@@ -27,6 +31,8 @@ class CudaKernels:
 
 @dataclass(frozen=True)
 class Artifact:
+    """A compiled step: its manifest, the bytes of `step.onnx`, and what was built from them."""
+
     spec: Spec
     graph: bytes
     # These follow from the graph, and are made again when they are missing or do not fit.
@@ -45,7 +51,7 @@ def digest(data: bytes) -> str:
 
 @functools.cache
 def compiler_identity() -> str:
-    """Changes with any line of the compiler or the runtime, so stale kernels are never run."""
+    """A hash of optgraph's own source. Any edit changes it, so stale kernels are never run."""
     parts: list[bytes] = []
     for package in ("optgraph", "optgraph_passes"):
         found = importlib.util.find_spec(package)

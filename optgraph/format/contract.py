@@ -22,7 +22,7 @@ from optgraph.format.spec import SCALES, Spec, Tensor
 
 VERSION = 1
 DOMAIN = "ai.optgraph"
-# Before the name of an input, in the name of the output that replaces it.
+# The output that replaces an input has that input's name after this prefix.
 NEXT = "next_"
 # `hyper/lr_factor` has this value when the schedule decides.
 FOLLOW_SCHEDULE = -1.0
@@ -60,15 +60,15 @@ CUSTOM_SLOT = Role.SLOT.of("")
 _ROLES = {role.value: role for role in Role} | dict.fromkeys(_NAMED_SLOTS, Role.SLOT)
 
 HAS_GRAD = "has_grad"
-# In a rule's own graph, each with a number after it: an output that is summed over all tensors,
-# and the input that takes the sum.
+# In a rule's own graph, the output "term.N" is summed over all tensors, and the input "overall.N"
+# is given that sum.
 TERM, OVERALL = "term.", "overall."
 # The key of the metadata that says how matrix rules see their tensors.
 MATRICES = f"{DOMAIN}.matrices"
 
-# In the first group of torch's state_dict: what belongs to no parameter. torch passes it through.
+# The key, in the first group of a PyTorch state_dict, of the state that belongs to no parameter.
 SHARED = "optgraph"
-# In that: how many parameters had an average when it was saved, alone or in a text of settings.
+# The key in that state, or in its saved settings, of the number of parameters with an average.
 AVERAGED = "averaged"
 
 
@@ -96,12 +96,15 @@ def slot_name(word: str) -> str:
 
 
 def tensor_name(slot: str, owner: str) -> str:
-    """`slot` is a key of `Parameter.slots`, or what `slot_of` gave."""
+    """The graph's name for a slot of a tensor, such as "m/fc.weight".
+
+    `slot` is a key of `Parameter.slots`, or what `slot_of` gave.
+    """
     return f"{slot}/{owner}"
 
 
 def role_of(name: str) -> Role | None:
-    """None for `has_grad`, an output, and whatever is not in the contract."""
+    """The role of an input. It is None for `has_grad`, outputs and unknown names."""
     prefix, slash, _ = name.partition("/")
     return _ROLES.get(prefix) if slash else None
 
@@ -112,43 +115,43 @@ def is_tensor(name: str) -> bool:
 
 
 def is_by_parameter(name: str) -> bool:
-    """Whether it is a vector of state with an entry for each parameter."""
+    """Whether a name is that of a state vector with an entry for each parameter."""
     return name == Count.STEPS or role_of(name) is Role.SCALAR
 
 
 def is_scales(name: str) -> bool:
-    """Whether it is a tensor with only one value for each block of elements."""
+    """Whether a name is that of a slot with one value for each block of elements."""
     return role_of(name) is Role.SLOT and slot_of(name).endswith(SCALES)
 
 
 def split_name(name: str) -> tuple[str, str]:
-    """`slot_of` and `owner_of`."""
+    """The slot and the owner in a name: "m/fc.weight" gives ("m", "fc.weight")."""
     slot, _, owner = name.removeprefix(CUSTOM_SLOT).partition("/")
     return slot, owner
 
 
 def slot_of(name: str) -> str:
-    """The slot as users know it. For a value of another role, that role's word."""
+    """The slot in a name as users know it, such as "m". Other roles give their own word."""
     return split_name(name)[0]
 
 
 def owner_of(name: str) -> str:
-    """The model's name of the tensor; or the key of a counter or a hyperparameter."""
+    """The model's name for the tensor, or the key of a counter or a hyperparameter."""
     return split_name(name)[1]
 
 
 def with_owner(name: str, owner: str) -> str:
-    """The same value of another tensor."""
+    """The name of the same slot of another tensor."""
     return name.removesuffix(owner_of(name)) + owner
 
 
 def key_of(name: str) -> str:
-    """Of a slot in `Parameter.slots`."""
+    """A slot's key in `Parameter.slots`. Unlike `slot_of`, it keeps the prefix "slot/"."""
     return name.removesuffix(f"/{owner_of(name)}")
 
 
 def matrices_in(metadata: Mapping[str, str]) -> dict[str, Matrices]:
-    """From a graph's metadata, by tensor."""
+    """How matrix rules see each tensor, from a graph's metadata."""
     try:
         return {
             name: Matrices(int(x["batch_axes"]), (*x["row_states"],), (*x["column_states"],))
@@ -170,7 +173,10 @@ def state_tensors(spec: Spec) -> Iterator[Tensor]:
 
 
 def coarse_slots(spec: Spec) -> set[str]:
-    """Those with a value for each block, row or column. They are row-major in any state."""
+    """The names of the slots with a value for each block, row or column.
+
+    These are always row-major, however their parameter lies in memory.
+    """
     return {
         tensor_name(slot, p.name)
         for p in spec.parameters
@@ -180,7 +186,7 @@ def coarse_slots(spec: Spec) -> set[str]:
 
 
 def scalar_states(spec: Spec) -> dict[str, Array]:
-    """A parameter whose rule lacks one keeps a 0 there."""
+    """The rules' scalar states, as zeros. A parameter whose rule lacks one keeps its 0."""
     rules = (spec.groups[index].rule for index in sorted({p.group for p in spec.parameters}))
     shapes: dict[str, tuple[int, ...]] = {}
     for rule in filter(None, rules):
@@ -190,15 +196,18 @@ def scalar_states(spec: Spec) -> dict[str, Array]:
 
 
 def counters(spec: Spec) -> dict[str, Array]:
-    """With the scalar states, which are kept and advanced in the same way."""
-    shapes = {
-        Count.STEPS: (len(spec.parameters),) if spec.optimizer else None,
-        Count.APPLIED: (),
-        Count.SKIPPED: () if spec.skip_nonfinite else None,
-        Count.EMA: () if spec.ema else None,
-        Count.RUNNING: (len(spec.running),) if spec.running else None,
-    }
-    counts = {name: np.zeros(x, np.int64) for name, x in shapes.items() if x is not None}
+    """The counters as zeros, with the scalar states, which are kept in the same way."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    if spec.optimizer:
+        shapes[Count.STEPS] = (len(spec.parameters),)
+    shapes[Count.APPLIED] = ()
+    if spec.skip_nonfinite:
+        shapes[Count.SKIPPED] = ()
+    if spec.ema:
+        shapes[Count.EMA] = ()
+    if spec.running:
+        shapes[Count.RUNNING] = (len(spec.running),)
+    counts = {name: np.zeros(shape, np.int64) for name, shape in shapes.items()}
     return counts | scalar_states(spec)
 
 

@@ -13,7 +13,7 @@ import os
 import re
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from optgraph import __version__
 from optgraph.base.errors import OptgraphError, listing
@@ -30,6 +30,9 @@ from optgraph.format.artifact import (
 from optgraph.format.plan import Cpu, Plan
 from optgraph.format.spec import Spec
 
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
 # The format that is written. Format 1 had no packed state, and is read in the same way.
 FORMAT = 2
 GRAPH = "step.onnx"
@@ -41,28 +44,32 @@ _FILE_NAME = re.compile(r"\w+\.\w+")
 
 
 @functools.cache
-def _adapter(kind: type) -> Any:
-    from pydantic import TypeAdapter  # only now, since few training processes touch a folder
+def _adapter(kind: type) -> "TypeAdapter[Any]":
+    """pydantic's reader and writer of a dataclass."""
+    from pydantic import TypeAdapter  # Few training processes touch a folder.
 
     return TypeAdapter(kind)
 
 
-def _as_json(value: Any) -> Any:
-    return value and _adapter(value.__class__).dump_python(value, mode="json")
+def _as_json(value: Spec | Plan | Cpu | None) -> object:
+    return None if value is None else _adapter(value.__class__).dump_python(value, mode="json")
 
 
 def read_folder(folder: Path, edited: bool = False) -> Artifact:
-    """With `edited`, the graph need not be the one that was compiled."""
+    """Read a compiled folder, and check each file against its checksum.
+
+    With `edited`, the graph need not be the one that was compiled.
+    """
     with locked(Path(os.path.realpath(folder)).parent, exclusive=False):
         return _read_artifact(folder, edited)
 
 
 def _read_artifact(folder: Path, edited: bool) -> Artifact:
-    index = _read_index(folder, _place_of(folder, INDEX))
+    index = _read_index(folder, _current_path(folder, INDEX))
 
     def read(name: str) -> bytes:
         try:
-            data = _place_of(folder, name).read_bytes()
+            data = _current_path(folder, name).read_bytes()
         except OSError as error:
             raise _damaged(folder, f"cannot read {name}: {error.strerror}") from None
         if digest(data) != index["files"][name] and not (edited and name == GRAPH):
@@ -88,16 +95,19 @@ def _read_artifact(folder: Path, edited: bool) -> Artifact:
 
 
 def _is_half_moved(folder: Path) -> bool:
+    """Whether a writer has moved the new graph out of the hidden folder, but not the index."""
     incoming = folder / _INCOMING
     return os.path.lexists(incoming / INDEX) and not os.path.lexists(incoming / GRAPH)
 
 
-def _place_of(folder: Path, name: str) -> Path:
+def _current_path(folder: Path, name: str) -> Path:
+    """Where the current version of a file is, which may still be the hidden folder."""
     waiting = folder / _INCOMING / name
     return waiting if _is_half_moved(folder) and waiting.exists() else folder / name
 
 
 def _read_index(folder: Path, path: Path) -> dict[str, Any]:
+    """The checked content of the `program.json` at `path`. Errors name `folder`."""
     try:
         index = json.loads(path.read_bytes())
         version, checksum = index["format"], index.pop("checksum", None)
@@ -127,7 +137,10 @@ def _checksum(index: dict[str, Any]) -> str:
 
 
 def write_folder(folder: Path, artifact: Artifact, force: bool = False) -> None:
-    """Write the folder whole. Files in it that are not ours are never removed."""
+    """Write a compiled folder, whole or not at all.
+
+    Files in it that are not ours are never removed, and are overwritten only with `force`.
+    """
     files = _contents(artifact)
     try:
         folder = Path(os.path.realpath(folder))
@@ -140,7 +153,7 @@ def write_folder(folder: Path, artifact: Artifact, force: bool = False) -> None:
 
 
 def _write_files(folder: Path, files: dict[str, bytes], force: bool) -> None:
-    _settle(folder)
+    _finish_or_undo(folder)
     exists = folder.exists()
     if exists:
         _refuse_overwriting(folder, set(files), force)
@@ -156,7 +169,7 @@ def _write_files(folder: Path, files: dict[str, bytes], force: bool) -> None:
             scratch.rename(folder)
     finally:
         with uninterrupted():
-            _settle(folder)
+            _finish_or_undo(folder)
 
 
 def _refuse_overwriting(folder: Path, names: set[str], force: bool) -> None:
@@ -166,18 +179,19 @@ def _refuse_overwriting(folder: Path, names: set[str], force: bool) -> None:
             f"{folder}: has a folder named {listing(folders)}; move it, or choose another folder"
         )
     ours = _own_files(folder)
-    if not force and (foreign := [name for name in taken if name not in ours]):
+    foreign = [name for name in taken if name not in ours]
+    if foreign and not force:
         raise OptgraphError(
             f"{folder}: would overwrite {listing(foreign)}, which optgraph did not make or "
             "which changed since; choose another folder, or force it (--force)"
         )
 
 
-def _settle(folder: Path) -> None:
+def _finish_or_undo(folder: Path) -> None:
     """Finish a write whose graph has moved, undo any other, and leave no scratch files."""
     if _is_half_moved(folder):
         _move_the_rest(folder)
-    # By a rename first: were its graph removed before its index, it would count as half moved.
+    # It is renamed first, since with its graph removed and its index left it would look half moved.
     with contextlib.suppress(FileNotFoundError):
         (folder / _INCOMING).rename(scratch_beside(folder / INDEX))
     for scratch in (*scratch_left_beside(folder / INDEX), *scratch_left_beside(folder)):
@@ -185,7 +199,10 @@ def _settle(folder: Path) -> None:
 
 
 def _move_the_rest(folder: Path) -> None:
-    """The old index goes last, since it says which old files are ours to remove."""
+    """Move the new files into place, and remove the old ones that have no successor.
+
+    The old index is replaced last, since it says which files are ours to remove.
+    """
     incoming = folder / _INCOMING
     names = _listed_files(incoming).keys()
     for name in _listed_files(folder).keys() - names:
@@ -196,6 +213,7 @@ def _move_the_rest(folder: Path) -> None:
 
 
 def _listed_files(folder: Path) -> dict[str, str]:
+    """The checksums that a folder's index lists, by file. Empty if it cannot be read."""
     try:
         return dict(_read_index(folder, folder / INDEX)["files"])
     except (OptgraphError, KeyError):
@@ -216,6 +234,7 @@ def _image_file(architecture: str) -> str:
 
 
 def _contents(artifact: Artifact) -> dict[str, bytes]:
+    """The bytes of each file of an artifact's folder, by name."""
     kernels = artifact.kernels
     files = {GRAPH: artifact.graph}
     if kernels:
@@ -228,11 +247,11 @@ def _contents(artifact: Artifact) -> dict[str, bytes]:
         "optgraph": __version__,
         "compiler": compiler_identity(),
         "files": {name: digest(data) for name, data in files.items()},
-        "cpu": _as_json(kernels and kernels.cpu),
+        "cpu": _as_json(kernels.cpu if kernels else None),
         "cuda": list(artifact.cuda.images if artifact.cuda else ()),
         "manifest": _as_json(artifact.spec),
         "plan": _as_json(artifact.plan),
-        "cuda_plan": _as_json(artifact.cuda and artifact.cuda_plan),
+        "cuda_plan": _as_json(artifact.cuda_plan if artifact.cuda else None),
     }
     index["checksum"] = _checksum(index)
     lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in index.items())

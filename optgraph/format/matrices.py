@@ -11,11 +11,12 @@ ELEMENT, ROW, COLUMN = (ROWS, COLUMNS), (ROWS, ONE), (ONE, COLUMNS)
 
 
 def shown(extent: Extent) -> str:
+    """An extent as messages write it, such as "[rows, 1]"."""
     return f"[{', '.join(extent)}]"
 
 
 def broadcast(*extents: Extent | None) -> Extent | None:
-    """That of an element-wise result. A scalar has None."""
+    """The extent of an element-wise result. A scalar has the extent None."""
     known = [extent for extent in extents if extent]
     axes = [set(lengths) - {ONE} for lengths in zip(*known, strict=True)]
     if any(len(lengths) > 1 for lengths in axes):
@@ -24,6 +25,7 @@ def broadcast(*extents: Extent | None) -> Extent | None:
 
 
 def product(left: Extent, right: Extent) -> Extent:
+    """The extent of a matrix product."""
     if left[1] != right[0]:
         raise ValueError(f"{shown(left)} cannot be multiplied by {shown(right)}")
     return left[0], right[1]
@@ -31,6 +33,8 @@ def product(left: Extent, right: Extent) -> Extent:
 
 @dataclass(frozen=True)
 class Matrices:
+    """How one tensor's axes divide into a batch, rows and columns, and the shapes of its slots."""
+
     # The leading axes that count matrices. The next has the rows, and all the rest the columns.
     batch_axes: int = 0
     # The slots with one value for each row, and for each column.
@@ -44,9 +48,10 @@ class Matrices:
         """The shape of a value with this extent, for a tensor of that shape."""
         batch, rest = shape[: self.batch_axes], shape[self.batch_axes :]
         lengths = {ROWS: math.prod(rest[:1]), COLUMNS: math.prod(rest[1:]), ONE: 1}
-        return (*batch, *map(lengths.__getitem__, extent))
+        return (*batch, *(lengths[axis] for axis in extent))
 
     def shape_of(self, slot: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape in which a slot is stored, for a tensor of this shape."""
         extent = self.extent_of(slot)
         return shape if extent == ELEMENT else self.seen(shape, extent)
 

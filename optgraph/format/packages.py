@@ -25,11 +25,15 @@ _OF_DEEPSPEED = {"base_optimizer_state", "ds_version"}
 
 
 def is_ours(groups: Sequence[Mapping[str, Any]]) -> bool:
-    """Our groups may have the same keys as those of the class that they follow."""
+    """Whether optgraph saved these parameter groups.
+
+    Ask this first, since our groups may have the same keys as those of the class that they follow.
+    """
     return any(SHARED in group for group in groups)
 
 
 def of_group(group: Mapping[str, Any]) -> str | None:
+    """The package that a parameter group's keys point to, if any."""
     return next((name for name, keys in _GROUP_KEYS.items() if keys <= group.keys()), None)
 
 
@@ -39,6 +43,7 @@ def of_unreadable(state: Mapping[str, Any]) -> str | None:
 
 
 def of_state_dict(content: Mapping[str, Any]) -> str | None:
+    """The other package that saved an optimizer's `state_dict`, if that can be told."""
     if "param_groups" not in content:
         return "DeepSpeed" if content.keys() & _OF_DEEPSPEED else None
     if is_ours(content["param_groups"]):

@@ -1,17 +1,21 @@
 """What the compiler tells the runtime: which kernels there are and how to call them.
 
-Every kernel takes one argument, the address of its task. A task is a row of int64 that names a
-chunk of a call. A call is a row of int64 that holds one tensor's addresses.
+A step has *reductions*, which sum the gradients' squares; *scalars*, which compute such numbers as
+the clip factor; and *sweeps*, which update each element in place. A matrix rule has a *pipeline* of
+stages in the place of a sweep.
+
+Every kernel takes one argument, the address of its task. A *task* is a row of int64 that names a
+chunk of a call. A *call* is a row of int64 that holds one tensor's addresses.
 """
 
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TypeAlias
 
-# In a reduction it is fixed, with the order of summation, so that no result depends on threads.
+# The elements of a task. In a reduction this is fixed, so that no sum depends on the threads.
 CHUNK = 1 << 15
 LARGEST_CHUNK = 16 * CHUNK
-# The most in a block on a GPU. In a reduction, it too fixes an order of summation.
+# The most threads in a block on a GPU, which fixes a reduction's order there, and those of a warp.
 CUDA_THREADS, WARP = 256, 32
 SCALARS = "scalars"
 # The kernel that adds up a tensor's chunk sums. Its task has their address in place of a call's.
@@ -32,24 +36,28 @@ CPU_TILE, CUDA_TILE = 192, 64
 # Besides a matrix's own lengths: the number of matrices, of the bands in the length whose name
 # follows, and of the bands of rows that ranks sum each for itself.
 BATCH, BANDS, OWN_BANDS = "batch", "bands of ", "own bands"
-# The product of the lengths with these names.
+# A number that the runtime works out, as the product of the lengths with these names.
 Length: TypeAlias = tuple[str, ...]
 
 
 class Task(IntEnum):
-    FUNCTION = 0
+    """The positions of the words in a task's row."""
+
+    FUNCTION = 0  # the address of the kernel
     AFTER = 1  # how many tasks must have finished before this one starts
-    CALL = 2
-    START = 3
-    COUNT = 4
+    CALL = 2  # the address of the call's row
+    START = 3  # the first element, band or tile
+    COUNT = 4  # how many of them
     RESULT = 5  # where a reduction leaves its chunk's sum
     ZEROS = 6  # a chunk of zeros, read in place of a tensor whose address is 0
 
 
 class CallRow(IntEnum):
-    SIZE = 0  # for a stage that goes by rows, of a row
-    ROWS = 1  # of such a stage, or of the operand that stacks several tensors
-    ADDRESSES = 2  # of each tensor, then of each scalar; after them, a stage's depth or team
+    """The positions of the words in a call's row."""
+
+    SIZE = 0  # the elements of the tensor, or the columns in a stage that goes by rows
+    ROWS = 1  # the rows in such a stage, or the replicas of a stacked operand
+    ADDRESSES = 2  # the first address: tensors, then scalars, then a stage's depth or team
 
 
 @dataclass(frozen=True)
@@ -60,7 +68,7 @@ class Argument:
     # has no address: its kernel computes it.
     role: str
     dtype: str
-    # Of a small vector, or a tensor's rows if it is a memory buffer.
+    # The length of a small vector, or the rows of a memory buffer.
     length: int | None = None
     # How many elements share each entry of a tensor.
     block: int = 1
@@ -68,12 +76,14 @@ class Argument:
     # band sums; for a factor, left | right, perhaps with " transposed"; and for a product,
     # general | symmetric.
     layout: str = "whole"
-    # Of a gradient in a `summing.summed` kernel: the dtype of its last micro-batch.
+    # For a gradient in a `summing.summed` kernel, the dtype of its last micro-batch.
     addend: str | None = None
 
 
 @dataclass(frozen=True)
 class Kernel:
+    """One piece of machine code: a function of the graph, for arguments of given types."""
+
     name: str
     # reduce | scalars | total | sweep | gather; for a stage also rows | product | library | fold.
     kind: str
@@ -81,9 +91,9 @@ class Kernel:
     arguments: tuple[Argument, ...]
     # For each output of the function, the argument that it overwrites, if any.
     writes: tuple[int | None, ...]
-    # Of the function and the fields above: equal digests give equal machine code.
+    # A hash of the function and the fields above. Equal digests give equal machine code.
     digest: str = ""
-    # The same kernel for 16-bit gradients that have been summed in float32.
+    # The name of the same kernel for 16-bit gradients that have been summed in float32.
     wide: str | None = None
     # A sweep's function may sum its whole tensor. Each such sum then has a reduction of its own,
     # with its number here, and all of that function's kernels take the totals as further scalars.
@@ -96,7 +106,7 @@ class Kernel:
 
     @property
     def symbol(self) -> str:
-        """Of its CPU code. The version is that of `Task`, here and in native/runtime.h."""
+        """The name of its C function. The version in it is that of `Task` and native/runtime.h."""
         return f"optgraph_kernel_v1_{self.digest[:16]}"
 
 
@@ -105,15 +115,20 @@ TOTAL_KERNEL = Kernel(TOTAL, TOTAL, "", (), (), TOTAL)
 
 @dataclass(frozen=True)
 class Call:
+    """One use of a kernel, with the graph's names for its tensors."""
+
     kernel: str
     tensors: tuple[str, ...]
-    # Each an entry of a small array.
+    # The name of a small array, and the index in it, for each scalar.
     scalars: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True)
 class Operand:
-    """Of a stage: its call's tensor or scalar, or its pipeline's buffer, by number; or a length."""
+    """An operand of a stage: a tensor or scalar of its call, a buffer, or a length.
+
+    `index` counts among the call's tensors, among its scalars, or among the pipeline's buffers.
+    """
 
     kind: str  # tensor | scalar | buffer | length
     index: int = 0
@@ -131,13 +146,15 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Stage:
+    """One kernel of a pipeline, with the shape that it loops over and its operands."""
+
     kernel: str
     # The batch, the rows and the columns that it walks.
     shape: tuple[Length, Length, Length]
     operands: tuple[Operand, ...]
     # The buffers that it fills.
     writes: tuple[int, ...] = ()
-    # Of a product: the length of its sums.
+    # For a product, the length of its sums.
     depth: Length = ()
 
 
@@ -151,6 +168,8 @@ class Pipeline:
 
 @dataclass(frozen=True)
 class Plan:
+    """The kernels of a step, and all their calls."""
+
     kernels: dict[str, Kernel]
     reductions: tuple[Call, ...]
     sweeps: tuple[Call, ...]
@@ -198,6 +217,8 @@ CHOICES: dict[str, tuple[int | None, ...]] = {
 
 @dataclass(frozen=True)
 class Cpu:
+    """A kind of CPU that kernels are built for, with the instruction sets that they may use."""
+
     # The architecture and the operating system, such as x86_64-linux.
     platform: str
     name: str

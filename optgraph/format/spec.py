@@ -8,25 +8,38 @@ needs a default that keeps the old meaning.
 import functools
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from optgraph.base import dtypes
 from optgraph.format.matrices import Matrices, Shards
 
+if TYPE_CHECKING:
+    from pydantic import GetCoreSchemaHandler
+    from pydantic_core import CoreSchema
+
 Value = TypeVar("Value")
 DEFAULT_GROUP = "default"
-# A slot whose name ends so has one entry for each block of this many elements, in memory order.
+# A slot whose name ends in SCALES has one entry for each BLOCK elements, in memory order.
 SCALES, BLOCK = ".scales", 64
 
 
 def scales_shape(shape: tuple[int, ...]) -> tuple[int]:
+    """The shape of the scales of a tensor with this shape: one for each block."""
     return (-(-math.prod(shape) // BLOCK),)
 
 
-# Format 1 of records and folders writes these switches for every rule, and reads them if absent.
-_FORMAT_1: dict[str, Any] = {"decay": "none", "maximize": False, "eps_mode": "corrected"}
-_FORMAT_1 |= {"amsgrad": "off", "cautious": False, "bias_correction": True}
-_FORMAT_1 |= {"decay_scaled_by_lr": True, "nesterov": False}
+# In JSON every rule has these switches, at these values if its optimizer lacks them. Stored rules
+# have always had them, so a rule that was read back compares equal to a new one.
+_COMMON_SWITCHES: dict[str, bool | str] = {
+    "decay": "none",
+    "maximize": False,
+    "eps_mode": "corrected",
+    "amsgrad": "off",
+    "cautious": False,
+    "bias_correction": True,
+    "decay_scaled_by_lr": True,
+    "nesterov": False,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +49,7 @@ class Rule:
     kind: str
     slots: tuple[str, ...]
     switches: dict[str, bool | int | float | str] = field(default_factory=dict)
-    # Of a custom rule: its ONNX model in base64, and the rows of each slot, 0 if it has none.
+    # A custom rule's ONNX model in base64, and each slot's rows if it is a memory buffer, else 0.
     graph: str | None = None
     rows: tuple[int, ...] = ()
     reads_loss: bool = False
@@ -47,7 +60,8 @@ class Rule:
     sums_all: bool = False
     # The numbers that its overall states read, which all its groups must share.
     common: tuple[str, ...] = ()
-    # Of a custom rule: whether it sees matrices, and those of its slots that are special.
+    # Whether a custom rule sees matrices. Then its slots with one value for each row, those with
+    # one for each column, and those that start as the parameter.
     is_matrix: bool = False
     row_states: tuple[str, ...] = ()
     column_states: tuple[str, ...] = ()
@@ -55,7 +69,7 @@ class Rule:
 
     @property
     def is_split(self) -> bool:
-        """Whether a part of it runs for all tensors at once, before their sweeps."""
+        """Whether a part of the rule runs for all tensors at once, before they are updated."""
         return bool(self.scalars or self.overall or self.sums_all)
 
     def __getitem__(self, switch: str) -> Any:
@@ -68,21 +82,31 @@ class Rule:
         return hash((self.kind, self.slots))
 
     def as_json(self) -> dict[str, Any]:
-        # The later fields only where they are used, so that other rules read as they did.
+        """The rule as one flat dict, with its switches beside its fields.
+
+        Most fields are left out while they are empty, which also makes an old pickle's rule, that
+        lacks them, equal to a new one.
+        """
         always = ("graph", "rows", "reads_loss")
-        own = {k: x for k, x in vars(self).items() if k != "switches" and (x or k in always)}
-        return {"kind": self.kind, "slots": self.slots} | _FORMAT_1 | self.switches | own
+        fields = {
+            key: value
+            for key, value in vars(self).items()
+            if key != "switches" and (value or key in always)
+        }
+        return {"kind": self.kind, "slots": self.slots} | _COMMON_SWITCHES | self.switches | fields
 
     @classmethod
-    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
-        """In JSON the switches stand beside the other fields."""
+    def __get_pydantic_core_schema__(
+        cls, source: type, handler: "GetCoreSchemaHandler"
+    ) -> "CoreSchema":
+        """Tell pydantic to read and write the flat form of `as_json`."""
         from pydantic_core import core_schema as core
 
-        def nested(content: Any) -> Any:
+        def nested(content: object) -> object:
             if not isinstance(content, dict):
                 return content
             switches = {k: x for k, x in content.items() if k not in cls.__annotations__}
-            return content | {"switches": _FORMAT_1 | switches}
+            return content | {"switches": _COMMON_SWITCHES | switches}
 
         flat = core.plain_serializer_function_ser_schema(cls.as_json)
         return core.no_info_before_validator_function(nested, handler(source), serialization=flat)
@@ -90,6 +114,8 @@ class Rule:
 
 @dataclass(frozen=True)
 class Group:
+    """A parameter group: its rule, which is None without an optimizer, and its numbers."""
+
     name: str
     rule: Rule | None
     hyper: dict[str, float]
@@ -111,12 +137,15 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Parameter(Tensor):
+    """A tensor that the step updates or averages, with the types of its state."""
+
+    # An index into `Spec.groups`.
     group: int
     # None without an optimizer.
     grad_dtype: str | None
     # The dtype of each tensor of state: the rule's slots, the ema, and the codecs' parts.
     slots: dict[str, str]
-    # Of the slots that are memory buffers, shaped [rows, *shape].
+    # The rows of each slot that is a memory buffer, and so has the shape [rows, *shape].
     rows: dict[str, int] = field(default_factory=dict)
     # How its rule sees it, if that is a matrix rule, and its shards if `shape` is one of those.
     matrices: Matrices | None = None
@@ -126,22 +155,24 @@ class Parameter(Tensor):
 
     @property
     def has_blocks(self) -> bool:
+        """Whether any of its state is in 8 bits, with a scale for each block."""
         return any(slot.endswith(SCALES) for slot in self.slots)
 
     def emptied(self) -> "Parameter":
-        """One of the same kind with no elements, which holds its place in a plan."""
+        """A parameter of the same kind with no elements, which holds a place in a plan."""
         return replace(self, shape=(0, 0), shards=None)
 
     def moments(self, rule: Rule) -> list[str]:
-        """Those of its rule's slots that it has. A matrix and a vector may have different ones."""
+        """The rule's slots that this tensor has. A matrix and a vector may have different ones."""
         return [slot for slot in rule.slots if slot in self.slots]
 
     def arithmetic_type(self, rule: Rule) -> str:
+        """The dtype in which its update is computed: float32, unless anything is float64."""
         types = (self.slots[slot] for slot in self.moments(rule))
         return dtypes.arithmetic_type(self.dtype, self.grad_dtype or self.dtype, *types)
 
     def parts(self, slot: str) -> list[str]:
-        """The slot, or a name for each of its rows."""
+        """A name for each row of a memory buffer, and just the slot's for any other slot."""
         return [f"{slot}.{row}" for row in range(self.rows.get(slot, 0))] or [slot]
 
     def shape_of(self, slot: str) -> tuple[int, ...]:
@@ -154,6 +185,8 @@ class Parameter(Tensor):
 
 @dataclass(frozen=True)
 class Running(Tensor):
+    """A running statistic, such as BatchNorm's mean, which the step blends new values into."""
+
     # None for the cumulative average.
     momentum: float | None
     initial: float
@@ -162,6 +195,8 @@ class Running(Tensor):
 
 @dataclass(frozen=True)
 class Spec:
+    """Everything that a manifest says about a step."""
+
     parameters: tuple[Parameter, ...]
     groups: tuple[Group, ...]
     frozen: tuple[Tensor, ...] = ()
@@ -195,16 +230,20 @@ class Spec:
         return any(group.rule and group.rule.reads_loss for group in self.groups)
 
     def common_numbers(self) -> dict[tuple[str, str], list[int]]:
-        """By a rule's kind and a number's key, the groups that must agree on it."""
+        """The groups that must agree on a hyperparameter, by the rule's kind and that key."""
         found: dict[tuple[str, str], list[int]] = {}
         for index in sorted({p.group for p in self.parameters if p.size}):
-            if rule := (group := self.groups[index]).rule:
-                for key in (key for key in rule.common if key in group.hyper):
-                    found.setdefault((rule.kind, key), []).append(index)
+            group = self.groups[index]
+            if group.rule is None:
+                continue
+            for key in group.rule.common:
+                if key in group.hyper:
+                    found.setdefault((group.rule.kind, key), []).append(index)
         return found
 
     @property
     def is_packed(self) -> bool:
+        """Whether any state is held as integers: 8-bit moments, or a split master."""
         return any(x in dtypes.PACKED for p in self.parameters for x in p.slots.values())
 
     @property
@@ -213,10 +252,11 @@ class Spec:
 
     @property
     def default_group(self) -> int:
+        """The index of the group `default`."""
         return [group.name for group in self.groups].index(DEFAULT_GROUP)
 
     def with_ties(self, by_owner: dict[str, Value]) -> dict[str, Value]:
-        """With each value under the further names of its tensor too."""
+        """`by_owner`, with each value also under the names that are tied to its tensor."""
         return by_owner | {
             n: by_owner[owner] for n, owner in self.ties.items() if owner in by_owner
         }

@@ -12,23 +12,25 @@ GATHER = "gather"
 
 
 class GatherRow(IntEnum):
-    """A call of a gather. The target is dense, and the source has any strides, in bytes."""
+    """The positions of the words in a gather's call.
+
+    The target is dense. The source has any strides, which are in bytes.
+    """
 
     TARGET = 0
     SOURCE = 1  # 0 if there is nothing to do
-    ADDS = 2  # or else it copies
+    ADDS = 2  # 1 to add to the target, and 0 to copy
     COLUMNS = 3  # 0 if the source is dense too. A task then counts elements, and otherwise rows
-    STRIDE = 4
-    RANK = 5
+    STRIDE = 4  # from one column to the next
+    RANK = 5  # how many axes count rows
     AXES = 6  # the length and the stride of each axis that counts rows, the innermost first
 
 
 def gather(source: str, target: str) -> Kernel:
-    name, arguments = (
-        f"{GATHER}_{source}_{target}",
-        (Argument("tensor", x) for x in (source, target)),
-    )
-    return Kernel(name, GATHER, "", tuple(arguments), (), _digest(name))
+    """The kernel that copies or adds an array of the dtype `source` into one of `target`."""
+    name = f"{GATHER}_{source}_{target}"
+    arguments = Argument("tensor", source), Argument("tensor", target)
+    return Kernel(name, GATHER, "", arguments, (), _digest(name))
 
 
 def summed(kernel: Kernel) -> Kernel:
@@ -47,6 +49,7 @@ def summed(kernel: Kernel) -> Kernel:
 
 
 def all_for(spec: Spec, plan: Plan) -> list[Kernel]:
+    """Every such kernel that a step could need, for a folder that must load without TVM."""
     kinds = sorted({p.grad_dtype for p in spec.parameters if p.grad_dtype})
     twins = [summed(kernel) for kernel in plan.kernels.values() if kernel.gradients]
     return [*(gather(x, dtypes.arithmetic_type(x)) for x in kinds), *twins]

@@ -8,12 +8,14 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from optgraph.base.errors import brief, suggestion
 from optgraph.format import limits
+
+Value = TypeVar("Value")
 
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 IN_WORDS = {2: "two", 3: "three"}
@@ -48,14 +50,17 @@ def number(value: Any) -> float:
 
 @dataclass(frozen=True)
 class Range:
+    """An interval of numbers. Calling it reads a value and checks that it lies inside."""
+
     low: float
     high: float = math.inf
     open_low: bool = False
     open_high: bool = False
     whole: bool = False
 
-    def __call__(self, value: Any) -> float:
-        if (x := number(value)) not in self:
+    def __call__(self, value: object) -> float:
+        x = number(value)
+        if x not in self:
             raise ValueError(f"must be {self}, got {x:.15g}")
         return x
 
@@ -65,9 +70,10 @@ class Range:
         return above and below and (not self.whole or x % 1 == 0)
 
     def covers(self, other: "Range") -> bool:
+        """Whether every number of `other` is in this range too."""
         below = (self.low, self.open_low) <= (other.low, other.open_low)
         above = (self.high, not self.open_high) >= (other.high, not other.open_high)
-        return below and above and self.whole <= other.whole
+        return below and above and (other.whole or not self.whole)
 
     def __str__(self) -> str:
         text = f"{'above' if self.open_low else 'at least'} {self.low:g}"
@@ -114,10 +120,12 @@ RANGES = {
 
 
 def shared_range(key: str) -> Range:
+    """The range of a hyperparameter that belongs to the step, and not to an optimizer."""
     return RANGES[MILESTONE if key.startswith(MILESTONE) else key]
 
 
 def uncommon(kind: str, key: str) -> str:
+    """The message for groups that differ in a number which they must share."""
     return f"{kind} has one state for all its tensors, so its groups cannot differ in {key}"
 
 
@@ -144,7 +152,8 @@ def conflict(hyper: Mapping[str, float], ema: str | None) -> str | None:
     return None
 
 
-def flag(value: Any) -> bool:
+def flag(value: object) -> bool:
+    """A boolean, which may be given as a word such as "yes" or "off"."""
     if isinstance(value, bool | np.bool_):
         return bool(value)
     if isinstance(value, str) and value.strip().lower() in _FLAGS:
@@ -152,7 +161,8 @@ def flag(value: Any) -> bool:
     raise ValueError(f"expected true or false, got {brief(value)}")
 
 
-def choice(value: Any, options: Sequence[str]) -> str:
+def choice(value: object, options: Sequence[str]) -> str:
+    """One of `options`, in any case and with any spaces around it."""
     word = value.strip().lower() if isinstance(value, str) else None
     if word is None or word not in options:
         hint = suggestion(word, options) if word else ""
@@ -160,7 +170,8 @@ def choice(value: Any, options: Sequence[str]) -> str:
     return word
 
 
-def word_or(value: Any, words: Sequence[str], read: Callable[[Any], Any]) -> Any:
+def word_or(value: object, words: Sequence[str], read: Callable[[object], Value]) -> str | Value:
+    """One of `words`, or else the value as `read` takes it."""
     if isinstance(value, str) and value.strip().lower() in words:
         return value.strip().lower()
     try:
@@ -170,13 +181,15 @@ def word_or(value: Any, words: Sequence[str], read: Callable[[Any], Any]) -> Any
         raise ValueError(f"{error}{others}") from None
 
 
-def dtype(value: Any) -> str:
+def dtype(value: object) -> str:
+    """The name of a floating-point type, from one of its spellings or a library's object."""
     # np.float32 is a class; np.dtype and torch.dtype print their names.
     word = str(getattr(value, "__name__", value)).strip().lower().removeprefix("torch.")
     return _DTYPES.get(word) or choice(word, list(_DTYPE_SPELLINGS))
 
 
-def name(value: Any) -> str:
+def name(value: object) -> str:
+    """The name of a tensor or a group. A whole number counts as its digits."""
     text = str(value) if isinstance(value, int) and not isinstance(value, bool) else value
     if not isinstance(text, str) or not text:
         raise ValueError(f"expected a name, got {brief(value)}")
@@ -187,7 +200,8 @@ def name(value: Any) -> str:
     return text
 
 
-def shape(value: Any) -> tuple[int, ...]:
+def shape(value: object) -> tuple[int, ...]:
+    """A shape within the limits, from a list of whole numbers."""
     if not isinstance(value, list | tuple):
         raise ValueError(
             f"expected a shape such as [384, 768], or [] for a scalar, got {brief(value)}"

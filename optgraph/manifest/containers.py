@@ -1,4 +1,7 @@
-"""Mappings and lists that remember on which line of a manifest each entry is."""
+"""Mappings and lists that remember on which line of a manifest each entry is.
+
+A pickled optimizer holds these, so their names and this module's must stay.
+"""
 
 from typing import Any
 
@@ -14,6 +17,8 @@ class TextError(Exception):
 
 
 class Map(dict[str, Any]):
+    """A dict with the line of each key. `add` refuses a key that is there already."""
+
     def __init__(self) -> None:
         self.lines: dict[str, int] = {}
 
@@ -27,6 +32,8 @@ class Map(dict[str, Any]):
 
 
 class List(list[Any]):
+    """A list with the line of each entry."""
+
     def __init__(self) -> None:
         self.lines: dict[int, int] = {}
 

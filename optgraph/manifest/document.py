@@ -15,6 +15,7 @@ from optgraph.format import limits
 from optgraph.manifest.containers import TextError
 from optgraph.manifest.model_files import not_a_manifest, refuse_model_folder
 
+# The keys and list positions that lead to a value of a manifest.
 Location = Sequence[str | int]
 
 
@@ -27,6 +28,7 @@ class Document:
 
     @property
     def folder(self) -> Path:
+        """The folder that the manifest's paths are relative to."""
         return self.path.parent if self.path else Path()
 
     def describe(self, location: Location, problem: str) -> str:
@@ -51,7 +53,7 @@ def from_mapping(content: Mapping[Any, Any]) -> Document:
     """A manifest given in Python. Integer keys become names, as they do in a file."""
     budget = limits.MAX_VALUES
 
-    def plain(value: Any, depth: int) -> Any:
+    def plain(value: object, depth: int) -> object:
         nonlocal budget
         if not isinstance(value, Mapping | list | tuple):
             return value
@@ -74,7 +76,8 @@ def from_mapping(content: Mapping[Any, Any]) -> Document:
 
 
 def from_file(path: Path) -> Document:
-    from optgraph.manifest import json_reader, yaml_reader  # a dict's reader never pays for YAML
+    """Read a manifest's file: as JSON if its name ends in .json, and else as YAML."""
+    from optgraph.manifest import json_reader, yaml_reader  # A dict needs neither of them.
 
     if path.name == "step.onnx":
         raise OptgraphError(f"{path}: is a step graph; give its manifest, or the folder it is in")

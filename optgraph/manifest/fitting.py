@@ -14,7 +14,7 @@ from optgraph.manifest.torch_names import match_names, unwrapped
 
 
 def fit_to_model(tensors: Tensors, host: HostTensors) -> Tensors:
-    """Parameters take the model's names. The manifest's own remain as further names."""
+    """The manifest's tensors under the model's names. Their own names remain, as ties."""
     live = host.trainable | host.idle | host.frozen
     names = [*tensors.parameters, *tensors.ties, *tensors.running, *tensors.excluded]
     pairs = match_names(names, [*live, *host.ties])
@@ -24,7 +24,9 @@ def fit_to_model(tensors: Tensors, host: HostTensors) -> Tensors:
     is_covered = host.trainable.keys() <= {host.ties.get(name, name) for name in pairs.values()}
 
     parameters: dict[str, Tensor] = {}
+    # For each name, the parameter that it stands for.
     owners: dict[str, str] = {}
+    # For each tensor of the model, the first of its names that the manifest has.
     first_names: dict[str, str] = {}
     frozen = list(tensors.frozen)
     for name, tensor in tensors.parameters.items():

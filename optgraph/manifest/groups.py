@@ -1,5 +1,6 @@
 """Place each parameter in a group, and work out each group's rule and hyperparameters."""
 
+import functools
 from typing import Any
 
 from optgraph.base.errors import listing, suggestion, warn
@@ -14,32 +15,17 @@ from optgraph.manifest.tensors import Tensors
 def resolve_groups(
     document: Document, manifest: schema.Manifest, tensors: Tensors
 ) -> tuple[tuple[Group, ...], dict[str, int | None]]:
-    """The groups that are not frozen, `default` last, and each parameter's index among them."""
+    """The groups that are not frozen, with `default` last, and each parameter's index among them.
+
+    A frozen parameter has the index None.
+    """
     optimizer, entries = manifest.optimizer, manifest.groups or []
-    shared = optimizer.settings() if optimizer else {}
-    own_rule = (
-        custom.read_rule(document, optimizer) if optimizer and optimizer.kind == "custom" else None
-    )
+    custom_rule = None
+    if optimizer and optimizer.kind == "custom":
+        custom_rule = custom.read_rule(document, optimizer)
+    make_group = functools.partial(_make_group, document, optimizer, custom_rule)
 
-    def make(name: str, own: dict[str, Any], location: Location, kind: str | None = None) -> Group:
-        if optimizer is None:
-            for key in [*own, *["kind"] * bool(kind)]:
-                document.fail([*location, key], "has no effect without an `optimizer`")
-            return Group(name, None, {})
-        if kind == "custom" and not own_rule:
-            problem = "a custom rule belongs under `optimizer`; give the groups the other kinds"
-            document.fail([*location, "kind"], problem)
-        if kind and kind != optimizer.kind:
-            return Group(name, *_built_in(document, location, kind, own))
-        if own_rule:
-            declared = optimizer.hyperparameters or {}
-            settings = {key: x for key, x in shared.items() if key != "hyperparameters"} | own
-            rule = custom.rule_of_group(document, location, own_rule, settings)
-            return Group(name, rule, custom.numbers(document, location, declared, settings))
-        given = {key: x for key, x in optimizer.given().items() if key != "kind"} | own
-        return Group(name, *_built_in(document, location, optimizer.kind, given))
-
-    default = make(DEFAULT_GROUP, {}, ["optimizer"])
+    default = make_group(DEFAULT_GROUP, {}, ["optimizer"])
     groups: list[Group] = []
     placed: dict[str, int | None] = {}
     names = {DEFAULT_GROUP}
@@ -64,7 +50,7 @@ def resolve_groups(
                     "the first match wins, so move this group up",
                 )
         else:
-            groups.append(make(name, entry.settings(), location, entry.kind))
+            groups.append(make_group(name, entry.settings(), location, entry.kind))
         if not free:
             cause = "earlier groups have taken all that it matches" if selected else "none fits"
             problem = f"the group {name!r} has no tensors: {cause}"
@@ -74,11 +60,43 @@ def resolve_groups(
     return (*groups, default), {name: placed.get(name, len(groups)) for name in tensors.parameters}
 
 
+def _make_group(
+    document: Document,
+    optimizer: schema.Optimizer | None,
+    custom_rule: Rule | None,
+    name: str,
+    own: dict[str, Any],
+    location: Location,
+    kind: str | None = None,
+) -> Group:
+    """A group with the optimizer's settings, overridden by its `own` and perhaps by its `kind`."""
+    if optimizer is None:
+        keys = [*own, "kind"] if kind else list(own)
+        if keys:
+            document.fail([*location, keys[0]], "has no effect without an `optimizer`")
+        return Group(name, None, {})
+    if kind == "custom" and not custom_rule:
+        problem = "a custom rule belongs under `optimizer`; give the groups the other kinds"
+        document.fail([*location, "kind"], problem)
+    if kind and kind != optimizer.kind:
+        return Group(name, *_built_in(document, location, kind, own))
+    if custom_rule:
+        declared = optimizer.hyperparameters or {}
+        shared = {key: x for key, x in optimizer.settings().items() if key != "hyperparameters"}
+        settings = shared | own
+        rule = custom.rule_of_group(document, location, custom_rule, settings)
+        return Group(name, rule, custom.numbers(document, location, declared, settings))
+    given = {key: x for key, x in optimizer.given().items() if key != "kind"} | own
+    return Group(name, *_built_in(document, location, optimizer.kind, given))
+
+
 def _built_in(
     document: Document, location: Location, kind: str, given: dict[str, Any]
 ) -> tuple[Rule, dict[str, float]]:
+    """The rule and the hyperparameters of a built-in optimizer with these settings."""
     for key in sorted(given):
-        if kind not in (owners := optimizers.owners_of(key)):
+        owners = optimizers.owners_of(key)
+        if kind not in owners:
             owner = owners[0] if owners else "a custom rule"
             document.fail([*location, key], f"is a setting of {owner}, not of {kind}")
     try:
@@ -95,6 +113,7 @@ def _select(
     owner_of: dict[str, str],
     candidates: patterns.Names,
 ) -> set[str]:
+    """The parameters that a group's `match` and `ndim` select, whether or not they are taken."""
     if not entry.match and not entry.ndim:
         document.fail(location, "a group needs `match`, `ndim` or both")
     selected = set(tensors.parameters) if entry.match is None else set()

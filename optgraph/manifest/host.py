@@ -11,9 +11,12 @@ from optgraph.format.spec import Spec, Tensor
 
 @dataclass(frozen=True)
 class HostTensors:
+    """The names, shapes and dtypes of a model's tensors, as its framework has them."""
+
     trainable: dict[str, Tensor]
     # Those that get no gradient, buffers among them.
     frozen: dict[str, Tensor]
+    # Each further name of a tensor, and its first name.
     ties: Mapping[str, str]
     # Those that are parameters only if the manifest lists them.
     optional: dict[str, Tensor] = field(default_factory=dict)
@@ -23,6 +26,7 @@ class HostTensors:
     is_loaded: bool = False
 
     def check(self, spec: Spec) -> None:
+        """Raise `OptgraphError`, with every mismatch, unless the manifest fits these tensors."""
         own, problems = self.trainable | self.frozen | self.optional | self.idle, []
         listed = {t.name: t for t in (*spec.parameters, *spec.frozen)}
         covered = {self.ties.get(name, name) for name in (*listed, *spec.excluded)}
@@ -49,7 +53,7 @@ class HostTensors:
 def host_tensors(
     trainable: Mapping[str, Any], frozen: Mapping[str, Any], ties: Mapping[str, str] | None = None
 ) -> HostTensors:
-    """From anything with a shape and a dtype."""
+    """Describe arrays of any library. Frozen ones that are not floating-point are left out."""
 
     def described(arrays: Mapping[str, Any]) -> dict[str, Tensor]:
         names = {name: dtypes.name_of(x) for name, x in arrays.items()}

@@ -1,4 +1,4 @@
-"""A manifest's JSON as containers of text."""
+"""Read a manifest's JSON into containers, with every scalar left as text."""
 
 import json
 import json.scanner
@@ -12,7 +12,8 @@ from optgraph.manifest.containers import List, Map, TextError
 _Scan: TypeAlias = Callable[[str, int], tuple[Any, int]]
 
 
-def read(data: bytes) -> Any:
+def read(data: bytes) -> object:
+    """The content of a JSON file. Raises `TextError` with the line of a mistake."""
     try:
         return json.loads(data, cls=_Decoder)
     except UnicodeDecodeError as error:
@@ -65,12 +66,16 @@ class _Decoder(json.JSONDecoder):
         return result, end
 
     def _enter(self, text: str, index: int) -> None:
+        """Count one more level of nesting, which starts at `index`."""
         self._depth += 1
         if self._depth > limits.MAX_DEPTH:
             raise TextError(self._line_at(text, index), limits.TOO_DEEP)
 
     def _entry(self, scan: _Scan, text: str, index: int, place: int) -> tuple[tuple[Any, int], int]:
-        """The value at `index` with the line of `place`, which is its key's if it has one."""
+        """The value at `index` with its line, and where the value ends.
+
+        The line is that of `place`, which is the position of the value's key if it has one.
+        """
         line = self._line_at(text, place)
         self._size += 1
         if self._size > limits.MAX_VALUES:
@@ -79,6 +84,7 @@ class _Decoder(json.JSONDecoder):
         return (text[index:end] if isinstance(value, bool) else value, line), end
 
     def _line_at(self, text: str, index: int) -> int:
+        """The line of a position. Positions must be asked for in rising order."""
         self._line += text.count("\n", self._counted, index)
         self._counted = index
         return self._line

@@ -18,15 +18,17 @@ _STATISTIC_NAMES = ("running_mean", "moving_mean", *VARIANCE_NAMES)
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """What a model file says about one tensor."""
+
     shape: tuple[int, ...]
     dtype: str
-    # Set for a BatchNorm statistic.
+    # Only a BatchNorm statistic has a momentum.
     momentum: float | None = None
     is_variance: bool = False
 
     @property
     def is_integer(self) -> bool:
-        """Or anything else that is not a floating-point number."""
+        """Whether it holds integers, or anything else that is not a floating-point number."""
         return self.dtype.lower().startswith(("i", "u", "bool", "string"))
 
 
@@ -46,10 +48,13 @@ def read_tensors(path: Path) -> dict[str, StoredTensor]:
 
 
 def model_files_in(folder: Path) -> list[Path]:
-    """Those of the first form that it has. An index stands for its shards."""
+    """The model files in a folder, in the first form that it has.
+
+    An index stands for its shards.
+    """
     forms = ("*.safetensors.index.json", "*.safetensors", "*.onnx")
     found = next(filter(None, (sorted(folder.glob(form)) for form in forms)), [])
-    # transformers' own name, beside which there may be an adapter or a second copy.
+    # transformers' own name wins, since an adapter or a second copy may lie beside that file.
     usual = [x for x in found if x.name.startswith(("model.safetensors", "model.onnx"))]
     return usual or found
 
@@ -69,17 +74,19 @@ def model_file(path: Path) -> Path:
 
 
 def not_a_manifest(model: Path) -> OptgraphError:
+    """The error for a model that was given in the place of a manifest."""
     return OptgraphError(f"{model}: is a model, not a manifest; `optgraph init {model}` writes one")
 
 
 def refuse_model_folder(path: Path) -> None:
-    """For a command that takes a manifest or a compiled folder."""
+    """Raise `not_a_manifest` if `path` is a model's folder, and not a compiled one."""
     if path.is_dir() and not (path / GRAPH).exists() and model_files_in(path):
         raise not_a_manifest(path)
 
 
 def read_all(path: Path) -> dict[str, StoredTensor]:
-    readers = {".safetensors": _safetensors, ".json": _shards, ".onnx": _onnx}
+    """All the tensors of a model file, integer ones too."""
+    readers = {".safetensors": _read_safetensors, ".json": _read_shards, ".onnx": _read_onnx}
     try:
         if path.is_dir():
             found = listing([x.name for x in model_files_in(path)])
@@ -96,7 +103,7 @@ def read_all(path: Path) -> dict[str, StoredTensor]:
         raise _AbsentError(f"{path}: cannot read the model: {error.strerror or error}") from None
 
 
-def _safetensors(path: Path) -> dict[str, StoredTensor]:
+def _read_safetensors(path: Path) -> dict[str, StoredTensor]:
     from safetensors import SafetensorError, safe_open
 
     tensors = {}
@@ -116,7 +123,8 @@ def _safetensors(path: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _shards(path: Path) -> dict[str, StoredTensor]:
+def _read_shards(path: Path) -> dict[str, StoredTensor]:
+    """The tensors of a sharded safetensors model, from its index."""
     try:
         weight_map = json.loads(path.read_bytes())["weight_map"]
         shards = {name: path.parent / name for name in weight_map.values()}
@@ -138,8 +146,11 @@ def _shards(path: Path) -> dict[str, StoredTensor]:
     return dict(sorted(tensors.items()))
 
 
-def _onnx(path: Path) -> dict[str, StoredTensor]:
-    """`onnx.load` would read embedded weights, so step over them in the protobuf encoding."""
+def _read_onnx(path: Path) -> dict[str, StoredTensor]:
+    """The initializers of an ONNX model, with the momentum of each BatchNorm statistic.
+
+    `onnx.load` would read the embedded weights, so this steps over them in the protobuf encoding.
+    """
     import onnx
     from google.protobuf.message import DecodeError
 
@@ -184,12 +195,15 @@ def _onnx(path: Path) -> dict[str, StoredTensor]:
 
 @dataclass(frozen=True)
 class _Field:
+    """Where a field of a protobuf message lies: `whole` with its tag, and its `value` alone."""
+
     number: int
     whole: slice
     value: slice
 
 
 def _fields(data: mmap.mmap, message: slice) -> Iterator[_Field]:
+    """The fields of the protobuf message in this range of the file."""
     position = message.start
     while position < message.stop:
         tag, start = _varint(data, position)
@@ -210,6 +224,7 @@ def _fields(data: mmap.mmap, message: slice) -> Iterator[_Field]:
 
 
 def _varint(data: mmap.mmap, position: int) -> tuple[int, int]:
+    """The protobuf integer at a position, and the position after it."""
     value = 0
     for offset in range(10):
         byte = data[position + offset]

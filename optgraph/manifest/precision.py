@@ -9,6 +9,7 @@ import ml_dtypes
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, warn
 from optgraph.compiler import codecs, optimizers
+from optgraph.compiler.optimizers.definition import Slot
 from optgraph.format.contract import CUSTOM_SLOT
 from optgraph.format.matrices import ELEMENT
 from optgraph.format.spec import Group, Parameter, Rule, Spec, Tensor
@@ -23,7 +24,7 @@ _TOLERABLE_LAG = 2**-8
 
 
 def precision_of(manifest: schema.Manifest, group: str) -> schema.Precision:
-    """The manifest's, with what the group overrides."""
+    """The precision of a group: the manifest's, with what the group overrides."""
     own: dict[str, Any] = {}
     for index, entry in enumerate(manifest.groups or ()):
         if entry.precision and (entry.name or f"group{index}") == group:
@@ -34,57 +35,73 @@ def precision_of(manifest: schema.Manifest, group: str) -> schema.Precision:
 def with_state(
     tensor: Tensor, index: int, group: Group, precision: schema.Precision, has_ema: bool
 ) -> Parameter:
-    def stored(wanted: str) -> str:
-        return wanted if dtypes.is_narrow(wanted) else dtypes.arithmetic_type(tensor.dtype, wanted)
+    """The tensor as a parameter of the group with this index, with the dtype of each slot."""
+    ema = {"ema": _stored_dtype(tensor, precision.ema)} if has_ema else {}
+    rule = group.rule
+    if rule is None:
+        return Parameter(tensor.name, tensor.shape, tensor.dtype, index, None, ema)
 
-    slots, rows, grad_dtype, matrices = dict[str, str](), dict[str, int](), None, None
-    narrow_products = False
-    if rule := group.rule:
-        optimizer, rank = optimizers.find(rule.kind), len(tensor.shape)
-        matrices = optimizer.matrices(rule, rank)
-        narrow_products = _has_narrow_products(rule, precision, group.name) and bool(matrices)
-        grad_dtype = tensor.dtype if precision.grads == "same" else precision.grads
-        if precision.master and dtypes.is_narrow(tensor.dtype):
-            codec = codecs.CODECS.get(str(precision.master), codecs.MASTER)
-            if codec.dtype not in (None, tensor.dtype):
-                found = f"{tensor.name!r} is {tensor.dtype}"
-                raise OptgraphError(f"`master: {codec.name}` is for {codec.dtype}, and {found}")
-            slots |= codec.beside("param")
-        named = codecs.CODECS.get(precision.moments, codecs.PLAIN)
-        for slot, kind in optimizer.slots_for(rule, rank).items():
-            codec = codecs.suiting(named, kind.holds)
-            count = dict(zip(rule.slots, rule.rows, strict=False)).get(slot, 0)
-            # There is little to save on a state of rows or columns.
-            if kind.is_weight or kind.extent != ELEMENT:
-                slots[slot] = stored("float64" if precision.moments == "float64" else "float32")
-                continue
-            if kind.needs_float32 and (codec.is_coarse or dtypes.is_narrow(precision.moments)):
-                raise OptgraphError(
-                    f"`moments: {precision.moments}` cannot hold {slot!r} in the group "
-                    f"{group.name!r}: {kind.needs_float32}; float32 is the smallest type for it"
-                )
-            if codec.is_coarse and not kind.fits_a_byte:
-                raise _too_coarse(named.name, slot, kind.needs, group.name)
-            own = {slot: codec.dtype_for(kind.holds) or stored(precision.moments)}
-            own |= codec.beside(slot)
-            if tensor.size < codec.least_size:
-                own = {slot: stored("float32")}
-            elif codec.is_packed and tensor.dtype == "float64":
-                found = f"{tensor.name!r} is float64"
-                raise OptgraphError(f"`moments: {named.name}` has float32's range, and {found}")
-            slots |= own
-            rows |= dict.fromkeys(own if count else (), count)
-    if has_ema:
-        slots["ema"] = stored(precision.ema)
+    optimizer, rank = optimizers.find(rule.kind), len(tensor.shape)
+    matrices = optimizer.matrices(rule, rank)
+    allows_narrow_products = _has_narrow_products(rule, precision, group.name)
+    grad_dtype = tensor.dtype if precision.grads == "same" else precision.grads
+    slots = _master_slots(tensor, precision)
+    buffer_rows = dict(zip(rule.slots, rule.rows, strict=False))
+    rows: dict[str, int] = {}
+    for key, slot in optimizer.slots_for(rule, rank).items():
+        stored = _moment_slots(tensor, key, slot, precision.moments, group.name)
+        slots |= stored
+        if buffer_rows.get(key):
+            rows |= dict.fromkeys(stored, buffer_rows[key])
     parameter = Parameter(
-        tensor.name, tensor.shape, tensor.dtype, index, grad_dtype, slots, rows, matrices
+        tensor.name, tensor.shape, tensor.dtype, index, grad_dtype, slots | ema, rows, matrices
     )
-    if rule and narrow_products and parameter.arithmetic_type(rule) == "float32":
+    if allows_narrow_products and matrices and parameter.arithmetic_type(rule) == "float32":
         return replace(parameter, narrow_products=True)
     return parameter
 
 
+def _stored_dtype(tensor: Tensor, wanted: str) -> str:
+    """`wanted`, except that a float64 tensor's state is not stored as float32."""
+    return wanted if dtypes.is_narrow(wanted) else dtypes.arithmetic_type(tensor.dtype, wanted)
+
+
+def _master_slots(tensor: Tensor, precision: schema.Precision) -> dict[str, str]:
+    """The slots that hold the further digits of a 16-bit weight, with their dtypes."""
+    if not (precision.master and dtypes.is_narrow(tensor.dtype)):
+        return {}
+    codec = codecs.CODECS.get(str(precision.master), codecs.MASTER)
+    if codec.dtype not in (None, tensor.dtype):
+        found = f"{tensor.name!r} is {tensor.dtype}"
+        raise OptgraphError(f"`master: {codec.name}` is for {codec.dtype}, and {found}")
+    return dict(codec.beside("param"))
+
+
+def _moment_slots(tensor: Tensor, key: str, slot: Slot, moments: str, group: str) -> dict[str, str]:
+    """The slots that store one state of a rule under `precision.moments`, with their dtypes."""
+    # There is little to save on a state of rows or columns.
+    if slot.is_weight or slot.extent != ELEMENT:
+        return {key: _stored_dtype(tensor, "float64" if moments == "float64" else "float32")}
+    named = codecs.CODECS.get(moments, codecs.PLAIN)
+    codec = codecs.suiting(named, slot.holds)
+    if slot.needs_float32 and (codec.is_coarse or dtypes.is_narrow(moments)):
+        raise OptgraphError(
+            f"`moments: {moments}` cannot hold {key!r} in the group "
+            f"{group!r}: {slot.needs_float32}; float32 is the smallest type for it"
+        )
+    if codec.is_coarse and not slot.fits_a_byte:
+        raise _too_coarse(named.name, key, slot.needs, group)
+    if tensor.size < codec.least_size:
+        return {key: _stored_dtype(tensor, "float32")}
+    if codec.is_packed and tensor.dtype == "float64":
+        found = f"{tensor.name!r} is float64"
+        raise OptgraphError(f"`moments: {named.name}` has float32's range, and {found}")
+    dtype = codec.dtype_for(slot.holds) or _stored_dtype(tensor, moments)
+    return {key: dtype} | codec.beside(key)
+
+
 def _has_narrow_products(rule: Rule, precision: schema.Precision, group: str) -> bool:
+    """Whether a GPU may compute the rule's matrix products in 16 bits."""
     if precision.products == "16bit" and rule.is_matrix:
         raise OptgraphError(
             f"`products: 16bit` cannot serve the custom rule of the group {group!r}: its factors "
@@ -94,6 +111,7 @@ def _has_narrow_products(rule: Rule, precision: schema.Precision, group: str) ->
 
 
 def _too_coarse(codec: str, slot: str, setting: str | None, group: str) -> OptgraphError:
+    """The error for a slot that 8 bits cannot hold. `setting` is the one that adds the slot."""
     why = "its rule may not bear an error of 12%, or a small value stored as 0"
     if setting:
         why = f"{setting}'s state would keep the rounding's noise, where an average forgets it"
@@ -104,7 +122,7 @@ def _too_coarse(codec: str, slot: str, setting: str | None, group: str) -> Optgr
 
 
 def idle_master(precisions: Iterable[Mapping[str, Any]], types: set[str]) -> str | None:
-    """Why a split master that one of these asks for fits no parameter of these dtypes."""
+    """A warning's text if a split master is asked for, and no dtype in `types` can have one."""
     for precision in precisions:
         codec = codecs.CODECS.get(str(precision.get("master")).lower())
         if codec and codec.dtype and types and codec.dtype not in types:
@@ -116,11 +134,13 @@ def idle_master(precisions: Iterable[Mapping[str, Any]], types: set[str]) -> str
 
 
 def warn_of_lost_updates(document: Document, spec: Spec) -> None:
+    """Warn of settings whose effect would be lost to rounding or underflow."""
     for location, problem in dict(_problems(spec)).items():
         warn(document.describe(list(location), problem))
 
 
 def _problems(spec: Spec) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Each such setting's place in the manifest, and what would go wrong."""
     kinds = {(p.group, p.dtype, *p.slots.items()): p for p in spec.parameters}
     for parameter in kinds.values():
         group = spec.groups[parameter.group]
@@ -128,9 +148,9 @@ def _problems(spec: Spec) -> Iterator[tuple[tuple[str, ...], str]]:
             optimizers.find(group.rule.kind).slot(slot).holds == "square" and dtype != "float64"
             for slot, dtype in parameter.slots.items()
         ):
-            for key, problem in _of_adaptive_rule(group.hyper):
+            for key, problem in _adaptive_rule_problems(group.hyper):
                 yield key, f"in the group {group.name!r}, {problem}"
-        if parameter.slots.get("ema") == "float16" != parameter.dtype:
+        if parameter.slots.get("ema") == "float16" and parameter.dtype != "float16":
             yield (
                 ("precision", "ema"),
                 f"a float16 EMA can underflow: it loses digits under "
@@ -145,7 +165,8 @@ def _problems(spec: Spec) -> Iterator[tuple[tuple[str, ...], str]]:
             )
 
 
-def _of_adaptive_rule(hyper: Mapping[str, float]) -> Iterator[tuple[tuple[str, ...], str]]:
+def _adaptive_rule_problems(hyper: Mapping[str, float]) -> Iterator[tuple[tuple[str, ...], str]]:
+    """The `_problems` of a rule that divides by a second moment in float32 or less."""
     beta = max(hyper.get(key, 0) for key in ("beta1", "beta2", "beta3"))
     if 1 - beta < _LOST / _TOLERABLE_LAG:
         yield (
@@ -167,6 +188,7 @@ def _of_adaptive_rule(hyper: Mapping[str, float]) -> Iterator[tuple[tuple[str, .
 
 
 def _lag(decay: float) -> str:
+    """Words on how far short of its target an average with this decay may stop."""
     return (
         f"it moves 1 - {decay!r} of its distance a step, and float32 arithmetic loses a change "
         f"under {_LOST:.2g} of a value, so it may stop {_LOST / (1 - decay):.2%} short"

@@ -35,9 +35,14 @@ def read_document(source: ManifestSource) -> Document:
 def read_manifest(
     source: ManifestSource | Document, host: HostTensors | None = None, *, is_part: bool = False
 ) -> Spec:
-    """With a host's tensors, the manifest may leave its own out, and must otherwise fit them.
+    """Read, check and resolve a manifest.
 
-    With `is_part` it describes only some tensors of a model, which not every setting need fit.
+    Args:
+        source: A path, a dict, or a document that has been read already.
+        host: A framework's tensors. The manifest may then leave its own out, and must otherwise fit
+            them.
+        is_part: Whether the manifest has only some of a model's tensors, so that a setting which
+            fits none of them is no cause for a warning.
     """
     spec = resolve(source if isinstance(source, Document) else read_document(source), host, is_part)
     if host:
@@ -46,6 +51,7 @@ def read_manifest(
 
 
 def resolve(document: Document, host: HostTensors | None, is_part: bool = False) -> Spec:
+    """The `Spec` of a document, which is not yet checked against the host's tensors."""
     manifest = schema.validate(document)
     _check_sections(document, manifest)
     tensors = collect(document, manifest, host)
@@ -55,11 +61,12 @@ def resolve(document: Document, host: HostTensors | None, is_part: bool = False)
         document.fail([], "there are no tensors; give a `model` or `parameters`")
     groups, placed = resolve_groups(document, manifest, tensors)
     precisions = [precision_of(manifest, group.name) for group in groups]
-    parameters = tuple(
-        with_state(tensor, group, groups[group], precisions[group], manifest.ema is not None)
-        for name, tensor in tensors.parameters.items()
-        if (group := placed[name]) is not None
-    )
+    parameters = []
+    for name, tensor in tensors.parameters.items():
+        group = placed[name]
+        if group is not None:
+            has_ema = manifest.ema is not None
+            parameters.append(with_state(tensor, group, groups[group], precisions[group], has_ema))
     if not parameters and (manifest.optimizer or manifest.ema):
         cause = "every parameter is frozen" if tensors.parameters else "there are no parameters"
         document.fail([], f"nothing to update: {cause}")
@@ -81,7 +88,7 @@ def resolve(document: Document, host: HostTensors | None, is_part: bool = False)
         problem = "cannot go with a global clip, which one bad gradient would spoil for all"
         document.fail(["skip_nonfinite"], f"'tensor' {problem}; use true, or `scope: tensor`")
     spec = Spec(
-        parameters=parameters,
+        parameters=tuple(parameters),
         groups=groups,
         frozen=tuple(tensor for name, tensor in tensors.parameters.items() if placed[name] is None),
         ties=tensors.ties,
@@ -108,6 +115,7 @@ def resolve(document: Document, host: HostTensors | None, is_part: bool = False)
 
 
 def _check_sections(document: Document, manifest: schema.Manifest) -> None:
+    """Refuse a section that is empty, or that could have no effect."""
     for key in ("optimizer", "ema", "schedule", "clip"):
         if key in manifest.given() and getattr(manifest, key) is None and document.path:
             document.fail([key], "is empty; indent its settings under it, or remove it")
@@ -117,6 +125,7 @@ def _check_sections(document: Document, manifest: schema.Manifest) -> None:
 
 
 def _clip(document: Document, clip: schema.Clip | None) -> tuple[str | None, dict[str, float]]:
+    """The kind of clip, and its hyperparameters under their names in the graph."""
     if clip is None:
         return None, {}
     if clip.norm is not None and clip.value is None:
@@ -129,6 +138,7 @@ def _clip(document: Document, clip: schema.Clip | None) -> tuple[str | None, dic
 
 
 def _ema(document: Document, ema: schema.Ema | None) -> dict[str, float]:
+    """The average's hyperparameters, under their names in the graph."""
     if ema is None:
         return {}
     used = {"warm": {"gamma", "power"}, "power": {"gamma", "sigma_rel"}}.get(ema.schedule, set())

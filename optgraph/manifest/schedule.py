@@ -4,7 +4,7 @@ from optgraph.format.values import MILESTONE, RANGES
 from optgraph.manifest.document import Document
 from optgraph.manifest.schema import SCHEDULE_KEYS, Schedule
 
-# That of transformers, for an inverse square root with no warm-up.
+# The timescale of an inverse square root with no warm-up, as in transformers.
 _TIMESCALE = 10_000.0
 
 
@@ -20,8 +20,9 @@ def resolve_schedule(
     settings = {key: getattr(schedule, key) for key in keys}
     if kind == "inverse_sqrt":
         settings["timescale"] = schedule.timescale or schedule.warmup_steps or _TIMESCALE
-    for key in (key for key, value in settings.items() if value in (None, ())):
-        document.fail(["schedule"], f"{named} needs `{key}`")
+    for key, value in settings.items():
+        if value in (None, ()):
+            document.fail(["schedule"], f"{named} needs `{key}`")
     if kind == "wsd":
         kind += f" {settings.pop('decay_type')}"
     milestones = enumerate(sorted(settings.pop("milestones", ())), 1)

@@ -1,4 +1,9 @@
-"""The keys of a manifest and the reader of each. `None` means that a key was not given."""
+"""The keys of a manifest, and the function that reads each one's value.
+
+A `Section` is a mapping of the manifest. `norm: Annotated[float | None, RANGES["clip_norm"]] =
+None` says that it takes the key `norm`, whose text is read by that range. A reader raises
+`ValueError`, and `None` means that the key was not given.
+"""
 
 import contextlib
 import functools
@@ -16,7 +21,7 @@ from optgraph.manifest.document import Document, Location
 
 _MOST_ERRORS_SHOWN = 8
 _ROWS = values.Range(1, limits.MAX_ROWS, whole=True)
-_Reader: TypeAlias = Callable[[Any], Any]
+_Reader: TypeAlias = Callable[[object], object]
 _annotations: Callable[..., dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 
@@ -33,11 +38,13 @@ def _word_or(word: str, read: _Reader) -> _Reader:
 
 
 def _codec_or(key: str, read: _Reader) -> _Reader:
+    """A reader of the name of a codec that this key of `precision` takes, or else `read`."""
     return lambda value: values.word_or(value, [n for n in CODECS if key in CODECS[n].keys], read)
 
 
-def _moment_dtype(value: Any) -> str:
-    if (dtype := values.dtype(value)) == "float16":
+def _moment_dtype(value: object) -> str:
+    dtype = values.dtype(value)
+    if dtype == "float16":
         raise ValueError(
             "float16 would underflow: it holds nothing under 6e-8, so Adam's (1 - 0.999) g^2 is 0 "
             "for a gradient under 0.0077, and the weights blow up; bfloat16 has float32's range"
@@ -45,19 +52,19 @@ def _moment_dtype(value: Any) -> str:
     return dtype
 
 
-def _kind(value: Any) -> str:
+def _kind(value: object) -> str:
     return values.choice(value, list(OPTIMIZERS))
 
 
-def _setting(kinds: list[str], key: str, value: Any) -> Any:
-    """As any of these kinds reads it, or else with the first one's complaint."""
+def _setting(kinds: list[str], key: str, value: object) -> object:
+    """A setting's value as any of these optimizers reads it. Otherwise the first one's error."""
     for kind in kinds[1:]:
         with contextlib.suppress(ValueError):
             return OPTIMIZERS[kind].read(key, value)
     return OPTIMIZERS[kinds[0]].read(key, value)
 
 
-def _path(value: Any) -> str:
+def _path(value: object) -> str:
     if not isinstance(value, str | os.PathLike) or "\0" in str(value):
         raise ValueError(f"expected a path, got {brief(value)}")
     return str(value)
@@ -81,11 +88,12 @@ class Section:
 
     @classmethod
     def known_keys(cls, kind: str = "") -> dict[str, Any]:
-        """With their annotations. `kind` is the optimizer that will read them."""
+        """The section's keys, with their annotations. `kind` is the optimizer that reads them."""
         hints = _annotations(cls, include_extras=True)
         return {key: hint for key, hint in hints.items() if key != "shorthand"}
 
     def given(self) -> dict[str, Any]:
+        """The keys that the manifest has, with their values."""
         return vars(self)
 
 
@@ -120,7 +128,11 @@ class Settings(Section):
 
     @classmethod
     def known_keys(cls, kind: str = "") -> dict[str, Any]:
-        """A setting that the kind lacks is read as another's, and refused with the groups."""
+        """The keys of every optimizer, and the section's own.
+
+        One that `kind` lacks is read as another optimizer's, and `groups.py` then refuses it by
+        name.
+        """
         hints = {}
         for key in ("convention", *(key for x in OPTIMIZERS.values() for key in x.settings)):
             owners = [kind] if kind in owners_of(key) else owners_of(key)
@@ -128,6 +140,7 @@ class Settings(Section):
         return hints | super().known_keys()
 
     def settings(self) -> dict[str, Any]:
+        """The given keys that are an optimizer's settings, without those such as `match`."""
         others = super().known_keys().keys() - {"hyperparameters"}
         return {key: value for key, value in self.given().items() if key not in others}
 
@@ -180,7 +193,7 @@ SCHEDULE_KEYS = {
 }
 
 
-def _milestones(value: Any) -> Any:
+def _milestones(value: object) -> object:
     if isinstance(value, list) and len(value) > limits.MAX_MILESTONES:
         raise ValueError(f"has more than the limit of {limits.MAX_MILESTONES}")
     return _one_or_many(RANGES[values.MILESTONE])(value)
@@ -236,6 +249,7 @@ class Manifest(Section):
 
 
 def validate(document: Document) -> Manifest:
+    """Read every key of a document. One `OptgraphError` lists the mistakes."""
     content = document.content
     if content is None:
         document.fail([], "the manifest is empty; `optgraph init MODEL` writes one")
@@ -248,7 +262,8 @@ def validate(document: Document) -> Manifest:
     reading = _Reading(kind.get("kind") if isinstance(kind, dict) else kind)
     manifest: Manifest = reading.read(Manifest, content, ())
     lines = [document.describe(*mistake) for mistake in reading.mistakes[:_MOST_ERRORS_SHOWN]]
-    if unshown := len(reading.mistakes) - len(lines):
+    unshown = len(reading.mistakes) - len(lines)
+    if unshown:
         lines.append(f"and {unshown} more")
     if lines:
         raise OptgraphError("\n".join(lines))
@@ -256,9 +271,9 @@ def validate(document: Document) -> Manifest:
 
 
 class _Reading:
-    """Goes on past a mistake, so that one error can list them all."""
+    """Reads a document's values and collects the mistakes, so that one error can list them."""
 
-    def __init__(self, kind: Any) -> None:
+    def __init__(self, kind: object) -> None:
         self.mistakes: list[tuple[Location, str]] = []
         self._kind = kind
         self._keys: Callable[..., Any] = functools.cache(
@@ -266,6 +281,7 @@ class _Reading:
         )
 
     def read(self, hint: Any, value: Any, place: Location) -> Any:
+        """A value as its annotation `hint` says to read it. After a mistake it is None."""
         origin, inner = typing.get_origin(hint), typing.get_args(hint)
         try:
             if origin is Annotated:
@@ -285,13 +301,15 @@ class _Reading:
 
     def _section(self, section: type[Section], content: Any, place: Location) -> Section | None:
         kind = content.get("kind") if section is Group and isinstance(content, dict) else None
-        hints = self._keys(section, kind := str(kind or self._kind).strip().lower())
+        kind = str(kind or self._kind).strip().lower()
+        hints = self._keys(section, kind)
         if not isinstance(content, dict):
             if section.shorthand is None or content is None:
                 keys = ", ".join(hints)
                 raise ValueError(f"expected a mapping with keys among {keys}; got {brief(content)}")
             content = {section.shorthand: content}
-        if (key := next((key for key in content if key not in hints), None)) is not None:
+        if unknown := [key for key in content if key not in hints]:
+            key = unknown[0]
             own = hints
             if issubclass(section, Settings) and kind in OPTIMIZERS:
                 own = [x for x in hints if kind in (owners_of(x) or [kind])]

@@ -38,7 +38,9 @@ def write_template(model: Path, folder: Path, shapes: bool = False) -> str:
     exclude = [*dict.fromkeys(buffers.values()), *untrainable]
 
     statistics = len(kept) - len(ranks)
-    found = f"{len(ranks)} parameters" + f" and {statistics} running statistics" * bool(statistics)
+    found = f"{len(ranks)} parameters"
+    if statistics:
+        found += f" and {statistics} running statistics"
     tensors = _listed(kept, found) if shapes else _from_file(folder, model, exclude, found)
     no_decay = "- {name: no_decay, ndim: [0, 1], weight_decay: 0}  # biases and norms"
     return f"""\
@@ -66,7 +68,9 @@ clip: {{norm: 1.0}}             # also skips a step whose gradients are not fini
 
 
 def _from_file(folder: Path, model: Path, exclude: list[str], found: str) -> str:
-    if re.search("[\ud800-\udfff]", path := _path_from(folder, model)):
+    """The `model` section, which takes the tensors from the file. `found` counts them."""
+    path = _path_from(folder, model)
+    if re.search("[\ud800-\udfff]", path):
         raise OptgraphError(f"{path!r} is not UTF-8, as a manifest is; rename it, or use --shapes")
     excluded = (
         f"exclude: [{', '.join(map(_quoted, exclude))}]  # not trainable"
@@ -84,6 +88,7 @@ model:                        # {found}
 
 
 def _listed(tensors: dict[str, StoredTensor], found: str) -> str:
+    """The sections that list every tensor with its shape. `found` counts them."""
     lines = [f"parameters:                   # {found}, not always in the model's order"]
     lines += [_entry(name, x) for name, x in tensors.items() if x.momentum is None]
     if statistics := [_entry(name, x) for name, x in tensors.items() if x.momentum is not None]:
@@ -92,10 +97,11 @@ def _listed(tensors: dict[str, StoredTensor], found: str) -> str:
 
 
 def _entry(name: str, tensor: StoredTensor) -> str:
-    more = f", dtype: {tensor.dtype}" * (tensor.dtype != "float32")
+    more = "" if tensor.dtype == "float32" else f", dtype: {tensor.dtype}"
     if tensor.momentum is not None:
         more += f", momentum: {tensor.momentum}"
-        more += ", initial: 1" * (tensor.is_variance and not name.endswith(VARIANCE_NAMES))
+        if tensor.is_variance and not name.endswith(VARIANCE_NAMES):
+            more += ", initial: 1"
     # Braces would expand.
     literal = re.sub(r"[\\{}]", r"\\\g<0>", name) if "{" in name else name
     shape = list(tensor.shape)
@@ -103,7 +109,10 @@ def _entry(name: str, tensor: StoredTensor) -> str:
 
 
 def _path_from(folder: Path, model: Path) -> str:
-    """Relative where the two would move together. The file's own link is kept, for its suffix."""
+    """The model's path for a manifest in `folder`: relative, if the two would move together.
+
+    A link to the file is not resolved, since its own name has the suffix.
+    """
     absolute = model.parent.resolve() / model.name
     if model.is_absolute() and not absolute.is_relative_to(folder.resolve()):
         return str(absolute)
@@ -111,6 +120,7 @@ def _path_from(folder: Path, model: Path) -> str:
 
 
 def _quoted(text: str) -> str:
+    """Text as a YAML string, with the characters escaped that YAML would not read back."""
     escaped = json.dumps(text, ensure_ascii=False)
     return re.sub("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]", _escape, escaped)
 

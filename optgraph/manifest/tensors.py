@@ -19,23 +19,26 @@ Entry = TypeVar("Entry", schema.Parameter, schema.Running)
 
 @dataclass(frozen=True)
 class Tensors:
+    """A manifest's tensors, before any is placed in a group."""
+
     parameters: dict[str, Tensor]
     ties: dict[str, str]
     running: dict[str, Running]
     excluded: tuple[str, ...] = ()
-    # By the host, whatever the groups say.
+    # Those that the host has frozen, whatever the groups say.
     frozen: tuple[str, ...] = ()
     # Those that only a model file gives.
     from_file: frozenset[str] = frozenset()
 
 
 def collect(document: Document, manifest: schema.Manifest, host: HostTensors | None) -> Tensors:
-    """`host` gives the tensors if the manifest has neither `model` nor `parameters`."""
+    """The tensors of a manifest. The host's serve if it has neither `model` nor `parameters`."""
     stored, excluded = _from_model(document, manifest.model) if manifest.model else ({}, set())
     host = None if manifest.model or manifest.parameters else host
     if host:
         both = (host.trainable | host.idle | host.frozen).items()
         stored = {name: StoredTensor(x.shape, x.dtype) for name, x in both}
+    # Where the manifest itself names each tensor.
     written: dict[str, Location] = {}
     own_parameters = list(_expand(document, "parameters", manifest.parameters or {}, written))
     own_running = list(_expand(document, "running_state", manifest.running_state or {}, written))
@@ -150,6 +153,7 @@ def _expand(
 def _follow_ties(
     document: Document, entries: Mapping[str, schema.Parameter], written: Mapping[str, Location]
 ) -> dict[str, str]:
+    """For each tied name, the parameter at the end of its chain of `tied_to`."""
     ties: dict[str, str] = {}
     for name in entries:
         chain: set[str] = set()

@@ -1,4 +1,4 @@
-"""A manifest's YAML as containers of text."""
+"""Read a manifest's YAML into containers, with every scalar left as text."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +15,8 @@ _PLAIN_TAGS = {
 }
 
 
-def read(data: bytes) -> Any:
+def read(data: bytes) -> object:
+    """The content of a YAML file. Raises `TextError` with the line of a mistake."""
     try:
         return _Builder(yaml.parse(data, yaml.CBaseLoader)).document()
     except yaml.reader.ReaderError as error:
@@ -33,6 +34,7 @@ def read(data: bytes) -> Any:
 
 
 def _remedy(cause: str, before: bytes, source: bytes) -> str:
+    """Advice for a parser's error, from the line `source` and the one `before` it."""
     if "Unicode" in cause:
         return "; write the character itself, or end the file's name in .json if it is JSON"
     if b"\t" in source:
@@ -46,7 +48,9 @@ def _remedy(cause: str, before: bytes, source: bytes) -> str:
 
 @dataclass(frozen=True)
 class _Anchored:
-    value: Any
+    """The value of an anchor, with the values and the levels of nesting that an alias adds."""
+
+    value: object
     size: int
     height: int
 
@@ -54,13 +58,13 @@ class _Anchored:
 class _Builder:
     """Builds containers from parser events, so that limits apply before anything expands."""
 
-    def __init__(self, events: Iterator[Any]) -> None:
+    def __init__(self, events: Iterator[yaml.Event]) -> None:
         self._events = events
         self._anchors: dict[str, _Anchored] = {}
         self._size = 0
         self._deepest = 0
 
-    def document(self) -> Any:
+    def document(self) -> object:
         contents = []
         for event in self._events:
             if isinstance(event, yaml.DocumentStartEvent):
@@ -71,7 +75,8 @@ class _Builder:
                     _fail(event, "a second YAML document; a manifest is one document")
         return contents[0] if contents else None
 
-    def _count(self, event: Any, size: int, depth: int) -> None:
+    def _count(self, event: yaml.Event, size: int, depth: int) -> None:
+        """Count `size` more values that reach this depth, and apply the limits."""
         self._size += size
         self._deepest = max(self._deepest, depth)
         if depth > limits.MAX_DEPTH:
@@ -79,7 +84,8 @@ class _Builder:
         if self._size > limits.MAX_VALUES:
             _fail(event, limits.TOO_MANY_VALUES)
 
-    def _node(self, event: Any, depth: int) -> Any:
+    def _node(self, event: yaml.Event, depth: int) -> object:
+        """The value that starts with this event."""
         if isinstance(event, yaml.AliasEvent):
             anchored = self._anchors.get(event.anchor)
             if anchored is None:
@@ -94,7 +100,7 @@ class _Builder:
             _fail(event, f"the tag {event.tag!r} is not allowed; a manifest is plain data")
 
         size_before, deepest_before, self._deepest = self._size, self._deepest, 0
-        value: Any
+        value: object
         if isinstance(event, yaml.ScalarEvent):
             self._count(event, 1, depth - 1)
             value = None if event.implicit[0] and event.value in _NULLS else event.value
@@ -115,6 +121,7 @@ class _Builder:
         return result
 
     def _map(self, depth: int) -> Map:
+        """The mapping that has just started, with the keys that `<<` merges into it."""
         result = Map()
         merged: list[Any] = []
         while not isinstance(event := next(self._events), yaml.MappingEndEvent):
@@ -137,9 +144,9 @@ class _Builder:
         return result
 
 
-def _line(event: Any) -> int:
+def _line(event: yaml.Event) -> int:
     return int(event.start_mark.line) + 1
 
 
-def _fail(event: Any, problem: str) -> NoReturn:
+def _fail(event: yaml.Event, problem: str) -> NoReturn:
     raise TextError(_line(event), problem)

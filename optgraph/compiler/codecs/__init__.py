@@ -20,26 +20,32 @@ CODECS: dict[str, Codec] = {codec.name: codec for codec in (PLAIN, STOCHASTIC, M
 
 
 class Storage(NamedTuple):
+    """The codec of one value, and the names of the tensors that hold it."""
+
     codec: Codec
     # The value's own tensor, and then the parts.
     names: list[str]
 
 
 def register(codec: type[Codec]) -> None:
+    """Add a storage format. Call it while the module that defines the class is imported."""
     is_taken = any(x.name == codec.name or x.parts.keys() & codec.parts for x in CODECS.values())
     if is_taken or not (codec.parts and codec.dtype):
         raise OptgraphError(f"the codec {codec.name!r} needs a dtype, and its own name and parts")
-    extensions.note(record := codec())
-    CODECS[codec.name] = record
+    instance = codec()
+    extensions.note(instance)
+    CODECS[codec.name] = instance
 
 
 def suiting(codec: Codec, holds: str) -> Codec:
-    """The one that stores a slot where a manifest names `codec`. `holds` is `Slot.holds`."""
+    """The codec that stores a slot where the manifest names `codec`. `holds` is `Slot.holds`."""
     return LINEAR if codec is EIGHT_BIT and holds == "direction" else codec
 
 
 def storage(name: str, dtype: str, among: Container[str]) -> Storage:
-    """How a value is stored, which shows in the tensors that are beside it."""
+    """How the value `name` is stored, which shows in the names of the tensors `among`
+    which it is.
+    """
     owner = contract.owner_of(name)
     for codec in CODECS.values():
         parts = [tensor_name(x, owner) for x in codec.beside(name.removesuffix(f"/{owner}"))]
@@ -50,6 +56,7 @@ def storage(name: str, dtype: str, among: Container[str]) -> Storage:
 
 
 def storages(spec: Spec) -> dict[str, Storage]:
+    """The storage of each value of a step's state, by the name of its own tensor."""
     types = {tensor.name: tensor.dtype for tensor in contract.state_tensors(spec)}
     found = {
         name: storage(name, x, types) for name, x in types.items() if not whole_of(name, types)
@@ -65,12 +72,13 @@ def rounded(parameters: Iterable[Parameter]) -> list[str]:
     for p in {(p.dtype, p.grad_dtype, *p.slots.items()): p for p in parameters}.values():
         for name, (codec, _) in storages(Spec((p,), ())).items():
             is_written = p.grad_dtype or contract.role_of(name) is Role.SLOT
-            slots += [slot_of(name)] if codec.is_random and is_written else []
+            if codec.is_random and is_written:
+                slots.append(slot_of(name))
     return list(dict.fromkeys(slots))
 
 
 def unpacked(spec: Spec) -> Spec:
-    """With float32 in the place of all that is packed."""
+    """The same step, with float32 slots in the place of all packed ones."""
 
     def widened(p: Parameter) -> Parameter:
         slots = {s: x if x in dtypes.FLOATS else "float32" for s, x in p.slots.items()}
@@ -82,31 +90,44 @@ def unpacked(spec: Spec) -> Spec:
 
 
 def smallest_square(dtype: str) -> float:
-    """The least positive number that a slot of this dtype holds, if float32 has lesser ones."""
+    """The least positive number that a slot of this dtype holds, or 0 for float32 and wider."""
     if dtype in dtypes.PACKED:
         return eight_bit.SMALLEST
     return float(dtypes.LIMITS[dtype].smallest_subnormal) if dtypes.is_narrow(dtype) else 0
 
 
 def whole_of(name: str, among: Container[str]) -> str | None:
-    """The value's own tensor, if `name` is a part and that tensor is there."""
+    """The tensor that `name` is a part of, if it is a part and that tensor is in `among`.
+
+    For example, "master/w" is a part of "param/w", and "slot/m.scales/w" one of "m/w".
+    """
     slot, owner = contract.split_name(name)
-    word, dot, _ = slot.partition(".")
-    slots = [x.value for x in WEIGHTS] if is_copy(slot) else [word, CUSTOM_SLOT + word] * len(dot)
-    return next((x for slot in slots if (x := tensor_name(slot, owner)) in among), None)
+    if is_copy(slot):
+        slots = [role.value for role in WEIGHTS]
+    elif "." in slot:
+        word = slot.partition(".")[0]
+        slots = [word, CUSTOM_SLOT + word]
+    else:
+        return None
+    candidates = (tensor_name(slot, owner) for slot in slots)
+    return next((candidate for candidate in candidates if candidate in among), None)
 
 
 def is_copy(slot: str) -> bool:
-    """Whether a part starts as its weight, and not as zeros."""
+    """Whether a slot is a master copy, which starts as its weight and not as zeros."""
     return slot in MASTER.parts
 
 
 def is_weight_part(slot: str) -> bool:
+    """Whether a slot holds more digits of a weight: a master, or the rest of a split one."""
     return is_copy(slot) or slot.removeprefix(CUSTOM_SLOT).startswith("param.")
 
 
 def restart(parts: Iterable[str], arrays: Mapping[str, Any]) -> None:
-    """Make these parts add nothing to their values' own tensors. Other names are passed over."""
+    """Reset these parts, so that each value is just what its own tensor holds.
+
+    A master becomes its weight, and any other part zeros. Names that are not parts are passed over.
+    """
     for name in parts:
         if whole := whole_of(name, arrays):
             arrays[name][...] = arrays[whole] if is_copy(slot_of(name)) else 0

@@ -16,25 +16,31 @@ def magnitudes(x: Array) -> Array:
 
 
 def top_and_second(rows: Array, digits: int) -> tuple[Array, Array]:
-    """From a row of levels for each block, a column of each."""
+    """Each block's highest level and its highest finite one below that, as two columns.
+
+    `rows` has a row of levels for each block.
+    """
     top = rows.max(1, keepdims=True)
     return top, (rows * (rows < np.minimum(top, infinite_level(digits)))).max(1, keepdims=True)
 
 
 def joined(top: Array, second: Array) -> Array:
+    """The scales that hold these two levels."""
     scales: Array = (top.astype(np.int32) * TOP + second).ravel()
     return scales
 
 
 def parted(scales: Array) -> tuple[Array, Array]:
-    """Undoes `joined`."""
+    """The two levels that each scale holds, as two columns."""
     top, second = (x.astype(np.int16)[:, None] for x in np.divmod(scales, TOP))
     return top, second
 
 
 def in_blocks(x: Array) -> Array:
+    """The elements as int16, in a row for each block, with zeros after the last."""
     return np.pad(x.astype(np.int16).ravel(), (0, -x.size % BLOCK)).reshape(-1, BLOCK)
 
 
 def as_elements(rows: Array, like: Array) -> Array:
+    """Undo `in_blocks`, for an array with the shape of `like`."""
     return rows.ravel()[: like.size].reshape(like.shape)

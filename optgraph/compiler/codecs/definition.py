@@ -1,7 +1,7 @@
-"""What a storage format's file says. A rule sees float values, and never a format."""
+"""The base class of the storage formats. A rule sees float values, and never a format."""
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, TypeAlias
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
@@ -9,15 +9,23 @@ from optgraph.compiler.ir.symbolic import Symbol
 from optgraph.format.contract import CUSTOM_SLOT
 from optgraph.format.spec import SCALES
 
+# A function that rounds a value stochastically to one of `rounding.GRIDS`, which is named.
+RoundSymbol: TypeAlias = Callable[[Symbol, str], Symbol]
+RoundArray: TypeAlias = Callable[[Array, str], Array]
+
 
 class Codec:
-    """A value is stored as its own tensor and the codec's `parts`, always in this order."""
+    """A storage format, which stores a value as its *own* tensor and some `parts` beside it.
+
+    Functions take and give those tensors in that order. For example, an 8-bit moment's own tensor
+    holds its codes, and its one part their scales.
+    """
 
     # Its word in a manifest, the keys of `precision` that take it, and the own tensor's dtype.
     name: ClassVar[str]
     keys: ClassVar[tuple[str, ...]] = ()
     dtype: ClassVar[str | None] = None
-    # With their dtypes. A file's codec is known by them, so no two codecs have the same. They
+    # The parts' dtypes, by name. A file's codec is known by these names, so they are unique. Parts
     # start as zeros, with which the value must be that of its own tensor.
     parts: ClassVar[dict[str, str]] = {}
     # Smaller tensors are not worth it, and keep their usual storage.
@@ -49,22 +57,28 @@ class Codec:
 
     @property
     def has_blocks(self) -> bool:
-        """Then its NumPy functions take the elements in memory order, from the start of a block."""
+        """Whether it has a scale for each block.
+
+        Its NumPy functions then take the elements in memory order, from the start of a block.
+        """
         return any(f".{part}".endswith(SCALES) for part in self.parts)
 
     def dtype_for(self, holds: str) -> str | None:
-        """Of the own tensor of a rule's slot, by `Slot.holds`."""
+        """The dtype of the own tensor of a rule's slot, whose `Slot.holds` is given."""
         return self.dtype
 
     def nearest(self, value: Array, dtype: str) -> tuple[Array, ...]:
-        """As `encode_array`, for a change of precision, which draws no random bits."""
+        """Encode an array by rounding to nearest, for a change of precision."""
         return self.encode_array(value, dtype, lambda x, grid: x.astype(dtypes.NUMPY[grid]))
 
     def widened(self, *stored: Array) -> Array:
-        """As `decode_array`, for a change of precision, which must not change a weight."""
+        """Decode for a change of precision, so that a cast of the result gives the same weight."""
         return self.decode_array(*stored)
 
     def beside(self, slot: str) -> dict[str, str]:
-        """The slots of its parts, where it stores `slot`. No state of a rule has a dot."""
+        """The slots of the parts, with their dtypes, where this codec stores `slot`.
+
+        Their names have a dot, which no state of a rule has.
+        """
         word = slot.removeprefix(CUSTOM_SLOT)
         return {f"{CUSTOM_SLOT}{word}.{part}": dtype for part, dtype in self.parts.items()}

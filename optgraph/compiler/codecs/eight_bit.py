@@ -1,21 +1,20 @@
 """A moment in one byte, rounded stochastically, with a scale for each block. See `ir/blocks.py`."""
 
-from typing import Any
-
 import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.compiler.codecs import blocks
-from optgraph.compiler.codecs.definition import Codec
+from optgraph.compiler.codecs.definition import Codec, RoundArray, RoundSymbol
 from optgraph.compiler.ir import primitives
 from optgraph.compiler.ir.bits import infinite_level
 from optgraph.compiler.ir.blocks import DIGITS, LARGEST
 from optgraph.compiler.ir.symbolic import Symbol
 
+# The least positive number that has a level.
 SMALLEST = 2.0 ** -(126 + DIGITS)
 _BFLOAT16 = dtypes.NUMPY["bfloat16"]
-# The bits of a bfloat16 below a level.
+# How many low bits of a bfloat16 are not part of its level.
 _SPARE = 7 - DIGITS
 _INFINITE = infinite_level(DIGITS)
 
@@ -32,7 +31,7 @@ class EightBit(Codec):
     def decode(self, codes: Symbol, scales: Symbol) -> Symbol:
         return primitives.call(f"block_values_{codes.dtype}", codes, scales).astype("float32")
 
-    def encode(self, value: Symbol, dtype: str, stochastic: Any) -> tuple[Symbol, Symbol]:
+    def encode(self, value: Symbol, dtype: str, stochastic: RoundSymbol) -> tuple[Symbol, Symbol]:
         x = stochastic(value, "4_bits")
         scales = primitives.call("block_scales", x)
         return primitives.call(f"block_codes_{dtype}", x, scales), scales
@@ -47,7 +46,7 @@ class EightBit(Codec):
         values = (levels << _SPARE).view(_BFLOAT16)
         return np.asarray(blocks.as_elements(values, codes), np.float32)
 
-    def encode_array(self, value: Array, dtype: str, stochastic: Any) -> tuple[Array, Array]:
+    def encode_array(self, value: Array, dtype: str, stochastic: RoundArray) -> tuple[Array, Array]:
         x = stochastic(value, "4_bits")
         return _packed(x, blocks.magnitudes(x) >> _SPARE, dtype)
 
@@ -61,6 +60,7 @@ class EightBit(Codec):
 
 
 def _packed(x: Array, levels: Array, dtype: str) -> tuple[Array, Array]:
+    """The codes and the scales of the values `x`, which have been rounded to `levels`."""
     rows = blocks.in_blocks(levels)
     top, second = blocks.top_and_second(rows, DIGITS)
     codes = blocks.as_elements(np.clip(rows - _base(second, LARGEST[dtype]), 0, LARGEST[dtype]), x)
@@ -70,5 +70,6 @@ def _packed(x: Array, levels: Array, dtype: str) -> tuple[Array, Array]:
 
 
 def _base(second: Array, largest: int) -> Array:
+    """The level that the code 0 has in each block."""
     result: Array = np.maximum(second - (largest - 1), 0)
     return result

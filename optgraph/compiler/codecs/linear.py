@@ -5,14 +5,13 @@ and no second moment divides it.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.compiler.codecs import blocks
-from optgraph.compiler.codecs.definition import Codec
+from optgraph.compiler.codecs.definition import Codec, RoundArray, RoundSymbol
 from optgraph.compiler.codecs.eight_bit import EightBit
 from optgraph.compiler.ir import primitives
 from optgraph.compiler.ir.linear_blocks import DIGITS, STEPS
@@ -22,7 +21,7 @@ _BFLOAT16 = dtypes.NUMPY["bfloat16"]
 
 
 class Linear(Codec):
-    """No manifest names it. `moments: 8bit` chooses it for a slot that holds a direction."""
+    """The format that `moments: 8bit` chooses for a slot that holds a direction."""
 
     name, dtype, is_random = "linear8", "int8", True
     parts = {"linear.scales": "int32"}
@@ -35,7 +34,7 @@ class Linear(Codec):
         return primitives.call("linear_values", codes, scales)
 
     def encode(
-        self, value: Symbol, dtype: str, stochastic: Any, old: Symbol
+        self, value: Symbol, dtype: str, stochastic: RoundSymbol, old: Symbol
     ) -> tuple[Symbol, Symbol]:
         x = stochastic(value, "bfloat16")
         scales = primitives.call("linear_scales", x)
@@ -49,7 +48,7 @@ class Linear(Codec):
         return blocks.as_elements(np.where(rows < 0, -size, size), codes)
 
     def encode_array(
-        self, value: Array, dtype: str, stochastic: Any, old: Array | int = 0
+        self, value: Array, dtype: str, stochastic: RoundArray, old: Array | int = 0
     ) -> tuple[Array, Array]:
         def to_whole(places: Array) -> Array:
             return np.where(
@@ -63,10 +62,12 @@ class Linear(Codec):
 
 
 def _number(levels: Array) -> Array:
+    """The float32 numbers that have these bfloat16 levels."""
     return levels.view(_BFLOAT16).astype(np.float32)
 
 
 def _packed(x: Array, to_whole: Callable[[Array], Array]) -> tuple[Array, Array]:
+    """The codes and the scales of bfloat16 values. `to_whole` rounds places to codes."""
     levels = blocks.in_blocks(blocks.magnitudes(x))
     top, second = blocks.top_and_second(levels, DIGITS)
     shares = _number(np.minimum(levels, second)) / np.where(second > 0, _number(second), 1)

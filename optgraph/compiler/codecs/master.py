@@ -1,11 +1,9 @@
 """A 16-bit weight beside a float32 master copy, which starts as the weight."""
 
-from typing import Any
-
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.compiler.codecs.definition import Codec
+from optgraph.compiler.codecs.definition import Codec, RoundArray, RoundSymbol
 from optgraph.compiler.ir.symbolic import Symbol, equal, where
 from optgraph.format.contract import WEIGHTS
 
@@ -20,13 +18,13 @@ class Master(Codec):
         rounded = master.astype(weight.dtype).astype(master.dtype)
         return where(equal(rounded, wide), master, wide)
 
-    def encode(self, value: Symbol, dtype: str, stochastic: Any) -> tuple[Symbol, Symbol]:
+    def encode(self, value: Symbol, dtype: str, stochastic: RoundSymbol) -> tuple[Symbol, Symbol]:
         return value, value
 
     def decode_array(self, weight: Array, master: Array) -> Array:
         return np.where(master.astype(weight.dtype) == weight, master, weight.astype(master.dtype))
 
-    def encode_array(self, value: Array, dtype: str, stochastic: Any) -> tuple[Array, Array]:
+    def encode_array(self, value: Array, dtype: str, stochastic: RoundArray) -> tuple[Array, Array]:
         master = np.asarray(value, np.float32)
         return master, master
 

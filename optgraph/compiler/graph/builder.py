@@ -20,11 +20,15 @@ _Rule = Callable[..., dict[str, Symbol]]
 
 @dataclass(frozen=True)
 class _Traced:
+    """A rule as a local function, and the symbols that it gave while it was traced."""
+
     function: ir.Function
     results: dict[str, Symbol]
 
 
 class Builder:
+    """Collects a graph's inputs, outputs and calls."""
+
     def __init__(self) -> None:
         self.graph = empty_graph("step")
         self.graph.opset_imports[contract.DOMAIN] = 1
@@ -34,6 +38,7 @@ class Builder:
     def input(
         self, name: str, dtype: str, shape: Sequence[int | str], default: Array | None = None
     ) -> Symbol:
+        """Declare an input. With a `default` it is optional."""
         value = ir.Value(name=name, type=ir.TensorType(onnx_type(dtype)), shape=ir.Shape(shape))
         self.graph.inputs.append(value)
         if default is not None:
@@ -50,7 +55,11 @@ class Builder:
         self.graph.outputs.append(value)
 
     def call(self, rule: _Rule, *switches: Hashable, **given: Symbol | None) -> dict[str, Symbol]:
-        """Apply a rule through a local function, traced once for each signature."""
+        """Add a call of `rule(*switches, **given)`, and return its results by name.
+
+        The rule is traced into a local function once for each combination of switches and input
+        types. An input that is None is left out.
+        """
         inputs = {name: symbol for name, symbol in given.items() if symbol is not None}
         key = (rule, switches, tuple((n, s.dtype, s.is_tensor) for n, s in inputs.items()))
         if key not in self._traced:
@@ -84,6 +93,7 @@ class Builder:
     def _trace(
         self, rule: _Rule, switches: tuple[Hashable, ...], inputs: dict[str, Symbol]
     ) -> _Traced:
+        """Run a rule on new symbols like `inputs`, and keep its nodes as a function."""
         self._name_uses[rule.__name__] += 1
         uses = self._name_uses[rule.__name__]
         name = rule.__name__ if uses == 1 else f"{rule.__name__}_{uses}"
@@ -105,7 +115,10 @@ class Builder:
 
 
 def restore_primitives(model: ir.Model) -> None:
-    """The passes tidy every body, but these are known by theirs."""
+    """Put the packing primitives' original bodies back after the passes have tidied them.
+
+    Kernels and `verify` recognise a primitive only by its exact body.
+    """
     for key, function in list(model.functions.items()):
         if function.name in primitives.PACKINGS:
             model.functions[key] = _primitive(function.name)

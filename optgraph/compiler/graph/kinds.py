@@ -6,7 +6,7 @@ tensor's number. So another tensor's call differs only in its names and in that 
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import onnx
@@ -16,22 +16,28 @@ from optgraph.format import contract
 from optgraph.format.contract import NEXT, key_of, owner_of
 from optgraph.format.spec import Spec
 
-# The numbers of each kind's parameters, under that of the last, which stands for them.
+Item = TypeVar("Item")
+# The indices of each kind's parameters, under that of the last one, which stands for them all.
 Kinds: TypeAlias = dict[int, list[int]]
 
 
 def kinds_of(spec: Spec) -> Kinds:
+    """Sort the parameters into kinds, within which the graph differs only in names."""
     rules: dict[Hashable, int] = {}
     groups = [rules.setdefault((x.rule, *x.hyper), len(rules)) for x in spec.groups]
     kinds: dict[Hashable, list[int]] = {}
     for index, p in enumerate(spec.parameters):
-        form = p.matrices and (p.matrices, len(p.shape), p.size and p.matrices.is_tall(p.shape) + 1)
+        form = None
+        if p.matrices:
+            is_tall = p.matrices.is_tall(p.shape) if p.size else None
+            form = p.matrices, len(p.shape), is_tall
         key = groups[p.group], p.dtype, p.grad_dtype, form, *p.slots.items(), *p.rows.items()
         kinds.setdefault(key, []).append(index)
     return {members[-1]: members for members in kinds.values()}
 
 
 def repeat_for_all(sample: onnx.ModelProto, spec: Spec, kinds: Kinds) -> onnx.ModelProto:
+    """The whole step's graph, from that of a sample with one tensor of each kind."""
     model = onnx.ModelProto()
     model.CopyFrom(sample)
     for field in ("input", "output", "node", "value_info"):
@@ -41,22 +47,23 @@ def repeat_for_all(sample: onnx.ModelProto, spec: Spec, kinds: Kinds) -> onnx.Mo
 
 
 class _Repeater:
+    """Copies a sample's graph, with each tensor's inputs and calls once for all of its kind."""
+
     def __init__(self, sample: onnx.GraphProto, spec: Spec, kinds: Kinds) -> None:
         self._sample, self._parameters, self._kinds = sample, spec.parameters, kinds
         numbers = {spec.parameters[index].name: index for index in kinds}
-        named = (x.name for x in (*sample.input, *sample.output))
         # Each value that belongs to a tensor of the sample, and that tensor's number.
-        self._owners = {
-            name: numbers[owner]
-            for name in named
-            if contract.is_tensor(plain := name.removeprefix(NEXT))
-            and (owner := owner_of(plain)) in numbers
-        }
-        # What comes before the tensor's name.
+        self._owners: dict[str, int] = {}
+        for value in (*sample.input, *sample.output):
+            plain = value.name.removeprefix(NEXT)
+            if contract.is_tensor(plain) and owner_of(plain) in numbers:
+                self._owners[value.name] = numbers[owner_of(plain)]
+        # For the inputs and outputs among those, what comes before the tensor's name.
         self._prefixes: dict[str, str] = {
             x: x.removesuffix(spec.parameters[n].name) for x, n in self._owners.items()
         }
         arrays = ((x.name, numpy_helper.to_array(x)) for x in sample.initializer)
+        # The constants that may be a tensor's row in the small vectors.
         self._rows = {name: int(x) for name, x in arrays if x.dtype == np.int64 and not x.ndim}
         self._used_rows = set[int]()
 
@@ -79,30 +86,37 @@ class _Repeater:
             )
 
     def _owner_of(self, node: onnx.NodeProto) -> int | None:
-        """A Concat gathers the sums of all tensors."""
+        """The number of the tensor that a node works on. A Concat gathers the sums of all."""
         owners = (self._owners[name] for name in node.input if name in self._owners)
         return None if node.op_type == "Concat" else next(owners, None)
 
     def _repeated(
-        self, items: Iterable[Any], owner_of: Callable[[Any], int | None]
-    ) -> Iterator[tuple[Any, int | None]]:
-        """Each run of items that have owners is given for every tensor, in the tensors' order."""
+        self, items: Iterable[Item], owner_of: Callable[[Item], int | None]
+    ) -> Iterator[tuple[Item, int | None]]:
+        """Each item with None if it is shared, and else once with the number of each alike tensor.
+
+        A run of items that have owners is repeated as a whole, in the order of the tensors.
+        """
         for is_shared, run in itertools.groupby(items, lambda x: owner_of(x) is None):
             if is_shared:
                 yield from ((item, None) for item in run)
                 continue
-            own: dict[Any, list[Any]] = {}
+            own: dict[int, list[Item]] = {}
             for item in run:
-                own.setdefault(owner_of(item), []).append(item)
+                owner = owner_of(item)
+                assert owner is not None
+                own.setdefault(owner, []).append(item)
             for index, owner in sorted((n, x) for x in own for n in self._kinds[x]):
                 yield from ((item, index) for item in own[owner])
 
     def _name(self, name: str, index: int) -> str:
+        """The name that a value of the sample has for the tensor `index`."""
         if name in self._prefixes:
             return self._prefixes[name] + self._parameters[index].name
         return f"{name}_{index}" if name in self._owners else name
 
     def _add_values(self, values: Sequence[onnx.ValueInfoProto], repeated: Any) -> None:
+        """Add the sample's inputs or outputs to the protobuf list `repeated`, for every tensor."""
         types: dict[Hashable, onnx.TypeProto] = {}
         slots = {x: key_of(x.removeprefix(NEXT)) for x in self._prefixes}
         named = [(value.name, value) for value in values]
@@ -117,6 +131,7 @@ class _Repeater:
             repeated.add(name=self._prefixes[name] + parameter.name, type=types[key])
 
     def _add_node(self, node: onnx.NodeProto, index: int | None, copy: onnx.NodeProto) -> None:
+        """Make `copy` the node as the tensor `index` has it. None stands for a shared node."""
         copy.CopyFrom(node)
         if index is None:
             sums = self._repeated(node.input, self._owners.get)

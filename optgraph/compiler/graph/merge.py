@@ -16,7 +16,11 @@ _FIRST_IR_WITH_FUNCTIONS = 8
 def merge_step(
     step: onnx.ModelProto, host: onnx.ModelProto, prefix: str, inputs: Mapping[str, str]
 ) -> onnx.ModelProto:
-    """Checks everything before it changes `host`. Uses `step` up."""
+    """Add `step` to `host`, as `Program.merge_into` describes.
+
+    Everything is checked before `host` changes. `step` is renamed in place, and is of no use
+    afterwards.
+    """
     if not isinstance(host, onnx.ModelProto):
         raise OptgraphError(f"expected an onnx.ModelProto to merge into, got {brief(host)}")
     if not isinstance(prefix, str) or not isinstance(inputs, Mapping):
@@ -51,7 +55,8 @@ def merge_step(
         function.name += suffix
         next(entry for entry in function.opset_import if not entry.domain).version = opset
         for node in function.node:
-            node.op_type += suffix * (node.domain == contract.DOMAIN)
+            if node.domain == contract.DOMAIN:
+                node.op_type += suffix
     for node in step.graph.node:
         node.name = prefix + node.name
         node.input[:], node.output[:] = map(renamed, node.input), map(renamed, node.output)
@@ -77,6 +82,7 @@ def merge_step(
 def _check_connections(
     step: onnx.GraphProto, host: onnx.GraphProto, inputs: Mapping[str, str]
 ) -> None:
+    """Refuse `inputs` unless each joins an input of the step to a fitting value of the host."""
     wanted = {value.name: value.type.tensor_type for value in step.input}
     available = set(_defined(host))
     declared = {v.name: v.type.tensor_type for v in (*host.input, *host.value_info, *host.output)}
@@ -93,6 +99,7 @@ def _check_connections(
 
 
 def _fits(given: onnx.TypeProto.Tensor, wanted: onnx.TypeProto.Tensor) -> bool:
+    """Whether two tensor types agree, as far as both are known."""
     if given.elem_type not in (wanted.elem_type, onnx.TensorProto.UNDEFINED):
         return False
     if not given.HasField("shape"):
@@ -105,9 +112,12 @@ def _fits(given: onnx.TypeProto.Tensor, wanted: onnx.TypeProto.Tensor) -> bool:
 
 
 def _defined(graph: onnx.GraphProto, nested: bool = False) -> Iterator[str]:
+    """The names of all values in a graph, and with `nested` those in its subgraphs too."""
     yield from (value.name for value in (*graph.input, *graph.initializer))
     for node in graph.node:
         yield from node.output
-        for attribute in node.attribute if nested else ():
+        if not nested:
+            continue
+        for attribute in node.attribute:
             for inner in (attribute.g, *attribute.graphs):
                 yield from _defined(inner, nested)

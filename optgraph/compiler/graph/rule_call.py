@@ -1,4 +1,4 @@
-"""An optimizer's rule as the step calls it: on matrices, and apart from its scalar states."""
+"""Wrap an optimizer's rule for the step: reshape a matrix rule's tensors, and split off scalars."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -15,13 +15,17 @@ from optgraph.format.matrices import ELEMENT, Extent
 from optgraph.format.spec import Parameter, Rule
 
 
-def word_for(rule: Rule, key: str) -> str:
-    """The argument that takes a state or a number. A user's must not meet `p`, `g` or `t`."""
-    return CUSTOM_SLOT * bool(rule.graph) + key.removeprefix(CUSTOM_SLOT)
+def argument_name(rule: Rule, key: str) -> str:
+    """The name of the rule's argument for a state or a hyperparameter.
+
+    A custom rule's get a prefix, so that they cannot clash with `p`, `g` or `t`.
+    """
+    word = key.removeprefix(CUSTOM_SLOT)
+    return CUSTOM_SLOT + word if rule.graph else word
 
 
 def rule_for(rule: Rule, parameter: Parameter) -> Rule:
-    """A matrix rule may choose its cheaper form by the switch `is_tall`."""
+    """The rule with the switch `is_tall` added, by which a matrix rule picks its cheaper form."""
     if not parameter.matrices:
         return rule
     is_tall = parameter.matrices.is_tall(parameter.shape)
@@ -29,9 +33,13 @@ def rule_for(rule: Rule, parameter: Parameter) -> Rule:
 
 
 def extents_of(rule: Rule, parameter: Parameter) -> dict[str, Extent]:
-    if not (matrices := parameter.matrices):
+    """The extent of each tensor argument of a matrix rule. Empty for a flat rule."""
+    matrices = parameter.matrices
+    if matrices is None:
         return {}
-    states = {word_for(rule, slot): matrices.extent_of(slot) for slot in parameter.moments(rule)}
+    states = {
+        argument_name(rule, slot): matrices.extent_of(slot) for slot in parameter.moments(rule)
+    }
     return {"p": ELEMENT, "g": ELEMENT} | states
 
 
@@ -41,7 +49,7 @@ class OnMatrices:
 
     update: Callable[..., dict[str, Symbol]]
     extents: tuple[tuple[str, Extent], ...]
-    # As Reshape takes it. None if the tensors have their shapes already.
+    # The shape of the matrices as Reshape takes it, or None if the tensors have it already.
     shape: tuple[int, ...] | None
 
     @classmethod
@@ -50,7 +58,11 @@ class OnMatrices:
     ) -> "OnMatrices":
         assert parameter.matrices
         kept, rank = parameter.matrices.batch_axes + 1, len(parameter.shape)
-        shape = None if rank == kept + 1 else (*[0] * kept, -1) if rank else (1, 1)
+        shape: tuple[int, ...] | None = None
+        if rank == 0:
+            shape = (1, 1)
+        elif rank != kept + 1:
+            shape = (*[0] * kept, -1)  # To Reshape, 0 keeps an axis and -1 takes the rest.
         return cls(update, tuple(extents_of(rule, parameter).items()), shape)
 
     @property
@@ -64,8 +76,8 @@ class OnMatrices:
                 given[key] = apply("Reshape", given[key], p.constant(self.shape, "int64"))
             given[key] = replace(given[key], extent=extent)
         results = self.update(rule, **given)
-        for key in results if self.shape else ():
-            if extents[key] == ELEMENT:
+        for key in results:
+            if self.shape and extents[key] == ELEMENT:
                 results[key] = apply("Reshape", results[key], apply("Shape", p, dtype="int64"))
         return results
 
@@ -78,6 +90,7 @@ class SplitRule:
     """
 
     def __init__(self, rule: Rule, likes: Mapping[str, Symbol]) -> None:
+        """Trace the rule on symbols like `likes`, and refuse it if it cannot be split."""
         update = optimizers.find(rule.kind).update
         self.__name__, self._body = update.__name__, empty_graph("rule")
         formals = {
@@ -88,11 +101,11 @@ class SplitRule:
         self._terms = {str(x.name).removeprefix(TERM): x for x in self._body.outputs}
         self._named = {str(value.name): value for value in self._body.inputs}
 
-        states = (word_for(rule, word) for word in (*rule.scalars, *rule.overall))
+        states = (argument_name(rule, word) for word in (*rule.scalars, *rule.overall))
         self._states = {word: self._results.pop(word).value for word in states}
         roots = [*self._terms.values(), *self._states.values()]
         totals = {node.outputs[0] for node in self._body if _is_total(node)}
-        nodes, leaves = self._cone(roots, totals)
+        nodes, leaves = self._nodes_for(roots, totals)
         tensors: dict[ir.Value | None, Symbol] = {
             x.value: x for x in formals.values() if x.is_tensor
         }
@@ -110,21 +123,20 @@ class SplitRule:
         self._named |= self._sums
         overall = {self._named[OVERALL + number] for number in self._terms}
         for value in self._sums.values():
-            nodes, leaves = self._cone([value], set())
+            nodes, leaves = self._nodes_for([value], set())
             is_factored = any(tensors[x].extent not in (None, ELEMENT) for x in leaves & {*tensors})
             if is_factored or leaves & overall or any(map(_mixes_elements, nodes[:-1])):
                 _refuse(
                     "a sum that a scalar state or a sum over all tensors needs must be of "
                     "element-wise values, with no other sum, product or row or column state in it"
                 )
-        if self._cone(self._terms.values(), totals)[1] & overall:
+        _, term_leaves = self._nodes_for(self._terms.values(), totals)
+        if term_leaves & overall:
             _refuse("one sum over all tensors cannot depend on another")
-        own = {*self._sums.values(), *(self._named[word_for(rule, x)] for x in rule.scalars)}
+        own = {*self._sums.values(), *(self._named[argument_name(rule, x)] for x in rule.scalars)}
         for word in rule.overall:
-            if self._cone([self._states[word_for(rule, word)]], totals)[1] & {
-                *own,
-                formals["t"].value,
-            }:
+            _, leaves = self._nodes_for([self._states[argument_name(rule, word)]], totals)
+            if leaves & own or formals["t"].value in leaves:
                 _refuse(
                     f"{word!r} is one number for all tensors, so it can use a tensor's own step, "
                     "sums and scalar states only through a sum over all of them"
@@ -132,46 +144,49 @@ class SplitRule:
 
     @property
     def sums(self) -> list[str]:
+        """The names of the sums of one tensor that the scalar part needs."""
         return list(self._sums)
 
     def sum(self, name: str, given: Mapping[str, Symbol]) -> Symbol:
+        """The first part: one of those sums, from the arguments `given`."""
         return self._scalars({name: self._sums[name]}, given)[name]
 
     def terms(self, given: Mapping[str, Symbol]) -> dict[str, Symbol]:
-        """By the names of their sums over all tensors."""
+        """Each tensor's terms of the sums over all tensors, by the names of those sums."""
         return self._scalars({OVERALL + key: x for key, x in self._terms.items()}, given)
 
     def states(self, given: Mapping[str, Symbol]) -> dict[str, Symbol]:
+        """The second part: the next value of each scalar state."""
         return self._scalars(self._states, given)
 
     def __call__(self, rule: Rule, **given: Symbol) -> dict[str, Symbol]:
-        """The tensors' part."""
-        graph, copies = (
-            given["p"].graph,
-            self._copy((x.value for x in self._results.values()), given),
-        )
+        """The last part: the next value of the parameter and of each tensor of state."""
+        graph = given["p"].graph
+        copies = self._copy((x.value for x in self._results.values()), given)
         return {k: replace(x, graph=graph, value=copies[x.value]) for k, x in self._results.items()}
 
     def _scalars(
         self, values: Mapping[str, ir.Value], given: Mapping[str, Symbol]
     ) -> dict[str, Symbol]:
+        """These values of the trace, computed from `given` in its graph."""
         copies = self._copy(values.values(), given)
         return {key: replace(given["t"], value=copies[value]) for key, value in values.items()}
 
     def _copy(
         self, roots: Iterable[ir.Value], given: Mapping[str, Symbol]
     ) -> dict[ir.Value | None, ir.Value]:
+        """Copy the nodes that make `roots` into the graph of `given`. Returns each value's copy."""
         copies: dict[ir.Value | None, ir.Value] = {
             self._named[k]: x.value for k, x in given.items()
         }
-        for node in self._cone(roots, set(copies))[0]:
+        for node in self._nodes_for(roots, set(copies))[0]:
             inputs = [copies[value] for value in node.inputs]
             copy = ir.Node("", node.op_type, inputs, list(node.attributes.values()))
             given["t"].graph.append(copy)
             copies[node.outputs[0]] = copy.outputs[0]
         return copies
 
-    def _cone(
+    def _nodes_for(
         self, roots: Iterable[ir.Value], known: set[ir.Value] | set[ir.Value | None]
     ) -> tuple[list[ir.Node], set[ir.Value | None]]:
         """The nodes that make `roots`, and the inputs and known values from which they start."""

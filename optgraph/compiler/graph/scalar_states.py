@@ -7,7 +7,7 @@ from typing import NamedTuple
 from optgraph.base.errors import OptgraphError
 from optgraph.compiler import codecs
 from optgraph.compiler.graph.builder import Builder
-from optgraph.compiler.graph.rule_call import SplitRule, extents_of, word_for
+from optgraph.compiler.graph.rule_call import SplitRule, argument_name, extents_of
 from optgraph.compiler.ir.symbolic import Symbol, as_vector, concat, gather, total, unstack, where
 from optgraph.compiler.rules.clip import scale_gradient
 from optgraph.format.contract import Role, key_of, tensor_name
@@ -15,10 +15,12 @@ from optgraph.format.spec import Parameter, Rule, Spec
 
 
 class _Stored(NamedTuple):
-    """One value of a tensor: its codec, that one's arguments, and the rule's for it or its rows."""
+    """How one value of a tensor is stored, and what the rule calls it."""
 
     codec: codecs.Codec
+    # The arguments that the codec decodes it from.
     parts: tuple[str, ...]
+    # The rule's argument for it, or one for each row of a memory buffer.
     words: tuple[str, ...]
     is_buffer: bool
 
@@ -26,7 +28,7 @@ class _Stored(NamedTuple):
 def rule_sum(
     split: SplitRule, name: str, dtype: str, values: tuple[_Stored, ...], **given: Symbol
 ) -> dict[str, Symbol]:
-    """From the tensors as they are stored, and vectors of scalars, to one sum of a rule."""
+    """One sum of a rule, from a tensor's stored values and the vectors of all tensors' scalars."""
     row, grad = given.pop("row"), given.pop("grad")
     own = {key: gather(x, row) for key, x in given.items() if not x.is_tensor}
     own |= scale_gradient(dtype, grad=grad, factor=own.pop("factor"), limit=own.pop("limit", None))
@@ -38,7 +40,11 @@ def rule_sum(
 
 
 class ScalarStates:
-    """Works on vectors with an entry for each tensor, of which each rule keeps its own."""
+    """Adds the nodes that advance the rules' scalar states, for all tensors at once.
+
+    It works on vectors with an entry for each tensor, and each rule changes only its own tensors'
+    entries.
+    """
 
     def __init__(
         self,
@@ -60,13 +66,15 @@ class ScalarStates:
 
         members: dict[Rule, list[int]] = {}
         for index, parameter in enumerate(spec.parameters):
-            if (rule := spec.groups[parameter.group].rule) and rule.is_split:
+            rule = spec.groups[parameter.group].rule
+            if rule and rule.is_split:
                 members.setdefault(rule, []).append(index)
         joined = [rule.kind for rule in members if rule.overall or rule.sums_all]
-        for kind in (kind for kind in joined if joined.count(kind) > 1):
-            raise OptgraphError(
-                f"{kind} sums over all its tensors, so its groups may differ only in their numbers"
-            )
+        for kind in joined:
+            if joined.count(kind) > 1:
+                raise OptgraphError(
+                    f"{kind} sums over all its tensors, so its groups may differ only in their numbers"
+                )
         for rule, indices in members.items():
             keys = [{*spec.groups[spec.parameters[index].group].hyper} for index in indices]
             if some := sorted(set.union(*keys) - set.intersection(*keys)):
@@ -80,35 +88,43 @@ class ScalarStates:
             self._advance(rule, indices)
 
     def split(self, rule: Rule, parameter: Parameter) -> SplitRule:
+        """The rule in its three parts, traced once for each dtype and set of extents."""
         dtype, extents = parameter.arithmetic_type(rule), extents_of(rule, parameter)
-        if (key := (rule, dtype, *extents.items())) not in self._splits:
+        key = (rule, dtype, *extents.items())
+        if key not in self._splits:
             slots = (part for slot in parameter.moments(rule) for part in parameter.parts(slot))
             tensors = {
                 word: replace(self._t, dtype=dtype, is_tensor=True, extent=extents.get(word))
-                for word in ("p", "g", *(word_for(rule, slot) for slot in slots))
+                for word in ("p", "g", *(argument_name(rule, slot) for slot in slots))
             }
             scalars = [*self._numbers(rule, parameter), *rule.scalars, *rule.overall]
-            words = ["t", *(word_for(rule, word) for word in scalars)]
+            words = ["t", *(argument_name(rule, word) for word in scalars)]
             self._splits[key] = SplitRule(rule, tensors | dict.fromkeys(words, self._t))
         return self._splits[key]
 
     def arguments(self, rule: Rule, row: Symbol) -> dict[str, Symbol]:
-        """A tensor's old states and its sums."""
+        """The old scalar states and the sums of the tensor in this row, for its update."""
         return {word: gather(vector, row) for word, vector in self._vectors[rule].items()}
 
     def _numbers(self, rule: Rule, parameter: Parameter) -> list[str]:
-        return [*self._spec.groups[parameter.group].hyper, *["loss"] * rule.reads_loss]
+        keys = list(self._spec.groups[parameter.group].hyper)
+        return [*keys, "loss"] if rule.reads_loss else keys
 
     def _advance(self, rule: Rule, indices: list[int]) -> None:
+        """Add the sums and the next scalar states of one rule, whose tensors have these indices."""
         parameters, t, members = self._spec.parameters, self._t, set(indices)
         first, ones = parameters[indices[0]], t.constant([1] * len(parameters))
         places = t.constant([p.group for p in parameters], "int64")
         given = {"t": t}
         for key in self._numbers(rule, first):
             number = self._hyper[key]
-            given[word_for(rule, key)] = number * ones if key == "loss" else gather(number, places)
-        own = {word_for(rule, x): self._inputs[Role.SCALAR.of(x)] for x in rule.scalars}
-        own |= {word_for(rule, x): self._inputs[Role.OVERALL.of(x)] * ones for x in rule.overall}
+            given[argument_name(rule, key)] = (
+                number * ones if key == "loss" else gather(number, places)
+            )
+        own = {argument_name(rule, x): self._inputs[Role.SCALAR.of(x)] for x in rule.scalars}
+        own |= {
+            argument_name(rule, x): self._inputs[Role.OVERALL.of(x)] * ones for x in rule.overall
+        }
 
         split = self.split(rule, first)
         clip = {"factor": self._factor * ones} if split.sums else {}
@@ -133,22 +149,29 @@ class ScalarStates:
         self._vectors[rule], new = own, split.states(given | own)
 
         for word in rule.scalars:
-            old = self.outputs.get(name := Role.SCALAR.of(word), self._inputs[name])
-            self.outputs[name] = where(is_own, new[word_for(rule, word)], old)
+            name = Role.SCALAR.of(word)
+            old = self.outputs.get(name, self._inputs[name])
+            self.outputs[name] = where(is_own, new[argument_name(rule, word)], old)
         for word in rule.overall:
-            if (name := Role.OVERALL.of(word)) in self.outputs:
+            name = Role.OVERALL.of(word)
+            if name in self.outputs:
                 raise OptgraphError(f"two rules have the overall state {word!r}; rename your own")
-            value = gather(new[word_for(rule, word)] * ones, t.constant(indices[0], "int64"))
+            value = gather(new[argument_name(rule, word)] * ones, t.constant(indices[0], "int64"))
             self.outputs[name] = where(total(is_own) > 0, value, self._inputs[name])
 
     def _sum(self, rule: Rule, index: int, name: str, vectors: Mapping[str, Symbol]) -> Symbol:
+        """Add the call that computes the sum `name` of one tensor."""
         parameter, values, tensors = self._spec.parameters[index], [], dict[str, Symbol]()
         for slot in ("param", *parameter.moments(rule)):
             codec, names = self._storages[tensor_name(slot, parameter.name)]
             parts = tuple(f"{key_of(x)}.stored" for x in names)
-            words = ["p"] if slot == "param" else [word_for(rule, x) for x in parameter.parts(slot)]
+            words = (
+                ["p"]
+                if slot == "param"
+                else [argument_name(rule, x) for x in parameter.parts(slot)]
+            )
             values.append(_Stored(codec, parts, tuple(words), slot in parameter.rows))
-            tensors |= zip(parts, map(self._inputs.__getitem__, names), strict=True)
+            tensors |= zip(parts, [self._inputs[x] for x in names], strict=True)
         tensors["grad"] = self._inputs[Role.GRAD.of(parameter.name)]
         switches = self.split(rule, parameter), name, parameter.arithmetic_type(rule), tuple(values)
         row = self._t.constant(index, "int64")

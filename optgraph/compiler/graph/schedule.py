@@ -12,7 +12,10 @@ from optgraph.compiler.rules.schedule import schedule_factor
 
 
 def factor_after(kind: str | None, done: int, hyper: Mapping[str, float]) -> float:
-    """By running the rule's own graph, so that it is what the next step would use."""
+    """The schedule's factor on the rate after `done` applied steps.
+
+    It runs the schedule's own graph, so that it gives what the next step would use.
+    """
     if kind is None:
         return 1.0
     feeds = {key: np.array(value, np.float64) for key, value in hyper.items()}

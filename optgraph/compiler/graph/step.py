@@ -1,4 +1,9 @@
-"""The plain step graph: one call for each stage of each tensor, in the order of the step."""
+"""Build the plain step graph, with one call for each stage of each tensor.
+
+In order, it takes the gradients' norm, decides whether to skip, and works out the rate and the
+clip. It then reads, updates and writes each tensor and its average, and last the running
+statistics. The passes fuse these calls afterwards.
+"""
 
 import functools
 import json
@@ -11,7 +16,7 @@ import onnx_ir as ir
 from optgraph.base import dtypes
 from optgraph.compiler import codecs, optimizers
 from optgraph.compiler.graph.builder import Builder
-from optgraph.compiler.graph.rule_call import OnMatrices, rule_for, word_for
+from optgraph.compiler.graph.rule_call import OnMatrices, argument_name, rule_for
 from optgraph.compiler.graph.scalar_states import ScalarStates
 from optgraph.compiler.ir import primitives, rounding
 from optgraph.compiler.ir.rounding import number_of
@@ -56,6 +61,7 @@ from optgraph.format.contract import (
 )
 from optgraph.format.spec import Parameter, Spec
 
+# How a slot is written back, by what it holds. Each flushes subnormal numbers in its own way.
 _FLUSHES: dict[str, Callable[..., dict[str, Symbol]]] = {
     "moment": write_moment,
     "direction": write_moment,
@@ -65,7 +71,11 @@ _FLUSHES: dict[str, Callable[..., dict[str, Symbol]]] = {
 
 
 def build_step(spec: Spec, sample: Collection[int] | None = None) -> ir.Model:
-    """With `sample`, only the parameters of these numbers have inputs and calls; see kinds.py."""
+    """The plain graph of a manifest.
+
+    With `sample`, only the parameters with these indices get inputs and calls, for `kinds.py` to
+    repeat.
+    """
     return _Step(spec, range(len(spec.parameters)) if sample is None else sorted(sample)).build()
 
 
@@ -73,10 +83,13 @@ def build_step(spec: Spec, sample: Collection[int] | None = None) -> ir.Model:
 class _Update:
     """What the optimizer's rule needs besides a tensor's own data."""
 
-    active: Symbol  # [T]
-    t: Symbol  # [T]
-    factor: Symbol  # on the gradients: [T] for a clip by tensor, else a scalar
-    hyper: dict[str, Symbol]  # [T]
+    # Vectors with an entry for each tensor: whether it steps, and the number of that step.
+    active: Symbol
+    t: Symbol
+    # The factor on the gradients. It is such a vector for a clip by tensor, and else a scalar.
+    factor: Symbol
+    # Each hyperparameter as such a vector.
+    hyper: dict[str, Symbol]
     scalars: ScalarStates
 
 
@@ -147,9 +160,11 @@ class _Step:
         return self.builder.model(_metadata(spec))
 
     def _count(self, name: str, condition: Symbol) -> None:
+        """Advance a counter where the condition holds."""
         self.outputs[name] = self.inputs[name] + condition.astype("int64")
 
     def _gradient_squares(self) -> Symbol:
+        """Each gradient's sum of squares, as a vector. It also sets the output `grad_norm`."""
         sums = [self.builder.call(sum_of_squares, x=grad)["sum"] for grad in self.grads.values()]
         squares = where(self.inputs[HAS_GRAD], concat(sums), 0)
         self.outputs["grad_norm"] = sqrt(total(squares)) / self.hyper["grad_scale"]
@@ -159,6 +174,7 @@ class _Step:
         return concat([self.builder.call(replica_squares, stat=stat)["sum"] for stat in self.stats])
 
     def _applied(self) -> Symbol:
+        """Whether the step is applied, and not skipped for a value that is not finite."""
         applied = constant(self.builder.graph, True, "bool")
         if self.spec.skip_nonfinite and self.grads:
             applied &= is_finite(self.outputs["grad_norm"])
@@ -169,6 +185,7 @@ class _Step:
         return applied
 
     def _update(self, applied: Symbol, squares: Symbol | None) -> _Update:
+        """Add the work that all tensors share: the rate, the clip and the scalar states."""
         spec, hyper = self.spec, self.hyper
         scheduled: Symbol | float = 1
         if spec.schedule:
@@ -205,6 +222,7 @@ class _Step:
         update: _Update | None,
         average: dict[str, Symbol] | None,
     ) -> None:
+        """Add one parameter's update and that of its average."""
         if parameter.matrices and not parameter.size:
             return  # its rows or columns have no mean
         value = self.inputs[Role.PARAM.of(parameter.name)]
@@ -215,7 +233,7 @@ class _Step:
             self._write(index, "ema", {"ema": s["s"]}, average["due"])
 
     def _optimize(self, index: int, parameter: Parameter, update: _Update) -> Symbol:
-        """Gives the value that an average of the parameter takes in."""
+        """Add the optimizer's update of one parameter. Returns the value that its EMA takes in."""
         call, group = self.builder.call, self.spec.groups[parameter.group]
         rule = group.rule
         assert rule
@@ -232,11 +250,11 @@ class _Step:
         p = call(read_parameter, exact, dtype, **stored)["p"]
         g = call(scale_gradient, dtype, grad=grad, factor=factor, limit=limit)["g"]
         before = self._read(parameter, *slots)
-        words = {key: word_for(rule, key) for key in before}
+        words = {key: argument_name(rule, key) for key in before}
         moments = {words[key]: moment.astype(dtype) for key, moment in before.items()}
         hyper = {key: gather(update.hyper[key], row) for key in group.hyper}
         loss = {"loss": self.hyper["loss"]} if rule.reads_loss else {}
-        settings = {word_for(rule, key): x for key, x in (hyper | loss).items()}
+        settings = {argument_name(rule, key): x for key, x in (hyper | loss).items()}
         optimizer, t = optimizers.find(rule.kind), gather(update.t, row)
         equations = optimizer.update
         if rule.is_split:
@@ -248,22 +266,22 @@ class _Step:
 
         new = call(write_parameter, exact, active=active, p=p, new=result["p"], **stored)
         guards = optimizer.guards(rule, group.hyper) if before else ()
-        eps = functools.reduce(minimum, map(hyper.__getitem__, guards)) if guards else None
+        eps = functools.reduce(minimum, [hyper[key] for key in guards]) if guards else None
         for key, moment in before.items():
             holds, next_moment = optimizer.slot(key).holds, result[words[key]]
             if guards is None:
-                new[key] = call(write_unflushed, active=active, new=next_moment, old=moment)[
-                    "moment"
-                ]
+                written = call(write_unflushed, active=active, new=next_moment, old=moment)
+                new[key] = written["moment"]
                 continue
             floor = [codecs.smallest_square(parameter.slots[key])] if holds == "square" else []
             new[key] = call(
                 _FLUSHES[holds], *floor, eps=eps, active=active, new=next_moment, old=moment
             )["moment"]
-        for slot in slots if codec.is_exact else ("param", *slots):
+        encoded = slots if codec.is_exact else ["param", *slots]
+        for slot in encoded:
             self._write(index, slot, new, active)
         if codec.is_exact:
-            self.outputs.update(zip(names, map(new.__getitem__, stored), strict=True))
+            self.outputs.update(zip(names, [new[key] for key in stored], strict=True))
         # With parts it is as good as stored, and need not be decoded again.
         value = new["value"] if codec.is_exact or codec.parts else self.outputs[names[0]]
         if not (optimizer.has_modes and self.spec.ema):
@@ -274,8 +292,9 @@ class _Step:
         return call(evaluated, p=value, towards=new[contract.slot_name(word)], share=share)["p"]
 
     def _stored(self, names: list[str]) -> dict[str, Symbol]:
-        """A weight's tensors, as arguments of a rule."""
-        return {slot_of(x) if n else "param": self.inputs[x] for n, x in enumerate(names)}
+        """The inputs that hold a weight, as the arguments of `read_parameter`."""
+        own, *parts = names
+        return {"param": self.inputs[own]} | {slot_of(name): self.inputs[name] for name in parts}
 
     def _by_row(self, parameter: Parameter, slot: str) -> dict[str, list[Symbol]]:
         """The tensors of a value, or of each row of a memory buffer."""
@@ -286,6 +305,7 @@ class _Step:
         return {key: row for key, *row in zip(parameter.parts(slot), *rows, strict=True)}
 
     def _read(self, parameter: Parameter, *slots: str) -> dict[str, Symbol]:
+        """The decoded value of each slot, or of each row of a memory buffer."""
         return {
             key: self.storages[tensor_name(slot, parameter.name)].codec.decode(*stored)
             for slot in slots
@@ -293,6 +313,7 @@ class _Step:
         }
 
     def _write(self, index: int, slot: str, values: dict[str, Symbol], active: Symbol) -> None:
+        """Encode a slot's next values into its outputs. An idle tensor keeps its old ones."""
         parameter, rows = self.spec.parameters[index], []
         codec, names = self.storages[tensor_name(slot, parameter.name)]
         for key, old in self._by_row(parameter, slot).items():
@@ -306,6 +327,7 @@ class _Step:
             self.outputs[name] = stack(parts) if slot in parameter.rows else parts[0]
 
     def _round(self, index: int, slot: str, x: Symbol, grid: str) -> Symbol:
+        """`x`, rounded stochastically to a grid with the random bits of this tensor and slot."""
         number, key = self.index(rounding.stream_of(slot, grid)), self._key(index)
         x = x.astype("float32")
         if grid == "float16":
@@ -324,6 +346,7 @@ class _Step:
         return seed, seed.constant([number_of(p.name) for p in self.spec.parameters])
 
     def _running(self, applied: Symbol) -> None:
+        """Add the update of every running statistic."""
         replicas = concat([count_rows(stat) for stat in self.stats])
         due = (replicas > 0) & applied
         if self.spec.skips_tensors:
@@ -341,10 +364,11 @@ class _Step:
             r = call(read_parameter, codec, dtypes.arithmetic_type(running.dtype), **stored)["p"]
             blended = call(running_average, r=r, stat=stat, replicas=count, a=weight)["r"]
             new = call(write_parameter, codec, active=active, p=r, new=blended, **stored)
-            self.outputs.update(zip(names, map(new.__getitem__, stored), strict=True))
+            self.outputs.update(zip(names, [new[key] for key in stored], strict=True))
 
 
 def _metadata(spec: Spec) -> dict[str, str]:
+    """What the graph says of itself, so that `verify` needs no manifest to read it."""
     entries = {
         "contract": contract.VERSION,
         "tensors": [parameter.name for parameter in spec.parameters],

@@ -15,12 +15,12 @@ _NUDGE = 1e-9
 
 
 def infinite_level(digits: int) -> int:
-    """Those above it are NaNs."""
+    """The level of infinity. The levels above it are NaNs."""
     return 255 << digits
 
 
 def level_of(x: Symbol, digits: int) -> Symbol:
-    """Towards zero, if x has more digits."""
+    """The level of `x`, rounded towards zero if it has more digits."""
     size = abs(x.astype("float64"))
     capped = where(size < _BEYOND, size, _BEYOND)
     exponent = floor(log(maximum(capped, _SMALLEST_NORMAL)) / math.log(2) + _NUDGE)
@@ -29,7 +29,7 @@ def level_of(x: Symbol, digits: int) -> Symbol:
 
 
 def value_of(level: Symbol, digits: int) -> Symbol:
-    """In float32, to which the infinite level overflows."""
+    """The float32 number that has this level. The infinite level overflows to infinity."""
     octave = maximum(floor(level / 2**digits), 1)
     size = (level - (octave - 1) * 2**digits) * 2 ** (octave - (127 + digits))
     return where(level > infinite_level(digits), math.nan, size).astype("float32")

@@ -33,6 +33,7 @@ TOP = 1 << 16
 
 
 def block_scales(digits: int, x: Symbol) -> Symbol:
+    """The scale of each block of `x`, whose levels have this many digits."""
     levels = _in_blocks(level_of(x, digits))
     top = _largest(levels)
     second = _largest(where((levels < top) & (levels < infinite_level(digits)), levels, 0))
@@ -40,12 +41,14 @@ def block_scales(digits: int, x: Symbol) -> Symbol:
 
 
 def block_codes(dtype: str, x: Symbol, scales: Symbol) -> Symbol:
+    """The code of each element of `x`, as an int8 or a uint8."""
     _, base = _top_and_base(scales, x, dtype)
     code = clamp(level_of(x, DIGITS) - base, 0, LARGEST[dtype])
     return (with_sign_of(x, code) if dtype == "int8" else code).astype(dtype)
 
 
 def block_values(codes: Symbol, scales: Symbol) -> Symbol:
+    """The bfloat16 number that each code stands for."""
     top, base = _top_and_base(scales, codes, codes.dtype)
     code = abs(codes.astype("float64"))
     value = value_of(where(code >= LARGEST[codes.dtype], top, base + code), DIGITS)
@@ -60,7 +63,7 @@ def _top_and_base(scales: Symbol, x: Symbol, dtype: str) -> tuple[Symbol, Symbol
 
 
 def top_and_second(scales: Symbol, x: Symbol) -> tuple[Symbol, Symbol]:
-    """The two levels of its block, for each element of x."""
+    """For each element of `x`, the two levels in the scale of its block."""
     count = _size(x)
     elements = apply("Range", count.constant(0), count, count.constant(1))
     blocks = _reshaped(quotient(elements, count.constant(BLOCK)), apply("Shape", x, dtype="int64"))
@@ -84,7 +87,7 @@ def _largest(rows: Symbol) -> Symbol:
 
 
 def _size(x: Symbol) -> Symbol:
-    """onnxruntime has no Size of a bfloat16."""
+    """The number of elements. It casts first, since onnxruntime has no Size of a bfloat16."""
     return apply("Size", x.astype("float32"), dtype="int64")
 
 

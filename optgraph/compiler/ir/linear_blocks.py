@@ -22,6 +22,7 @@ STEPS = 126
 
 
 def linear_places(x: Symbol, scales: Symbol, old: Symbol) -> Symbol:
+    """The place of each element. It is whole, unless it is within a half of its `old` code."""
     second = value_of(top_and_second(scales, x)[1], DIGITS)
     size = abs(x.astype("float32"))
     share = size / where(second > 0, second, 1)
@@ -30,6 +31,7 @@ def linear_places(x: Symbol, scales: Symbol, old: Symbol) -> Symbol:
 
 
 def linear_values(codes: Symbol, scales: Symbol) -> Symbol:
+    """The float32 number that each code stands for."""
     top, second = (value_of(level, DIGITS) for level in top_and_second(scales, codes))
     code = abs(codes.astype("float32"))
     return with_sign_of(codes, where(code > STEPS, top, code / STEPS * second))

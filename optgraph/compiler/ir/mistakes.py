@@ -18,7 +18,7 @@ clamp(x, low, high)
   of a whole tensor: total(x), mean(x), norm(x); and of all tensors: overall(scalar)
 Traced with matrix=True, it sees [rows, columns] and also has x.T, x @ y, length(x, axis) and \
 `axis` in total, mean and norm. It can never index a tensor."""
-# For methods and functions of NumPy and torch.
+# What to write in the place of each method or function of NumPy and torch.
 _REMEDIES = {
     "sum": "write custom.total(x)",
     "mean average": "write custom.mean(x)",
@@ -46,12 +46,16 @@ _REMEDY_OF = {name: remedy for names, remedy in _REMEDIES.items() for name in na
 
 
 class _RuleError(OptgraphError, TypeError):
-    """A TypeError too, as which Python and NumPy report such a mistake."""
+    """A mistake in a rule. It is a TypeError too, which Python and NumPy would have raised."""
 
 
 @contextlib.contextmanager
 def explained() -> Iterator[None]:
-    """Around the call of a rule. Errors that have nothing to do with symbols pass as they are."""
+    """Turn a rule's misuse of a symbol into an error with its line and a remedy.
+
+    Use it around the call of the rule. Errors that have nothing to do with symbols pass as they
+    are.
+    """
     try:
         yield
     except OptgraphError:
@@ -59,7 +63,7 @@ def explained() -> Iterator[None]:
     except Exception as error:
         # The first two are this function's and its caller's.
         frames = traceback.extract_tb(error.__traceback__)[2:]
-        own = [frame for frame in frames if not _is_a_librarys(frame.filename)]
+        own = [frame for frame in frames if not _is_library_file(frame.filename)]
         is_ours = any(Path(frame.filename).is_relative_to(_PACKAGE) for frame in frames)
         if not (is_ours or isinstance(error, TypeError) or Symbol.__name__ in str(error)):
             raise
@@ -70,10 +74,11 @@ def explained() -> Iterator[None]:
         place = "the rule"
         if own:
             place = f"{own[-1].filename}:{own[-1].lineno}"
-            cause += f"\n  {own[-1].line}" if own[-1].line else ""
+            if own[-1].line:
+                cause += f"\n  {own[-1].line}"
         raise _RuleError(f"{place}: {cause}\n{_WHAT_THERE_IS}") from error
 
 
-def _is_a_librarys(filename: str) -> bool:
+def _is_library_file(filename: str) -> bool:
     path = Path(filename)
     return path.is_relative_to(_PACKAGE) or "site-packages" in path.parts

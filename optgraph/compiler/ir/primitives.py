@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class Packing(NamedTuple):
+    """A primitive that packs or unpacks state, with the dtypes of its inputs and its result."""
+
     # One of the functions of `halves.py`, `blocks.py` and `linear_blocks.py`, and its switches.
     work: Callable[..., Symbol]
     switches: tuple[str | int, ...]
@@ -59,6 +61,7 @@ def result_type(name: str) -> str:
 
 
 def call(name: str, *operands: Symbol) -> Symbol:
+    """Add a call of a primitive to the graph of its operands."""
     import onnx_ir as ir
 
     node = ir.Node(DOMAIN, name, [x.value for x in operands], graph=operands[0].graph)
@@ -67,7 +70,7 @@ def call(name: str, *operands: Symbol) -> Symbol:
 
 @functools.cache
 def definition(name: str) -> "onnx.FunctionProto":
-    """Shared, so not to be changed."""
+    """A primitive's ONNX function. It is shared, so do not change it."""
     import onnx_ir as ir
 
     if name in ROUNDINGS:
@@ -93,7 +96,7 @@ def defined_in(model: "onnx.ModelProto") -> dict[str, str]:
 
 
 def canonical(function: "onnx.FunctionProto") -> list[object]:
-    """A function's work without its names."""
+    """A function's nodes with numbers for their names, so that equal work compares equal."""
     from onnx import helper, numpy_helper
 
     numbers = {name: number for number, name in enumerate(function.input)}

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class Grid(NamedTuple):
     """The numbers that a value is rounded to, and the dtype that holds them."""
 
-    # After the point.
+    # The binary digits after the point.
     digits: int
     least_exponent: int
     dtype: str
@@ -38,7 +38,7 @@ GRIDS = {
     "whole": Grid(7, 7, "float32"),
 }
 NAMES = {grid: f"stochastic_{grid}" for grid in GRIDS}
-# The first with bitwise operators.
+# The first opset with bitwise operators.
 OPSET = 18
 # Odd, and below 2^31 so that a product with a word fits the int64 that runtimes can multiply.
 STRIDE = 0x61C88647
@@ -50,7 +50,10 @@ SCRAMBLE = ((14, 0x735A2D97),)
 
 
 def number_of(name: str) -> int:
-    """Of a tensor or a slot. By name, so that its place in a manifest changes no bit."""
+    """The number that seeds a tensor's or a slot's draws.
+
+    It is a hash of the name, so that the order of a manifest changes no bit.
+    """
     return zlib.crc32(name.encode())
 
 
@@ -60,7 +63,7 @@ def stream_of(slot: str, grid: str) -> int:
 
 
 def _rounds(given: str, result: str, rounds: tuple[tuple[int, int], ...]) -> str:
-    """As ONNX text."""
+    """ONNX text that computes the value `result` by hashing the value `given`."""
     calls = [f"Mod({given}, words)"]
     for shift, factor in rounds:
         x = f"{result}_{len(calls) - 1}"
@@ -73,6 +76,7 @@ def _rounds(given: str, result: str, rounds: tuple[tuple[int, int], ...]) -> str
 
 
 def definition(grid: str) -> "onnx.FunctionProto":
+    """The ONNX function that rounds stochastically to one of `GRIDS`."""
     import onnx
 
     digits, least_exponent, dtype = GRIDS[grid]

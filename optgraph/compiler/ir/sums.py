@@ -11,7 +11,8 @@ from optgraph.format.matrices import ONE
 Axes: TypeAlias = int | tuple[int, ...]
 
 
-def _places(x: Symbol, axis: Axes) -> list[int]:
+def _onnx_axes(x: Symbol, axis: Axes) -> list[int]:
+    """A matrix's axes as ONNX must be given them: -2 for the rows and -1 for the columns."""
     axes = axis if isinstance(axis, tuple | list) else (axis,)
     if not getattr(x, "extent", None):
         raise TypeError("only a matrix has axes; trace the rule with matrix=True")
@@ -21,16 +22,17 @@ def _places(x: Symbol, axis: Axes) -> list[int]:
 
 
 def length(x: Symbol, axis: int) -> Symbol:
-    (place,) = _places(x, axis)
+    """A matrix's count of rows or of columns, as a float64 scalar."""
+    (place,) = _onnx_axes(x, axis)
     shape = apply("Shape", x, dtype="int64", is_tensor=False)
     return apply("Gather", shape, shape.constant(place)).astype("float64")
 
 
 def wide_total(x: Symbol, axis: Axes | None = None) -> Symbol:
-    """A scalar, or with `axis` a float64 matrix that keeps that axis with the length 1."""
+    """The sum in float64: a scalar, or a matrix that keeps `axis` with the length 1."""
     if axis is None:
         return total(x.astype("float64"))
-    places = _places(x, axis)
+    places = _onnx_axes(x, axis)
     assert x.extent
     rows, columns = (ONE if n in places else x.extent[n] for n in (-2, -1))
     result = apply("ReduceSum", x.astype("float64"), x.constant(places, "int64"), keepdims=1)
@@ -40,7 +42,7 @@ def wide_total(x: Symbol, axis: Axes | None = None) -> Symbol:
 def count(x: Symbol, axis: Axes | None = None) -> Symbol:
     """How many elements a sum has, with those of all shards."""
     if axis is not None:
-        first, *others = (length(x, place) for place in _places(x, axis))
+        first, *others = (length(x, place) for place in _onnx_axes(x, axis))
         return first * others[0] if others else first
     if x.extent:
         return apply("Size", x, dtype="int64", is_tensor=False).astype("float64")
@@ -48,17 +50,20 @@ def count(x: Symbol, axis: Axes | None = None) -> Symbol:
 
 
 def mean(x: Symbol, axis: Axes | None = None, *, like: Symbol | None = None) -> Symbol:
-    """`like` has the shape of `x`, and costs less to count."""
-    return _as(wide_total(x, axis) / count(x if like is None else like, axis), x)
+    """The mean of all elements, or along `axis`.
+
+    `like` is a tensor of the same shape whose elements cost less to count.
+    """
+    return _in_dtype_of(wide_total(x, axis) / count(x if like is None else like, axis), x)
 
 
 def norm(x: Symbol, axis: Axes | None = None) -> Symbol:
-    """No float32 square overflows in it."""
+    """The Euclidean norm, taken in float64 so that no square overflows."""
     wide = x.astype("float64")
-    return _as(sqrt(wide_total(wide * wide, axis)), x)
+    return _in_dtype_of(sqrt(wide_total(wide * wide, axis)), x)
 
 
-def _as(result: Symbol, x: Symbol) -> Symbol:
+def _in_dtype_of(result: Symbol, x: Symbol) -> Symbol:
     return result.astype(x.dtype) if result.is_tensor else result
 
 
@@ -75,6 +80,7 @@ def overall(x: Symbol) -> Symbol:
 
 
 def overall_sum(number: int, like: Symbol) -> Symbol:
+    """Add the input that takes the sum over all tensors with this number."""
     import onnx_ir as ir
 
     kind = ir.TensorType(ir.DataType.DOUBLE)
@@ -84,6 +90,7 @@ def overall_sum(number: int, like: Symbol) -> Symbol:
 
 
 def give_term(number: int, x: Operand, like: Symbol) -> None:
+    """Add the output that is this tensor's term of the sum with this number."""
     import onnx_ir as ir
 
     term = x.astype("float64") if isinstance(x, Symbol) else like.constant(x, "float64")

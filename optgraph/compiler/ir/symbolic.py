@@ -1,19 +1,21 @@
-"""Arithmetic that records ONNX nodes, so that a rule can be written as its equations read.
+"""Arithmetic that adds ONNX nodes to a graph, so that a rule can be written as its equations read.
 
-A symbol is either a tensor, with a value for each element, or a scalar. Scalars compute in
-float64. Where one meets a tensor it is rounded, once, to the tensor's type; so the way a rule
-brackets its scalars decides what is computed in float64.
+A symbol is either a tensor, with a value for each element, or a scalar. Scalars compute in float64.
+Where one meets a tensor it is rounded, once, to the tensor's type. So the way a rule brackets its
+scalars decides what is computed in float64: `(lr / c) * m` divides in float64, and `lr * m / c` in
+the type of `m`.
 
-ONNX is imported only once a node is made: a training process reads the rules' files without it.
+ONNX is imported only once a node is made, since a training process reads the rules' files without
+it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from numbers import Real
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -21,6 +23,7 @@ from optgraph.base import dtypes
 from optgraph.format import matrices
 
 if TYPE_CHECKING:
+    import numpy.typing as npt
     import onnx_ir as ir
 
 Operand: TypeAlias = "Symbol | float"
@@ -34,11 +37,13 @@ def onnx_type(dtype: str) -> ir.DataType:
 
 @dataclass(frozen=True, eq=False)
 class Symbol:
+    """A value in a graph under construction. Each operator on it adds a node."""
+
     graph: ir.Graph
     value: ir.Value
     dtype: str
     is_tensor: bool
-    # Of a tensor in a matrix rule.
+    # The names of the rows and columns of a tensor in a matrix rule.
     extent: matrices.Extent | None = None
     # So that a NumPy number on the left of an operator leaves it to us.
     __array_ufunc__ = None
@@ -77,7 +82,7 @@ class Symbol:
         if not (self.extent and isinstance(other, Symbol) and other.extent):
             raise TypeError("@ takes two symbols that are matrices, as with matrix=True")
         extent = matrices.product(self.extent, other.extent)
-        factors = (replace(x, extent=None) for x in _promote(_number(self), _number(other)))
+        factors = (replace(x, extent=None) for x in _promote(_as_number(self), _as_number(other)))
         return replace(apply("MatMul", *factors), extent=extent)
 
     @property
@@ -85,11 +90,11 @@ class Symbol:
         if not self.extent:
             raise AttributeError("only a matrix can be transposed", name="T", obj=self)
         # Transpose would have to know how many axes count matrices.
-        swapped = apply("Einsum", _number(self), equation="...ij->...ji")
+        swapped = apply("Einsum", _as_number(self), equation="...ij->...ji")
         return replace(swapped, extent=(self.extent[1], self.extent[0]))
 
     def __neg__(self) -> Symbol:
-        return apply("Neg", _number(self))
+        return apply("Neg", _as_number(self))
 
     def __pos__(self) -> Symbol:
         return self
@@ -101,7 +106,7 @@ class Symbol:
         return self - (self // other) * other
 
     def __abs__(self) -> Symbol:
-        return apply("Abs", _number(self))
+        return apply("Abs", _as_number(self))
 
     def __eq__(self, other: Operand) -> Symbol:  # type: ignore[override]
         return equal(self, other)
@@ -135,8 +140,8 @@ class Symbol:
     def __bool__(self) -> bool:
         raise TypeError("a symbol has no value while the graph is built; use where()")
 
-    def __array_function__(self, function: Any, *_: Any) -> Any:
-        """Or `numpy.sum(x)` would take a symbol for one number, and return it."""
+    def __array_function__(self, function: Callable[..., object], *_: object) -> NoReturn:
+        """Refuse NumPy's functions, or `numpy.sum(x)` would take a symbol for one number."""
         name = function.__name__
         raise AttributeError(f"numpy.{name} cannot take a symbol", name=name, obj=self)
 
@@ -148,16 +153,17 @@ class Symbol:
             return self.astype("float32").astype(dtype)
         return apply("Cast", self, dtype=dtype, to=int(onnx_type(dtype)))
 
-    def constant(self, value: Any, dtype: str | None = None) -> Symbol:
+    def constant(self, value: npt.ArrayLike, dtype: str | None = None) -> Symbol:
         """A constant in the same graph, by default of the same type."""
         return constant(self.graph, value, dtype or self.dtype)
 
 
 def floating(x: Symbol) -> Symbol:
+    """`x` itself if it is floating-point, and else `x` as a float64."""
     return x if x.dtype in dtypes.FLOATS else x.astype("float64")
 
 
-def constant(graph: ir.Graph, value: Any, dtype: str) -> Symbol:
+def constant(graph: ir.Graph, value: npt.ArrayLike, dtype: str) -> Symbol:
     import onnx_ir as ir
 
     array = np.asarray(value, dtypes.NUMPY[dtype]).copy()
@@ -184,7 +190,8 @@ def apply(
     return Symbol(inputs[0].graph, node.outputs[0], dtype or inputs[0].dtype, is_tensor, extent)
 
 
-def require_number(value: Any) -> None:
+def require_number(value: object) -> None:
+    """Raise `TypeError` unless `value` is one real number."""
     array = np.asarray(value)
     is_real = isinstance(value, Real | Decimal) or np.can_cast(array.dtype, "f8", "same_kind")
     if array.size != 1 or not is_real:
@@ -193,6 +200,9 @@ def require_number(value: Any) -> None:
 
 
 def _promote(*operands: Operand) -> list[Symbol]:
+    """The operands as symbols of one dtype, which the tensors among them decide if
+    there are any.
+    """
     for operand in operands:
         if not isinstance(operand, Symbol):
             require_number(operand)
@@ -203,7 +213,7 @@ def _promote(*operands: Operand) -> list[Symbol]:
     types = {symbol.dtype for symbol in deciding}
     kinds = {x.dtype if isinstance(x, Symbol) else np.asarray(x).dtype.name for x in operands}
     # A whole number or a condition must not make one of what it meets.
-    is_mixed = kinds & dtypes.FLOATS.keys() or (types == {"bool"} != kinds)
+    is_mixed = kinds & dtypes.FLOATS.keys() or (types == {"bool"} and kinds != {"bool"})
     if is_mixed and not types & dtypes.FLOATS.keys():
         types.add("float64")
     dtype = max(types, key=["bool", *dtypes.PACKED, "int64", *dtypes.FLOATS].index)
@@ -215,14 +225,14 @@ def _promote(*operands: Operand) -> list[Symbol]:
     ]
 
 
-def _number(x: Symbol) -> Symbol:
-    """A condition counts as 1 or 0."""
+def _as_number(x: Symbol) -> Symbol:
+    """`x` for arithmetic, in which a condition counts as 1 or 0."""
     return x.astype("float64") if x.dtype == "bool" else x
 
 
 def _binary(op: str, a: Operand, b: Operand, dtype: str | None = None) -> Symbol:
     operands = _promote(a, b)
-    return apply(op, *(operands if op == "Equal" else map(_number, operands)), dtype=dtype)
+    return apply(op, *(operands if op == "Equal" else map(_as_number, operands)), dtype=dtype)
 
 
 def _unary(op: str, x: Symbol) -> Symbol:
@@ -232,6 +242,7 @@ def _unary(op: str, x: Symbol) -> Symbol:
 
 
 def where(condition: Symbol, a: Operand, b: Operand) -> Symbol:
+    """`a` where the condition holds, and `b` elsewhere."""
     if getattr(condition, "dtype", None) != "bool" or not isinstance(condition, Symbol):
         raise TypeError("where takes a comparison of symbols as its condition")
     if not isinstance(a, Symbol) and not isinstance(b, Symbol):
@@ -293,7 +304,7 @@ def floor(x: Symbol) -> Symbol:
 
 
 def sign(x: Symbol) -> Symbol:
-    """0 stays 0, and a NaN a NaN."""
+    """1, -1 or 0 by the sign of `x`. A NaN stays a NaN."""
     return where(x > 0, 1, where(x < 0, -1, x))
 
 
@@ -303,7 +314,7 @@ def is_finite(x: Symbol) -> Symbol:
 
 def total(x: Symbol) -> Symbol:
     """The sum of all elements, as a scalar."""
-    return apply("ReduceSum", _number(x), is_tensor=False, keepdims=0)
+    return apply("ReduceSum", _as_number(x), is_tensor=False, keepdims=0)
 
 
 def filled(like: Symbol, value: Operand) -> Symbol:

@@ -29,10 +29,12 @@ OPTIMIZERS: dict[str, Optimizer] = {}
 
 
 def register(optimizer: type[Optimizer]) -> None:
+    """Add an optimizer. Call it while the module that defines the class is imported."""
     if optimizer.kind in OPTIMIZERS:
         raise OptgraphError(f"there is an optimizer {optimizer.kind!r} already")
-    extensions.note(record := optimizer())
-    OPTIMIZERS[optimizer.kind] = record
+    instance = optimizer()
+    extensions.note(instance)
+    OPTIMIZERS[optimizer.kind] = instance
 
 
 def find(kind: str | None) -> Optimizer:
@@ -46,23 +48,28 @@ def of_group(group: Group) -> Optimizer:
 
 
 def in_use(spec: Spec) -> list[Optimizer]:
-    """Those that step a parameter."""
+    """The optimizers that step at least one parameter."""
     groups = (spec.groups[index] for index in sorted({p.group for p in spec.parameters}))
     return list(dict.fromkeys(of_group(group) for group in groups if group.rule))
 
 
 def owners_of(setting: str) -> list[str]:
+    """The kinds of optimizer that have this setting."""
     return [kind for kind, x in OPTIMIZERS.items() if setting in ("convention", *x.settings)]
 
 
 def is_square(word: str) -> bool:
-    """Of a slot in a graph whose optimizer is not known."""
+    """Whether any optimizer has a slot of this name that holds a square.
+
+    This is for `verify`, which does not know a graph's optimizer.
+    """
     return any(x.slot(word).holds == "square" for x in OPTIMIZERS.values())
 
 
 def common_range(key: str) -> Range | None:
-    """Of a number in a graph whose optimizer is not known. It covers that of each that has it."""
-    ranges = {r for x in OPTIMIZERS.values() if isinstance(r := x.range_of(key), Range)}
+    """The range of a hyperparameter that covers its range in every optimizer, if there is one."""
+    checks = (optimizer.range_of(key) for optimizer in OPTIMIZERS.values())
+    ranges = {check for check in checks if isinstance(check, Range)}
     return next((r for r in ranges if all(map(r.covers, ranges))), None)
 
 

@@ -1,4 +1,7 @@
-"""What an optimizer's file says. Nothing else knows its settings, its state or its equations."""
+"""The base class of the optimizers, and the kinds of setting and state that one can declare.
+
+Only an optimizer's own file knows its settings, its state and its equations.
+"""
 
 import functools
 import itertools
@@ -23,7 +26,7 @@ Real = TypeVar("Real", float, Symbol)
 
 
 class SettingError(OptgraphError):
-    """Its arguments are a setting's key, and why the other settings rule its value out."""
+    """A conflict between settings. Its arguments are one setting's key, and the reason."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Number:
         return any(map(_is_off, self.default if self.parts else [self.default]))
 
     def read(self, value: Any) -> Any:
+        """A manifest's value of this setting. Raises `ValueError`."""
+
         def one(x: Any, default: Any) -> Any:
             return default if stays_off(x, default) else self.allowed(x)
 
@@ -56,12 +61,12 @@ class Number:
         return tuple(map(one, value, self.default))
 
     def named(self, key: str, value: Any) -> dict[str, Any]:
-        """Its numbers that are on, by their names in the graph."""
+        """The numbers of a value that are not off, by their names in the graph."""
         pairs = zip(self.parts, value, strict=True) if self.parts else [(key, value)]
         return {name: x for name, x in pairs if not _is_off(x)}
 
     def example_like(self, value: Any) -> Any:
-        """One that gives the same graph."""
+        """An ordinary value that gives the same graph as `value`."""
         if not self.may_be_off:
             return self.examples[0] if value else 0
         if not self.parts:
@@ -70,6 +75,7 @@ class Number:
 
 
 def stays_off(value: Any, default: Any) -> bool:
+    """Whether `value` leaves off a number that is off by default."""
     return _is_off(default) and (value is None or (_is_off(value) and value == default))
 
 
@@ -170,8 +176,10 @@ ADAM_MOMENTS = {
 
 
 class Optimizer:
+    """The definition of one kind of optimizer. Each has a subclass, and one instance of that."""
+
     kind: ClassVar[str]
-    # `Rule.kind`. A subclass that only changes defaults inherits it, and shares its records.
+    # `Rule.kind`. A subclass that only changes defaults inherits it, and can load its state.
     formula: ClassVar[str]
     settings: ClassVar[dict[str, Number | Switch]]
     slots: ClassVar[dict[str, Slot]] = {}
@@ -228,7 +236,9 @@ class Optimizer:
 
     @property
     def saves_kind(self) -> bool:
-        """In a `state_dict`, since torch's own rules use the same keys for other things."""
+        """Whether its `state_dict` names it. torch's own rules use the same keys for
+        other things.
+        """
         return bool(self.oracle) and not self.is_in_torch
 
     def settle(self, settings: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -248,11 +258,12 @@ class Optimizer:
         return {key: self.settings[key].default for key in own} | self.conventions[convention]
 
     def resolve(self, given: Mapping[str, Any]) -> tuple[Rule, dict[str, float]]:
-        """A group's rule and its numbers."""
+        """The rule and the hyperparameters of a group with these settings."""
         own = {key: x for key, x in given.items() if key != "convention"}
         defaults = self.defaults(given.get("convention", "torch"))
-        for key in (key for key in own if key in self.only_in and key not in defaults):
-            raise SettingError(key, f"is a setting of `convention: {self.only_in[key]}`")
+        for key in own:
+            if key in self.only_in and key not in defaults:
+                raise SettingError(key, f"is a setting of `convention: {self.only_in[key]}`")
         settings = self.settle(defaults | own, given)
         slots = tuple(
             contract.slot_name(name)
@@ -271,7 +282,10 @@ class Optimizer:
         return replace(rule, sums_all=self.sums_all, common=self.common), numbers
 
     def guards(self, rule: Rule, numbers: Collection[str]) -> Guards:
-        """`numbers` are the names of a group's."""
+        """The hyperparameters that hide a subnormal state, among a group's `numbers`.
+
+        See `Guards`.
+        """
         return tuple(key for key in ("eps", "epsilon") if key in numbers)
 
     def batch_axes(self, rule: Rule, rank: int) -> int | None:
@@ -279,7 +293,7 @@ class Optimizer:
         return None
 
     def slots_for(self, rule: Rule, rank: int) -> dict[str, Slot]:
-        """Those of a tensor with this many axes, by their keys in `Parameter.slots`."""
+        """The slots of a tensor with this many axes, by their keys in `Parameter.slots`."""
         absent = "matrices" if self.batch_axes(rule, rank) is None else "others"
         return {key: x for key in rule.slots if (x := self.slot(key)).only != absent}
 
@@ -291,12 +305,14 @@ class Optimizer:
         return Matrices(batch_axes, rows, columns)
 
     def tuples(self, numbers: Collection[str]) -> dict[str, tuple[str, ...]]:
-        """The settings under which some of a group's numbers are known together."""
+        """The settings, such as `betas`, that hold several of a group's numbers, with
+        their parts.
+        """
         settings = ((key, x) for key, x in self.settings.items() if isinstance(x, Number))
         return {key: x.parts for key, x in settings if any(part in numbers for part in x.parts)}
 
     def slot(self, name: str) -> Slot:
-        """By its name in the graph or in a rule. A user's rule has none but plain ones."""
+        """A slot, by its name in the graph or in a rule. An unknown one is a plain moment."""
         word = name.removeprefix(contract.CUSTOM_SLOT)
         return self.slots.get(word) or Slot(word)
 
@@ -305,7 +321,7 @@ class Optimizer:
         setting = self.settings.get(next(iter(self.tuples([key])), key))
         return setting.allowed if isinstance(setting, Number) else values.number
 
-    @functools.cache  # noqa: B019 (there is one of each record, for good)
+    @functools.cache  # noqa: B019 (each optimizer has one instance, for good)
     def choices(self, convention: str = "torch") -> dict[str, list[Any]]:
         """The settings that shape the graph, and a value for each form."""
         needed, choices = {slot.needs for slot in self.slots.values()}, {}
@@ -319,6 +335,7 @@ class Optimizer:
         return choices
 
     def variants(self) -> Iterator[tuple[Rule, dict[str, float]]]:
+        """Every form of the rule that its switches allow, each with example numbers."""
         choices = self.choices()
         for chosen in itertools.product(*choices.values()):
             try:
@@ -327,7 +344,9 @@ class Optimizer:
                 continue
 
     def describe(self, rule: Mapping[str, Any]) -> list[str]:
-        """Its flags that are not as usual, and then its other switches."""
+        """Words for `inspect`: the flags that are not at their defaults, then the other
+        switches.
+        """
         usual = {
             k: x.default for k, x in self.settings.items() if isinstance(x, Switch) and k in rule
         }
@@ -340,19 +359,25 @@ class Optimizer:
         ]
 
     def change_of_mode(self, numbers: Mapping[str, Real], is_training: bool) -> tuple[str, Real]:
-        """To enter that mode, a stepped weight moves towards this slot, by this share."""
+        """The slot that a weight moves towards on entering a mode, and the share of the way."""
         raise NotImplementedError
 
     def decay_sign(self, rule: Rule) -> int:
-        """For `verify`: the sign of g p with which a decay that joins g cannot cancel it, or 0."""
+        """The sign of gradient times weight at which an L2 decay cannot cancel the gradient.
+
+        It is 0 for a rule without such a decay. `verify` draws its gradients with this sign.
+        """
         return (-1 if rule["maximize"] else 1) if self.has_l2_decay else 0
 
     def deciding_slot(self, rule: Rule) -> str | None:
-        """For `verify`: a slot by whose sign the rule goes."""
+        """The slot whose sign decides the update, if any. `verify` excuses it near 0."""
         return None
 
     def from_torch(self, group: Mapping[str, Any]) -> dict[str, Any]:
-        """A parameter group's choices. Its true numbers are sent with each step."""
+        """The settings of a PyTorch group that shape the graph.
+
+        Numbers are replaced by examples, since their true values are sent with each step.
+        """
         chosen = {key: group.get(key, self.settings[key].default) for key in self.choices()}
         for key, value in chosen.items():
             if isinstance(setting := self.settings[key], Number):
@@ -369,9 +394,10 @@ class Optimizer:
         return None
 
     def sampling(self, group: Mapping[str, Any]) -> int:
-        """A parameter group's sums over all tensors take one element in this many."""
+        """How many elements a PyTorch group has for each one that its overall sums take."""
         return 1
 
     def to_torch(self, rule: Rule) -> dict[str, Any]:
+        """A rule's switches, as the keys of a PyTorch group."""
         switches = (key for key, x in self.settings.items() if isinstance(x, Switch))
         return {key: rule[key] for key in switches if key in rule.switches}

@@ -3,9 +3,10 @@
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn, cast
+from typing import NamedTuple, NoReturn, cast
 
 import numpy as np
+import numpy.typing as npt
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
@@ -16,6 +17,7 @@ from optgraph.runtime.arrays import cuda_driver, cuda_frameworks, dlpack, layout
 from optgraph.runtime.arrays.cuda_context import Context, Lease
 from optgraph.runtime.arrays.region import NOWHERE, Index, Region
 
+# The types that the kernel `copy_strided` takes, in the order in which prelude.cu numbers them.
 _COPY_TYPES = [dtypes.FLOATS[name] for name in ("float16", "bfloat16", "float32", "float64")]
 _MOST_AXES = 32
 
@@ -75,10 +77,10 @@ class DeviceArray:
             raise OptgraphError("an array on a GPU takes only whole numbers and slices as indices")
         return DeviceArray(self.place, self.region.indexed(parts))
 
-    def __setitem__(self, index: Index | tuple[Index, ...], value: Any) -> None:
+    def __setitem__(self, index: Index | tuple[Index, ...], value: Array) -> None:
         self.place.write(cast(Array, self[index]), value)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.asarray(self.place.read(cast(Array, self))[0], dtype)
 
     def __len__(self) -> int:
@@ -95,7 +97,7 @@ class DeviceArray:
     def __repr__(self) -> str:
         return f"<{self.dtype} {list(self.shape)} on {self.place.name}>"
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> str | tuple[object, ...]:
         return np.asarray(self).__reduce__()
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -115,6 +117,8 @@ class DeviceArray:
 
 
 class _Allocation:
+    """Memory from the driver itself, which is freed some time after this object goes."""
+
     def __init__(self, context: Context, length: int) -> None:
         context.make_room()
         with context.current():
@@ -130,10 +134,11 @@ class CudaDevice:
         self.name, self.context, self.framework = f"cuda:{context.number}", context, framework
 
     def stream(self) -> int:
+        """The framework's current stream on this GPU."""
         return cuda_frameworks.current_stream(self.framework, self.context.number)
 
     def share(self) -> None:
-        """Our next work, on any stream, will follow what this one's has been given so far."""
+        """Make our later work, on any stream, wait for what this device's stream has so far."""
         with self.context.queue(self.stream()):
             pass
 
@@ -150,7 +155,11 @@ class CudaDevice:
         ]
 
     def read(self, source: Array) -> tuple[Array, Array, int]:
-        """A copy on the host with the same strides, the bytes that it spans, and their address."""
+        """Copy an array to the host, with the same strides.
+
+        Returns the copy, the buffer of all the bytes that it spans, and that span's address on the
+        GPU.
+        """
         start, end = layout.span(source)
         data = np.empty(end - start, np.uint8)
         self._transfer(cuda_driver.copy_to_host, data.ctypes.data, start, len(data))
@@ -158,20 +167,25 @@ class CudaDevice:
         return layout.view(first, source.shape, source.strides, source.dtype, data), data, start
 
     def write(self, target: Array, source: Array, add: bool = False) -> None:
-        """Between arrays of this device it does not wait, once there is a kernel for it."""
+        """Copy or add `source`, from any device, into `target` on this one.
+
+        Between arrays of this GPU it does not wait, once a step has loaded the kernel for copies.
+        """
         if not target.size:
             return
-        place = source.place if isinstance(source, DeviceArray) else None
-        is_near, kernel = place and place.context is self.context, self.context.copy_kernel
-        if place and is_near and place is not self:
-            place.share()
+        kernel, is_near = self.context.copy_kernel, False
+        if isinstance(source, DeviceArray) and source.place.context is self.context:
+            is_near = True
+            if source.place is not self:  # It is on another framework's stream.
+                source.place.share()
         is_float = is_near and source.dtype in _COPY_TYPES and target.dtype in _COPY_TYPES
         if is_float and kernel and source.shape == target.shape:
             self._launch_copy(kernel, target, source, add)
             return
         is_alike = is_near and (source.dtype, source.shape) == (target.dtype, target.shape)
         if is_alike and not add and source.flags.c_contiguous and target.flags.c_contiguous:
-            with self.context.queue(stream := self.stream()):
+            stream = self.stream()
+            with self.context.queue(stream):
                 addresses = target.ctypes.data, source.ctypes.data
                 cuda_driver.copy_on_device_async(*addresses, target.nbytes, stream)
             return
@@ -186,7 +200,7 @@ class CudaDevice:
     def _transfer(
         self, copy: Callable[[int, int, int], None], target: int, source: int, length: int
     ) -> None:
-        """After all work on any stream, and before any that follows."""
+        """Copy between host and GPU, after all earlier work on any stream and before any later."""
         with self.context.current():
             self.context.synchronize()
             if length:
@@ -194,7 +208,7 @@ class CudaDevice:
             self.context.synchronize()
 
     def _zeros(self, length: int) -> tuple[int, object]:
-        """An address, and what owns it."""
+        """Allocate zeroed bytes. Returns their address, and the object that keeps them alive."""
         self.context.collect(wait=True)
         stream, owner = self.stream(), object()
         if self.framework:
@@ -206,7 +220,8 @@ class CudaDevice:
                 raise OptgraphError(f"not enough memory on the GPU: {error}") from None
             owner = Lease(self.context, block, stream)
         else:
-            address = (owner := _Allocation(self.context, length)).address
+            allocation = _Allocation(self.context, length)
+            address, owner = allocation.address, allocation
         with self.context.queue(stream):
             cuda_driver.zero_async(address, length, stream)
         return address, owner
@@ -214,13 +229,15 @@ class CudaDevice:
     def _launch_copy(
         self, kernel: cuda_driver.Function, target: Array, source: Array, add: bool
     ) -> None:
+        """Launch `copy_strided`, whose parameter is the `struct Copy` of prelude.cu."""
         order = layout.axis_order(target)
         words = [target.ctypes.data, source.ctypes.data, target.size, target.ndim]
         words += [_COPY_TYPES.index(target.dtype), _COPY_TYPES.index(source.dtype), add]
         for numbers in (target.shape, target.strides, source.strides):
             words += [numbers[axis] for axis in order] + [0] * (_MOST_AXES - target.ndim)
         blocks, parameter = -(-target.size // CUDA_THREADS), cuda_driver.KernelParameter(words)
-        with self.context.queue(stream := self.stream()):
+        stream = self.stream()
+        with self.context.queue(stream):
             cuda_driver.launch(kernel, blocks, CUDA_THREADS, stream, parameter)
 
 
@@ -233,4 +250,5 @@ def _device(number: int, framework: str) -> CudaDevice | None:
 
 
 def cuda_device(number: int, framework: str | None) -> CudaDevice | None:
+    """The GPU with this number as `framework` uses it, or None if there is no such GPU."""
     return _device(number, framework or cuda_frameworks.likeliest())

@@ -33,7 +33,7 @@ class _Current:
 
 
 class _Queue:
-    """The block of `Context.queue`."""
+    """The context manager of `Context.queue`. It marks no work that a graph is capturing."""
 
     __slots__ = ("_current", "_is_captured", "_marks", "_stream")
 
@@ -73,11 +73,11 @@ class Context:
         self._frees = collections.deque[Callable[[], None]]()
 
     def current(self) -> AbstractContextManager[None]:
-        """In the block, this thread's calls of the driver go to this GPU."""
+        """A `with` block in which this thread's calls of the driver go to this GPU."""
         return self._current
 
     def queue(self, stream: int) -> AbstractContextManager[None]:
-        """What the block puts on `stream` follows all our earlier work, on whichever stream."""
+        """A `with` block whose work on `stream` follows all our earlier work, on any stream."""
         return _Queue(self._current, self._marks, stream)
 
     def synchronize(self) -> None:
@@ -99,7 +99,7 @@ class Context:
             self._frees.extend(frees)
 
     def make_room(self) -> None:
-        """Gives the driver what has been dropped, before we ask it for more. Not in a capture."""
+        """Free the memory that has been dropped, before asking for more. Not during a capture."""
         if self._frees:
             self.synchronize()
 
@@ -113,13 +113,14 @@ class Context:
                 self._marks.release(wait)
 
     def free(self, *calls: Callable[[], None]) -> None:
-        """For finalizers. Queues the driver's calls that free something, for `synchronize`."""
+        """Queue calls of the driver that free something, for `synchronize`. Finalizers use it."""
         self._frees.extend(calls)
 
     def let_go(self, owner: object, pool_stream: int | None) -> None:
-        """For finalizers. Keeps another library's memory until our work is done.
+        """Keep another library's memory alive until our work on it is done. Finalizers use it.
 
-        A pool reuses memory only for later work on `pool_stream`, which may make that needless.
+        That is needless if all our work is on `pool_stream`, since the library's pool reuses memory
+        only for later work on that stream.
         """
         if not self._marks.is_all_ordered_on(pool_stream):
             self._marks.hold(owner)

@@ -64,12 +64,13 @@ def _failure(api: ModuleType, action: str, status: int) -> OptgraphError:
 
 
 def _check(action: str, reply: tuple[int, ...]) -> None:
-    """The bindings reply with a status, and then with any results."""
+    """Raise if a call failed. The bindings reply with a status, and then with any results."""
     if reply[0]:
         raise _failure(_api(), action, reply[0])
 
 
 def _result(action: str, reply: tuple[int, ...]) -> int:
+    """The one result of a call that succeeded."""
     _check(action, reply)
     return int(reply[1])
 
@@ -87,7 +88,7 @@ def _attribute(number: int, attribute: int) -> int:
 
 
 def compute_capability(number: int) -> int:
-    """As in an architecture's name: 90 for sm_90."""
+    """A GPU's compute capability as one number: 90 for sm_90."""
     names = _api().CUdevice_attribute
     major = _attribute(number, names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
     minor = _attribute(number, names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
@@ -191,7 +192,8 @@ def outside_capture() -> Iterator[None]:
     """Allows this thread calls, such as allocating, that are no part of a graph being captured."""
     api = _api()
     relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    _check("relaxing the capture mode", reply := api.cuThreadExchangeStreamCaptureMode(relaxed))
+    reply = api.cuThreadExchangeStreamCaptureMode(relaxed)
+    _check("relaxing the capture mode", reply)
     try:
         yield
     finally:

@@ -22,7 +22,10 @@ class _Mark:
 
 
 class Marks:
-    """Any thread may use it. `follow`, `record` and `release` need the GPU's context."""
+    """The marks of one GPU, oldest first.
+
+    Any thread may use it. `follow`, `record` and `release` need the GPU's context to be current.
+    """
 
     def __init__(self) -> None:
         self._marks, self._spare_events = collections.deque[_Mark](), list[Event]()
@@ -58,7 +61,8 @@ class Marks:
         with self._lock:
             # Another thread may have marked its own stream since this one's work began.
             self._follow(stream)
-            if self._marks and not (last := self._marks[-1]).owners:
+            if self._marks and not self._marks[-1].owners:
+                last = self._marks[-1]
                 cuda_driver.record_event(last.event, stream)
                 last.stream = stream
                 return
@@ -84,8 +88,8 @@ class Marks:
 
     def _follow(self, stream: int) -> None:
         self._give_dropped_to_last_mark()
-        if self._marks and (last := self._marks[-1]).stream != stream:
-            cuda_driver.stream_wait_event(stream, last.event)
+        if self._marks and self._marks[-1].stream != stream:
+            cuda_driver.stream_wait_event(stream, self._marks[-1].event)
 
     def _give_dropped_to_last_mark(self) -> None:
         while self._dropped and self._marks:
@@ -97,6 +101,7 @@ class Marks:
             return next((mark.event for mark in reversed(self._marks) if mark.owners), None)
 
     def _take_passed(self) -> list[object]:
+        """Remove the marks that the GPU has passed, and return what they kept alive."""
         self._give_dropped_to_last_mark()
         owners = []
         while self._marks and cuda_driver.is_event_reached(self._marks[0].event):

@@ -1,7 +1,7 @@
 """Where state lives. A new kind of device implements `Device` and joins `KINDS`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -15,9 +15,11 @@ from optgraph.runtime.arrays.region import NOWHERE, Region
 
 
 class Device(Protocol):
+    """Memory that arrays can be allocated in and copied to: the host's, or one GPU's."""
+
     @property
     def name(self) -> str:
-        """As `devices()` reports it."""
+        """The name that `devices()` reports, such as "cuda:0"."""
 
     def allocate(self, tensors: Sequence[Tensor], orders: Sequence[Sequence[int]]) -> list[Array]:
         """Zeros, each dense in its axis order. Raises `OptgraphError` if there is no room."""
@@ -64,12 +66,12 @@ def device_of(array: object) -> Device:
 
 
 def device_among(arrays: Mapping[str, Array]) -> Device:
-    """That of the first, or the CPU if there are none."""
+    """The device of the first array, or the CPU if there are none."""
     return next(map(device_of, arrays.values()), CPU)
 
 
-def find_device(wanted: Any, framework: str | None = None) -> Device:
-    """By a name such as "cpu" or "cuda:0", or anything that prints as one.
+def find_device(wanted: object, framework: str | None = None) -> Device:
+    """The device with a name such as "cpu" or "cuda:0". Anything that prints so will do.
 
     `framework` is the library whose arrays the state holds, if that is known.
     """
@@ -78,7 +80,8 @@ def find_device(wanted: Any, framework: str | None = None) -> Device:
         raise OptgraphError(
             f"no device {brief(str(wanted))}: optgraph has a back end for {', '.join(KINDS)} only"
         )
-    device = KINDS[kind](int(number or 0), framework) if (number or "0").isdecimal() else None
+    number = number or "0"
+    device = KINDS[kind](int(number), framework) if number.isdecimal() else None
     if device is None:
         raise OptgraphError(f"this machine has no device {brief(str(wanted))}")
     return device

@@ -34,8 +34,8 @@ def dtype_code(dtype: str) -> int:
     return code | 8 * dtypes.itemsize(dtype) << 8 | 1 << 16
 
 
-def capsule_pointer(capsule: Any, name: bytes) -> int:
-    """0 unless `capsule` is a capsule of this name."""
+def capsule_pointer(capsule: object, name: bytes) -> int:
+    """The address in a capsule with this name, and 0 for any other object."""
     signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     try:
         return int(signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name))
@@ -43,8 +43,8 @@ def capsule_pointer(capsule: Any, name: bytes) -> int:
         return 0
 
 
-def _opened(capsule: Any) -> tuple[_Tensor, int | None]:
-    """The tensor, and its flags if the producer has any."""
+def _opened(capsule: object) -> tuple[_Tensor, int | None]:
+    """The tensor in a DLPack capsule, and its flags if the capsule's version has any."""
     if address := capsule_pointer(capsule, b"dltensor_versioned"):
         managed = _VersionedTensor.from_address(address)
         return managed.tensor, managed.flags
@@ -54,7 +54,7 @@ def _opened(capsule: Any) -> tuple[_Tensor, int | None]:
 
 
 def region_of(value: Any, **options: int) -> Region:
-    """Where a producer's array lies, whichever device that is on."""
+    """The memory of an array that has `__dlpack__`, on any device. `options` go to that call."""
     try:
         capsule = value.__dlpack__(max_version=(1, 0), **options)
     except TypeError:

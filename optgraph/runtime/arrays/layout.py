@@ -16,7 +16,9 @@ ALIGNMENT = 64
 
 
 class _ArrayInterface:
-    def __init__(self, interface: dict[str, Any], owner: object) -> None:
+    """Shows NumPy some memory, and keeps its owner alive for as long as the array."""
+
+    def __init__(self, interface: dict[str, object], owner: object) -> None:
         self.__array_interface__, self.owner = interface, owner
 
 
@@ -89,12 +91,13 @@ def in_memory_order(array: Array) -> Array:
 
 
 def with_rows(order: Sequence[int], rank: int) -> list[int]:
-    """An order of axes for an array that has more of them, in front."""
+    """`order`, extended to an array of `rank` axes whose further axes are in front."""
     rows = rank - len(order)
     return [*range(rows), *(rows + axis for axis in order)]
 
 
 def is_dense(array: Array, order: Sequence[int]) -> bool:
+    """Whether an array has no gaps, with its axes in this order from the slowest."""
     return array.transpose(order).flags.c_contiguous
 
 

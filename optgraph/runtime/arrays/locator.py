@@ -28,6 +28,8 @@ _NOWHERE = np.zeros((0, 2), np.int64)
 
 
 class Locator:
+    """Finds the addresses of a fixed list of arrays, each of a known shape, layout and dtype."""
+
     def __init__(
         self, expected: Sequence[tuple[Any, Array, str]], forbidden: Array = _NOWHERE
     ) -> None:
@@ -52,11 +54,15 @@ class Locator:
         return settled
 
     def lie_at(self, tensors: Arrays, addresses: bytes) -> bool:
-        """Fills in `addresses`, but does not see a lazy negation."""
+        """Whether the tensors are still at these addresses, given as the bytes of an int64 array.
+
+        It overwrites `self.addresses`. Unlike `locate`, it does not notice a lazy negation.
+        """
         self._call(tensors)
         return self.addresses.tobytes() == addresses
 
     def _call(self, arrays: Arrays) -> tuple[int, int]:
+        """Run the native search. Returns the number of torch tensors, and what `locate` returns."""
         torch: Any = sys.modules.get("torch")
         if not hasattr(torch, "nn"):
             return self._native.locate(arrays)
@@ -65,7 +71,10 @@ class Locator:
         )
 
     def _address_of(self, index: int, x: Any) -> int:
-        """For a torch that lacks the C functions. 0 unless the tensor is as expected."""
+        """A tensor's address, or 0 unless it is as expected.
+
+        For a torch without the C functions.
+        """
         wanted, size = self._wanted[index]
         fits = (
             x.layout is sys.modules["torch"].strided
@@ -76,7 +85,8 @@ class Locator:
         return x.data_ptr() if fits else 0
 
     @functools.cached_property
-    def _wanted(self) -> list[tuple[tuple[Any, ...], int]]:
+    def _wanted(self) -> list[tuple[tuple[object, ...], int]]:
+        """For each tensor, its dtype, device, shape and strides, and the bytes that it needs."""
         torch = sys.modules["torch"]
         return [
             (
@@ -87,7 +97,7 @@ class Locator:
         ]
 
     def _is_any_negated(self, arrays: Arrays, tensors: int) -> bool:
-        """DLPack does not tell."""
+        """Whether a tensor that was found has torch's lazy negation, which DLPack does not show."""
         tensor = sys.modules["torch"].Tensor
         if isinstance(arrays, dict) and tensors == len(arrays):
             return any(map(tensor.is_neg, arrays.values()))
@@ -96,7 +106,8 @@ class Locator:
         return any(x.is_neg() for x in found if isinstance(x, tensor))
 
 
-def _row(key: Any, like: Array, dtype: str) -> tuple[Any, ...]:
+def _row(key: object, like: Array, dtype: str) -> tuple[Any, ...]:
+    """One expectation, in the form that `native/locator.c` takes."""
     axes = np.array([like.shape, _strides(like)], np.int64).T.tobytes()
     code, size = dlpack.dtype_code(dtype) & 0xFF, dtypes.itemsize(dtype)
     # On another framework's stream, a torch tensor needs what only the general path does.
@@ -106,9 +117,11 @@ def _row(key: Any, like: Array, dtype: str) -> tuple[Any, ...]:
 
 
 def _strides(array: Array) -> tuple[int, ...]:
+    """An array's strides in elements."""
     return tuple(stride // array.itemsize for stride in array.strides)
 
 
 def _bytes_spanned(like: Array, dtype: str) -> int:
+    """The bytes that an array with the layout of `like` spans in another dtype."""
     start, end = layout.span(like)
     return (end - start) // like.itemsize * dtypes.itemsize(dtype)

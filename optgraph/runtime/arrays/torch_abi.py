@@ -5,12 +5,15 @@ import functools
 import sys
 from typing import Any
 
-_OF_A_HANDLE = ("aoti_torch_get_storage_size", "aoti_torch_get_storage_offset")
+_STORAGE_FUNCTIONS = ("aoti_torch_get_storage_size", "aoti_torch_get_storage_offset")
 
 
 @functools.cache
 def tensor_functions() -> tuple[Any, ...]:
-    """DLPack's exchange interface and the addresses of `_OF_A_HANDLE`. Empty for an older torch."""
+    """DLPack's exchange interface, and the addresses of the two `_STORAGE_FUNCTIONS`.
+
+    It is empty if this torch lacks any of them, or lays its tensor objects out otherwise.
+    """
     torch = sys.modules["torch"]
     capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
     if type(capsule).__name__ != "PyCapsule":
@@ -19,5 +22,7 @@ def tensor_functions() -> tuple[Any, ...]:
     probe, library = torch.empty(0, device="cpu"), ctypes.CDLL(torch._C.__file__)
     if ctypes.c_void_p.from_address(id(probe) + object.__basicsize__).value != probe._cdata:
         return ()
-    addresses = [ctypes.cast(getattr(library, x, 0), ctypes.c_void_p).value for x in _OF_A_HANDLE]
+    addresses = [
+        ctypes.cast(getattr(library, x, 0), ctypes.c_void_p).value for x in _STORAGE_FUNCTIONS
+    ]
     return (capsule, *addresses) if all(addresses) else ()

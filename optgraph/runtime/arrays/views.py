@@ -27,6 +27,7 @@ class _NoTensor:
 
 
 def torch_tensor_type() -> Any:
+    """`torch.Tensor` for `isinstance`, without importing torch."""
     return getattr(sys.modules.get("torch"), "Tensor", _NoTensor)
 
 
@@ -71,6 +72,7 @@ def as_array(value: Any, what: str, device: Device | None = None) -> Array:
 
 
 def _shared(value: Any, what: str, place: str, device: Device | None) -> Array:
+    """A view of another library's array, which is on the device named `place`."""
     is_torch = isinstance(value, torch_tensor_type())
     if place == CPU.name:
         if is_torch:
@@ -80,7 +82,11 @@ def _shared(value: Any, what: str, place: str, device: Device | None) -> Array:
         except (RuntimeError, BufferError, TypeError):  # NumPy has no bfloat16
             return CPU.wrap(dlpack.region_of(value))
     is_cupy = type(value).__module__.split(".")[0] == CUPY
-    home = cast(CudaDevice, find_device(place, TORCH if is_torch else CUPY if is_cupy else None))
+    framework = None
+    if is_torch or is_cupy:
+        framework = TORCH if is_torch else CUPY
+    # The same GPU, on the stream of the array's library and on that of the state's.
+    home = cast(CudaDevice, find_device(place, framework))
     user = cast(CudaDevice, device or home)
     if is_torch:
         found = _torch_region(value, what)
@@ -90,8 +96,8 @@ def _shared(value: Any, what: str, place: str, device: Device | None) -> Array:
         found = dlpack.region_of(value, stream=user.stream() or _DEFAULT_STREAM)
     if found.size and found.address % found.dtype.itemsize:
         raise OptgraphError(f"{what} is not aligned to its element size, which a GPU requires")
-    found.owner = Lease(user.context, found.owner, home.stream() if is_torch or is_cupy else None)
-    # CuPy's arrays always are, though its older versions cannot say so.
+    found.owner = Lease(user.context, found.owner, home.stream() if framework else None)
+    # CuPy's arrays are always writable, though its older versions cannot say so.
     found.is_writable |= is_cupy
     return user.wrap(found)
 
@@ -99,6 +105,7 @@ def _shared(value: Any, what: str, place: str, device: Device | None) -> Array:
 def checked_array(
     value: Any, what: str, shape: Sequence[int], dtype: str, device: Device | None = None
 ) -> Array:
+    """`as_array`, for a value that must have this shape and dtype."""
     array = as_array(value, what, device)
     if array.shape != tuple(shape):
         raise OptgraphError(f"{what} has the shape {list(array.shape)}, expected {list(shape)}")
@@ -110,7 +117,11 @@ def checked_array(
 def float_views(
     given: Mapping[str, Any], like: Mapping[str, Array], required: Iterable[str], writable: bool
 ) -> dict[str, Array]:
-    """Checked views of a user's arrays, of any floating-point type. Integers are left out."""
+    """Checked views of a user's arrays, of any floating-point type. Integers are left out.
+
+    Each must have the shape of the array with its name in `like`, and none of `required` may be
+    absent.
+    """
     given = {name: value for name, value in given.items() if not is_integer(value)}
     if unknown := [name for name in given if name not in like]:
         raise OptgraphError(f"the average has no tensor {listing(unknown)}")
@@ -128,14 +139,18 @@ def float_views(
     return views
 
 
-def is_integer(value: Any) -> bool:
-    """Such as the batch counters in a `state_dict()`, which are neither trained nor averaged."""
+def is_integer(value: object) -> bool:
+    """Whether an array holds integers or booleans, as BatchNorm's counter does."""
     dtype = dtypes.name_of(value)
     return dtype.startswith(("int", "uint", "bool"))
 
 
 def is_writable(array: Array) -> bool:
-    """torch calls a read-only mapping writable, so let the kernel rewrite one byte of it."""
+    """Whether an array's memory can really be written.
+
+    torch calls a read-only mapping writable. So the operating system is asked to rewrite the first
+    byte through a pipe, which fails with an error where our own write would crash.
+    """
     if not array.flags.writeable or not array.size or device_of(array) is not CPU:
         return bool(array.flags.writeable)
     first = array[(*[0] * array.ndim, None)].view(np.uint8)[:1].data
@@ -151,15 +166,18 @@ def is_writable(array: Array) -> bool:
     return True
 
 
-def mark_written(values: Iterable[Any]) -> None:
-    """Tell autograd, so that it refuses a backward pass through values that are gone."""
+def mark_written(values: Iterable[object]) -> None:
+    """Tell autograd that these tensors changed, so that it refuses a backward through them."""
     tensor = torch_tensor_type()
     if tensors := [value for value in values if isinstance(value, tensor)]:
         sys.modules["torch"].autograd.graph.increment_version(tensors)
 
 
 def _torch_region(tensor: Any, what: str) -> Region:
-    """Not through DLPack, which refuses tensors that require gradients and ignores lazy signs."""
+    """The memory of a torch tensor.
+
+    DLPack is not used, since it refuses tensors that require gradients and ignores a lazy negation.
+    """
     if str(tensor.layout) != "torch.strided" or tensor.is_nested:
         raise OptgraphError(f"{what} is sparse or nested ({tensor.layout}); give a dense tensor")
     dtype = dtypes.name_of(tensor)

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, TypeAlias
 
 from optgraph import __version__
-from optgraph.compiler.optimizers import find
+from optgraph.compiler.optimizers import find, of_group
 from optgraph.compiler.optimizers.definition import Optimizer
 from optgraph.format.contract import owner_of
 from optgraph.format.spec import Group, Spec
@@ -20,7 +20,7 @@ Orders: TypeAlias = dict[str, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Change:
-    """A hyperparameter that was set while training."""
+    """A hyperparameter that was set while training. `group` is None for one of the whole step."""
 
     key: str
     group: str | None
@@ -33,19 +33,21 @@ def _now() -> str:
 
 @dataclass(frozen=True)
 class Info:
+    """A record's metadata: what was saved, when, and under which manifest."""
+
     kind: str  # state | ema | running
     optgraph: str = __version__
     time: str = field(default_factory=_now)
     # The kinds of state that were left out on purpose, such as "param".
     omits: tuple[str, ...] = ()
-    # In the order of count/steps, each with its index in `groups`.
+    # The parameters in the order of count/steps, each with its index in `groups`.
     tensors: dict[str, int] = field(default_factory=dict)
     in_model_order: bool = True
     # Those of `tensors` that are only averaged, as a PyTorch model's buffers may be.
     buffers: tuple[str, ...] = ()
-    # In the order of count/running, each with its momentum.
+    # The running states in the order of count/running, each with its momentum.
     running: dict[str, float | None] = field(default_factory=dict)
-    # As the manifest had them.
+    # The settings as the manifest had them. `changes` has what was set later.
     optimizer: str | None = None
     groups: tuple[Group, ...] = ()
     schedule: str | None = None
@@ -59,7 +61,7 @@ class Info:
     loss: float | None = None
     lr: float | None = None
     metadata: dict[str, str] = field(default_factory=dict)
-    # Of an EMA: whether it was given a list. Of a running state: its name.
+    # Whether a stand-alone EMA was given a list, and the name of a stand-alone running state.
     is_list: bool = False
     name: str | None = None
     # For each tensor whose blocks are not row-major, its axes from the slowest to the fastest.
@@ -68,24 +70,33 @@ class Info:
     is_evaluating: bool = False
 
     def order_of(self, name: str) -> tuple[int, ...]:
-        """Of any value of a tensor, by its name in the graph. Empty for row-major."""
+        """The order of axes that the blocks of a value follow. It is empty for row-major.
+
+        `name` is the graph's name for any slot of the tensor.
+        """
         return self.orders.get(owner_of(name), ())
 
     def optimizers(self) -> dict[str, Optimizer]:
-        """By tensor. A rule is "adam" under `adamw` too, and a converted group may have none."""
+        """The optimizer of each tensor, by the tensor's name."""
         usual = find(self.optimizer)
-        rules = (group.rule for group in self.groups)
-        kinds = [find(x.kind) if x and x.kind != usual.formula else usual for x in rules]
-        return {name: kinds[index] for name, index in self.tensors.items()}
+        by_group = []
+        for group in self.groups:
+            # The rule of `adamw` has the kind "adam", and a converted group may have no rule.
+            is_usual = group.rule is None or group.rule.kind == usual.formula
+            by_group.append(usual if is_usual else of_group(group))
+        return {name: by_group[index] for name, index in self.tensors.items()}
 
     def as_json(self) -> dict[str, Any]:
-        """Lists of pairs where order matters, which not every reader of JSON objects keeps."""
+        """The metadata as JSON. Ordered dicts become lists of pairs, since readers may reorder."""
         ordered = {key: list(map(list, getattr(self, key).items())) for key in _ORDERED}
         return asdict(self) | ordered | {"groups": [group.as_json() for group in self.groups]}
 
     @staticmethod
     def from_json(content: Any) -> "Info":
-        """Raises `ValueError`, `TypeError` or `KeyError` for anything else."""
+        """Read what `as_json` gave.
+
+        Anything else raises `ValueError`, `TypeError` or `KeyError`.
+        """
         return _reader()(content | {key: dict(content[key]) for key in _ORDERED})
 
 
@@ -94,12 +105,13 @@ _ORDERED = ("tensors", "running")
 
 @functools.cache
 def _reader() -> Callable[[Any], Info]:
-    from pydantic import TypeAdapter  # only now, since many training processes read no record
+    from pydantic import TypeAdapter  # Many training processes read no record.
 
     return TypeAdapter(Info).validate_python
 
 
 def describe(spec: Spec, **more: Any) -> Info:
+    """The metadata of a state's record under this manifest. `more` sets further fields."""
     return Info(
         "state",
         tensors={parameter.name: parameter.group for parameter in spec.parameters},

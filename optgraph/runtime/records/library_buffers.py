@@ -23,26 +23,32 @@ _LR_FACTOR = owner_of(Hyper.LR_FACTOR)
 
 
 def id_of(*words: str | None) -> int:
-    """Never 0, and small enough for a float64."""
+    """A hash of some names. It is never 0, and small enough for a float64 to hold."""
     return 1 + (xxh3_64_intdigest(json.dumps(words).encode()) >> 12)
 
 
 def buffers_of(info: Info) -> dict[str, Array]:
+    """The two buffers of a state's record. Other kinds of record have none."""
     if info.kind != "state":
         return {}
-    settings = np.zeros((len(_settings(info)) + len(info.running) + 1, 2))
+    settings = np.zeros((len(_settings_by_id(info)) + len(info.running) + 1, 2))
     for row, change in zip(settings, info.changes, strict=False):
         row[:] = id_of(change.key, change.group), change.value
-    # A library has no eval(), no summed micro-batches to load, and only row-major blocks.
+    # A library has no eval(), no summed micro-batches to load, and only row-major blocks. Ids of
+    # zero make it refuse such a record.
     is_usable = not (info.is_evaluating or info.micro_batches or info.orders)
-    return {TENSORS: np.array([*_tensors(info)], np.int64) * is_usable, SETTINGS: settings}
+    ids = np.array(list(_tensors_by_id(info)), np.int64)
+    return {TENSORS: ids if is_usable else np.zeros_like(ids), SETTINGS: settings}
 
 
 def described(assumed: Info, buffers: Mapping[str, Array], label: str) -> Info:
-    """What a host's file holds. `assumed` is of the state that loads it, and fills the gaps."""
+    """The metadata of a file that a C host wrote, from its two buffers.
+
+    `assumed` describes the state that loads the file, and supplies all that the buffers lack.
+    """
     info = assumed
     if TENSORS in buffers:
-        known, ids = _tensors(info), buffers[TENSORS].ravel().tolist()
+        known, ids = _tensors_by_id(info), buffers[TENSORS].ravel().tolist()
         if sorted(ids) != sorted(known):
             raise OptgraphError(f"{label}: does not fit, since it has other tensors or optimizers")
         names, count = [known[x] for x in ids], len(info.tensors)
@@ -50,7 +56,7 @@ def described(assumed: Info, buffers: Mapping[str, Array], label: str) -> Info:
         running = {name: info.running[name] for name in names[count:]}
         info = replace(info, tensors=tensors, running=running)
     if SETTINGS in buffers:
-        settings, passed = _settings(info), {0, id_of(_LR_FACTOR, None)}
+        settings, passed = _settings_by_id(info), {0, id_of(_LR_FACTOR, None)}
         rows = [row for row in buffers[SETTINGS].reshape(-1, 2).tolist() if row[0] not in passed]
         if any(number not in settings for number, _ in rows):
             raise OptgraphError(
@@ -62,15 +68,18 @@ def described(assumed: Info, buffers: Mapping[str, Array], label: str) -> Info:
     return info
 
 
-def _tensors(info: Info) -> dict[int, str]:
-    """By id, in the counters' order. Two rules may mean other things by slots of one name."""
+def _tensors_by_id(info: Info) -> dict[int, str]:
+    """The name of each tensor by its id, in the order of the counters.
+
+    The rule is part of the id, since two rules may mean different things by slots of one name.
+    """
     rules = {name: x.formula for name, x in info.optimizers().items()} if info.optimizer else {}
     parameters = {id_of("param", name, rules.get(name)): name for name in info.tensors}
     return parameters | {id_of("running", name): name for name in info.running}
 
 
-def _settings(info: Info) -> dict[int, tuple[str, str | None]]:
-    """By id, the key and the group of each."""
+def _settings_by_id(info: Info) -> dict[int, tuple[str, str | None]]:
+    """The key and the group of each hyperparameter, by its id."""
     keys: list[tuple[str, str | None]] = [(key, None) for key in info.hyper]
     keys += [(key, group.name) for group in info.groups for key in group.hyper]
     return {id_of(*key): key for key in keys}

@@ -18,12 +18,15 @@ _INFO = "info"
 
 
 def as_dict(arrays: Mapping[str, Array], info: Info) -> dict[str, Any]:
+    """Copies of the arrays and the metadata, in one dict."""
     copies = {name: np.array(array, order="C") for name, array in arrays.items()}
     copies |= library_buffers.buffers_of(info)
     return copies | {_INFO: info.as_json() | {"format": FORMAT}}
 
 
 class MemoryRecord:
+    """A `StoredRecord` whose tensors are arrays in memory."""
+
     label = "the state dict"
 
     def __init__(self, arrays: Mapping[str, Array], info: Info) -> None:
@@ -32,6 +35,7 @@ class MemoryRecord:
 
     @staticmethod
     def from_dict(content: Any) -> "MemoryRecord":
+        """Check what `as_dict` made, and view it without copying."""
         try:
             version, info = content[_INFO]["format"], Info.from_json(content[_INFO])
             is_newer = version > FORMAT

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol, TypeVar
+from typing import BinaryIO, Protocol, TypeVar
 
 import numpy as np
 from xxhash import xxh3_64
@@ -41,22 +41,29 @@ class Record(Protocol):
     """A record in a file or in memory."""
 
     @property
-    def label(self) -> str: ...
+    def label(self) -> str:
+        """What errors call it, such as its path."""
+
     @property
     def info(self) -> Info: ...
     @property
     def tensors(self) -> Mapping[str, Tensor]: ...
-    def verify(self) -> None: ...
-    def read_into(self, targets: Mapping[str, Array]) -> None: ...
+    def verify(self) -> None:
+        """Raise `OptgraphError` if it is damaged. Call this before changing any state."""
+
+    def read_into(self, targets: Mapping[str, Array]) -> None:
+        """Copy the tensors with these names into the arrays."""
 
 
 class StoredRecord(Record, Protocol):
-    """One that is not converted, and so can be read in pieces."""
+    """A record as it is stored, without conversion, which can therefore be read in pieces."""
 
-    def elements_of(self, name: str) -> Elements: ...
+    def elements_of(self, name: str) -> Elements:
+        """A function that reads a range of a tensor's elements, in row-major order."""
 
 
 def read_arrays(record: Record, names: Iterable[str]) -> dict[str, Array]:
+    """These tensors of a record, as new arrays."""
     tensors = (record.tensors[name] for name in names)
     arrays = {t.name: np.empty(t.shape, dtypes.NUMPY[t.dtype]) for t in tensors}
     record.read_into(arrays)
@@ -64,12 +71,14 @@ def read_arrays(record: Record, names: Iterable[str]) -> dict[str, Array]:
 
 
 def require_kind(record: Record, *kinds: str) -> None:
+    """Refuse a record whose `Info.kind` is none of `kinds`."""
     if record.info.kind not in kinds:
         found = _KINDS.get(record.info.kind, repr(record.info.kind))
         raise OptgraphError(f"{record.label}: is the record of {found}, not of {_KINDS[kinds[0]]}")
 
 
-def write_record(path: Any, arrays: Mapping[str, Array], info: Info) -> None:
+def write_record(path: object, arrays: Mapping[str, Array], info: Info) -> None:
+    """Write a record to a file, whole or not at all, without copying whole tensors."""
     arrays = {**arrays, **library_buffers.buffers_of(info)}
     tensors = tensor_file.in_file_order([tensor_of(name, x) for name, x in arrays.items()])
     text = json.dumps(info.as_json(), ensure_ascii=False)
@@ -101,7 +110,10 @@ def write_record(path: Any, arrays: Mapping[str, Array], info: Info) -> None:
 
 @contextlib.contextmanager
 def _syncing(file: BinaryIO) -> Iterator[Callable[[int], None]]:
-    """Told of the bytes that were written, it keeps the disk busy meanwhile, on another thread."""
+    """Flush a file to the disk on another thread while it is being written.
+
+    It gives a function to call with the number of bytes after each write.
+    """
     syncs: list[Future[None]] = []
     waiting = 0
 
@@ -126,8 +138,11 @@ def _header_checksum(tensors: Iterable[Tensor], metadata: Mapping[str, str]) -> 
 
 
 @contextlib.contextmanager
-def open_record(path: Any, assumed: Info | None = None) -> Iterator["FileRecord"]:
-    """`assumed` describes a file that has a state's tensors and no metadata, as a C host writes."""
+def open_record(path: object, assumed: Info | None = None) -> Iterator["FileRecord"]:
+    """Open a record's file and check its header. Its tensors are not read yet.
+
+    `assumed` describes a file that has a state's tensors and no metadata, as a C host writes.
+    """
     path = as_path(path)
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -140,8 +155,12 @@ def open_record(path: Any, assumed: Info | None = None) -> Iterator["FileRecord"
 
 
 class FileRecord:
-    """Reads through one descriptor, so a save that replaces the file meanwhile does no harm."""
+    """A record in an open file.
 
+    It reads through one descriptor, so a save that replaces the file meanwhile does no harm.
+    """
+
+    # None for a C host's file, which has none.
     _checksums: dict[str, str] | None
 
     def __init__(self, path: Path, descriptor: int, assumed: Info | None = None) -> None:
@@ -172,14 +191,15 @@ class FileRecord:
             raise OptgraphError(f"{path}: damaged: its metadata is incomplete") from None
 
     def _hide_library_buffers(self) -> None:
-        """They only repeat `info`."""
+        """Leave the C library's buffers out of `tensors`, since they only repeat `info`."""
         self.tensors = {n: x for n, x in self.tensors.items() if n not in library_buffers.NAMES}
 
     def verify(self) -> None:
-        stored = self._checksums
-        found = {} if stored is None else self._for_each(self._stored, self._checksum)
-        if bad := [name for name, x in found.items() if x != (stored or {}).get(name)]:
-            raise OptgraphError(f"{self.label}: damaged: wrong checksum for {listing(bad)}")
+        if self._checksums is not None:
+            found = self._for_each(self._stored, self._checksum)
+            bad = [name for name in found if found[name] != self._checksums.get(name)]
+            if bad:
+                raise OptgraphError(f"{self.label}: damaged: wrong checksum for {listing(bad)}")
         now = os.fstat(self._descriptor)
         if (now.st_size, now.st_mtime_ns) != (self._status.st_size, self._status.st_mtime_ns):
             raise OptgraphError(f"{self.label}: something is writing to it")
@@ -228,7 +248,10 @@ class FileRecord:
     def _for_each(
         self, names: Iterable[str], work: Callable[[StoredTensor], Result]
     ) -> dict[str, Result]:
-        """On several threads, which pays for reading the file twice."""
+        """The result of `work` for each of these tensors. Large ones are spread over threads.
+
+        That makes up for reading the file twice, once to check it and once to load it.
+        """
         tensors = sorted((self._stored[name] for name in names), key=lambda t: -t.length)
         large = [tensor for tensor in tensors if tensor.length >= PIECE_BYTES]
         with ThreadPoolExecutor(min(available_cores(), _MOST_READERS)) as pool:
@@ -242,6 +265,7 @@ class FileRecord:
 
 
 def _format_of(metadata: Mapping[str, str]) -> int:
+    """The format version in a file's metadata. `ValueError` says why it cannot be read."""
     if _FORMAT not in metadata:
         raise ValueError("a safetensors file, but not an optgraph record")
     if not metadata[_FORMAT].isdecimal():

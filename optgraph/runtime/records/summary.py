@@ -11,7 +11,10 @@ from optgraph.runtime.records.record import open_record, read_arrays
 
 
 def looks_like_record(path: Path) -> bool:
-    """By its suffix, or by a safetensors header: a length, which no text has, and a brace."""
+    """Whether a file has the suffix of safetensors, or starts as such a file does.
+
+    It would start with a length of eight bytes, whose upper half is 0, and then a brace.
+    """
     try:
         with path.open("rb") as file:
             start = file.read(9)
@@ -21,7 +24,7 @@ def looks_like_record(path: Path) -> bool:
 
 
 def is_model(path: Path) -> bool:
-    """Whether it is a whole safetensors file with nothing of a record in it."""
+    """Whether a file is whole safetensors with nothing of a record in it."""
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -33,6 +36,7 @@ def is_model(path: Path) -> bool:
 
 
 def summarize_record(path: Path) -> dict[str, Any]:
+    """Check a record, and return what `optgraph inspect` shows of it."""
     with open_record(path) as record:
         record.verify()
         names = [name for name, t in record.tensors.items() if t.dtype == "int64" and not t.shape]

@@ -1,4 +1,7 @@
-"""The safetensors layout, streamed. Its library wants every tensor's bytes in memory at once."""
+"""Read and write the safetensors layout in pieces.
+
+The safetensors library is not used for this, since it wants every tensor's bytes in memory at once.
+"""
 
 import json
 import os
@@ -17,7 +20,7 @@ from optgraph.format.spec import Tensor
 # Small enough to stay in a core's cache between being copied and being hashed.
 PIECE_BYTES = 1 << 18
 _MAX_HEADER_BYTES = 100_000_000
-# With those that only an exported model's buffers have.
+# The safetensors code of each dtype, with those that only an exported model's buffers have.
 CODES = {name: code for code, name in dtypes.SAFETENSORS.items()} | {
     **{f"uint{bits}": f"U{bits}" for bits in (16, 32, 64)},
     "bool": "BOOL",
@@ -27,20 +30,22 @@ CODES = {name: code for code, name in dtypes.SAFETENSORS.items()} | {
 
 @dataclass(frozen=True)
 class StoredTensor(Tensor):
-    # From the start of the file.
+    # In bytes from the start of the file.
     offset: int
 
     @property
     def length(self) -> int:
+        """Its size in bytes."""
         return self.size * dtypes.itemsize(self.dtype)
 
 
 def in_file_order(tensors: list[Tensor]) -> list[Tensor]:
-    """Widest first, which keeps each of them aligned."""
+    """The tensors with the widest dtypes first, which keeps each of them aligned."""
     return sorted(tensors, key=lambda tensor: -np.dtype(tensor.dtype).itemsize)
 
 
 def encode_header(tensors: list[Tensor], metadata: Mapping[str, str]) -> bytes:
+    """The bytes that precede the data, for tensors that follow each other in this order."""
     header: dict[str, Any] = {"__metadata__": dict(metadata)}
     end = 0
     for tensor in tensors:
@@ -55,7 +60,10 @@ def encode_header(tensors: list[Tensor], metadata: Mapping[str, str]) -> bytes:
 
 
 def read_header(descriptor: int) -> tuple[dict[str, Any], dict[str, str], int]:
-    """The entries, the metadata and where the data starts. `ValueError` gives the cause."""
+    """A file's entries, its metadata, and the offset of its data.
+
+    Raises `ValueError` with the cause if the header is not valid.
+    """
     size, start = os.fstat(descriptor).st_size, os.pread(descriptor, 9, 0)
     if len(start) < 9 or start[8:] != b"{":
         raise ValueError("not a safetensors file, or truncated at its very start")
@@ -73,7 +81,10 @@ def read_header(descriptor: int) -> tuple[dict[str, Any], dict[str, str], int]:
 
 
 def locate(entries: Mapping[str, Any], start: int, file_size: int) -> dict[str, StoredTensor]:
-    """The tensors, which must cover the file exactly. `ValueError` gives the cause."""
+    """The tensors that a header's entries describe.
+
+    Raises `ValueError` with the cause unless they cover the file exactly.
+    """
     tensors, end = {}, start
     try:
         for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
@@ -98,7 +109,10 @@ def pieces(array: Array, most_bytes: int = PIECE_BYTES) -> Iterator[Array]:
         return
     rows = most_bytes // (array.nbytes // len(array))
     for first in range(0, len(array), max(rows, 1)):
-        yield from [array[first : first + rows]] if rows else pieces(array[first], most_bytes)
+        if rows:
+            yield array[first : first + rows]
+        else:  # One row alone is too large.
+            yield from pieces(array[first], most_bytes)
 
 
 def raw(piece: Array) -> Array:
