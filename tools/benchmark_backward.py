@@ -24,13 +24,18 @@ from optgraph.api.program import compiled_step
 from optgraph.base.cores import available_cores
 from optgraph.bench.measure import interleave, sample_data
 
-TOOLS, MODEL, TOKENS, RATE = Path(__file__).parent, "distilbert/distilgpt2", 32, 1e-5
-BYTE, TURN = {"moments": "8bit"}, 4
+TOOLS = Path(__file__).parent
+MODEL = "distilbert/distilgpt2"
+TOKENS = 32
+RATE = 1e-5
+EIGHT_BIT = {"moments": "8bit"}
+CALLS_PER_TURN = 4
 # glibc's M_MMAP_MAX and M_TRIM_THRESHOLD.
 KEEP_FREED_MEMORY = (-4, 0), (-1, -1)
 
 
 def ours(kind="AdamW", **options):
+    """A function from parameters to the step of one of our optimizers."""
     return lambda params: getattr(optgraph.torch, kind)(params, RATE, **options).step
 
 
@@ -39,12 +44,19 @@ def fused(params):
 
 
 def fused_with_ema(params):
+    """torch's fused AdamW, followed by an update of an average."""
     step, averages = fused(params), [p.detach().clone() for p in params]
-    return torch.no_grad()(lambda: (step(), torch._foreach_lerp_(averages, params, 1e-3)))
+
+    @torch.no_grad()
+    def step_and_average():
+        step()
+        torch._foreach_lerp_(averages, params, 1e-3)
+
+    return step_and_average
 
 
 def adafactor_in_backward(params):
-    """As PyTorch's tutorial has it: an optimizer and a hook for each tensor."""
+    """torch's Adafactor in backward, with an optimizer and a hook for each tensor."""
 
     def step(optimizer, p):
         optimizer.step()
@@ -68,18 +80,19 @@ def torchao_peer(params):
     return torchao.optim.AdamW8bit(params, RATE).step
 
 
-WIDE, NARROW, EARLY = torch.float32, torch.bfloat16, {"in_backward": True}
+WIDE, NARROW, IN_BACKWARD = torch.float32, torch.bfloat16, {"in_backward": True}
+# For each contender: the model's dtype, and a function from its parameters to a step.
 MODES = {
     "torch's fused AdamW": (WIDE, fused),
     "torch's Adafactor in backward": (WIDE, adafactor_in_backward),
     "bitsandbytes' 8-bit AdamW": (WIDE, bitsandbytes_peer),
     "torchao's 8-bit AdamW": (WIDE, torchao_peer),
     "AdamW": (WIDE, ours()),
-    "AdamW in backward": (WIDE, ours(**EARLY)),
-    "8-bit AdamW": (WIDE, ours(precision=BYTE)),
-    "8-bit AdamW in backward": (WIDE, ours(precision=BYTE, **EARLY)),
-    "8-bit AdamW in backward, bfloat16, split8": (NARROW, ours(precision=PACKED, **EARLY)),
-    "Adafactor in backward": (WIDE, ours("Adafactor", **EARLY)),
+    "AdamW in backward": (WIDE, ours(**IN_BACKWARD)),
+    "8-bit AdamW": (WIDE, ours(precision=EIGHT_BIT)),
+    "8-bit AdamW in backward": (WIDE, ours(precision=EIGHT_BIT, **IN_BACKWARD)),
+    "8-bit AdamW in backward, bfloat16, split8": (NARROW, ours(precision=PACKED, **IN_BACKWARD)),
+    "Adafactor in backward": (WIDE, ours("Adafactor", **IN_BACKWARD)),
 }
 
 
@@ -96,6 +109,7 @@ def language_model(dtype, is_tiny=False):
 
 
 def stack(dtype, is_tiny=False):
+    """A deep stack of equal linear layers, and its loss on one input."""
     width, layers = (64, 2) if is_tiny else (1024, 96)
     model = torch.nn.Sequential(
         *(torch.nn.Linear(width, width, dtype=dtype) for _ in range(layers))
@@ -104,6 +118,7 @@ def stack(dtype, is_tiny=False):
 
 
 def iteration_of(model, loss, make):
+    """A function that runs forward, backward and the step that `make` gives."""
     step = make(list(model.parameters()))
 
     def iterate():
@@ -115,16 +130,23 @@ def iteration_of(model, loss, make):
 
 
 def milliseconds(loops, seconds, keeps_memory=True):
-    """Of one call. Each turn has several, since the first meets what the last contender left."""
+    """The median time of one call of each loop.
+
+    Each turn has several calls, since the first one meets the memory that the last contender left.
+    """
     # Otherwise most of the time would go to page faults in the memory for new gradients.
-    for setting, value in KEEP_FREED_MEMORY if keeps_memory else ():
-        ctypes.CDLL(None).mallopt(setting, value)
-    turns = {name: lambda x=x: [x() for _ in range(TURN)] for name, x in loops.items()}
-    return {name: x.median_ms / TURN for name, x in interleave(turns, seconds).items()}
+    if keeps_memory:
+        for setting, value in KEEP_FREED_MEMORY:
+            ctypes.CDLL(None).mallopt(setting, value)
+    turns = {name: lambda x=x: [x() for _ in range(CALLS_PER_TURN)] for name, x in loops.items()}
+    return {name: x.median_ms / CALLS_PER_TURN for name, x in interleave(turns, seconds).items()}
 
 
 def bytes_a_parameter(build, mode):
-    """The peak from before the model is made, once a tiny one has loaded all the code."""
+    """The peak memory of training a model, for each parameter.
+
+    A tiny model trains first, so that loading code does not count.
+    """
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     (dtype, make), counts = MODES[mode], []
@@ -146,11 +168,13 @@ def in_a_fresh_process(*call):
 
 
 def measure_stack(seconds):
+    """Print the peak memory of the stack of layers."""
     for mode in (x for x in MODES if "fused" in x or "8-bit AdamW in" in x):
         print_row("stack", mode, f"{in_a_fresh_process(bytes_a_parameter, stack, mode):.2f}")
 
 
 def measure_chart(seconds):
+    """Print the peak memory and the iteration's time of each mode."""
     peaks = [in_a_fresh_process(bytes_a_parameter, language_model, mode) for mode in MODES]
     loops = {name: iteration_of(*language_model(x), make) for name, (x, make) in MODES.items()}
     times = list(milliseconds(loops, seconds).values())
@@ -159,7 +183,11 @@ def measure_chart(seconds):
 
 
 def measure_speed(seconds):
-    makers = {"early": ours(ema_decay=0.999, **EARLY), "our ordinary step": ours(ema_decay=0.999)}
+    """Print the time of an iteration in backward, beside those with an ordinary step."""
+    makers = {
+        "early": ours(ema_decay=0.999, **IN_BACKWARD),
+        "our ordinary step": ours(ema_decay=0.999),
+    }
     makers["torch fused"] = fused_with_ema
     cases = [("distilgpt2", language_model, x) for x in (False, True)] + [("stack", stack, True)]
     for workload, build, keeps_memory in cases:
@@ -167,12 +195,13 @@ def measure_speed(seconds):
         times = milliseconds(loops, seconds, keeps_memory)
         early = times.pop("early")
         for peer, other in times.items():
-            label = workload + ", plain malloc" * (not keeps_memory)
+            label = workload if keeps_memory else f"{workload}, plain malloc"
             print_row("backward", label, peer, *compared(early, other))
         del loops
 
 
 def measure_sums(seconds):
+    """Print the time of adding a micro-batch's gradients, beside torch's."""
     for workload in ("lora", "minilm", "gpt2"):
         shapes = yaml.safe_load((TOOLS / f"workloads/{workload}.yaml").read_bytes())["parameters"]
         program = optgraph.compile({"parameters": shapes, "optimizer": "sgd"})

@@ -19,6 +19,7 @@ WORKLOADS = Path(__file__).parent / "workloads"
 
 
 def compare(workload, folder):
+    """Export a workload into `folder`, and print the times of its step from C and from Python."""
     manifest, path = WORKLOADS / f"{workload}.yaml", folder / "liboptgraph.so"
     main(["export", str(manifest), "-o", str(folder)], standalone_mode=False)
     program, library = optgraph.compile(manifest), ctypes.CDLL(str(path))

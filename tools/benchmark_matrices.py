@@ -61,7 +61,7 @@ def adafactor_peers():
 
 
 def shapes_of(kind, workload):
-    """Muon is for the hidden layers' matrices."""
+    """The shapes that an optimizer is timed on. Muon gets only the hidden layers' matrices."""
     shapes = yaml.safe_load((WORKLOADS / f"{workload}.yaml").read_bytes())["parameters"]
     is_hidden = ("encoder.layer.", "h.")
     return [
@@ -70,6 +70,7 @@ def shapes_of(kind, workload):
 
 
 def step_of(make, shapes):
+    """A function that steps new weights of these shapes with the optimizer that `make` gives."""
     torch.manual_seed(0)
     weights = [torch.nn.Parameter(0.02 * torch.randn(shape)) for shape in shapes]
     for weight in weights:
@@ -88,10 +89,10 @@ def step_of(make, shapes):
 
 
 def compare(kind, workload, seconds, peers):
+    """Print our time beside each peer's for Muon, and beside the best peer's for Adafactor."""
     name, shapes = kind.title(), shapes_of(kind, workload)
-    makers = {"ours": getattr(optgraph.torch, name)} | (
-        muon_peers if kind == "muon" else adafactor_peers
-    )()
+    makers = {"ours": getattr(optgraph.torch, name)}
+    makers |= muon_peers() if kind == "muon" else adafactor_peers()
     steps = {
         key: step_of(make, shapes)
         for key, make in makers.items()
@@ -99,7 +100,8 @@ def compare(kind, workload, seconds, peers):
     }
     times = {key: x.median_ms for key, x in interleave(steps, seconds).items()}
     ours = times.pop("ours")
-    for peer in times if kind == "muon" else [min(times, key=times.get)]:
+    shown = list(times) if kind == "muon" else [min(times, key=times.get)]
+    for peer in shown:
         print_row("matrices", name, workload, peer, *compared(ours, times[peer]))
 
 

@@ -65,7 +65,7 @@ def state_bytes(optimizer):
 
 
 def loop(sizes, arguments, name):
-    """The peak includes the making of the model."""
+    """The table's row for one training loop. Its peak includes the making of the model."""
     (title, dtype, kind), counted = LOOPS[name], []
 
     def train():
@@ -85,6 +85,7 @@ def loop(sizes, arguments, name):
 
 
 def with_gradients(sizes, dtype):
+    """The parameters of a GPT-2 by name, each with a random gradient."""
     params = dict(gpt2(sizes, dtype).named_parameters())
     for p in params.values():
         p.grad = torch.randn_like(p)
@@ -97,11 +98,13 @@ def stepped(optimizer):
 
 
 def rows_of(peaks, params):
+    """A table's row for each peak, also as a share of the largest tensor in float32."""
     copy = 4 * max(p.numel() for p in params.values())
     return [f"| {title} | {x / 1e6:.1f} | {x / copy:.1%} |" for title, x in peaks.items()]
 
 
 def state_dicts(sizes, arguments):
+    """The rows for saving and loading a packed optimizer's `state_dict`."""
     theirs = stepped(fused(with_gradients(sizes, torch.float32).values())).state_dict()
     params = with_gradients(sizes, torch.bfloat16)
     optimizer = packed(params.values())
@@ -120,6 +123,8 @@ def state_dicts(sizes, arguments):
 
 
 def records(sizes, arguments):
+    """The rows for saving and loading a packed state's record."""
+
     def bound(dtype, precision):
         params = with_gradients(sizes, getattr(torch, dtype))
         shapes = {name: {"shape": list(p.shape), "dtype": dtype} for name, p in params.items()}
@@ -140,6 +145,7 @@ def records(sizes, arguments):
 
 
 def warmed_up(measure, sizes, arguments):
+    """The result of a measurement, after it has run once on a tiny model."""
     logging.set_verbosity_error()
     warnings.filterwarnings("ignore", ".*were rounded", optgraph.OptgraphWarning)
     measure(TINY, arguments)
@@ -147,6 +153,7 @@ def warmed_up(measure, sizes, arguments):
 
 
 def print_table(heading, measures, sizes, arguments):
+    """Run the chosen measurements, each in a fresh process, and print their rows."""
     if chosen := [x for name, x in measures.items() if name in (arguments.names or measures)]:
         print(f"\n| {' | '.join(heading)} |\n|---|{'--:|' * (len(heading) - 1)}")
     for measure in chosen:

@@ -18,6 +18,7 @@ ELEMENTS = 124_439_808  # GPT-2's
 
 
 def stepper(make):
+    """The step of the optimizer that `make` gives, on one flat partition."""
     partition = torch.nn.Parameter(0.02 * torch.randn(ELEMENTS))
     partition.grad = 0.01 * torch.randn(ELEMENTS)
     return make([partition], lr=1e-5, weight_decay=0.01).step

@@ -22,6 +22,7 @@ from optgraph.bench.measure import interleave, sample_data
 from optgraph.compiler.optimizers import OPTIMIZERS
 
 WORKLOADS = Path(__file__).parent / "workloads"
+# Other scripts time these.
 ELSEWHERE = ("adam", "adamw", "sgd", "muon", "adafactor", "custom")
 KINDS = [kind for kind in OPTIMIZERS if kind not in ELSEWHERE]
 IN_HEAVYBALL = {"rmsprop": "RMSprop", "nadam": "NAdam", "ademamix": "AdEMAMix"}
@@ -30,6 +31,7 @@ RATE = 1e-5
 
 
 def in_pytorch(make, spec):
+    """Yield the name and the step of each mode that a PyTorch optimizer's class has."""
     arguments = inspect.signature(make).parameters
     modes = {"loop": {"foreach": False} if "foreach" in arguments else {}}
     modes |= {key: {key: True} for key in ("foreach", "fused") if key in arguments}
@@ -51,6 +53,7 @@ def in_heavyball(name, spec):
 
 
 def in_optax(make, spec):
+    """Yield the jitted step of an Optax optimizer, with its name."""
     import jax
     import optax
 
@@ -69,13 +72,15 @@ def in_optax(make, spec):
 
 
 def compare(kind, workload, seconds):
-    record, (module, _, name) = OPTIMIZERS[kind], OPTIMIZERS[kind].oracle.rpartition(".")
+    """Print one optimizer's time beside its package's best, its floor and HeavyBall's."""
+    optimizer = OPTIMIZERS[kind]
+    module, _, name = optimizer.oracle.rpartition(".")
     shapes = yaml.safe_load((WORKLOADS / f"{workload}.yaml").read_bytes())["parameters"]
     program = optgraph.compile({"parameters": shapes, "optimizer": {"kind": kind, "lr": RATE}})
     spec, package = compiled_step(program).spec, module.partition(".")[0]
     params, grads = sample_data(spec)
     steps = {"ours": functools.partial(program.bind(params).step, grads)}
-    if not record.sums_tensors:
+    if not optimizer.sums_tensors:
         steps["floor"] = floor_step(program, *sample_data(spec), available_cores())
     peers = in_optax if package == "optax" else in_pytorch
     steps |= dict(peers(getattr(importlib.import_module(module), name), spec))
@@ -86,7 +91,9 @@ def compare(kind, workload, seconds):
     ours, floor, compiled = (found.pop(key, None) for key in ("ours", "floor", "HeavyBall"))
     best = min(found, key=found.get)
     more = above(ours, floor), times(compiled / ours) if compiled else ""
-    print_row("rules", record.torch_name, f"{package} {best}", *compared(ours, found[best]), *more)
+    print_row(
+        "rules", optimizer.torch_name, f"{package} {best}", *compared(ours, found[best]), *more
+    )
 
 
 def main():

@@ -27,6 +27,7 @@ BATCH = (TOKENS, TOKENS, 0 * TOKENS, np.zeros((1, 4, 384), np.float32))
 
 
 def load(folder):
+    """The checkpoint's state and the training module in a folder of artifacts."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = THREADS
     # Or the idle pools of the other contenders would take the cores.
@@ -38,14 +39,17 @@ def load(folder):
 
 
 def measure(root, seconds):
+    """The median milliseconds of each way to step. An "idle" one runs the model with no step."""
     model = onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
     model.graph.output[0].type.tensor_type.shape.dim[2].dim_value = 384
     adamw = import_training("artifacts").OptimType.AdamW
-    make_artifacts(model, MANIFEST, plain := root / "plain", loss="MSELoss", optimizer=adamw)
+    plain = root / "plain"
+    make_artifacts(model, MANIFEST, plain, loss="MSELoss", optimizer=adamw)
     (root / "m.json").write_text(json.dumps(MANIFEST))
 
     (_, stock_module), (state, module) = load(plain), load(plain)
-    stock_module(*BATCH), module(*BATCH)
+    stock_module(*BATCH)
+    module(*BATCH)
     stock = import_training("api").Optimizer(plain / "optimizer_model.onnx", stock_module)
     contenders = {"stock": stock.step, "python": Optimizer(MANIFEST, state, threads=THREADS).step}
     for kernel in ("native", "portable"):

@@ -29,6 +29,7 @@ def manifest_of(name):
 
 
 def stepper(manifest, machine):
+    """The step of a manifest on sample data, with kernels built for this kind of CPU."""
     step = compiled_step(optgraph.compile(manifest, target="onnx"))
     kernels = build_kernels(step.graph, step.plan(), machine, Schedule())
     params, grads = sample_data(step.spec)
@@ -37,12 +38,14 @@ def stepper(manifest, machine):
 
 
 def in_bfloat16(manifest):
+    """The same manifest, with bfloat16 parameters."""
     shapes = {p.name: p.shape for p in compiled_step(optgraph.compile(manifest)).spec.parameters}
     parameters = {name: {"shape": shape, "dtype": "bfloat16"} for name, shape in shapes.items()}
     return manifest | {"parameters": parameters}
 
 
 def beside_float32(name, seconds):
+    """Print the times of a workload's compact forms, beside its float32 step."""
     full = manifest_of(name)
     manifests = {
         "float32": full,
@@ -62,6 +65,7 @@ def beside_float32(name, seconds):
 
 
 def beside_others(name, seconds):
+    """Print the time of our 8-bit AdamW beside those of torchao and bitsandbytes."""
     import bitsandbytes
     import torchao.optim
 

@@ -27,7 +27,7 @@ FUNCTIONS = {"Log": torch.log, "Pow": torch.pow, "Sin": torch.sin, "Cos": torch.
 
 
 def eager_lstm(params, grads):
-    """As a careful user would write it: one matrix product for the gates, and in place."""
+    """The LSTM rule's step in eager PyTorch, in place and with one product for the gates."""
     width = LSTM["WIDTH"]
     gates, biases, readout = (
         torch.tensor(LSTM[name], dtype=torch.float32) for name in ("GATES", "BIASES", "READOUT")
@@ -48,8 +48,9 @@ def eager_lstm(params, grads):
 
 
 def time_lstm(shapes, seconds):
+    """Our milliseconds and torch's for the LSTM rule, after checking that they agree."""
     rng = np.random.default_rng(0)
-    params, grads = ({n: rng.standard_normal(s, "f") for n, s in shapes.items()} for _ in "pg")
+    params, grads = ({n: rng.standard_normal(s, "f") for n, s in shapes.items()} for _ in range(2))
     theirs = [[torch.tensor(x).view(-1) for x in each.values()] for each in (params, grads)]
     state = optgraph.compile({"parameters": shapes, "optimizer": LSTM["OPTIMIZER"]}).bind(params)
     contenders = {OURS: functools.partial(state.step, grads, loss=1), "torch": eager_lstm(*theirs)}
@@ -60,9 +61,10 @@ def time_lstm(shapes, seconds):
 
 
 def time_function(name, seconds):
+    """Our milliseconds and torch's for one element-wise function of 4M numbers."""
     rng, size = np.random.default_rng(0), 1 << 22
-    p, g = (rng.uniform(0.5, 2, size).astype("f") for _ in "pg")
-    operands = ["grad"] * (1 + (name == "Pow"))
+    p, g = (rng.uniform(0.5, 2, size).astype("f") for _ in range(2))
+    operands = ["grad", "grad"] if name == "Pow" else ["grad"]
     graph = onnx.parser.parse_model(f"""
         <ir_version: 10, opset_import: ["": 18]>
         rule (float[N] param, float[N] grad) => (float[N] next_param)

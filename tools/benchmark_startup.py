@@ -28,7 +28,7 @@ print([1000 * (time.perf_counter() - start), peak / 1024])
 
 
 def first_step(module):
-    """Milliseconds and MiB."""
+    """The milliseconds and the peak MiB of a new process that steps with this module's AdamW."""
     command = [sys.executable, "-c", FIRST_STEP.format(module=module)]
     return json.loads(subprocess.check_output(command))
 

@@ -31,6 +31,7 @@ def extra_memory(call):
 
 
 def compare(arguments, label, ours, peer_name, peer, size):
+    """Print the times of our call and a peer's, and our extra memory as a share of `size`."""
     a, b = (x.median_ms for x in interleave({0: ours, 1: peer}, arguments.seconds).values())
     print_row(
         "state", label, peer_name, *compared(a, b), f"{max(extra_memory(ours), 0) / size:.1%}"

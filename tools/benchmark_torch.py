@@ -19,6 +19,8 @@ import optgraph.torch
 
 
 class Adapted(nn.Module):
+    """A frozen layer with a LoRA adapter beside it."""
+
     def __init__(self, base, rank=8):
         super().__init__()
         inputs, outputs = base.weight.shape
@@ -33,6 +35,7 @@ class Adapted(nn.Module):
 
 
 def lora():
+    """GPT-2, frozen, with an adapter on each linear layer of its blocks."""
     model = transformers.GPT2Model(transformers.GPT2Config()).requires_grad_(False)
     for part in (part for block in model.h for part in (block.attn, block.mlp)):
         for name in ("c_attn", "c_fc", "c_proj"):
@@ -59,6 +62,7 @@ WORKLOADS = {
 
 
 def steppers(model, is_full):
+    """The model with our step, and a copy with torch's. `is_full` adds a clip and an EMA."""
     twin, options = copy.deepcopy(model), {"max_grad_norm": 1.0, "ema_decay": 0.999}
     mine, weights = ([p for p in m.parameters() if p.requires_grad] for m in (model, twin))
     ours = optgraph.torch.AdamW(mine, 1e-5, **(options if is_full else {}))

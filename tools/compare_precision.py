@@ -65,7 +65,8 @@ def train(task, run, seed, steps):
     order, seen, losses = random.Random(seed), range(task.held_out, task.rows), []
     for _ in range(steps):
         optimizer.zero_grad()
-        (loss := task.loss(model, order.sample(seen, task.batch))).backward()
+        loss = task.loss(model, order.sample(seen, task.batch))
+        loss.backward()
         if run.precision is None:
             torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
         optimizer.step()
@@ -84,6 +85,7 @@ def held_out_loss(task, model):
 
 
 def result_of(arguments, task, key, name, seed):
+    """The result of one run, from the folder `--keep` if it is there, and else by training."""
     path = arguments.keep and arguments.keep / f"{key}-{name}-{arguments.steps}-{seed}.json"
     if path and path.exists():
         return json.loads(path.read_text())
@@ -95,6 +97,7 @@ def result_of(arguments, task, key, name, seed):
 
 
 def verdict(results, baseline):
+    """The mean held-out loss less float32's, and whether it is within float32's spread."""
     ours, theirs = fmean(x["held_out"] for x in results), [x["held_out"] for x in baseline]
     beyond = max(min(theirs) - ours, ours - max(theirs))
     place = "within" if beyond <= 0 else f"outside by {beyond:.4f}"

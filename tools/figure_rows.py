@@ -6,7 +6,7 @@ def print_row(table, *cells):
 
 
 def compared(ours, peer):
-    """Three cells: both times, and our speed-up."""
+    """Three cells of a row: our milliseconds, the peer's, and our speed-up."""
     return [ms(ours), ms(peer), times(peer / ours)]
 
 
@@ -19,4 +19,5 @@ def times(ratio):
 
 
 def above(ours, floor):
+    """How far our time is above the floor's, as a percentage. Empty if there is no floor."""
     return f"{ours / floor - 1:+z.0%}" if floor else ""

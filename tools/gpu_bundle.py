@@ -32,7 +32,7 @@ BINDINGS = {"cuda12": "cuda-bindings>=12.9.1,<13", "cuda13": "cuda-bindings>=13,
 
 
 def fill(folder):
-    """Everything but the wheels."""
+    """Put all of a bundle into a folder, apart from the wheels."""
     ignored = shutil.ignore_patterns("__pycache__")
     shutil.copytree(ROOT / "tools/gpu", folder, ignore=ignored, dirs_exist_ok=True)
     shutil.copy(ROOT / "tools/figure_rows.py", folder)

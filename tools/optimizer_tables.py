@@ -18,12 +18,13 @@ MOMENTS = ("float32", "bfloat16", "8bit")
 
 
 def shown(value):
+    """A setting's value as a manifest would have it."""
     text = value if isinstance(value, str) else json.dumps(value)
     return text.replace("e-0", "e-").replace("0.0001", "1e-4").replace("Infinity", ".inf")
 
 
 def state_bytes(kind, moments):
-    """With the default settings."""
+    """The bytes of state for each parameter under the default settings, or "refused"."""
     manifest = {
         "parameters": {"w": [4096, 4096]},
         "optimizer": kind,
@@ -38,6 +39,7 @@ def state_bytes(kind, moments):
 
 
 def overview():
+    """The lines of the table of all optimizers."""
     yield "| `kind` | In `optgraph.torch` | Follows | float32 | bfloat16 | `8bit` |"
     yield "|---|---|---|--:|--:|--:|"
     for kind, x in BUILT_IN.items():
@@ -46,6 +48,7 @@ def overview():
 
 
 def rules():
+    """The lines of each optimizer's section: its module's docstring, its settings and state."""
     for kind, x in BUILT_IN.items():
         yield from (f"### {kind}", "")
         if kind == x.formula:
@@ -63,7 +66,7 @@ def rules():
         ]
         state = [
             f"`{name}` (`{slot.torch_name}`)"
-            + f" with `{slot.needs}`" * bool(slot.needs)
+            + (f" with `{slot.needs}`" if slot.needs else "")
             + ONLY[slot.only]
             for name, slot in x.slots.items()
         ]
@@ -85,6 +88,7 @@ def rules():
 
 
 def conventions():
+    """The lines of the table of other libraries' defaults for Adam."""
     yield "| Convention | `eps` | `eps_mode` | Decay of `adam` | Decay of `adamw` |"
     yield "|---|---|---|---|---|"
     for name in OPTIMIZERS["adam"].conventions:
@@ -94,6 +98,7 @@ def conventions():
 
 
 def updated(text):
+    """The page's text, with each generated part written anew."""
     for part in (overview, rules, conventions):
         before, start, rest = text.partition(f"<!-- generated: {part.__name__} -->\n")
         assert start, f"the page has lost its {part.__name__}"

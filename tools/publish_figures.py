@@ -20,7 +20,7 @@ def cells_of(row):
 
 
 def fill(page, rows):
-    """Gives the cells of all the page's tables."""
+    """Put `rows` into a page's tables, and return the cells of all its tables by name."""
 
     def filled(match):
         heading, name, old = match.groups()
@@ -33,7 +33,7 @@ def fill(page, rows):
 
 
 def draw_bars(path, labels, colours, panels, scale="linear"):
-    """`panels` gives each axis's values and the form of their labels."""
+    """Draw bar charts side by side. `panels` has each one's values and their labels' format."""
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
     size = 8, 0.8 + 0.22 * len(labels)
     figure, grid = plt.subplots(

@@ -19,7 +19,10 @@ from optgraph.runtime.state.train_state import bound_state
 def floor_step(
     program: Program, params: Mapping[str, Array], grads: Mapping[str, Array], threads: int
 ) -> Callable[[], object]:
-    """Calls the back end directly, with its addresses already gathered."""
+    """A function that moves the step's bytes, by kernels whose arithmetic has been removed.
+
+    It calls the back end directly, with the gradients' addresses already gathered.
+    """
     model = program.model
     functions = {function.name: function for function in model.functions}
     kernels = {
@@ -29,12 +32,16 @@ def floor_step(
     }
     for name, kernel in kernels.items():
         if kernel.kind != "scalars" and all(a.role != "stacked" for a in kernel.arguments):
-            (_hollow_sweep if kernel.kind == "sweep" else _hollow_sum)(functions[name], kernel)
+            if kernel.kind == "sweep":
+                _hollow_sweep(functions[name], kernel)
+            else:
+                _hollow_sum(functions[name])
     hollow = Program(Artifact(compiled_step(program).spec, model.SerializeToString()))
     state = bound_state(hollow.bind(params, threads=threads))
     addresses = np.array([grad.ctypes.data for grad in grads.values()], np.int64)
     batch = Batch(addresses, np.zeros(len(addresses), np.bool_), {})
 
+    # The default keeps the memory behind those addresses alive.
     def step(alive: object = (state, grads)) -> None:
         state.backend.step(batch)
 
@@ -46,17 +53,22 @@ def _cast(name: str, result: str, dtype: str) -> onnx.NodeProto:
     return helper.make_node("Cast", [name], [result], to=to)
 
 
-def _hollow_sum(function: onnx.FunctionProto, kernel: Kernel) -> None:
+def _hollow_sum(function: onnx.FunctionProto) -> None:
+    """Replace a reduction's body with a plain sum of its tensor."""
     del function.node[:]
     function.node.append(_cast(function.input[0], "wide", "float32"))
     function.node.append(helper.make_node("ReduceSum", ["wide"], function.output))
 
 
 def _hollow_sweep(function: onnx.FunctionProto, kernel: Kernel) -> None:
-    """Each output is its input plus 0 times what is only read, which no compiler may drop."""
+    """Replace a sweep's body with one that only reads and writes the same tensors.
+
+    Each output is its input plus 0 times what is only read, which no compiler may drop.
+    """
     zero = helper.make_tensor("zero", onnx.TensorProto.FLOAT, [], [0])
     nodes = [node for node in function.node if node.op_type == "Gather"]
-    nodes.append(helper.make_node("Constant", [], [nothing := "zero"], value=zero))
+    nothing = "zero"
+    nodes.append(helper.make_node("Constant", [], [nothing], value=zero))
     for place, (name, argument) in enumerate(zip(function.input, kernel.arguments, strict=True)):
         if argument.role == "tensor" and place not in kernel.writes:
             nodes.append(_cast(name, f"{name}.wide", "float32"))

@@ -1,4 +1,4 @@
-"""One interleaved run, so that whatever the machine does meanwhile hits all contenders alike."""
+"""Time a step beside its peers, interleaved so that the machine's drift hits all alike."""
 
 import functools
 import importlib.util
@@ -38,21 +38,24 @@ class Timing:
 
 
 def fitting_peers(program: Program) -> list[str]:
-    """Those that are installed and have such a step."""
+    """The peers that are installed and can take the program's step."""
     spec = compiled_step(program).spec
     kinds = optimizers.in_use(spec)
-    in_torch = bool(spec.parameters) and all(x.is_in_torch for x in kinds)
+    in_torch = bool(spec.parameters) and all(kind.is_in_torch for kind in kinds)
     in_torch &= all(_is_as_in_torch(spec, p) for p in spec.parameters)
-    fits = {"torch-fused": in_torch and all("fused" in x.torch_arguments for x in kinds)}
-    return [
-        peer
-        for peer, package in PEERS.items()
-        if fits.get(peer, in_torch or package != "torch") and importlib.util.find_spec(package)
-    ]
+    fits = {
+        "torch-fused": in_torch and all("fused" in kind.torch_arguments for kind in kinds),
+        "torch-default": in_torch,
+        "onnxruntime": True,
+    }
+    return [peer for peer in PEERS if fits[peer] and importlib.util.find_spec(PEERS[peer])]
 
 
 def _is_as_in_torch(spec: Spec, parameter: Parameter) -> bool:
-    """torch's matrix rules have one convention, and its Muon takes nothing but matrices."""
+    """Whether torch can step this parameter as its rule does.
+
+    torch's matrix rules have only one convention, and its Muon takes nothing but matrices.
+    """
     rule = spec.groups[parameter.group].rule
     switches = rule.switches if rule else {}
     if "batch_axes" in switches:
@@ -63,7 +66,7 @@ def _is_as_in_torch(spec: Spec, parameter: Parameter) -> bool:
 
 
 def sample_data(spec: Spec) -> tuple[dict[str, Array], dict[str, Array]]:
-    """Parameters and gradients. Each contender has its own, so none warms the cache for another."""
+    """New parameters and gradients, so that no contender warms the cache for another."""
     noise = np.random.default_rng(0).standard_normal(100_003, np.float32)
 
     def fill(shape: tuple[int, ...], dtype: str, scale: float) -> Array:
@@ -84,6 +87,7 @@ def refuse_unfit_peers(program: Program, peers: Sequence[str]) -> None:
 def benchmark(
     program: Program, peers: Sequence[str], threads: int, seconds: float
 ) -> dict[str, Timing]:
+    """Time the step on the CPU for about `seconds`, beside its floor and these peers."""
     refuse_unfit_peers(program, peers)
     spec = compiled_step(program).spec
 
@@ -111,6 +115,7 @@ def benchmark(
 
 
 def interleave(contenders: Mapping[Key, Callable[[], object]], seconds: float) -> dict[Key, Timing]:
+    """The median and the quartiles of each contender's times over about `seconds`."""
     timings = {}
     for name, times in time_rounds(contenders, seconds).items():
         low, middle, high = statistics.quantiles(times)
@@ -121,7 +126,10 @@ def interleave(contenders: Mapping[Key, Callable[[], object]], seconds: float) -
 def time_rounds(
     contenders: Mapping[Key, Callable[[], object]], seconds: float
 ) -> dict[Key, list[float]]:
-    """One call of each in every round, shuffled so that none always follows the same other."""
+    """Each contender's milliseconds in each round.
+
+    The order is shuffled in every round, so that none always follows the same other.
+    """
     for _ in range(_WARM_UP_ROUNDS):
         for contender in contenders.values():
             contender()

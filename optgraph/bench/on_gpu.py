@@ -31,6 +31,7 @@ def fitting_gpu_peers(program: Program) -> list[str]:
 def benchmark_on_gpu(
     program: Program, peers: Sequence[str], device: CudaDevice, seconds: float
 ) -> dict[str, Timing]:
+    """Time the step on a GPU for about `seconds`, beside a plain copy and these peers."""
     if others := [peer for peer in peers if PEERS[peer] != "torch"]:
         raise OptgraphError(f"cannot time against {others[0]} on {device.name}: it runs on the CPU")
     refuse_unfit_peers(program, peers)
@@ -69,7 +70,7 @@ def _until_idle(device: CudaDevice, contender: Callable[[], object]) -> None:
 
 
 def _copy_step(device: CudaDevice, bytes_moved: int) -> Callable[[], None]:
-    """A copy reads half of the bytes that it moves, and writes the other half."""
+    """A copy on the GPU that moves this many bytes: it reads half, and writes the other half."""
     target, source = device.allocate([Tensor("", (bytes_moved // 2,), "uint8")] * 2, [[0]] * 2)
     return functools.partial(device.write, target, source)
 

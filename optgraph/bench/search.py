@@ -19,6 +19,8 @@ _LEAST_GAIN = 1.02
 
 @dataclass(frozen=True)
 class Outcome:
+    """The schedule that a search chose, and its speed over the default's."""
+
     # The default, unless another beat it in a run of their own.
     schedule: Schedule
     speed_up: float
@@ -27,6 +29,7 @@ class Outcome:
 
 
 def space(device_name: str) -> dict[str, tuple[int | None, ...]]:
+    """The settings of a schedule that matter on a device, each with the values to try."""
     if find_device(device_name) is not CPU:
         return {"block": CHOICES["block"]}
     cores = available_cores()
@@ -37,7 +40,10 @@ def space(device_name: str) -> dict[str, tuple[int | None, ...]]:
 def search(
     program: Program, device_name: str, seconds: float, starting: Callable[[str], object]
 ) -> Outcome:
-    """`starting` is told of each setting's turn, and then of the last run's."""
+    """Time each value of each setting for about `seconds` in all, keeping the best so far.
+
+    `starting` is called with the name of each setting in turn, and then for the final run.
+    """
     spec = compiled_step(program).spec
     device, settings = device_for_command(device_name, spec), space(device_name)
     params, grads = sample_data(spec)
@@ -58,7 +64,7 @@ def search(
         return step
 
     def race(schedules: Iterable[Schedule]) -> dict[Schedule, float]:
-        """Each time counts against its own round's, which cancels the machine's drift."""
+        """Each schedule's milliseconds, taken relative to their rounds to cancel the drift."""
         rounds = time_rounds({x: stepper(x) for x in schedules}, seconds / (len(settings) + 1))
         times = np.array(list(rounds.values()))
         typical = np.exp(np.log(times).mean(axis=0))
@@ -70,7 +76,7 @@ def search(
         starting(key)
         times = race(replace(best, **{key: choice}) for choice in choices)  # type: ignore[arg-type]
         trials[key] = {getattr(schedule, key): ms for schedule, ms in times.items()}
-        fastest = min(times, key=times.__getitem__)
+        fastest = min(times, key=lambda schedule: times[schedule])
         if times[best] > _LEAST_GAIN**0.5 * times[fastest]:
             best = fastest
     # The fastest of many is flattered by luck, so it has to win again.

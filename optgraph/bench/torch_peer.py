@@ -18,7 +18,10 @@ def torch_step(
     device: str = "cpu",
     threads: int | None = None,
 ) -> Callable[[], None]:
-    """With `fused`, torch's fastest: the fused optimizer, and foreach for the clip and the EMA."""
+    """A function that takes the step with torch's own clip, optimizers and average.
+
+    With `fused` it is torch's fastest: the fused optimizer, and foreach for the clip and the EMA.
+    """
     if threads:
         torch.set_num_threads(threads)
     weights = [tensor_on(device, array) for array in params.values()]
@@ -54,13 +57,14 @@ def has_cuda() -> bool:
 
 
 def tensor_on(device: str, array: Array) -> torch.Tensor:
-    """In torch's own memory, as a model's tensors would be."""
+    """A copy of an array in torch's own memory, where a model's tensors would be."""
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view("int16")).view(torch.bfloat16).to(device, copy=True)
     return torch.from_numpy(array).to(device, copy=True)
 
 
 def _settings(group: Group, rule: Rule) -> dict[str, Any]:
+    """A group's settings, as the keys of a parameter group of torch."""
     settings: dict[str, Any] = dict(group.hyper)
     for key, parts in optimizers.of_group(group).tuples(group.hyper).items():
         settings[key] = tuple(settings.pop(part, None) for part in parts)

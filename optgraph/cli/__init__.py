@@ -3,7 +3,6 @@
 import io
 import sys
 import warnings
-from typing import Any
 
 import click
 
@@ -25,7 +24,9 @@ class _BadInput(click.ClickException):
 
 
 class _Commands(click.Group):
-    def invoke(self, ctx: click.Context) -> Any:
+    """Shows our warnings and errors as plain lines, and exits with 2 after an error."""
+
+    def invoke(self, ctx: click.Context) -> object:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
         with warnings.catch_warnings():
@@ -39,7 +40,7 @@ class _Commands(click.Group):
                 raise _BadInput(f"not enough memory: {error}") from None
 
 
-def _show_warning(message: Any, *details: Any, **more: Any) -> None:
+def _show_warning(message: Warning | str, *details: object, **more: object) -> None:
     click.echo(f"Warning: {plain(str(message), lines=True)}", err=True)
 
 

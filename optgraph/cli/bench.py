@@ -1,3 +1,5 @@
+"""`optgraph bench`: time a step."""
+
 from dataclasses import asdict
 from pathlib import Path
 
@@ -51,11 +53,11 @@ def bench(
             raise OptgraphError(f"--threads is for the CPU, and has no effect on {place.name}")
         chosen = named if peers else fitting_gpu_peers(program)
         timings = benchmark_on_gpu(program, chosen, place, seconds)
-        where, ms = place.name, ".3f"
+        where, ms_format = place.name, ".3f"
     else:
         threads = threads or available_cores()
         timings = benchmark(program, named if peers else fitting_peers(program), threads, seconds)
-        where, ms = f"{threads} threads", ".2f"
+        where, ms_format = f"{threads} threads", ".2f"
     ours, moved = timings[OURS], summarize(program)["bytes_moved"]
     ratios = {name: timing.median_ms / ours.median_ms for name, timing in timings.items()}
     if as_json:
@@ -71,8 +73,8 @@ def bench(
         (
             [
                 name,
-                f"{t.median_ms:{ms}}",
-                f"{t.low_ms:{ms}} - {t.high_ms:{ms}}",
+                f"{t.median_ms:{ms_format}}",
+                f"{t.low_ms:{ms_format}} - {t.high_ms:{ms_format}}",
                 f"{ratios[name]:.2f}",
             ]
             for name, t in timings.items()

@@ -1,3 +1,5 @@
+"""`optgraph compile`: write a compiled folder."""
+
 from pathlib import Path
 
 import click
@@ -29,9 +31,14 @@ def compile_manifest(
     from optgraph.api.program import compiled_step
     from optgraph.api.summary import count_kernels
 
-    step, made = compiled_step(program), ""
+    step = compiled_step(program)
     spec, kernels, cuda = step.spec, step.artifact.kernels, step.artifact.cuda
-    if machines := ", ".join(cuda.images) if cuda else kernels and kernels.cpu.name:
+    machines = made = ""
+    if cuda:
+        machines = ", ".join(cuda.images)
+    elif kernels:
+        machines = kernels.cpu.name
+    if machines:
         made = f" and {counted(count_kernels(step.plan()), 'kernel')} ({machines})"
     tensors = counted(len(spec.parameters) + len(spec.running), "tensor")
     say(f"Wrote {output}: step.onnx for {tensors}{made}")

@@ -1,3 +1,5 @@
+"""`optgraph convert`: move optimizer state between libraries."""
+
 from pathlib import Path
 
 import click

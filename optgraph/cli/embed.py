@@ -1,3 +1,5 @@
+"""`optgraph embed`: put a step into onnxruntime's files."""
+
 from pathlib import Path
 
 import click

@@ -1,3 +1,5 @@
+"""`optgraph export`: write a step as a C library."""
+
 from pathlib import Path
 
 import click

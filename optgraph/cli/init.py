@@ -1,3 +1,5 @@
+"""`optgraph init`: write a first manifest for a model."""
+
 from pathlib import Path
 
 import click

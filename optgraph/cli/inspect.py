@@ -1,3 +1,5 @@
+"""`optgraph inspect`: show what a step or a record holds."""
+
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +25,15 @@ def inspect(source: Path, as_json: bool) -> None:
 
         raise not_a_manifest(source)
     if looks_like_record(source):
-        (print_json if as_json else _print_record)(summarize_record(source))
-        return
-    from optgraph.api.summary import summarize
+        summary, print_tables = summarize_record(source), _print_record
+    else:
+        from optgraph.api.summary import summarize
 
-    (print_json if as_json else _print_program)(summarize(open_program(source)))
+        summary, print_tables = summarize(open_program(source)), _print_program
+    if as_json:
+        print_json(summary)
+    else:
+        print_tables(summary)
 
 
 def _print_record(summary: dict[str, Any]) -> None:
@@ -59,8 +65,10 @@ def _print_program(summary: dict[str, Any]) -> None:
         f"{key} {summary[key]}" for key in ("optimizer", "schedule", "clip", "ema") if summary[key]
     ]
     say(", ".join(counts))
-    skipped = {True: "steps", "tensor": "tensors"}.get(summary["skip_nonfinite"])
-    say(", ".join(parts + [f"skips non-finite {skipped}"] * bool(skipped)))
+    if summary["skip_nonfinite"]:
+        skipped = "tensors" if summary["skip_nonfinite"] == "tensor" else "steps"
+        parts.append(f"skips non-finite {skipped}")
+    say(", ".join(parts))
     if summary["hyper"]:
         say(_settings(summary["hyper"]))
     is_mixed = len({x["rule"]["kind"] for x in summary["groups"] if x["rule"]}) > 1
@@ -93,7 +101,7 @@ def _print_program(summary: dict[str, Any]) -> None:
     print_table(
         ["Memory", "Size>", "Bytes a parameter>"],
         (
-            [slot, byte_size(size), f"{elements and size / elements:.3g}"]
+            [slot, byte_size(size), f"{size / elements if elements else 0:.3g}"]
             for slot, size in memory.items()
         ),
     )
@@ -117,4 +125,5 @@ def _group_settings(group: dict[str, Any], with_kind: bool) -> str:
     if rule is None:
         return ""
     switches = optimizers.find(rule["kind"]).describe(rule)
-    return ", ".join([*[rule["kind"]] * with_kind, _settings(group["hyper"]), *switches])
+    kind = [rule["kind"]] if with_kind else []
+    return ", ".join([*kind, _settings(group["hyper"]), *switches])

@@ -18,6 +18,7 @@ class Outcome(NamedTuple):
 
 
 def is_our_report(path: Path) -> bool:
+    """Whether a file is a report that `write_report` wrote, and so may be overwritten."""
     try:
         with path.open("rb") as file:
             return path.is_file() and f'<testsuite name="{_SUITE}"'.encode() in file.read(200)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -13,6 +12,7 @@ PATH = click.Path(path_type=Path)
 
 
 def target_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add `--triple` and `--cpu` to a command."""
     triple = click.option("--triple", help="Such as aarch64-linux-gnu. [default: this machine's]")
     cpu = click.option(
         "--cpu",
@@ -23,7 +23,7 @@ def target_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def open_program(path: Path) -> "optgraph.Program":
-    """A manifest or a compiled folder."""
+    """The program of a manifest or a compiled folder. No kernels are built yet."""
     from optgraph.manifest.model_files import refuse_model_folder
 
     refuse_model_folder(path)
@@ -31,9 +31,11 @@ def open_program(path: Path) -> "optgraph.Program":
 
 
 class NumberRange(click.FloatRange):
-    """click's own range lets NaN through, which is neither below nor above it."""
+    """A range of finite numbers. click's own lets NaN through."""
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+    def convert(
+        self, value: float, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
         number = super().convert(value, param, ctx)
         if not math.isfinite(number):
             self.fail(f"{value} is not a finite number.", param, ctx)

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -13,7 +12,7 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON inste
 
 
 def plain(text: str, lines: bool = False) -> str:
-    """`text` with control characters spelled out."""
+    """`text` with control characters spelled out. With `lines`, line breaks stay."""
     return "".join(
         c if c.isprintable() or (lines and c == "\n") else c.encode("unicode_escape").decode()
         for c in text
@@ -24,12 +23,12 @@ def say(text: str) -> None:
     click.echo(plain(text))
 
 
-def print_json(content: Any) -> None:
+def print_json(content: object) -> None:
     click.echo(json.dumps(content, indent=2, allow_nan=False))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A heading that ends with `>` aligns its column to the right."""
+    """Print a table. A heading that ends with `>` aligns its column to the right."""
     from rich import box
     from rich.console import Console
     from rich.table import Table

@@ -1,3 +1,5 @@
+"""`optgraph tune`: find the fastest schedule of a step on this machine."""
+
 from pathlib import Path
 
 import click

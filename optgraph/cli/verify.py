@@ -1,3 +1,5 @@
+"""`optgraph verify`: check one step, or compare two."""
+
 import functools
 import logging
 from pathlib import Path
@@ -69,7 +71,7 @@ def verify(
             outcomes, content = [_outcome("equivalence", result, require_proof)], result.as_json()
     except Exception as error:  # status 1 would claim a difference
         message = str(error) if isinstance(error, OptgraphError) else f"could not check: {error!r}"
-        # Or an earlier run's success would stay there.
+        # Without a new report, an earlier run's success would stay in the file.
         if junit:
             write_report(junit, subject, [Outcome("verify", "error", message)])
         if as_json:
@@ -88,12 +90,13 @@ def verify(
 
 
 class _Progress(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        click.echo(f"{plain(record.getMessage())} ...", err=True)
+    def emit(self, entry: logging.LogRecord, /) -> None:
+        click.echo(f"{plain(entry.getMessage())} ...", err=True)
 
 
 @functools.cache
 def _show_progress() -> None:
+    """Send the progress of long checks to the standard error, from now on."""
     from optgraph.verify.progress import LOGGER
 
     LOGGER.addHandler(_Progress())
@@ -120,7 +123,9 @@ def _print_check(check: "Check") -> None:
     rows: dict[tuple[str, str, float], dict[str, str]] = {}
     for x in check.errors:
         cell = f"{x.error:.1e}" if x.error else "0"
-        rows.setdefault((x.slot, x.dtype, x.tolerance), {})[x.backend] = cell + "!" * (not x.passed)
+        if not x.passed:
+            cell += "!"
+        rows.setdefault((x.slot, x.dtype, x.tolerance), {})[x.backend] = cell
     if rows:
         say(f"Largest relative error against the float64 reference, over {check.steps} steps:")
         backends = list(dict.fromkeys(x.backend for x in check.errors))

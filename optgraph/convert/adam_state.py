@@ -38,13 +38,15 @@ class Moments:
 
 @dataclass(frozen=True)
 class AdamState:
+    """What a file of another library holds, for each parameter by its name."""
+
     tensors: dict[str, Moments]
     groups: tuple[Group, ...]
     kind: str | None = None
     # Whether the file lists the parameters that have had no gradient yet, as burn's does not.
     lists_unstarted: bool = False
     weights: dict[str, Array] = field(default_factory=dict)
-    # The rest is of optgraph's PyTorch optimizers. The counters go by their names in the graph.
+    # Only optgraph's PyTorch optimizers save the rest. The counters have their names in the graph.
     counters: dict[str, int] = field(default_factory=dict)
     buffer_averages: dict[str, Array] = field(default_factory=dict)
     ema_decay: float | None = None
@@ -71,9 +73,11 @@ def fit_to_manifest(state: AdamState, spec: Spec, source: Path) -> AdamState:
     for name, moments in state.tensors.items():
         owner = spec.ties.get(name, name)
         if owner in frozen:
-            left_out += [name] * bool(moments.steps or moments.copies)
+            if moments.steps or moments.copies:
+                left_out.append(name)
             continue
-        if (parameter := parameters.get(owner)) is None:
+        parameter = parameters.get(owner)
+        if parameter is None:
             problems.append(f"the manifest has no parameter {name!r}{suggestion(name, parameters)}")
             continue
         wanted = parameter.slots.keys() & {"m", "v", "vmax"}
@@ -91,7 +95,7 @@ def fit_to_manifest(state: AdamState, spec: Spec, source: Path) -> AdamState:
             cast = {
                 s: slots[s].astype(dtypes.NUMPY[parameter.slots[s]], copy=False) for s in wanted
             }
-            copies = {s: _like(x, s, parameter) for s, x in moments.copies.items()}
+            copies = {s: _in_slot_dtype(x, s, parameter) for s, x in moments.copies.items()}
             moments = replace(moments, slots=dict(sorted(cast.items())), copies=copies)
         tensors[owner] = moments
     if problems:
@@ -99,7 +103,7 @@ def fit_to_manifest(state: AdamState, spec: Spec, source: Path) -> AdamState:
     if left_out:
         warn(f"{source}: the state of {listing(left_out)} is left out, as the manifest freezes it")
     averages = {
-        name: _like(x, "ema", parameters[name]) if name in parameters else x
+        name: _in_slot_dtype(x, "ema", parameters[name]) if name in parameters else x
         for name, x in state.buffer_averages.items()
     }
     state = replace(state, tensors=tensors, buffer_averages=averages)
@@ -107,12 +111,15 @@ def fit_to_manifest(state: AdamState, spec: Spec, source: Path) -> AdamState:
     return replace(state, ema_schedule=spec.ema or state.ema_schedule, unwanted=unwanted)
 
 
-def _like(array: Array, slot: str, parameter: Parameter) -> Array:
+def _in_slot_dtype(array: Array, slot: str, parameter: Parameter) -> Array:
     return array.astype(dtypes.NUMPY[parameter.slots.get(slot, array.dtype.name)], copy=False)
 
 
 def _unwanted(state: AdamState, spec: Spec, source: Path) -> tuple[str, ...]:
-    """The record keeps all masters and averages. Warns where a load will not take them all."""
+    """The kinds of state that the manifest has no place for, which a load must pass over.
+
+    The record keeps all masters and averages, so this warns where a load will not take them all.
+    """
     unwanted = [name for name in state.counters if name not in contract.counters(spec)]
     for slot, what in (("master", "masters"), ("ema", "averages")):
         held, wanted = state.copies(slot), {p.name for p in spec.parameters if slot in p.slots}
@@ -128,7 +135,7 @@ def _unwanted(state: AdamState, spec: Spec, source: Path) -> tuple[str, ...]:
 
 
 def widened(state: AdamState) -> AdamState:
-    """With moments of float32 or wider, as a manifest has them by default."""
+    """The state with moments of float32 or wider, as a manifest has them by default."""
 
     def wide(arrays: dict[str, Array]) -> dict[str, Array]:
         return {
@@ -144,6 +151,7 @@ def widened(state: AdamState) -> AdamState:
 
 
 def as_record(state: AdamState) -> tuple[dict[str, Array], Info]:
+    """The tensors and the metadata of the state's record."""
     buffers = tuple(name for name in state.buffer_averages if name not in state.tensors)
     tensors = state.tensors | dict.fromkeys(buffers, Moments())
     arrays = {

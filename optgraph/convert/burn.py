@@ -24,6 +24,7 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, struct.error, 
 
 
 def read_burnpack(path: Path) -> AdamState:
+    """The state in a burnpack file: a header of CBOR, and then the data, aligned to 256."""
     data = path.read_bytes()
     try:
         version, length = struct.unpack_from("<HI", data, len(BURNPACK_MAGIC))
@@ -48,12 +49,13 @@ def read_burnpack(path: Path) -> AdamState:
 
 
 def read_named_mpk(path: Path, model: Path | None) -> AdamState:
+    """The state in a NamedMpk file. The file of its `model` has the parameters' names."""
     item, metadata = _unpacked(path)
     try:
         by_identifier = {}
         for identifier, versions in item.items():
-            (record,) = versions["V1"].values()
-            fields = record["momentum"]
+            (adaptor,) = versions["V1"].values()
+            fields = adaptor["momentum"]
             entries = {slot: fields.get(field) for field, slot in _SLOTS.items()}
             arrays = {slot: _mpk_array(x, metadata) for slot, x in entries.items() if x}
             by_identifier[identifier] = _moments(fields["time"], arrays)
@@ -81,17 +83,18 @@ def _maker(metadata: dict[str, Any]) -> str:
 
 
 def _unpacked(path: Path) -> tuple[Any, dict[str, Any]]:
-    """A record's item and its metadata."""
+    """The item and the metadata in a NamedMpk file, which may be compressed."""
     data = path.read_bytes()
     try:
         data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-        record = msgpack.unpackb(data, strict_map_key=False)
-        return record["item"], dict(record.get("metadata", {}))
+        content = msgpack.unpackb(data, strict_map_key=False)
+        return content["item"], dict(content.get("metadata", {}))
     except (*_MALFORMED, msgpack.UnpackException, gzip.BadGzipFile, EOFError, zlib.error):
         raise OptgraphError(f"{path}: not a whole NamedMpk file of burn") from None
 
 
-def _identifiers(module: Any, path: tuple[str, ...]) -> Iterator[tuple[Any, str]]:
+def _identifiers(module: object, path: tuple[str, ...]) -> Iterator[tuple[Any, str]]:
+    """The id and the dotted name of each parameter in a saved module."""
     if isinstance(module, dict) and module.keys() == {"id", "param"}:
         yield module["id"], ".".join(path)
     elif isinstance(module, dict | list):
@@ -100,7 +103,10 @@ def _identifiers(module: Any, path: tuple[str, ...]) -> Iterator[tuple[Any, str]
 
 
 def _mpk_array(entry: Any, metadata: dict[str, Any]) -> Array:
-    """Before burn 0.14 a tensor is a list of numbers, or of the bits of 16-bit ones."""
+    """A tensor of a NamedMpk file.
+
+    Before burn 0.14 it was a list of numbers, or of the bits of 16-bit ones.
+    """
     if "value" not in entry:
         return _array(entry, bytes(entry["bytes"]))
     # The metadata names the Rust type of the floats.
@@ -113,12 +119,12 @@ def _mpk_array(entry: Any, metadata: dict[str, Any]) -> Array:
     return numbers.astype(dtype).reshape(values.shape(entry["shape"]))
 
 
-def _array(entry: Any, data: Any) -> Array:
+def _array(entry: Any, data: bytes | memoryview) -> Array:
     dtype = dtypes.FLOATS[dtypes.SAFETENSORS[entry["dtype"]]]
     return np.frombuffer(data, dtype).reshape(values.shape(entry["shape"]))
 
 
-def _moments(time: Any, slots: dict[str, Array]) -> Moments:
+def _moments(time: object, slots: dict[str, Array]) -> Moments:
     if len({array.shape for array in (slots["m"], slots["v"], *slots.values())}) > 1:
         raise ValueError("the moments differ in shape")
     return Moments(int(values.COUNT(time)), slots)

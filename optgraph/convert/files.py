@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.compiler import codecs
@@ -32,6 +32,7 @@ from optgraph.runtime.records.summary import looks_like_record
 def to_record(
     source: Path, output: Path, spec: Spec | None, model: Path | None, transpose: Sequence[str]
 ) -> None:
+    """Convert a file of any known kind to a record, with the arguments of `optgraph convert`."""
     if source.is_dir():
         raise OptgraphError(
             f"{source}: is a folder; give the optimizer's file in it, such as Trainer's "
@@ -68,6 +69,7 @@ def to_record(
 
 
 def _to_precision(source: Path, output: Path, spec: Spec) -> None:
+    """Write a record again, in the precision of a manifest."""
     with open_record(source) as stored:
         require_kind(stored, "state")
         record = converted(stored, spec)
@@ -83,11 +85,13 @@ def _to_precision(source: Path, output: Path, spec: Spec) -> None:
 
 
 def to_torch(source: Path, output: Path, spec: Spec | None) -> None:
+    """Write a record as a file with the `state_dict` of torch's Adam or AdamW."""
     with _record(source) as record:
         _torch_files().save(torch_export.to_state_dict(unpacked(record), spec), output)
 
 
 def to_onnxruntime(source: Path, output: Path, template: Path | None) -> None:
+    """Write a record as a checkpoint of onnxruntime-training, by filling in `template`."""
     with _record(source) as record:
         old = read_checkpoint(template) if template else None
         write_checkpoint(output, onnxruntime.to_checkpoint(unpacked(record), old))
@@ -100,6 +104,7 @@ def _record(source: Path) -> AbstractContextManager[StoredRecord]:
 
 
 def _read(source: Path, start: bytes, spec: Spec | None, model: Path | None) -> AdamState:
+    """The state in a file of torch or burn, which is told by its first bytes, `start`."""
     if looks_like_record(source):
         with open_record(source):
             raise OptgraphError(
@@ -120,10 +125,12 @@ def _read(source: Path, start: bytes, spec: Spec | None, model: Path | None) -> 
 
 
 def _transposed(state: AdamState, wanted: Sequence[str]) -> AdamState:
+    """The state with the matrices transposed whose names match one of these patterns."""
     matrices = {name: x for name, x in state.tensors.items() if len(x.shape or ()) == 2}
     turned = {}
     for pattern in wanted:
-        if not (names := patterns.Names(matrices).matching(pattern)):
+        names = patterns.Names(matrices).matching(pattern)
+        if not names:
             raise OptgraphError(f"--transpose: {pattern!r} matches no matrix of the file")
         for name in names:
             slots = {slot: array.T for slot, array in matrices[name].slots.items()}
@@ -132,7 +139,8 @@ def _transposed(state: AdamState, wanted: Sequence[str]) -> AdamState:
     return replace(state, tensors=state.tensors | turned)
 
 
-def _torch_files() -> Any:
+def _torch_files() -> ModuleType:
+    """The module for torch's files, which is imported only now because it needs torch."""
     try:
         from optgraph.convert import torch_files
     except ImportError:

@@ -29,6 +29,7 @@ from optgraph.runtime.records.record import Record, read_arrays, require_kind, w
 
 
 def stock_state(checkpoint: Checkpoint, source: Path) -> AdamState:
+    """The Adam state that onnxruntime-training's own optimizer left in a checkpoint."""
     state = checkpoint.optimizer
     if state is None or not state.moments or any(len(x) < 2 for x in state.moments.values()):
         raise OptgraphError(
@@ -47,7 +48,10 @@ def write_embedded_as_record(checkpoint: Checkpoint, info: Info, output: Path) -
 
 
 def to_checkpoint(record: Record, template: Checkpoint | None) -> Checkpoint:
-    """`template` gives the frozen parameters, and whether the step is embedded."""
+    """A record as a checkpoint.
+
+    `template` supplies the frozen parameters, and says whether the step is embedded.
+    """
     require_kind(record, "state")
     if record.info.micro_batches:
         raise OptgraphError(f"{record.label}: holds micro-batches, which a checkpoint cannot")
@@ -75,6 +79,7 @@ def to_checkpoint(record: Record, template: Checkpoint | None) -> Checkpoint:
 
 
 def _filled(old: dict[str, Array], new: dict[str, Array]) -> dict[str, Array]:
+    """`old`, with the arrays of `new` in the place of those with the same shape and dtype."""
     if unlike := [n for n, x in new.items() if (x.shape, x.dtype) != (old[n].shape, old[n].dtype)]:
         raise OptgraphError(
             f"the checkpoint has another shape or dtype for {listing(unlike)}. "
@@ -84,6 +89,7 @@ def _filled(old: dict[str, Array], new: dict[str, Array]) -> dict[str, Array]:
 
 
 def _stock(record: Record, arrays: dict[str, Array], template: Checkpoint) -> StockState:
+    """A record's moments, as the state of onnxruntime-training's own optimizer."""
     info, slots = record.info, {slot_of(name) for name in arrays if contract.is_tensor(name)}
     if beyond := sorted(slots - {"param", "running", "ema", *MOMENTS}):
         raise OptgraphError(f"{record.label}: the stock optimizer has no {listing(beyond)}")
@@ -109,6 +115,7 @@ def _stock(record: Record, arrays: dict[str, Array], template: Checkpoint) -> St
 def _embedded(
     record: Record, arrays: dict[str, Array], template: Checkpoint, info: Info
 ) -> dict[str, Array]:
+    """A record's state as the frozen tensors of a checkpoint whose embedded step has `info`."""
     for problem in matching.other_optimizers(record.info, info):
         raise OptgraphError(f"{record.label}: {problem}")
     state = {name: array.copy() for name, array in embedded_state(template).items()}

@@ -24,6 +24,7 @@ _KEYS = ADAM_KEYS | {slot: slot for slot in COPIES}
 
 
 def to_state_dict(record: Record, spec: Spec | None) -> dict[str, Any]:
+    """The record's `state_dict`. A manifest gives the model's order and names."""
     require_kind(record, "state")
     info = record.info
     require_adam(record)
@@ -117,6 +118,7 @@ def _model_order(record: Record, spec: Spec | None) -> dict[str, str]:
 
 
 def _torch_group(record: Record, group: Group) -> dict[str, Any]:
+    """A group's settings as a parameter group of torch's Adam, if that can express them."""
     rule, hyper = group.rule, group.hyper
     if rule is None:
         raise OptgraphError(

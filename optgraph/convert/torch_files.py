@@ -14,24 +14,30 @@ from optgraph.base.files import writing
 from optgraph.convert.unpickling import DataUnpickler, Unread
 
 
-def _data(tensor: Any, *_: Any) -> Any:
+def _plain_tensor(tensor: object, *_: object) -> object:
     return tensor
 
 
-def _subclass(rebuild: Any, kind: Any, arguments: Any, _: Any) -> Any:
+def _without_subclass(
+    rebuild: Callable[..., object],
+    kind: Callable[[], object],
+    arguments: tuple[object, ...],
+    _: object,
+) -> object:
     """The plain tensor, if there is one. A DTensor, for instance, has none."""
     tensor = rebuild(*arguments)
     return tensor if torch.is_tensor(tensor) else kind()
 
 
+# What stands for each of the functions with which torch's pickles rebuild a tensor.
 _TENSORS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor": torch._utils._rebuild_tensor,
     "torch._utils._rebuild_tensor_v2": torch._utils._rebuild_tensor_v2,
-    "torch._utils._rebuild_parameter": _data,
-    "torch._utils._rebuild_parameter_with_state": _data,
-    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _data,
-    "torch._tensor._rebuild_from_type_v2": _subclass,
-    "torch._tensor._rebuild_from_type": _subclass,
+    "torch._utils._rebuild_parameter": _plain_tensor,
+    "torch._utils._rebuild_parameter_with_state": _plain_tensor,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _plain_tensor,
+    "torch._tensor._rebuild_from_type_v2": _without_subclass,
+    "torch._tensor._rebuild_from_type": _without_subclass,
 }
 
 
@@ -46,7 +52,7 @@ class _Unpickler(DataUnpickler):
 
 
 def load(path: Path) -> Any:
-    """Tensors, numbers and containers. Any other object comes as an `Unread`."""
+    """The tensors, numbers and containers in a file. Any other object comes as an `Unread`."""
     # In the place of weights_only=True, which refuses a whole checkpoint for one such object.
     pickle_module: Any = types.ModuleType(__name__)
     pickle_module.Unpickler = _Unpickler
@@ -67,7 +73,7 @@ def load(path: Path) -> Any:
 
 
 def _refuse_other_archives(path: Path) -> None:
-    """torch.load opens these by other means than our unpickler."""
+    """Refuse the archives that `torch.load` would open without our unpickler."""
     with path.open("rb") as file:
         is_zip = file.read(4) == b"PK\3\4"
     if is_zip and "constants.pkl" in torch._C.PyTorchFileReader(str(path)).get_all_records():
@@ -76,7 +82,7 @@ def _refuse_other_archives(path: Path) -> None:
         raise OptgraphError(f"{path}: is a tar archive; give the optimizer's own file")
 
 
-def save(content: Any, path: Path) -> None:
+def save(content: object, path: Path) -> None:
     tensors = _mapped(content, lambda x: torch.from_numpy(x) if isinstance(x, np.ndarray) else x)
     with writing(path) as file:
         try:
@@ -85,10 +91,10 @@ def save(content: Any, path: Path) -> None:
             raise OSError(0, str(error.__context__ or error)) from None
 
 
-def _as_array(value: Any) -> Any:
+def _as_array(value: object) -> object:
     if isinstance(value, np.ndarray):
         return np.asarray(value)
-    if not torch.is_tensor(value):
+    if not isinstance(value, torch.Tensor):
         return value
     try:
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
@@ -97,6 +103,7 @@ def _as_array(value: Any) -> Any:
 
 
 def _mapped(content: Any, change: Callable[[Any], Any]) -> Any:
+    """The same containers, with `change` applied to each value that is no container."""
     if isinstance(content, dict) and (content or not isinstance(content, Unread)):
         return {key: _mapped(value, change) for key, value in content.items()}
     if type(content) in (list, tuple):

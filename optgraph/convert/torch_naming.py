@@ -11,7 +11,7 @@ _HOW_TO_NAME = "make the optimizer from model.named_parameters(), so that its fi
 
 
 def parameter_names(saved: list[str], spec: Spec | None) -> list[str]:
-    """The manifest's names, or else the plain model's."""
+    """The saved names of parameters, as the manifest has them, or else as the plain model does."""
     if spec is None:
         return unwrapped(saved)
     known = [*(tensor.name for tensor in (*spec.parameters, *spec.frozen)), *spec.ties]
@@ -20,7 +20,10 @@ def parameter_names(saved: list[str], spec: Spec | None) -> list[str]:
 
 
 def buffer_names(saved: list[str], parameters: list[str], spec: Spec | None) -> list[str]:
-    """They may have come from the model in other wrappers than its `parameters` did."""
+    """The saved names of averaged buffers, as the manifest or the plain model has them.
+
+    They may have come from the model in other wrappers than its `parameters` did.
+    """
     has_module = any(name.startswith("module.") for name in parameters)
     plain = list(map(uncompiled, saved)) if has_module else unwrapped(saved)
     tensors = (*spec.running, *spec.parameters, *spec.frozen) if spec else ()
@@ -31,7 +34,10 @@ def buffer_names(saved: list[str], parameters: list[str], spec: Spec | None) -> 
 def names_by_position(
     members: list[list[Moments]], spec: Spec | None, source: Path
 ) -> list[list[str]]:
-    """Each of torch's groups is one of the manifest's, or its only group is all of them."""
+    """Names for the parameters of a file that has none, from their shapes and their order.
+
+    Each of torch's groups must be one of the manifest's, unless there is only one.
+    """
     if spec is None:
         raise OptgraphError(f"{source}: has no parameter names; give --manifest, or {_HOW_TO_NAME}")
     grouped = [[p for p in spec.parameters if p.group == n] for n in range(len(spec.groups))]

@@ -1,7 +1,7 @@
 """Read a PyTorch Adam or AdamW `state_dict`, with NumPy arrays for its tensors."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,8 +26,11 @@ COPIES = ("master", "ema")
 COUNTERS = (Count.APPLIED, Count.SKIPPED, Count.EMA)
 
 
-def from_state_dict(content: Any, spec: Spec | None, source: Path) -> AdamState:
-    """`content` may be a checkpoint that holds the optimizer's `state_dict` under some key."""
+def from_state_dict(content: object, spec: Spec | None, source: Path) -> AdamState:
+    """The Adam state in what `torch_files.load` read from `source`.
+
+    `content` may be a checkpoint that holds the optimizer's `state_dict` under some key.
+    """
     optimizer = _only_optimizer(content, source)
     try:
         if package := packages.of_state_dict(optimizer):
@@ -51,6 +54,7 @@ class _UnusableError(Exception):
 
 
 def _only_optimizer(content: Any, source: Path) -> Any:
+    """The one optimizer's `state_dict` within `content`."""
     parts = dict(_parts(content, ""))
     found = [place for place, part in parts.items() if _is_optimizer(part)]
     if len(found) == 1:
@@ -66,25 +70,28 @@ def _only_optimizer(content: Any, source: Path) -> Any:
     raise OptgraphError(problem)
 
 
-def _is_optimizer(content: Any) -> bool:
+def _is_optimizer(content: object) -> bool:
     return isinstance(content, Mapping) and {"state", "param_groups"} <= content.keys()
 
 
 def _parts(content: Any, place: str, depth: int = 4) -> Iterator[tuple[str, Any]]:
+    """`content` and all that is nested in it, each with the subscripts that lead to it."""
     yield place, content
     if depth and isinstance(content, Mapping | list | tuple) and not _is_optimizer(content):
         for key, child in content.items() if isinstance(content, Mapping) else enumerate(content):
             yield from _parts(child, f"{place}[{key!r}]", depth - 1)
 
 
-def _described(value: Any) -> str:
+def _described(value: object) -> str:
     if isinstance(value, np.ndarray) and value.size != 1:
         return f"an array of the shape {list(value.shape)}"
     return repr(value) if isinstance(value, Unread) else brief(value)
 
 
-def _number(holder: Any, key: Any, what: str = "", check: Any = values.number) -> float:
-    """Of any kind: Python's, NumPy's, or a tensor of one element."""
+def _number(
+    holder: Any, key: Any, what: str = "", check: Callable[[object], float] = values.number
+) -> float:
+    """`holder[key]` as a float. It may be Python's, NumPy's, or a tensor of one element."""
     value = holder[key]
     try:
         is_single = isinstance(value, np.ndarray) and value.size == 1
@@ -97,12 +104,13 @@ def _number(holder: Any, key: Any, what: str = "", check: Any = values.number) -
 
 
 def _first_rate(entry: Mapping[str, Any]) -> float:
-    """Under a scheduler, `lr` is one step's rate and `initial_lr` the one that a manifest gives."""
+    """A group's rate before any scheduler changed it, which is the one that a manifest gives."""
     return _number(entry, "initial_lr" if "initial_lr" in entry else "lr")
 
 
 def _group(index: int, entry: Mapping[str, Any]) -> Group:
-    if isinstance(betas := entry["betas"], Unread):
+    betas = entry["betas"]
+    if isinstance(betas, Unread):
         raise _UnusableError(f"its betas are {betas!r}; make them a tuple and save it again")
     hyper = {"lr": _first_rate(entry)}
     hyper |= {key: _number(betas, n, key) for n, key in enumerate(("beta1", "beta2"))}
@@ -117,6 +125,7 @@ def _group(index: int, entry: Mapping[str, Any]) -> Group:
 
 
 def _tensors(entries: Any, state: Any, spec: Spec | None, source: Path) -> dict[str, Moments]:
+    """Each parameter's state, by its name in the record."""
     members = [
         [_moments(state.get(key), index) for key in entry["params"]]
         for index, entry in enumerate(entries)
@@ -151,9 +160,8 @@ def _array(holder: Mapping[str, Any], key: str) -> Array:
 def _moments(state: Mapping[str, Any] | None, group: int) -> Moments:
     if not state:
         return Moments(group=group)
-    if packed := [
-        key for key in state if str(key).endswith(SCALES) or str(key).startswith("param.")
-    ]:
+    packed = [key for key in state if str(key).endswith(SCALES) or str(key).startswith("param.")]
+    if packed:
         raise _UnusableError(
             f"has packed state, such as {packed[0]!r}; load it into one of optgraph's optimizers "
             "that has no `precision`, and save that one's state_dict"
@@ -210,6 +218,7 @@ def _warn_of_others(keys: set[Any], source: Path) -> None:
 
 
 def _warn_of_scheduler(entries: Any, steps: int, spec: Spec | None, source: Path) -> None:
+    """Warn if a scheduler had changed a rate in a way that the manifest's schedule would not."""
     factor = factor_after(spec.schedule, steps, spec.hyper) if spec else 1
     for entry in entries:
         now, first = _number(entry, "lr"), _first_rate(entry)

@@ -16,16 +16,16 @@ class Unread(dict[Any, Any]):
     __hash__ = object.__hash__  # type: ignore[assignment]
     __eq__ = object.__eq__
 
-    def __init__(self, *_: Any, **__: Any) -> None:
+    def __init__(self, *_: object, **__: object) -> None:
         pass
 
-    def __call__(self, *_: Any) -> Self:
+    def __call__(self, *_: object) -> Self:
         return self
 
-    def __setstate__(self, _: Any) -> None:
+    def __setstate__(self, _: object) -> None:
         pass
 
-    def extend(self, _: Any) -> None:
+    def extend(self, _: object) -> None:
         pass
 
     def __repr__(self) -> str:
@@ -37,16 +37,16 @@ def _unread(name: str) -> type[Unread]:
 
 
 class _Dtype:
-    """NumPy's own would take an object dtype from the file, and so pointers."""
+    """Stands for a NumPy dtype. NumPy's own would take an object dtype, and so pointers."""
 
-    def __init__(self, code: Any, *_: Any) -> None:
+    def __init__(self, code: Any, *_: object) -> None:
         self.code, self.order = code, "="
 
     def __setstate__(self, state: Any) -> None:
         self.order = state[1]
 
     def numbers(self, data: Any) -> Any:
-        """None unless they are plain numbers."""
+        """The array in these bytes, or None unless the dtype is one of plain numbers."""
         is_number = isinstance(self.code, str) and re.fullmatch(r"[biuf]\d+", self.code)
         if not is_number or not isinstance(data, bytes | bytearray):
             return None
@@ -58,13 +58,13 @@ def _scalar(dtype: Any, data: Any) -> Any:
     return _unread("numpy.generic")() if numbers is None else numbers[0]
 
 
-def _from_buffer(data: Any, dtype: Any, shape: Any, order: Any, *_: Any) -> Any:
+def _from_buffer(data: Any, dtype: Any, shape: Any, order: Any, *_: object) -> Any:
     numbers = dtype.numbers(data) if isinstance(dtype, _Dtype) else None
     return _unread("numpy.ndarray")() if numbers is None else numbers.reshape(shape, order=order)
 
 
 class _Array(np.ndarray[Any, Any]):
-    """Is filled in place, as a pickle expects. One that is not of numbers stays empty."""
+    """An array that a pickle fills in place. One that is not of numbers stays empty."""
 
     def __setstate__(self, state: Any) -> None:
         *_, shape, dtype, is_fortran, data = state
@@ -107,7 +107,8 @@ class DataUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         full = f"{_OLD_MODULES.get(module, module)}.{name}"
-        if (make := self.known.get(full)) is None:
+        make = self.known.get(full)
+        if make is None:
             return _unread(full)
         # A new function, since a pickle can set attributes of whatever it is given.
         return lambda *arguments: make(*arguments)

@@ -51,8 +51,10 @@ def _adapter(kind: type) -> "TypeAdapter[Any]":
     return TypeAdapter(kind)
 
 
-def _as_json(value: Spec | Plan | Cpu | None) -> object:
-    return None if value is None else _adapter(value.__class__).dump_python(value, mode="json")
+def _as_json(value: object) -> object:
+    """One of our dataclasses as plain JSON data. None stays None."""
+    kind: type = type(value)
+    return None if value is None else _adapter(kind).dump_python(value, mode="json")
 
 
 def read_folder(folder: Path, edited: bool = False) -> Artifact:

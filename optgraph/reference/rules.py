@@ -15,7 +15,10 @@ from optgraph.reference.values import Values, flushed
 
 
 class Rules:
-    """Making it takes the sums, and advances the states that all of a rule's tensors share."""
+    """The rules of one step, for the tensors that have a gradient in `grads`.
+
+    Making it takes the sums over all tensors, and advances the states that a rule's tensors share.
+    """
 
     def __init__(
         self,
@@ -42,6 +45,10 @@ class Rules:
                 state[Role.OVERALL.of(word)][...] = results[word]
 
     def update(self, index: int) -> Array | None:
+        """Step the parameter with this index, and return its new value before any rounding.
+
+        An empty matrix has none.
+        """
         parameter, rule = self._spec.parameters[index], self._rules[index]
         is_void = parameter.matrices and not parameter.size
         if is_void and not rule.scalars:
@@ -51,10 +58,11 @@ class Rules:
             self._state[Role.SCALAR.of(word)][index] = results[word]
         if is_void:
             return None
-        self._values.write("param", parameter, p := np.reshape(p, parameter.shape))
+        p = np.reshape(p, parameter.shape)
+        self._values.write("param", parameter, p)
         optimizer, numbers = optimizers.find(rule.kind), self._numbers(index)
         guards = optimizer.guards(rule, self._spec.groups[parameter.group].hyper)
-        eps = 0 if guards is None else min(map(numbers.__getitem__, guards), default=np.inf)
+        eps = 0 if guards is None else min((numbers[key] for key in guards), default=np.inf)
         for slot in parameter.moments(rule):
             new = np.reshape(results[slot.removeprefix(CUSTOM_SLOT)], parameter.shape_of(slot))
             wide = flushed(optimizer.slot(slot).holds, parameter.slots[slot], new, eps)
@@ -71,7 +79,7 @@ class Rules:
         return np.where(np.isinf(p), p + towards, (1 - share) * p + share * towards)
 
     def _run(self, index: int) -> tuple[Array, dict[str, Array]]:
-        """Changes nothing."""
+        """The next weight and states of one parameter, by its reference. Nothing is stored."""
         parameter, rule = self._spec.parameters[index], self._rules[index]
 
         def seen(x: Array, slot: str = "param") -> Array:
@@ -91,6 +99,7 @@ class Rules:
         return optimizers.find(rule.kind).reference(rule, p, g, states, numbers), states
 
     def _numbers(self, index: int) -> dict[str, Any]:
+        """The hyperparameters of one parameter, with its step number and its scheduled rate."""
         parameter, hyper = self._spec.parameters[index], self._hyper
         numbers = {x: hyper[x][parameter.group] for x in self._spec.groups[parameter.group].hyper}
         numbers |= {

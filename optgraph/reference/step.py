@@ -20,6 +20,8 @@ from optgraph.runtime.backends.backend import Batch, as_kernels_see
 
 
 class ReferenceBackend:
+    """The back end that steps by `reference_step`."""
+
     is_one_call = False
 
     def __init__(self, spec: Spec, arrays: Mapping[str, Array], threads: int = 1) -> None:
@@ -32,7 +34,11 @@ class ReferenceBackend:
 
 @np.errstate(all="ignore")
 def reference_step(spec: Spec, state: Mapping[str, Array], given: Mapping[str, Array]) -> None:
-    """Update `state` in place. Both mappings use the graph's names; absent means not given."""
+    """Take one step, and update `state` in place.
+
+    `given` has the gradients and the statistics that are present. Both mappings use the graph's
+    names.
+    """
     hyper = {owner_of(n): x for n, x in state.items() if role_of(n) is Role.HYPER}
     grads = {
         index: given[Role.GRAD.of(p.name)].astype(np.float64) / hyper["grad_scale"]
@@ -79,6 +85,17 @@ def reference_step(spec: Spec, state: Mapping[str, Array], given: Mapping[str, A
     if spec.ema:
         state[Count.EMA][...] += 1
 
+    _update_running(spec, state, given, hyper, values)
+
+
+def _update_running(
+    spec: Spec,
+    state: Mapping[str, Array],
+    given: Mapping[str, Array],
+    hyper: Mapping[str, Array],
+    values: Values,
+) -> None:
+    """Blend the mean of each statistic's replicas into its running value."""
     for index, running in enumerate(spec.running):
         replicas = given.get(Role.STAT.of(running.name))
         if replicas is not None and len(replicas):
@@ -91,7 +108,7 @@ def reference_step(spec: Spec, state: Mapping[str, Array], given: Mapping[str, A
 
 
 def _mean(rows: Array) -> Array:
-    """Also of finite rows whose sum is not."""
+    """The mean over the first axis, even of finite rows whose sum overflows."""
     mean, scaled = rows.mean(0), (rows / 2.0**32).mean(0)
     result: Array = np.where(np.isfinite(mean), mean, scaled * 2.0**32)
     return result
@@ -109,6 +126,7 @@ def _clip(
 
 
 def schedule_factor(kind: str | None, done: int, hyper: Mapping[str, Array]) -> float:
+    """The factor on the rate after `done` applied steps."""
     h = {key.removeprefix("schedule_"): float(x) for key, x in hyper.items() if np.ndim(x) == 0}
     warmup, floor = h.get("warmup_steps", 0), h.get("min_factor", 0)
     kind, _, shape = (kind or "constant").partition(" ")

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -11,10 +10,10 @@ from optgraph.base.dtypes import Array
 from optgraph.compiler import codecs
 from optgraph.compiler.ir.rounding import number_of, stream_of
 from optgraph.format.contract import Count, Role, tensor_name
-from optgraph.format.spec import Spec, Tensor
+from optgraph.format.spec import Parameter, Spec, Tensor
 from optgraph.reference.stochastic import fractions, rounded
 
-# From this eps on a subnormal moment is stored as 0, and from its square on Adam's m.
+# With at least this eps, a subnormal moment is stored as 0. For Adam's m, its square is enough.
 EPS_THAT_HIDES = {"float32": 2.0**-40, "float64": 2.0**-459}
 # Under this eps, Adam's v is never rounded to 0 in 16 bits.
 EPS_THAT_BOUNDS = 2.0**-60
@@ -39,7 +38,9 @@ class Values:
         for name, part in zip(names, parts, strict=True):
             self._state[name][...] = part
 
-    def _round(self, slot: str, parameter: Any, value: Array, grid: str) -> Array:
+    def _round(self, slot: str, parameter: Tensor, value: Array, grid: str) -> Array:
+        """A slot's value, rounded stochastically with the bits that this step draws."""
+        assert isinstance(parameter, Parameter), "a running state is never rounded so"
         step = self._state[Count.APPLIED] if parameter.grad_dtype else self._state[Count.EMA] + 1
         key = self._state[Role.HYPER.of("seed")], number_of(parameter.name), step
         rows = np.array([[stream_of(part, grid)] for part in parameter.parts(slot)])
@@ -50,7 +51,10 @@ class Values:
 
 
 def flushed(holds: str, dtype: str, value: Array, eps: float) -> Array:
-    """A subnormal moment is 0 if eps hides it. If eps is tiny, a v in fewer bits is never 0."""
+    """A moment as it is stored: 0 where it is subnormal and `eps` hides that.
+
+    If `eps` is tiny, a square that is stored in fewer bits is instead raised above 0.
+    """
     wide = np.array(value, dtypes.arithmetic_type(dtype))
     if eps >= EPS_THAT_HIDES[wide.dtype.name] ** (2 if holds == "mean" else 1):
         wide[np.abs(wide) < np.finfo(wide.dtype).smallest_normal] = 0

@@ -27,14 +27,16 @@ def constant_value(value: ir.Value) -> npt.NDArray[Any] | None:
     """What `value` always is. An input's default is not constant: a caller may replace it."""
     node = value.producer()
     if node is None:
-        fixed = value.const_value is not None and not value.is_graph_input()
-        return value.const_value.numpy() if fixed and value.const_value is not None else None
+        if value.const_value is None or value.is_graph_input():
+            return None
+        return value.const_value.numpy()
     if is_op(node, "Constant") and "value" in node.attributes:
         return node.attributes["value"].as_tensor().numpy()
     return None
 
 
 def bodies(model: ir.Model) -> list[ir.Graph]:
+    """The main graph, and the body of each function."""
     return [model.graph, *(function.graph for function in model.functions.values())]
 
 
@@ -54,6 +56,7 @@ class Tensors:
         return value in self.values
 
     def spread(self, graph: ir.Graph, roots: Iterable[ir.Value]) -> set[ir.Value]:
+        """`roots`, and the values of `graph` that are tensors if those are."""
         values = set(roots)
         for node in graph:
             taken = tuple(value in values for value in node.inputs)
@@ -63,6 +66,7 @@ class Tensors:
         return values
 
     def _made(self, node: ir.Node, taken: tuple[bool, ...]) -> list[bool]:
+        """Which outputs of a node are tensors, given which of its inputs are."""
         function = self._functions.get(node.op_identifier())
         if function is None:
             collapses = is_op(node, "Shape", "Size") or (
@@ -78,7 +82,7 @@ class Tensors:
 
 
 def operation(node: ir.Node) -> Hashable:
-    """What a node does to its inputs."""
+    """A key that is equal for nodes with the same operator and attributes."""
     attributes = tuple(sorted(map(_attribute_key, node.attributes.values())))
     return node.op_identifier(), attributes, len(node.outputs)
 

@@ -5,15 +5,15 @@ nodes and remove them together, and onnx-ir's own passes that do not are of no u
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import onnx_ir as ir
 
 DOMAIN = "ai.optgraph"
 
 
-def constant_node(value: Any) -> ir.Node:
+def constant_node(value: npt.ArrayLike) -> ir.Node:
     return ir.node("Constant", [], {"value": ir.tensor(np.asarray(value))})
 
 
@@ -39,6 +39,7 @@ def fresh_name(wanted: str, taken: Collection[str | None]) -> str:
 
 
 def name_like(formals: Iterable[ir.Value], wanted: Iterable[str]) -> None:
+    """Give each value its wanted name, with a number added where that is taken."""
     taken: set[str] = set()
     for formal, name in zip(formals, wanted, strict=True):
         formal.name = fresh_name(name, taken)
@@ -52,6 +53,7 @@ def add_function(
     outputs: Sequence[ir.Value],
     nodes: Sequence[ir.Node],
 ) -> ir.Function:
+    """Add a function to the model, under `name` or a numbered form of it."""
     name = fresh_name(name, {function.name for function in model.functions.values()})
     opsets = {"": model.opset_imports[""]}
     opsets |= {node.domain: model.opset_imports[node.domain] for node in nodes}

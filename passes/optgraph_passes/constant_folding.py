@@ -36,6 +36,7 @@ class FoldConstants(ir.passes.InPlacePass):
 
 
 def _evaluated(node: ir.Node, opset: int) -> ir.Node | None:
+    """A constant with the node's result, if all its inputs are constant."""
     feeds = {value.name or "": constant_value(value) for value in inputs_of(node)}
     if any(array is None for array in feeds.values()):
         return None
@@ -48,6 +49,7 @@ def _evaluated(node: ir.Node, opset: int) -> ir.Node | None:
 
 
 def _without_neutral(node: ir.Node) -> ir.Node | None:
+    """A copy of one operand, if the other is a scalar that changes nothing."""
     if not is_op(node, *_NEUTRAL):
         return None
     neutral, positions = _NEUTRAL[node.op_type]

@@ -25,6 +25,7 @@ class EliminateDeadCode(ir.passes.InPlacePass):
 
 
 def _bypass_copies(model: ir.Model) -> bool:
+    """Make the readers of each Identity read its input. Returns whether there were any."""
     modified = False
     for graph in bodies(model):
         for node in graph:
@@ -59,10 +60,13 @@ def _drop_unread_arguments(model: ir.Model) -> bool:
             kept[identifier] = read
             for formal in [formal for formal in function.inputs if not formal.uses()]:
                 function.inputs.remove(formal)
-    for graph in bodies(model) if kept else ():
+    if not kept:
+        return False
+    for graph in bodies(model):
         for node in graph:
-            if (positions := kept.get(node.op_identifier())) is not None:
+            positions = kept.get(node.op_identifier())
+            if positions is not None:
                 for new, argument in enumerate([node.inputs[old] for old in positions]):
                     node.replace_input_with(new, argument)
                 node.resize_inputs(len(positions))
-    return bool(kept)
+    return True

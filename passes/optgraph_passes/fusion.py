@@ -78,6 +78,7 @@ class FuseTensorWork(ir.passes.InPlacePass):
 
 
 def _clusters(graph: ir.Graph, tensors: Tensors) -> list[list[ir.Node]]:
+    """The nodes that make tensors, in groups that are connected through tensors."""
     workers = [node for node in graph if any(value in tensors for value in node.outputs)]
     leader = {node: node for node in workers}
 
@@ -99,6 +100,7 @@ def _clusters(graph: ir.Graph, tensors: Tensors) -> list[list[ir.Node]]:
 
 
 def _is_fused(functions: _Functions, cluster: list[ir.Node]) -> bool:
+    """Whether a cluster is already one call of a function that calls no other, or a copy."""
     if len(cluster) > 1:
         return False
     function = functions.get(cluster[0].op_identifier())
@@ -115,6 +117,7 @@ def _flatten(
     results: list[ir.Value],
     tensors: Tensors,
 ) -> ir.Function:
+    """Add a function that does a cluster's work, with the calls of `functions` inlined."""
     copies = {argument: ir.Value() for argument in arguments}
     formals = list(copies.values())
     nodes = [copy for node in cluster for copy in _inline(functions, node, copies)]
@@ -124,7 +127,9 @@ def _flatten(
     hints = {value: (value.name or "").partition("/")[0] for value in (*arguments, *results)}
     callees = [(node, model.functions.get(node.op_identifier())) for node in cluster]
     for node, callee in reversed(callees):
-        for value, formal in zip(inputs_of(node), callee.inputs if callee else (), strict=False):
+        if callee is None:
+            continue
+        for value, formal in zip(inputs_of(node), callee.inputs, strict=False):
             if value not in tensors:
                 hints[value] = formal.name or "scalar"
     name_like([*formals, *outputs], [hints[value] for value in (*arguments, *results)])
@@ -136,6 +141,7 @@ def _flatten(
 def _inline(
     functions: _Functions, node: ir.Node, copies: dict[ir.Value, ir.Value]
 ) -> Iterator[ir.Node]:
+    """Copies of a node, or of its function's nodes if it calls one of `functions`."""
     function = functions.get(node.op_identifier())
     if function is None:
         yield clone(node, copies)

@@ -36,6 +36,7 @@ class GroupByKernel(ir.passes.InPlacePass):
 
 
 def _meaning(function: ir.Function) -> str:
+    """A key that is equal for functions that differ only in their names."""
     numbers: dict[ir.Value | None, int] = {v: n for n, v in enumerate(function.inputs)}
     body = wiring(function, numbers)
     # As text, which remembers its hash: it is looked up once for each call.

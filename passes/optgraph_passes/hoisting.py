@@ -1,4 +1,8 @@
-"""Move scalar work out of the per-element path."""
+"""Move scalar work out of the per-element path.
+
+A sweep that computes `lr / (1 - beta ** t) * m` for each element becomes one that reads a finished
+factor. The factors of all tensors are computed before it, as one vector.
+"""
 
 from dataclasses import dataclass
 
@@ -68,7 +72,10 @@ class HoistScalars(ir.passes.InPlacePass):
 def _hoist(
     model: ir.Model, function: ir.Function, calls: list[ir.Node], tensors: Tensors
 ) -> list[ir.Node]:
-    """Append the scalar part and the calls that replace `calls`, or nothing."""
+    """Append a function's scalar part to the graph, and the calls that replace `calls`.
+
+    Returns those calls, or none if the function is left alone.
+    """
     positions = [index for index, value in enumerate(calls[0].inputs) if value in tensors]
     operands = [function.inputs[index] for index in positions]
     # Scalars that come from sums of these tensors stay too.
@@ -126,6 +133,7 @@ def _hoist(
 
 
 def _column(arguments: list[ir.Value]) -> _Column | None:
+    """Describe one argument over all calls, or give None if it has neither form of `_Column`."""
     entries = [entry for entry in map(_entry, arguments) if entry]
     if len(entries) == len(arguments) and len({vector for vector, _ in entries}) == 1:
         return _Column(entries[0][0], tuple(index for _, index in entries))
@@ -133,6 +141,7 @@ def _column(arguments: list[ir.Value]) -> _Column | None:
 
 
 def _entry(value: ir.Value) -> tuple[ir.Value, int] | None:
+    """The vector and the constant index that a value is gathered from, if it is."""
     node = value.producer()
     if node is None or not is_op(node, "Gather"):
         return None
@@ -146,7 +155,8 @@ def _append_scalar_part(
 ) -> tuple[dict[ir.Value, ir.Value], set[ir.Value]]:
     """Each scalar's counterpart in the graph, and which of them are vectors of `length`."""
     outer: dict[ir.Value, ir.Value] = {}
-    graph.append(every := constant_node(np.arange(length, dtype=np.int64)))
+    every = constant_node(np.arange(length, dtype=np.int64))
+    graph.append(every)
     for formal, column in columns.items():
         outer[formal] = column.source
         if column.indices:
@@ -157,6 +167,7 @@ def _append_scalar_part(
 
 
 def _dependents(values: set[ir.Value], nodes: list[ir.Node]) -> set[ir.Value]:
+    """`values`, extended in place by all that `nodes` compute from them."""
     for node in nodes:
         if any(value in values for value in node.inputs):
             values.update(node.outputs)

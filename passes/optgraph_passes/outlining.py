@@ -36,6 +36,7 @@ class OutlineScalars(ir.passes.InPlacePass):
 
 
 def _outline(model: ir.Model, work: list[ir.Node]) -> None:
+    """Replace these nodes with one call of a new function, and move their readers after it."""
     graph, members = model.graph, set(work)
     waiting = _downstream(graph, members)
     read = dict.fromkeys(v for n in work for v in inputs_of(n) if v.producer() not in members)
@@ -62,6 +63,7 @@ def _outline(model: ir.Model, work: list[ir.Node]) -> None:
 
 
 def _is_scalar_work(node: ir.Node, tensors: Tensors) -> bool:
+    """Whether a node is a standard operator on scalars that belongs in the function."""
     if node.domain != "" or any(value in tensors for value in node.inputs):
         return False
     if is_op(node, "Constant"):

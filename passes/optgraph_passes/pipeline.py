@@ -15,9 +15,11 @@ from optgraph_passes.outlining import OutlineScalars
 
 
 def step_pipeline(is_tensor: IsTensor, primitives: Collection[str] = ()) -> ir.passes.Sequential:
-    """`is_tensor` says, by name, which inputs of the graph are tensors of the model.
+    """All the passes, in order.
 
-    `primitives` names element-wise functions that are to stay calls.
+    Args:
+        is_tensor: Says, by name, which inputs of the graph are tensors of the model.
+        primitives: The names of the element-wise functions that are to stay calls.
     """
     return ir.passes.Sequential(
         FuseTensorWork(is_tensor, primitives),
@@ -47,7 +49,8 @@ class _ConstantsToInitializers(ir.passes.InPlacePass):
         for number, node in enumerate(constants):
             name = f"constant_{number}"
             tensor = ir.tensor(node.attributes["value"].as_tensor().numpy(), name=name)
-            graph.register_initializer(value := ir.Value(name=name, const_value=tensor))
+            value = ir.Value(name=name, const_value=tensor)
+            graph.register_initializer(value)
             node.outputs[0].replace_all_uses_with(value)
         graph.remove(constants, safe=True)
         return ir.passes.PassResult(model, bool(constants))

@@ -14,7 +14,7 @@ RATE, EMA_DECAY = 1e-4, 0.999
 
 @dataclass(frozen=True)
 class Shape:
-    """Of a decoder like Llama's, with a tied head, and of its batches."""
+    """The sizes of a decoder like Llama's, with a tied head, and of its batches."""
 
     layers: int
     width: int
@@ -99,7 +99,7 @@ def torch_adamw(model, **extras):
 
 
 def for_muon(model):
-    """The hidden matrices, and the rest."""
+    """The hidden layers' matrices, which Muon takes, and the other parameters."""
     matrices = [p for p in model.layers.parameters() if p.ndim == 2]
     return matrices, [model.embedding, *(p for p in model.parameters() if p.ndim == 1)]
 
@@ -120,6 +120,8 @@ def our_adamw(**options):
 
 @dataclass(frozen=True)
 class Race:
+    """Our optimizer against torch's, each as a function of the model."""
+
     dtype: torch.dtype
     ours: Callable
     theirs: Callable

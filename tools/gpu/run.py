@@ -17,7 +17,10 @@ BYTES_NEEDED = {"150M": 20 << 30, "1.2B": 72 << 30}
 
 
 def use_the_bundle():
-    """The machine's own packages come first, since its torch was installed to fit them."""
+    """Unpack the bundle's wheels, and use them and its cache.
+
+    The machine's own packages come first, since its torch was installed to fit them.
+    """
     cuda = f"cuda{(torch.version.cuda or '13').partition('.')[0]}"
     for wheel in (*HERE.glob("wheels/*.whl"), *HERE.glob(f"wheels/{cuda}/*.whl")):
         zipfile.ZipFile(wheel).extractall(HERE / "site")
@@ -26,6 +29,7 @@ def use_the_bundle():
 
 
 def time_the_loops(is_small):
+    """Print the table of every race, on each model that fits the card."""
     from figure_rows import compared, ms, print_row
     from loops import RACES, SHAPES
     from timing import copy_bandwidth, run_race

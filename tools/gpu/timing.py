@@ -22,6 +22,8 @@ class Times(NamedTuple):
 
 
 class Loop:
+    """One model and one optimizer, which train on random tokens."""
+
     def __init__(self, shape, race, make_optimizer):
         torch.manual_seed(0)
         with torch.device("cuda"):
@@ -30,7 +32,7 @@ class Loop:
         self.shape, self.optimizer, self.steps = shape, make_optimizer(self.model), 0
 
     def iterate(self):
-        """The rate changes at every step, as under a scheduler."""
+        """Train for one iteration, and return its times. The rate changes, as under a scheduler."""
         tokens = torch.randint(self.shape.vocabulary, self.shape.tokens, device="cuda")
         before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         self.steps += 1
@@ -54,7 +56,7 @@ class Loop:
         return Times(before.elapsed_time(after), 1000 * (returned - called), 1000 * (end - start))
 
     def bytes_moved(self, gradient_reads):
-        """An element-wise step reads and writes each weight and all its state once."""
+        """The bytes of a step that reads and writes each weight and all its state once."""
         weights = sum(p.nbytes for p in self.model.parameters())
         held = (x for state in self.optimizer.state.values() for x in state.values())
         return (2 + gradient_reads) * weights + 2 * sum(x.nbytes for x in held)

@@ -73,7 +73,8 @@ class ScalarStates:
         for kind in joined:
             if joined.count(kind) > 1:
                 raise OptgraphError(
-                    f"{kind} sums over all its tensors, so its groups may differ only in their numbers"
+                    f"{kind} sums over all its tensors, "
+                    "so its groups may differ only in their numbers"
                 )
         for rule, indices in members.items():
             keys = [{*spec.groups[spec.parameters[index].group].hyper} for index in indices]

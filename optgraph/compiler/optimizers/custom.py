@@ -4,21 +4,25 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
+from optgraph.base.dtypes import Array
+from optgraph.compiler.ir.symbolic import Symbol
 from optgraph.compiler.optimizers.definition import LR, Guards, Optimizer, Slot
 from optgraph.format.matrices import Matrices
 from optgraph.format.spec import Rule
 
 
-def custom(rule: Rule, **given: Any) -> Any:
+def custom(rule: Rule, **given: Symbol) -> dict[str, Symbol]:
     from optgraph.compiler.rules.custom import retrace  # needs ONNX
 
     return retrace(rule, **given)
 
 
-def _reference(*given: Any) -> Any:
+def _reference(
+    rule: Rule, p: Array, g: Array, slots: dict[str, Array], numbers: dict[str, float]
+) -> Array:
     from optgraph.compiler.rules.custom_reference import run_custom  # needs ONNX
 
-    return run_custom(*given)
+    return run_custom(rule, p, g, slots, numbers)
 
 
 class Custom(Optimizer):
@@ -27,7 +31,7 @@ class Custom(Optimizer):
     settings = {"lr": LR}
     may_jump = sums_tensors = True
 
-    def variants(self) -> Iterator[Any]:
+    def variants(self) -> Iterator[tuple[Rule, dict[str, float]]]:
         return iter(())
 
     def guards(self, rule: Rule, numbers: Collection[str]) -> Guards:

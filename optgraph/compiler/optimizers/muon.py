@@ -56,8 +56,11 @@ def muon(
     velocity = momentum * velocity + (1 - momentum) * g
     x = momentum * velocity + (1 - momentum) * g if rule["nesterov"] else velocity
     x = x / clamp(norm(x, axis=(0, 1)), low=eps)
-    whole, first = divmod(rule["ns_steps"], _MOST_ON_ONE_GRAM)
-    for steps in filter(None, [first, *[_MOST_ON_ONE_GRAM] * whole]):
+    full_runs, remainder = divmod(rule["ns_steps"], _MOST_ON_ONE_GRAM)
+    runs = [_MOST_ON_ONE_GRAM] * full_runs
+    if remainder:
+        runs.insert(0, remainder)
+    for steps in runs:
         x = _newton_schulz(x, steps, ns_a, ns_b, ns_c, rule["is_tall"])
 
     rows, columns = length(p, 0), length(p, 1)
@@ -69,9 +72,10 @@ def muon(
 
 
 def _newton_schulz(x: Symbol, steps: int, a: Symbol, b: Symbol, c: Symbol, is_tall: bool) -> Symbol:
-    """Each step multiplies X by a + W, so it is enough to follow the smaller Gram matrix.
+    """Some Newton-Schulz iterations on `x`, with only two products that involve `x` itself.
 
-    All the steps together multiply it by s + Q.
+    Each iteration multiplies X by a + W, where W is a polynomial in its Gram matrix, so it is
+    enough to follow that smaller matrix. All the iterations together multiply X by s + Q.
     """
     gram = x.T @ x if is_tall else x @ x.T
     s = a

@@ -122,7 +122,8 @@ def _reference(rule: Rule, p: Array, g: Array, slots: dict[str, Any], h: dict[st
         slots[f"{TERM}0"] = (d / d0) * rate * np.sum(g * np.where(np.isfinite(p), p0 - p, 0))
         slots[f"{TERM}1"] = np.sum(np.abs(slots["s"]))
     slots |= {"d": d, "d_max": d_max}
-    if not (denominator := h.get(f"{OVERALL}1")):
+    denominator = h.get(f"{OVERALL}1")
+    if not denominator:
         return p
 
     slots["d_numerator"] = b3 * slots["d_numerator"] + h[f"{OVERALL}0"]

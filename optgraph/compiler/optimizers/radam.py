@@ -66,7 +66,8 @@ def _reference(rule: Rule, p: Array, g: Array, slots: dict[str, Array], h: dict[
     m = slots["m"] = b1 * slots["m"] + (1 - b1) * g
     v = slots["v"] = b2 * slots["v"] + (1 - b2) * g**2
     u, limit = m / (1 - b1**t), 2 / (1 - b2) - 1
-    if (r := limit - 2 * t * b2**t / (1 - b2**t)) > 5:
+    r = limit - 2 * t * b2**t / (1 - b2**t)
+    if r > 5:
         k = np.sqrt((r - 4) * (r - 2) * limit / ((limit - 4) * (limit - 2) * r))
         u = u * k * np.sqrt(1 - b2**t) / (np.sqrt(v) + h["eps"])
     return p - h["lr"] * u

@@ -9,17 +9,22 @@ from optgraph.compiler.ir.symbolic import Symbol, as_vector, clamp, total
 
 
 def sum_of_squares(*, x: Symbol) -> dict[str, Symbol]:
-    """In float64, where no float32 square overflows: the sum is finite just if `x` is."""
+    """The sum of the squares of `x`, as a vector of one.
+
+    It is taken in float64, where no float32 square overflows, so it is finite exactly if `x` is.
+    """
     x = x.astype("float64")
     return {"sum": as_vector(total(x * x))}
 
 
 def norm_factor(norm: Symbol, limit: Symbol, eps: Symbol) -> Symbol:
+    """The factor that brings a gradient of this norm within the limit."""
     return clamp(limit / (norm + eps), high=1)
 
 
 def scale_gradient(
     dtype: str, *, grad: Symbol, factor: Symbol, limit: Symbol | None = None
 ) -> dict[str, Symbol]:
+    """The gradient in `dtype`, times the factor, and then clipped by value if there is a limit."""
     g = factor * grad.astype(dtype)
     return {"g": g if limit is None else clamp(g, -limit, limit)}

@@ -1,8 +1,10 @@
 """A user's rule: an ONNX graph over one flat tensor, retraced as symbols.
 
-The graph is run on a probe of a few elements, with a label in each cell for which symbol and which
-element it holds. Stacks of rows and of features so dissolve into plain element-wise arithmetic, and
-anything that would mix elements, other than a sum of them all, shows.
+The graph is run on a probe of five elements. Each cell of the probe holds a symbol, and the number
+of the element that it belongs to. Stacks of rows and of features thus dissolve into plain
+element-wise arithmetic: a product of a [1, 2] matrix with the stack of `m` and `grad` leaves `a * m
++ b * grad` in each cell. An operator that mixes elements, other than by a sum of them all, shows as
+a cell with two numbers and is refused.
 """
 
 import base64
@@ -29,6 +31,7 @@ from optgraph.format.contract import CUSTOM_SLOT, OVERALL, TERM
 from optgraph.format.matrices import ONE, shown
 from optgraph.format.spec import Rule
 
+# The number of elements in the probe.
 _PROBE = 5
 _OLDEST_OPSET = 13
 _MOVES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Expand", "Tile")
@@ -37,11 +40,14 @@ _REDUCTIONS = ("Sum", "Mean", "SumSquare", "L1", "L2", "Max", "Min", "Prod")
 
 
 class _Refusal(Exception):
-    pass
+    """Says why no kernel can compute a node."""
 
 
 class _Cell:
-    """A symbol, or a number that is known now. `element` is None for all but a tensor's."""
+    """One entry of a value of the graph: a symbol, or a number that is known now.
+
+    `element` is the probe's element that it belongs to, and None if it is no part of a tensor.
+    """
 
     __slots__ = ("element", "is_length", "value")
 
@@ -57,11 +63,14 @@ class _Node(NamedTuple):
 
 
 def retrace(rule: Rule, *, p: Symbol, g: Symbol, t: Symbol, **given: Symbol) -> dict[str, Symbol]:
-    """Row `i` of a memory buffer comes and goes as the slot `NAME.i`."""
+    """Apply a custom rule to symbols, as a built-in rule's `update` would be.
+
+    Row `i` of a memory buffer comes and goes as the slot `NAME.i`.
+    """
     assert rule.graph
     model = onnx.ModelProto.FromString(base64.b64decode(rule.graph))
     try:
-        onnx.checker.check_graph(model.graph, _context(model))
+        onnx.checker.check_graph(model.graph, _checker_context(model))
         graph = onnx.inliner.inline_local_functions(model).graph
     except (onnx.checker.ValidationError, RuntimeError) as error:
         raise OptgraphError(f"the rule is not valid ONNX: {str(error).strip()[:400]}") from None
@@ -76,18 +85,21 @@ def retrace(rule: Rule, *, p: Symbol, g: Symbol, t: Symbol, **given: Symbol) -> 
 
     if rule.is_matrix:
         values = run_on_matrices(graph, symbols, rule)
-        results = {word: _fitted(word, values[f"next_{word}"], symbols[word]) for word in rows}
+        results = {
+            word: _matrix_result(word, values[f"next_{word}"], symbols[word]) for word in rows
+        }
     else:
         values = _Tracer(graph, symbols, rows).values
         results = _flat_results(values, rows, p)
     for word in (*rule.scalars, *rule.overall):
-        results[word] = _scalar(f"next_{word}", values, p)
+        results[word] = _scalar_result(f"next_{word}", values, p)
     for number in range(len(terms)):
-        give_term(number, _scalar(f"{TERM}{number}", values, p), p)
+        give_term(number, _scalar_result(f"{TERM}{number}", values, p), p)
     return {"p" if word == "param" else CUSTOM_SLOT + word: x for word, x in results.items()}
 
 
-def _scalar(name: str, values: dict[str, Any], p: Symbol) -> Symbol:
+def _scalar_result(name: str, values: dict[str, Any], p: Symbol) -> Symbol:
+    """An output that must be one number, as a float64 symbol."""
     value = values[name]
     if isinstance(value, np.ndarray) and value.size == 1:
         value = value.item().value if value.dtype == object else value.item()
@@ -96,9 +108,11 @@ def _scalar(name: str, values: dict[str, Any], p: Symbol) -> Symbol:
     return value.astype("float64") if isinstance(value, Symbol) else p.constant(value, "float64")
 
 
-def _fitted(word: str, value: Any, like: Symbol) -> Symbol:
+def _matrix_result(word: str, value: Any, like: Symbol) -> Symbol:
+    """A matrix rule's output for the state `word`, in the extent and dtype of `like`."""
     assert like.extent
-    if (extent := getattr(value, "extent", None)) == like.extent:
+    extent = getattr(value, "extent", None)
+    if extent == like.extent:
         return value.astype(like.dtype)  # type: ignore[no-any-return]
     if extent and any(x not in (y, ONE) for x, y in zip(extent, like.extent, strict=True)):
         shapes = f"{shown(extent)}, expected {shown(like.extent)}"
@@ -107,6 +121,7 @@ def _fitted(word: str, value: Any, like: Symbol) -> Symbol:
 
 
 def _flat_results(values: dict[str, Array], rows: dict[str, int], p: Symbol) -> dict[str, Symbol]:
+    """A flat rule's outputs as symbols. Each must treat all elements of the probe alike."""
     results = {}
     for name, count in rows.items():
         cells = values[f"next_{name}"]
@@ -131,15 +146,17 @@ def _flat_results(values: dict[str, Array], rows: dict[str, int], p: Symbol) -> 
 
 
 class _Tracer:
+    """Runs a flat rule's graph on the probe. `values` then has the cells of each of its values."""
+
     def __init__(
         self, graph: onnx.GraphProto, symbols: dict[str, Symbol], rows: dict[str, int]
     ) -> None:
         self._p = symbols["param"]
         self._known: dict[object, Any] = {}
-        self.values = {x.name: _constants(numpy_helper.to_array(x)) for x in graph.initializer}
+        self.values = {x.name: _constant_cells(numpy_helper.to_array(x)) for x in graph.initializer}
         for value in graph.input:
             if value.name in symbols or value.name in rows:
-                self.values[value.name] = _input(value, symbols, rows.get(value.name, 0))
+                self.values[value.name] = _input_cells(value, symbols, rows.get(value.name, 0))
         for node in graph.node:
             try:
                 if node.domain not in ("", "ai.onnx"):
@@ -174,13 +191,19 @@ class _Tracer:
         if op == "Constant":
             ((kind, value),) = attributes.items()
             return [
-                _constants(numpy_helper.to_array(value) if kind == "value" else np.array(value))
+                _constant_cells(
+                    numpy_helper.to_array(value) if kind == "value" else np.array(value)
+                )
             ]
         if op in ("Shape", "Size"):
-            return [_measured(given[0], op, attributes)]
+            return [_shape_or_size(given[0], op, attributes)]
         if op == "ConstantOfShape":
             fill = numpy_helper.to_array(attributes["value"]) if attributes else np.zeros(())
-            return [_spread(np.full(_numbers(given[0], True), _Cell(fill.item())), given[0])]
+            return [
+                _mark_elements(
+                    np.full(_constant_integers(given[0], True), _Cell(fill.item())), given[0]
+                )
+            ]
         if op == "Concat":
             if any(_runs_along(x, attributes["axis"]) for x in given):
                 raise _Refusal("only rows and features can be joined, not a tensor's elements")
@@ -194,17 +217,20 @@ class _Tracer:
         if op == "Clip":
             result = given[0]
             for limit, name in zip(("Max", "Min"), proto.input[1:], strict=False):
-                result = self._map(limit, result, self.values[name]) if name else result
+                if name:
+                    result = self._map(limit, result, self.values[name])
             return [result]
         return [self._map(op, *given, **attributes)]
 
     def _map(self, op: str, *arrays: Array, **attributes: Any) -> Array:
+        """An element-wise operator on arrays of cells, with broadcasting."""
         function: Any = np.frompyfunc(
             functools.partial(self._apply, op, **attributes), len(arrays), 1
         )
         return np.asarray(function(*arrays), object)
 
     def _apply(self, op: str, *cells: _Cell, **attributes: Any) -> _Cell:
+        """An element-wise operator on single cells. Equal work gives the same symbol."""
         elements = {cell.element for cell in cells} - {None}
         if len(elements) > 1:
             raise _Refusal("it combines different elements of a tensor")
@@ -216,16 +242,18 @@ class _Tracer:
 
     @functools.cached_property
     def _length(self) -> Symbol:
-        """As a sum, so that it counts all the shards of a tensor."""
+        """The tensor's true number of elements. It is a sum, so that it counts all shards."""
         return total(filled(self._p, 1).astype("float64")).astype("int64")
 
     def _move(self, node: _Node) -> Sequence[Array]:
-        """ONNX's own evaluator does it, to the cells' positions."""
+        """An operator that only moves cells. ONNX's own evaluator says where each one goes."""
         (proto, (x, *others), attributes), op = node, node.proto.op_type
-        axes = [attributes.get("axis", 0)] * (op in _SELECTIONS)
+        axes = [attributes.get("axis", 0)] if op in _SELECTIONS else []
         if op == "Slice":
             has_axes = len(proto.input) > 3 and proto.input[3]
-            axes = _numbers(others[2]).tolist() if has_axes else list(range(others[0].size))
+            axes = (
+                _constant_integers(others[2]).tolist() if has_axes else list(range(others[0].size))
+            )
         if any(_runs_along(x, axis) for axis in axes):
             raise _Refusal("only rows and features can be selected, not a tensor's elements")
         if op == "Gather" and others[0].size == 1 and isinstance(others[0].flat[0].value, Symbol):
@@ -241,16 +269,22 @@ class _Tracer:
                 is_chosen = np.array(_Cell(equal(index, n) | equal(index, n - count)))
                 result = self._map("Where", is_chosen, choice, result)
             return [result]
-        numbers = (_numbers(other, op in ("Reshape", "Expand", "Tile")) for other in others)
+        numbers = (
+            _constant_integers(other, op in ("Reshape", "Expand", "Tile")) for other in others
+        )
         feeds = dict(zip(filter(None, proto.input[1:]), numbers, strict=True))
         feeds[proto.input[0]] = np.arange(x.size).reshape(x.shape)
         moved: Any = ReferenceEvaluator(proto).run(None, feeds)
         results = [np.asarray(x.ravel()[positions], object) for positions in moved]
-        return [_spread(results[0], others[0])] if op in ("Expand", "Tile") else results
+        return [_mark_elements(results[0], others[0])] if op in ("Expand", "Tile") else results
 
     def _reduce(self, node: _Node) -> Array:
-        (x, *others), attributes, kind = node.given, node.attributes, node.proto.op_type[6:]
-        axes = _numbers(others[0]).tolist() if others else attributes.get("axes", [])
+        (x, *others), attributes, kind = (
+            node.given,
+            node.attributes,
+            node.proto.op_type.removeprefix("Reduce"),
+        )
+        axes = _constant_integers(others[0]).tolist() if others else attributes.get("axes", [])
         if not axes and attributes.get("noop_with_empty_axes"):
             raise _Refusal("noop_with_empty_axes is not supported")
         if kind in ("SumSquare", "L2"):
@@ -263,6 +297,7 @@ class _Tracer:
         return self._map("Sqrt", result) if kind == "L2" else result
 
     def _along(self, x: Array, axes: list[int], fold: Callable[[list[_Cell]], _Cell]) -> Array:
+        """Reduce these axes, by calling `fold` with the cells of each line."""
         last = np.moveaxis(x, axes, range(x.ndim - len(axes), x.ndim))
         shape = last.shape[: x.ndim - len(axes)]
         return np.array([fold(list(row)) for row in last.reshape(math.prod(shape), -1)]).reshape(
@@ -270,6 +305,7 @@ class _Tracer:
         )
 
     def _fold(self, kind: str, cells: list[_Cell]) -> _Cell:
+        """Reduce some cells to one. Across a tensor's elements, only a sum or a mean can be."""
         op = {"Max": "Max", "Min": "Min", "Prod": "Mul"}.get(kind, "Add")
         combine = functools.partial(self._apply, op)
         if len({cell.element for cell in cells} - {None}) <= 1:
@@ -285,14 +321,13 @@ class _Tracer:
         ):
             raise _Refusal("of a whole tensor, only sums, means and norms are supported")
         result = self._total(functools.reduce(combine, by_element[0]))
-        count = (
-            self._apply("Mul", _Cell(self._length), _Cell(len(by_element[0])))
-            if kind == "Mean"
-            else None
-        )
-        return self._apply("Div", result, count) if count else result
+        if kind != "Mean":
+            return result
+        count = self._apply("Mul", _Cell(self._length), _Cell(len(by_element[0])))
+        return self._apply("Div", result, count)
 
     def _total(self, cell: _Cell) -> _Cell:
+        """The sum of a cell's value over all the tensor's true elements."""
         term = cell.value
         if not isinstance(term, Symbol) or not term.is_tensor:
             return self._apply("Mul", _Cell(term), _Cell(self._length))
@@ -302,6 +337,7 @@ class _Tracer:
         return _Cell(self._known["total", term])
 
     def _product(self, node: _Node) -> Array:
+        """A `MatMul` or a `Gemm`, as products and sums of cells."""
         (a, b, *bias), attributes = node.given, node.attributes
         a, b = (
             x.T if attributes.get(f"trans{name}") else x
@@ -312,7 +348,8 @@ class _Tracer:
             raise ValueError(f"{left.shape[-1]} features against {right.shape[-2]}")
         terms = self._map("Mul", left[..., :, :, None], right[..., None, :, :])
         result = self._along(terms, [terms.ndim - 2], functools.partial(self._fold, "Sum"))
-        result = result.squeeze(tuple([-2] * (a.ndim == 1) + [-1] * (b.ndim == 1)))
+        # A vector was given an axis above, which the result does not have.
+        result = result.squeeze(tuple(axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1))
         scaled = [
             self._map("Mul", np.array(_Cell(attributes[key])), x) if key in attributes else x
             for key, x in zip(("alpha", "beta"), (result, *bias), strict=False)
@@ -320,7 +357,7 @@ class _Tracer:
         return self._map("Add", *scaled) if bias else scaled[0]
 
 
-def _context(model: onnx.ModelProto) -> Any:
+def _checker_context(model: onnx.ModelProto) -> Any:
     context = onnx.checker.C.CheckerContext()
     context.ir_version = min(model.ir_version, onnx.IR_VERSION)
     context.opset_imports = opsets = {
@@ -331,39 +368,44 @@ def _context(model: onnx.ModelProto) -> Any:
     return context
 
 
-def _input(value: onnx.ValueInfoProto, symbols: dict[str, Symbol], rows: int) -> Array:
+def _input_cells(value: onnx.ValueInfoProto, symbols: dict[str, Symbol], rows: int) -> Array:
+    """The cells of an input, after a check of its declared shape. `rows` is 0 but for a buffer."""
     name, declared = value.name, value.type.tensor_type
     dims = [dim.dim_value if dim.HasField("dim_value") else None for dim in declared.shape.dim]
     stack = [symbols[f"{name}.{row}"] for row in range(rows)] or [symbols[name]]
     if not stack[0].is_tensor:
         is_whole = declared.elem_type in (onnx.TensorProto.INT64, onnx.TensorProto.INT32)
-        fits, cells = (
-            set(dims) <= {1},
-            np.full([1] * len(dims), _Cell(stack[0].astype("int64") if is_whole else stack[0])),
-        )
+        symbol = stack[0].astype("int64") if is_whole else stack[0]
+        fits, cells = set(dims) <= {1}, np.full([1] * len(dims), _Cell(symbol))
     else:
-        fits = not dims or (
-            len(dims) == 1 + bool(rows) and dims[: bool(rows)] in ([], [None], [rows])
-        )
+        fits_a_buffer = not dims or (len(dims) == 2 and dims[0] in (None, rows))
+        fits = fits_a_buffer if rows else len(dims) <= 1
         cells = np.array([[_Cell(x, element) for element in range(_PROBE)] for x in stack])
         cells = cells if rows else cells[0]
     if not fits:
-        expected = f"[{rows}, N]" if rows else "[N]" if stack[0].is_tensor else "[]"
+        expected = "[N]" if stack[0].is_tensor else "[]"
+        if rows:
+            expected = f"[{rows}, N]"
         raise OptgraphError(f"the rule's input {name!r} should have the shape {expected}")
     return cells
 
 
-def _constants(array: Array) -> Array:
+def _constant_cells(array: Array) -> Array:
     numbers = (
         (array.astype(np.float64) if array.dtype.name in dtypes.FLOATS else array).ravel().tolist()
     )
     return np.array(list(map(_Cell, numbers)), object).reshape(array.shape)
 
 
-def _spread(cells: Array, shape: Array) -> Array:
-    """Along an axis that is as long as the tensor, copies of a scalar are its elements."""
+def _mark_elements(cells: Array, shape: Array) -> Array:
+    """Number the cells along each axis whose length in `shape` is the tensor's.
+
+    The copies of a scalar along such an axis are elements of a tensor.
+    """
     for axis, length in enumerate(shape.flat, cells.ndim - shape.size):
-        for index in np.ndindex(cells.shape) if length.is_length else ():
+        if not length.is_length:
+            continue
+        for index in np.ndindex(cells.shape):
             cell: Any = cells[index]
             if cells.shape[axis] != _PROBE or cell.element not in (None, index[axis]):
                 raise _Refusal("it combines different elements of a tensor")
@@ -371,19 +413,23 @@ def _spread(cells: Array, shape: Array) -> Array:
     return cells
 
 
-def _numbers(cells: Array, with_lengths: bool = False) -> Array:
-    if any(isinstance(x.value, Symbol) or x.is_length > with_lengths for x in cells.flat):
+def _constant_integers(cells: Array, with_lengths: bool = False) -> Array:
+    """The numbers in constant cells. The tensor's length counts only `with_lengths`."""
+    if any(isinstance(x.value, Symbol) or (x.is_length and not with_lengths) for x in cells.flat):
         raise _Refusal("its axes, shape or indices must be constant")
     return np.array([cell.value for cell in cells.flat], np.int64).reshape(cells.shape)
 
 
 def _runs_along(cells: Array, axis: int) -> bool:
     """Whether a tensor's elements lie along this axis."""
-    lines = np.moveaxis(cells, axis, -1).reshape(-1, cells.shape[axis]) if cells.size else ()
+    if not cells.size:
+        return False
+    lines = np.moveaxis(cells, axis, -1).reshape(-1, cells.shape[axis])
     return any(len({cell.element for cell in line} - {None}) > 1 for line in lines)
 
 
-def _measured(cells: Array, op: str, attributes: dict[str, Any]) -> Array:
+def _shape_or_size(cells: Array, op: str, attributes: dict[str, Any]) -> Array:
+    """The result of `Shape` or `Size`, in which the probe's length stands for the true one."""
     along = [_runs_along(cells, axis) for axis in range(cells.ndim)]
     dims = [_Cell(n, is_length=flag) for n, flag in zip(cells.shape, along, strict=True)]
     if any(flag and n != _PROBE for n, flag in zip(cells.shape, along, strict=True)) or (

@@ -20,13 +20,15 @@ _SUMS = ("ReduceSum", "ReduceMean", "ReduceSumSquare", "ReduceL1", "ReduceL2")
 
 @dataclass(frozen=True)
 class _Shape:
+    """The result of `Shape`, which only a few operators can take."""
+
     of: Symbol
 
 
 def run_on_matrices(
     graph: onnx.GraphProto, symbols: Mapping[str, Symbol], rule: Rule
 ) -> dict[str, Any]:
-    """Each value by its name: a symbol, or a constant."""
+    """Run a matrix rule's graph on symbols. Returns each value: a symbol, or a constant."""
     values: dict[str, Any] = {x.name: numpy_helper.to_array(x) for x in graph.initializer}
     values |= {x.name: symbols[x.name] for x in graph.input if x.name in symbols}
     tracer = _Tracer(symbols["param"], rule)
@@ -74,7 +76,8 @@ class _Tracer:
             return self._map("Cast", x, to=kind_of(_operand(given[1])))
         if op == "Clip":
             for limit, bound in zip(("Max", "Min"), given[1:], strict=False):
-                x = x if bound is None else self._map(limit, x, bound)
+                if bound is not None:
+                    x = self._map(limit, x, bound)
             return x
         return self._map(op, *given, **attributes)
 
@@ -92,34 +95,32 @@ class _Tracer:
             raise NotImplementedError("a sum along one axis must keep it, with keepdims=1")
         x, axis = _matrix(given[0]), axes if len({n % 2 for n in axes}) == 1 else self._all_axes
         term = x.astype("float64")
-        term = (
-            term * term
-            if op in ("ReduceSumSquare", "ReduceL2")
-            else abs(term)
-            if op == "ReduceL1"
-            else term
-        )
+        if op in ("ReduceSumSquare", "ReduceL2"):
+            term = term * term
+        elif op == "ReduceL1":
+            term = abs(term)
         result = sums.wide_total(term, axis)
-        result = result / self._count(x, axis) if op == "ReduceMean" else result
-        result = sqrt(result) if op == "ReduceL2" else result
+        if op == "ReduceMean":
+            result = result / self._count(x, axis)
+        elif op == "ReduceL2":
+            result = sqrt(result)
         return result.astype(self._p.dtype) if result.is_tensor else result
 
     def _count(self, x: Symbol, axis: sums.Axes | None) -> Symbol:
         # A scalar state sees a tensor only through its sums.
-        return (
-            sums.wide_total(filled(x, 1))
-            if axis is None and self._is_split
-            else sums.count(x, axis)
-        )
+        if axis is None and self._is_split:
+            return sums.wide_total(filled(x, 1))
+        return sums.count(x, axis)
 
 
-def _matrix(x: Any) -> Symbol:
+def _matrix(x: object) -> Symbol:
     if not isinstance(x, Symbol) or not x.extent:
         raise NotImplementedError("it takes a matrix that comes of the rule's inputs")
     return x
 
 
 def _operand(x: Any) -> Any:
+    """A symbol as it is, and a constant as a Python number."""
     if isinstance(x, _Shape) or (isinstance(x, np.ndarray) and math.prod(x.shape) != 1):
         raise NotImplementedError("a matrix rule's constants must be single numbers")
     return x.item() if isinstance(x, np.ndarray) else x

@@ -16,6 +16,7 @@ from optgraph.format.spec import Rule
 
 @functools.lru_cache(maxsize=16)
 def _evaluator(graph: str) -> tuple[onnx.GraphProto, Any]:
+    """A rule's graph with float64 in the place of every float32, and an evaluator of it."""
     from onnx.reference import ReferenceEvaluator
 
     model = onnx.inliner.inline_local_functions(onnx.ModelProto.FromString(base64.b64decode(graph)))
@@ -26,7 +27,8 @@ def _evaluator(graph: str) -> tuple[onnx.GraphProto, Any]:
                 onnx.helper.make_attribute("value", numpy_helper.from_array(np.zeros(1)))
             )
         for attribute in node.attribute:
-            tensors += [attribute.t] * attribute.HasField("t")
+            if attribute.HasField("t"):
+                tensors.append(attribute.t)
             if attribute.name == "to" and attribute.i == TensorProto.FLOAT:
                 attribute.i = TensorProto.DOUBLE
             if attribute.name.startswith("value_float"):
@@ -44,22 +46,25 @@ def _evaluator(graph: str) -> tuple[onnx.GraphProto, Any]:
 def run_custom(
     rule: Rule, p: Array, g: Array, slots: dict[str, Array], numbers: dict[str, float]
 ) -> Array:
+    """The reference of a custom rule. It returns the next `p`, and replaces each of `slots`."""
     if not p.size and not rule.is_split:
         return p
     rows = {s.removeprefix(CUSTOM_SLOT): n for s, n in zip(rule.slots, rule.rows, strict=True)}
-    for slot in rule.param_states if numbers["step"] == 1 else ():
-        slots[slot.removeprefix(CUSTOM_SLOT)] = p
+    if numbers["step"] == 1:
+        for slot in rule.param_states:
+            slots[slot.removeprefix(CUSTOM_SLOT)] = p
     tensors = {"param": p, "grad": g} | {word: slots[word] for word in rows}
     scalars = numbers | {word: slots[word] for word in (*rule.scalars, *rule.overall)}
     if rule.is_matrix:
-        each = ({key: x[index] for key, x in tensors.items()} for index in np.ndindex(p.shape[:-2]))
+        each = [{key: x[index] for key, x in tensors.items()} for index in np.ndindex(p.shape[:-2])]
     else:
         lead = {key: (rows[key],) if rows.get(key) else () for key in tensors}
-        each = ({key: x.reshape(*lead[key], p.size) for key, x in tensors.items()} for _ in [p])
+        each = [{key: x.reshape(*lead[key], p.size) for key, x in tensors.items()}]
     results = [_run(rule.graph, scalars | own) for own in each]
 
     for name, value in results[0].items():
-        if (word := name.removeprefix("next_")) in tensors:
+        word = name.removeprefix("next_")
+        if word in tensors:
             shape = tensors[word].shape[-2:] if rule.is_matrix else value.shape
             whole = np.stack([np.broadcast_to(x[name], shape) for x in results])
             slots[word] = whole.reshape(tensors[word].shape)
@@ -69,6 +74,7 @@ def run_custom(
 
 
 def _run(text: str | None, given: dict[str, Any]) -> dict[str, Array]:
+    """Evaluate the graph whose base64 is `text`. A sum over all tensors is 0 until it is given."""
     graph, evaluator = _evaluator(text)
     feeds = {}
     for value in (x for x in graph.input if x.name in given or x.name.startswith(OVERALL)):

@@ -15,7 +15,7 @@ def if_finite(p: Symbol, term: Symbol) -> Symbol:
 
 
 def finite_part(p: Symbol) -> Symbol:
-    """A decoupled decay of this leaves an infinite weight as p (1 - k) does."""
+    """The weight, with 0 for an infinite one. Decaying this leaves infinity as p (1 - k) does."""
     return if_finite(p, p)
 
 

@@ -10,7 +10,7 @@ from optgraph.compiler.ir.symbolic import Symbol, clamp, equal, is_finite, quoti
 
 
 def ema_schedule(kind: str, done: Symbol, hyper: Mapping[str, Symbol]) -> tuple[Symbol, Symbol]:
-    """Whether this call acts, after `done` earlier ones, and its decay."""
+    """Whether the average is updated after `done` earlier steps, and with which decay."""
     decay, after = hyper["ema_decay"], hyper["ema_update_after_step"]
     every = clamp(hyper["ema_update_every"], low=1).astype("int64")
     due = equal(quotient(done, every) * every, done)
@@ -40,11 +40,12 @@ def blend(s: Symbol, p: Symbol, a: Symbol) -> Symbol:
 
 
 def evaluated(*, p: Symbol, towards: Symbol, share: Symbol) -> dict[str, Symbol]:
-    """What `eval()` would make of p, for a rule with modes. That is the weight to average."""
+    """The weight that `eval()` would give, which is the one to average for a rule with modes."""
     return {"p": blend(p.astype(towards.dtype), towards, share)}
 
 
 def ema(*, s: Symbol, p: Symbol, d: Symbol, due: Symbol) -> dict[str, Symbol]:
+    """The next average `s`, which takes in the weight `p` with the decay `d` if that is due."""
     p = p.astype(s.dtype)
     # A copy must be exact, and must not keep a NaN that the average holds.
     blended = where(equal(d, 0), p, blend(s, p, 1 - d))

@@ -34,6 +34,7 @@ _AMPLE = 1e-12
 
 @functools.cache
 def guards_of(rule: Rule, hyperparameters: tuple[str, ...]) -> Guards:
+    """The hyperparameters that guard a custom rule's states, or None if a state is unguarded."""
     assert rule.graph
     model = onnx.ModelProto.FromString(base64.b64decode(rule.graph))
     graph = _Graph(onnx.inliner.inline_local_functions(model).graph, rule, hyperparameters)
@@ -44,6 +45,8 @@ def guards_of(rule: Rule, hyperparameters: tuple[str, ...]) -> Guards:
 
 
 class _Graph:
+    """A rule's graph, with its known numbers and the values that depend on its states."""
+
     def __init__(self, graph: onnx.GraphProto, rule: Rule, numbers: tuple[str, ...]) -> None:
         self._nodes = graph.node
         self._makers = {name: node for node in graph.node for name in node.output}
@@ -70,6 +73,7 @@ class _Graph:
                         values.update(node.output)
 
     def guards(self) -> Iterator[Guard]:
+        """The guard at each node that could magnify a tiny state."""
         for node in (x for x in self._nodes if x.output[0] in self._of_state):
             op, first, last = node.op_type, node.input[0], node.input[-1]
             if op in ("Div", "Reciprocal", "Log"):

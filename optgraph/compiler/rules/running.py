@@ -12,11 +12,12 @@ _HEADROOM = 2.0**32
 
 
 def replica_squares(*, stat: Symbol) -> dict[str, Symbol]:
-    """A number that is finite just if the replicas are, short of overflow in float64."""
+    """A number that is finite exactly if the replicas are, short of overflow in float64."""
     return sum_of_squares(x=sum_rows(stat.astype("float64")))
 
 
 def running_average(*, r: Symbol, stat: Symbol, replicas: Symbol, a: Symbol) -> dict[str, Symbol]:
+    """The next value of the statistic `r`, which takes in the replicas' mean with weight `a`."""
     # Not ReduceMean: runtimes disagree on the mean of no rows.
     stat, n = stat.astype(r.dtype), clamp(replicas.astype("float64"), low=1)
     total = sum_rows(stat)

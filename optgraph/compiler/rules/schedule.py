@@ -12,7 +12,7 @@ from optgraph.format.values import MILESTONE
 
 
 def schedule_factor(kind: str, done: Symbol, hyper: Mapping[str, Symbol]) -> Symbol:
-    """The kind of a WSD schedule names its decay too, as in "wsd linear"."""
+    """The factor on the rate after `done` steps. WSD's kind names its decay: "wsd linear"."""
     warmup = hyper["warmup_steps"]
     rising = done / clamp(warmup, low=1)
     if kind == "constant":

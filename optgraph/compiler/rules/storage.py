@@ -13,6 +13,7 @@ _LARGEST, _OVERFLOW = 65504, 65520
 
 
 def read_parameter(codec: Codec, dtype: str, **stored: Symbol) -> dict[str, Symbol]:
+    """A weight in `dtype`, from the tensors that store it."""
     return {"p": codec.decode(*stored.values()).astype(dtype)}
 
 
@@ -30,30 +31,35 @@ def write_parameter(
 
 
 def write_part(*, active: Symbol, new: Symbol, old: Symbol) -> dict[str, Symbol]:
-    """Encoding what was decoded need not give the same parts, so an idle step keeps the old."""
+    """One stored tensor of a codec: `new` if the tensor steps, and else `old`.
+
+    An idle step must keep the old one, since encoding what was decoded need not give the same
+    parts.
+    """
     wide = "int32" if old.dtype in dtypes.PACKED else dtypes.arithmetic_type(old.dtype)
     return {"part": where(active, new.astype(wide), old.astype(wide)).astype(old.dtype)}
 
 
 def within_float16(*, x: Symbol) -> dict[str, Symbol]:
-    """Or stochastic rounding could make a mask of -65504 infinite, which no later step undoes.
+    """`x`, clamped to float16's range wherever rounding to nearest would not overflow.
 
+    Stochastic rounding could otherwise make a mask of -65504 infinite, which no later step undoes.
     bfloat16 needs nothing like it: at the end of its range, float32 loses the update.
     """
     return {"y": where(abs(x) < _OVERFLOW, clamp(x, -_LARGEST, _LARGEST), x)}
 
 
 def write_unflushed(*, active: Symbol, new: Symbol, old: Symbol) -> dict[str, Symbol]:
-    """For a rule that may magnify a subnormal moment, whatever its settings are."""
+    """Store a moment as it is, for a rule that may magnify a subnormal one."""
     return {"moment": where(active, new.astype(old.dtype), old)}
 
 
 def write_moment(
     *, active: Symbol, new: Symbol, old: Symbol, eps: Symbol | None = None
 ) -> dict[str, Symbol]:
-    """Subnormal numbers would slow every later step on many CPUs, so they are stored as 0.
+    """Store a moment, with 0 for a subnormal number, which would slow later steps on many CPUs.
 
-    They stay where `eps` is too small to hide their root, since a rule may divide by it.
+    It stays where `eps` is too small to hide its root, since a rule may divide by that.
     """
     new = new.astype(old.dtype)
     least = _least(old.dtype, eps, _hides_a_root(old.dtype))
@@ -63,7 +69,10 @@ def write_moment(
 def write_mean(
     *, active: Symbol, new: Symbol, old: Symbol, eps: Symbol | None = None
 ) -> dict[str, Symbol]:
-    """Such as Adam's m. No root is taken of it, so a far smaller `eps` hides a subnormal one."""
+    """Store a mean such as Adam's m, with 0 for a subnormal number.
+
+    No root is taken of it, so a far smaller `eps` hides a subnormal one.
+    """
     new = new.astype(old.dtype)
     least = _least(old.dtype, eps, _hides_a_root(old.dtype) ** 2)
     return {"moment": where(active, where(abs(new) < least, 0, new), old)}
@@ -72,7 +81,7 @@ def write_mean(
 def write_square(
     smallest: float, *, active: Symbol, new: Symbol, old: Symbol, eps: Symbol | None = None
 ) -> dict[str, Symbol]:
-    """Such as Adam's v, which is never negative. Its storage holds nothing under `smallest`."""
+    """Store a square such as Adam's v, whose storage holds nothing under `smallest`."""
     new = new.astype(old.dtype)
     least = _least(old.dtype, eps, _hides_a_root(old.dtype))
     instead: Operand = 0

@@ -300,7 +300,7 @@ class Trace:
             raise Untraceable
         if x.op == "Constant" and (x.dtype, dtype) == ("float64", "float32"):
             with np.errstate(over="ignore"):  # as folding would
-                return self._table.constant(np.float32(x.payload), dtype)
+                return self._table.constant(float(np.float32(x.payload)), dtype)
         return self._make("Cast", [x], dtype)
 
     def _shape_operator(self, op: str, given: list[_Value], attributes: dict[str, Any]) -> _Value:
