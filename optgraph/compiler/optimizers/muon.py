@@ -20,9 +20,9 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.compiler.ir.sums import length, norm
 from optgraph.compiler.ir.symbolic import Symbol, clamp, sqrt
-from optgraph.compiler.optimizers import record
+from optgraph.compiler.optimizers import definition
 from optgraph.compiler.optimizers.adam import AdamW
-from optgraph.compiler.optimizers.record import Number, Optimizer, Slot, Switch
+from optgraph.compiler.optimizers.definition import Number, Optimizer, Slot, Switch
 from optgraph.compiler.rules.decay import finite_part
 from optgraph.format import values
 from optgraph.format.spec import Rule
@@ -56,8 +56,11 @@ def muon(
     velocity = momentum * velocity + (1 - momentum) * g
     x = momentum * velocity + (1 - momentum) * g if rule["nesterov"] else velocity
     x = x / clamp(norm(x, axis=(0, 1)), low=eps)
-    whole, first = divmod(rule["ns_steps"], _MOST_ON_ONE_GRAM)
-    for steps in filter(None, [first, *[_MOST_ON_ONE_GRAM] * whole]):
+    full_runs, remainder = divmod(rule["ns_steps"], _MOST_ON_ONE_GRAM)
+    runs = [_MOST_ON_ONE_GRAM] * full_runs
+    if remainder:
+        runs.insert(0, remainder)
+    for steps in runs:
         x = _newton_schulz(x, steps, ns_a, ns_b, ns_c, rule["is_tall"])
 
     rows, columns = length(p, 0), length(p, 1)
@@ -69,9 +72,10 @@ def muon(
 
 
 def _newton_schulz(x: Symbol, steps: int, a: Symbol, b: Symbol, c: Symbol, is_tall: bool) -> Symbol:
-    """Each step multiplies X by a + W, so it is enough to follow the smaller Gram matrix.
+    """Some Newton-Schulz iterations on `x`, with only two products that involve `x` itself.
 
-    All the steps together multiply it by s + Q.
+    Each iteration multiplies X by a + W, where W is a polynomial in its Gram matrix, so it is
+    enough to follow that smaller matrix. All the iterations together multiply X by s + Q.
     """
     gram = x.T @ x if is_tall else x @ x.T
     s = a
@@ -112,17 +116,17 @@ class Muon(Optimizer):
     kind = formula = "muon"
     update, reference = staticmethod(muon), staticmethod(_reference)
     settings = {
-        "lr": record.LR,
+        "lr": definition.LR,
         "weight_decay": Number(0.1, values.NOT_NEGATIVE, (0.3, 0)),
         "momentum": Number(0.95, values.FRACTION, (0.5, 0)),
         "nesterov": Switch({True: "the momentum is Nesterov's", False: "the momentum is plain"}),
         "ns_coefficients": Number(
             (3.4445, -4.775, 2.0315), values.ANY, ((2, -1.5, 0.5),), ("ns_a", "ns_b", "ns_c")
         ),
-        "eps": record.eps(1e-7),
-        "ns_steps": record.count(5, 99, "there are {} Newton-Schulz steps", 1),
+        "eps": definition.eps(1e-7),
+        "ns_steps": definition.count(5, 99, "there are {} Newton-Schulz steps", 1),
         "adjust_lr_fn": Switch(_RATES, lambda x: values.choice(x or "original", list(_RATES))),
-        "batch_axes": record.BATCH_AXES,
+        "batch_axes": definition.BATCH_AXES,
     }
     slots = {
         "velocity": Slot("momentum_buffer", "direction", fits_a_byte=True, only="matrices"),

@@ -12,8 +12,8 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.compiler.ir.symbolic import Symbol, clamp, sqrt, where
-from optgraph.compiler.optimizers import record
-from optgraph.compiler.optimizers.record import Optimizer
+from optgraph.compiler.optimizers import definition
+from optgraph.compiler.optimizers.definition import Optimizer
 from optgraph.compiler.rules.decay import array_with_l2_decay, finite_part, with_l2_decay
 from optgraph.format.spec import Rule
 
@@ -66,7 +66,8 @@ def _reference(rule: Rule, p: Array, g: Array, slots: dict[str, Array], h: dict[
     m = slots["m"] = b1 * slots["m"] + (1 - b1) * g
     v = slots["v"] = b2 * slots["v"] + (1 - b2) * g**2
     u, limit = m / (1 - b1**t), 2 / (1 - b2) - 1
-    if (r := limit - 2 * t * b2**t / (1 - b2**t)) > 5:
+    r = limit - 2 * t * b2**t / (1 - b2**t)
+    if r > 5:
         k = np.sqrt((r - 4) * (r - 2) * limit / ((limit - 4) * (limit - 2) * r))
         u = u * k * np.sqrt(1 - b2**t) / (np.sqrt(v) + h["eps"])
     return p - h["lr"] * u
@@ -76,14 +77,14 @@ class RAdam(Optimizer):
     kind = formula = "radam"
     update, reference = staticmethod(radam), staticmethod(_reference)
     settings = {
-        "lr": record.LR,
-        "betas": record.betas(0.9, 0.999),
-        "eps": record.eps(1e-8),
-        "weight_decay": record.WEIGHT_DECAY,
-        "decoupled_weight_decay": record.DECOUPLED,
-        "maximize": record.MAXIMIZE,
+        "lr": definition.LR,
+        "betas": definition.betas(0.9, 0.999),
+        "eps": definition.eps(1e-8),
+        "weight_decay": definition.WEIGHT_DECAY,
+        "decoupled_weight_decay": definition.DECOUPLED,
+        "maximize": definition.MAXIMIZE,
     }
-    slots = record.ADAM_MOMENTS
+    slots = definition.ADAM_MOMENTS
     has_l2_decay = True
     oracle, torch_name = "torch.optim.RAdam", "RAdam"
     torch_arguments = """lr betas eps weight_decay decoupled_weight_decay

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from optgraph.runtime.earlier_releases import move_labels_aside
 from optgraph.torch.checkpoint import rests
 from optgraph.torch.core import Core, Progress
 from optgraph.torch.distributed import deepspeed
@@ -56,6 +57,8 @@ def restored_core(
     optimizer: torch.optim.Optimizer, recipe: Recipe, contents: dict[str, Any]
 ) -> Core:
     settings, groups = contents[SETTINGS], contents["param_groups"]
+    for group in groups:
+        move_labels_aside(group)
     core = Core(optimizer, recipe, settings.get("norm_group"), settings.get("model"))
     core.buffers = contents["_buffers"]
     core.wrapper_search = deepspeed.WrapperSearch(groups)

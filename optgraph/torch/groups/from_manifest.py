@@ -9,7 +9,7 @@ import torch
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError
 from optgraph.compiler import optimizers
-from optgraph.compiler.optimizers.record import Number
+from optgraph.compiler.optimizers.definition import Number
 from optgraph.format.spec import Group, Spec
 from optgraph.manifest.document import Document
 from optgraph.manifest.host import host_tensors

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from optgraph.base.errors import OptgraphError, brief, listing, suggestion, warn
 from optgraph.compiler.optimizers import OPTIMIZERS, owners_of
-from optgraph.compiler.optimizers.record import SettingError
+from optgraph.compiler.optimizers.definition import SettingError
 from optgraph.torch.aliases import Algorithm, ParamGroup
 
 # Arguments of the optimizer itself, which no group holds.
