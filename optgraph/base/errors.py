@@ -5,10 +5,12 @@ import itertools
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from types import FrameType
 from typing import Any, TypeVar
 
 Value = TypeVar("Value")
-_WRAPPERS = ("optgraph", "torch", "contextlib")
+# A warning points past the code of these packages, at the user's own.
+_SKIPPED_PACKAGES = ("optgraph", "torch", "contextlib")
 
 
 class OptgraphError(Exception):
@@ -20,15 +22,20 @@ class OptgraphWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """At the line that called optgraph, even if that was through torch's wrappers."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _WRAPPERS:
+    """Gives an `OptgraphWarning` at the line that called optgraph, even through torch's code."""
+    # The depth varies, and `warnings.warn` can skip packages by itself only from Python 3.12 on.
+    frame, level = sys._getframe(), 1  # noqa: SLF001
+    while frame.f_back and _package_of(frame) in _SKIPPED_PACKAGES:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, OptgraphWarning, stacklevel=level)
 
 
-def checked(what: str, value: Any, read: Callable[[Any], Value]) -> Value:
-    """An argument, through one of the readers in `format.values`, which raise `ValueError`."""
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+
+
+def checked(what: str, value: object, read: Callable[[Any], Value]) -> Value:
+    """Returns `read(value)`, and turns its `ValueError` into an error that names the argument."""
     try:
         return read(value)
     except ValueError as error:
@@ -36,7 +43,7 @@ def checked(what: str, value: Any, read: Callable[[Any], Value]) -> Value:
 
 
 def suggestion(word: object, valid: Iterable[str]) -> str:
-    """`; did you mean 'x'?` if one of `valid` is close to `word`, else nothing."""
+    """Returns `; did you mean 'x'?` if one of `valid` is close to `word`, and otherwise nothing."""
     # Comparing is slow, and an error should not be.
     candidates = list(itertools.islice(valid, 2000))
     close = difflib.get_close_matches(str(word)[:200], candidates, n=1)
@@ -44,13 +51,13 @@ def suggestion(word: object, valid: Iterable[str]) -> str:
 
 
 def listing(names: Sequence[object], most: int = 8) -> str:
-    """Names, quoted so that control characters stay text, and cut short if there are many."""
+    """Lists at most `most` names for a message, quoted so that control characters stay text."""
     shown = ", ".join(map(repr, names[:most]))
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
 def brief(value: object) -> str:
-    """A value as it should appear after "got" in a message."""
+    """Describes a value in a few words, to follow "got" in a message."""
     if isinstance(value, dict):
         return "a mapping"
     if isinstance(value, list | tuple):

@@ -28,6 +28,7 @@ from optgraph.torch.state.modes import TRAIN_MODE, ModeHold
 from optgraph.torch.state.slots import States
 from optgraph.torch.state.swap import Swap
 from optgraph.torch.stepping.binding import Binding
+from optgraph.torch.stepping.hosts import ScalerState
 
 _UNSUPPORTED = ("differentiable",)
 
@@ -50,8 +51,9 @@ class Internals:
     averaged_buffers: Callable[[], dict[str, Any]]
     # Makes the state that is missing.
     completed: Callable[[], Description | None]
-    # DeepSpeed's around the optimizer, or None.
-    wrapper: Any
+    # What DeepSpeed has done to the parameters, if anything.
+    wrapper: _deepspeed.Replacement | None
+    scaler: ScalerState
 
 
 class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
@@ -63,7 +65,6 @@ class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
     _ema_swap: Swap
     _mode_hold: ModeHold
     _membership: Membership
-    _wrapper: _deepspeed.WrapperSearch
     _step_lock: AbstractContextManager[Any]
     # What the last load brought in the place of the optimizer's own, such as the clip's limit.
     _loaded_numbers: Mapping[str, float] = {}
@@ -78,7 +79,7 @@ class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
         self._buffers: dict[str, tuple[Any, str]] = {}
         self._start()
         super().__init__(params, defaults)
-        self._is_new, self._wrapper = True, _deepspeed.WrapperSearch(self.param_groups)
+        self._is_new = True
 
     @property
     def state(self) -> States:
@@ -107,6 +108,7 @@ class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
             self.param_groups.pop()
             raise
         self._add_shown(self.param_groups[-1])
+        self._deepspeed.follow(self.param_groups)
 
     def __getstate__(self) -> dict[str, Any]:
         self._refuse_midway("copy or save the optimizer")
@@ -126,7 +128,7 @@ class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
             self._start()
             self._rests = state.get("_rests", {})
             self._is_new, self._membership = not state["state"], Membership(self.param_groups)
-            self._wrapper = _deepspeed.WrapperSearch(self.param_groups)
+            self._deepspeed.follow(self.param_groups)
             self._follow_kinds()
 
     @property
@@ -149,7 +151,8 @@ class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
             self._parameter_names,
             self._averaged_buffers,
             self._completed,
-            self._wrapper.find(self),
+            self._deepspeed.find(self.param_groups),
+            self._scaler,
         )
 
     def _refuse_midway(self, action: str) -> None:
@@ -175,7 +178,8 @@ class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
         self._in_state_dict = set[int]()
         # From a load until the next step: the `id`s of the caller's tensors, and masters' rests.
         self._borrowed, self._rests = set[int](), _rests.Rests()
-        self._is_new, self._wrapper = False, _deepspeed.WrapperSearch()
+        self._is_new, self._deepspeed = False, _deepspeed.ReplacementWatch()
+        self._scaler = ScalerState()
 
     @property
     def _states(self) -> States:
@@ -227,7 +231,7 @@ class Grouped(torch.optim.Optimizer):  # type: ignore[misc]
             if self._record_of(group).has_modes:
                 group.setdefault(TRAIN_MODE, True)
             self._add_shown(group)
-        if (wrapper := self._wrapper.find(self)) is not None:
+        if (wrapper := self._deepspeed.find(self.param_groups)) is not None:
             if self._early or "manifest" in self._settings:
                 what = "in_backward" if self._early else "Optimizer(model, manifest)"
                 raise OptgraphError(

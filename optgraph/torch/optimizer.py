@@ -18,15 +18,16 @@ from optgraph.format import values
 from optgraph.runtime.averages.modes import IN_EVAL_MODE
 from optgraph.runtime.report import StepReport
 from optgraph.runtime.state.open_step import OpenStep
+from optgraph.torch import private
 from optgraph.torch.average import Average
 from optgraph.torch.backward.early_step import (
     CHANGED_LATE,
-    SCALED,
     ZEROED_LATE,
     EarlyStep,
     refuse_in_backward,
 )
 from optgraph.torch.checkpoint import loading as _loading
+from optgraph.torch.checkpoint import model_export as _export
 from optgraph.torch.checkpoint import other_packages as _foreign
 from optgraph.torch.checkpoint import rests as _rests
 from optgraph.torch.checkpoint.saving import Saving
@@ -40,6 +41,8 @@ from optgraph.torch.stepping import cuda_graphs as _capturing
 from optgraph.torch.stepping import hosts as _hosts
 from optgraph.torch.stepping import loss_scale as _loss_scale
 from optgraph.torch.stepping.binding import Binding, compile_for
+from optgraph.torch.stepping.schedulers import refuse_scheduler
+from optgraph.torch.trainers.lightning_private import note_optimizer_subclass
 
 _NO_GRADIENTS = (
     "no parameter of this optimizer has a gradient, so the step trains nothing; if the model's "
@@ -51,11 +54,6 @@ _FROZEN_SINCE = (
     "peft_config, make the optimizer after that, or give the trainer optimizer_cls_and_kwargs. If "
     "they are frozen on purpose, freeze them first or leave out step()"
 )
-_TWO_SCHEDULES = (
-    "a scheduler sets this optimizer's rate, and the manifest's `schedule` would multiply it "
-    "again; remove the `schedule`, or remove the scheduler and set each group's 'lr' back to its "
-    "'initial_lr'. Under a trainer, optgraph's callback switches the trainer's scheduler off"
-)
 
 
 def _of_all_ranks(binding: Binding, stats: Any) -> Any:
@@ -64,13 +62,6 @@ def _of_all_ranks(binding: Binding, stats: Any) -> Any:
     return _ranks.mean_over_ranks(
         binding.spec, binding.stepper.statistics, stats or {}, binding.device
     )
-
-
-def _has_scheduler(group: dict[str, Any]) -> bool:
-    """One that holds the rate still is allowed, unless the rate is on a GPU and cannot be seen."""
-    if "initial_lr" not in group:
-        return False
-    return bool(getattr(group["lr"], "is_cuda", False) or group["initial_lr"] != group["lr"])
 
 
 class Base(Saving):
@@ -89,13 +80,15 @@ class Base(Saving):
         super().__init__(params, defaults, settings)
         self._was_trainable = any(p.requires_grad for p in self._parameters())
         self.in_backward = in_backward
+        if self._overall_spec.ema and "model" not in settings:
+            _export.watch_for_named_model(self)
         if description := self._described():
             compile_for(description)
 
     @property
     def report(self) -> StepReport | None:
         """What the last step did."""
-        return self._report
+        return _hosts.REJECTED if self._scaler.has_withheld_step else self._report
 
     @property
     def in_backward(self) -> bool:
@@ -136,6 +129,8 @@ class Base(Saving):
         super().__setstate__(state)
         if self.__dict__.pop("_in_backward", False):
             self.in_backward = True
+        if "_settings" in state and self._overall_spec.ema and "model" not in self._settings:
+            _export.watch_for_named_model(self)
 
     @property
     def ema(self) -> Average:
@@ -176,6 +171,8 @@ class Base(Saving):
             with torch.enable_grad():
                 result = closure()
         with self._step_lock:
+            if self._scaler.answer is not None:
+                self._scaler.begin_step(self, self._scaler_conflict())
             self._report = self._take_step(stats, loss, result)
             self._is_state_seen = False
             self._follow_parameters()
@@ -194,7 +191,7 @@ class Base(Saving):
             changing = self._groups_not_in_mode(is_training)
             if changing and not self._mode_hold.holders:
                 self._ema_swap.refuse("change the mode")
-                gather = _deepspeed.gatherer(self._wrapper.find(self))
+                gather = _deepspeed.gatherer(self._deepspeed.find(self.param_groups))
                 _modes.switch(
                     self._completed(), self._states, self.param_groups, changing, is_training
                 )
@@ -212,17 +209,10 @@ class Base(Saving):
     def profile_hook_step(step: Callable[..., Any]) -> Callable[..., Any]:
         """torch's wrapper takes a tenth of a small step, so it is used only if it has work."""
         wrapped = torch.optim.Optimizer.profile_hook_step(step)
-        shared = sys.modules["torch.optim.optimizer"]
 
         @functools.wraps(step)
         def either(self: Any, *arguments: Any, **options: Any) -> Any:
-            is_watched = (
-                self._optimizer_step_pre_hooks
-                or self._optimizer_step_post_hooks
-                or shared._global_optimizer_pre_hooks
-                or shared._global_optimizer_post_hooks
-                or torch.autograd.profiler._is_profiler_enabled
-            )
+            is_watched = private.is_step_observed(self)
             try:
                 return (wrapped if is_watched else step)(self, *arguments, **options)
             except BaseException:
@@ -233,27 +223,24 @@ class Base(Saving):
         opaque: Callable[..., Any] = torch.compiler.disable(either)
         return opaque
 
-    def _takes_scale(self, is_direct: bool) -> bool:
-        if "_settings" not in vars(self):  # a wrapper that passes for one of us
-            return False
-        if self._early:
-            raise OptgraphError(SCALED)
-        if "norm_group" in self._settings:
-            raise OptgraphError(
-                "GradScaler gives each rank a scale and a verdict of its own, so it cannot go with "
-                "norm_group; use bfloat16, which needs no scaler"
-            )
-        if _deepspeed.steps_by_group(self._wrapper.find(self)):
-            raise OptgraphError(
-                "DeepSpeed's torch_autocast in float16 is not supported; use `fp16`"
-            )
-        # GradScaler refuses to unscale float16 gradients itself.
-        if is_direct or any(p.dtype == torch.float16 for p in self._parameters()):
-            return True
-        self._report = _hosts.REJECTED  # unless `step` is called
-        return False
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        note_optimizer_subclass(cls)
 
-    _step_supports_amp_scaling = _hosts.TakesScale(_takes_scale)
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name != _hosts.SCALER_QUESTION]
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        if "_scaler" not in vars(self):  # a wrapper that passes for one of us
+            return False
+        return self._scaler.takes_scale(self, self._scaler_conflict())
+
+    def _scaler_conflict(self) -> str | None:
+        is_partitioned = self._deepspeed.is_partitioned(self.param_groups)
+        return _hosts.scaler_conflict(
+            self.in_backward, "norm_group" in self._settings, is_partitioned
+        )
 
     def _start(self) -> None:
         super()._start()
@@ -309,8 +296,8 @@ class Base(Saving):
             raise OptgraphError(IN_EVAL_MODE)
         if bound := self._bound():
             bound[0].send(self.param_groups, self._shared)
-            if bound[0].spec.schedule and any(map(_has_scheduler, self.param_groups)):
-                raise OptgraphError(_TWO_SCHEDULES)
+            if bound[0].spec.schedule:
+                refuse_scheduler(self)
         return bound
 
     def _finish_early(self, early: EarlyStep, stats: Any, loss: Any) -> StepReport:
@@ -321,8 +308,10 @@ class Base(Saving):
 
     def _take_step(self, stats: Any, loss: Any, closure_result: Any) -> StepReport | None:
         if not self._early:
-            if "deepspeed" in sys.modules and _deepspeed.steps_by_group(self._wrapper.find(self)):
-                return self._step_one_group()
+            if "deepspeed" in sys.modules and (
+                groups := self._deepspeed.all_groups(self.param_groups)
+            ):
+                return self._step_one_group(groups)
             return self._take_whole_step(stats, loss, closure_result)
         if self._early.open:
             report = self._finish_early(self._early, stats, loss)
@@ -332,10 +321,10 @@ class Base(Saving):
             parameter.grad = None
         return report
 
-    def _step_one_group(self) -> StepReport | None:
+    def _step_one_group(self, all_groups: list[dict[str, Any]]) -> StepReport | None:
         """The one that DeepSpeed shows. The last ends the step."""
         shown = self.param_groups
-        self.param_groups = _deepspeed.all_groups(self._wrapper.find(self), shown[0])
+        self.param_groups = all_groups
         try:
             if shown[0] is self.param_groups[0]:
                 self._begun = (bound := self._ready()) and (*bound, bound[0].begin())

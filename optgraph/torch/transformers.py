@@ -3,88 +3,98 @@
 import collections
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch.optim.lr_scheduler import LambdaLR
-from transformers import TrainerCallback
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from optgraph.base.errors import OptgraphError, brief, warn
-from optgraph.torch import versions as _versions
+from optgraph.torch import versions
 from optgraph.torch.distributed.fsdp import is_flattened
 from optgraph.torch.grouped import internals_of
 from optgraph.torch.memory.tensors import is_sharded
 from optgraph.torch.optimizer import Base
-from optgraph.torch.trainers import callbacks as _callbacks
+from optgraph.torch.stepping.schedulers import scheduler_switched_off
+from optgraph.torch.trainers import callbacks, final_weights, transformers_private
 from optgraph.torch.trainers.callbacks import averaging, has_schedule, unwrapped
 from optgraph.torch.trainers.evaluation import Run
 
 __all__ = ["OptgraphCallback"]
 
-# Two levels down, or a resume would load an averaged adapter as one more adapter.
-_AVERAGE = Path("ema", "model")
-_TRAINERS_CLIP, _TRAINERS_RATE = 1.0, 5e-5
+_Result = TypeVar("_Result")
+# Two levels below a checkpoint, or a resume would load an averaged adapter as one more adapter.
+_AVERAGE_FOLDER = Path("ema", "model")
+# The defaults of `TrainingArguments`.
+_DEFAULT_CLIP, _DEFAULT_RATE = 1.0, 5e-5
 # transformers 5 has only the second.
-_WARM_UPS = ("warmup_ratio", "warmup_steps")
+_WARM_UP_SETTINGS = ("warmup_ratio", "warmup_steps")
 
 
 class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
-    """Use as `trainer.add_callback(OptgraphCallback(trainer))`.
+    """Fits a `Trainer` to our optimizers, as `trainer.add_callback(OptgraphCallback(trainer))`.
 
     The trainer then evaluates on the optimizer's EMA, and leaves the clip and the schedule to an
     optimizer that has them. A checkpoint holds the weights that training goes on from, and the
     averaged model in its folder `ema/model`. When training ends, the model holds the average.
     A schedule-free optimizer is evaluated, saved and left in `eval()` mode.
+
+    Args:
+        trainer: The trainer to which this callback is added.
     """
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         if not hasattr(trainer, "evaluation_loop"):
             raise OptgraphError(f"expected a transformers.Trainer, got {brief(trainer)}")
-        _versions.require("transformers")
-        _versions.require("accelerate")
+        versions.require("transformers")
+        versions.require("accelerate")
         self._trainer = trainer
         # It has the optimizer only during training.
         self._run = Run()
+        # Undoes what was set up for training, when `train()` returns or raises.
         self._training = contextlib.ExitStack()
-        # The trainer has no event before an evaluation, for a checkpoint's folder, or for an error.
-        self._wrap("evaluation_loop", self._evaluated)
-        self._wrap("_load_best_model", self._load_best_model)
-        self._wrap("_save_checkpoint", self._in_eval_mode)
-        self._wrap("save_model", self._save_model)
-        self._wrap("train", self._train)
-        self._wrap("training_step", self._training_step)
-        self._wrap("log", self._log)
+        transformers_private.wrap_methods(
+            trainer,
+            train=self._train,
+            training_step=self._training_step,
+            evaluation_loop=self._evaluation_loop,
+            save_checkpoint=self._save_checkpoint,
+            save_model=self._save_model,
+            load_best_model=self._load_best_model,
+            log=self._log,
+        )
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        trainer, (optimizer,) = self._trainer, _callbacks.ours_among([given["optimizer"]])
-        _callbacks.refuse_outdated([optimizer], trainer.model)
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
+    ) -> None:
+        """Checks the trainer's settings, and leaves the schedule and the clip to the optimizer."""
+        trainer = self._trainer
+        (optimizer,) = callbacks.ours_among([given["optimizer"]])
+        callbacks.refuse_outdated([optimizer], trainer.model)
         if averaging([optimizer]) and trainer.is_fsdp_enabled and args.load_best_model_at_end:
             raise OptgraphError(
                 "under FSDP, load_best_model_at_end cannot load an average; turn it off, and open "
-                f"the folder {_AVERAGE} of trainer.state.best_model_checkpoint afterwards"
+                f"the folder {_AVERAGE_FOLDER} of trainer.state.best_model_checkpoint afterwards"
             )
         if has_schedule(optimizer):
-            self._hold_still(unwrapped(given["lr_scheduler"], "scheduler"), args)
-            _callbacks.undo_scheduler(optimizer)
-        self._warn_of_unused_numbers(optimizer, args)
-        limit = args.max_grad_norm
-        if _callbacks.takes_over_clip(optimizer, "max_grad_norm", limit, _TRAINERS_CLIP):
-            limit = 0
-        _callbacks.prepare_in_backward(
-            optimizer, "max_grad_norm", limit, trainer.accelerator.scaler
-        )
-        if not limit:
-            self._replace_clip(optimizer)
-        _callbacks.take_up_training(trainer.model)
+            _make_constant(unwrapped(given["lr_scheduler"], "scheduler"), trainer, args)
+            self._training.enter_context(scheduler_switched_off(optimizer))
+        _warn_of_ignored_settings(optimizer, trainer, args)
+        self._settle_clip(optimizer, args.max_grad_norm)
+        final_weights.restore_trained(trainer.model)
         self._run = Run([optimizer])
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
+    ) -> None:
         self._run.end_batch()
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
+    ) -> None:
+        """Leaves the model with the weights to evaluate."""
         run, self._run = self._run, Run()
         run.enter_eval_mode()
         # The callbacks that follow this one may still call `train()`.
@@ -92,63 +102,85 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
         best = state.best_model_checkpoint
         if averaging(run.optimizers) and args.load_best_model_at_end and best:
             # It was the average that scored best.
-            self._trainer._load_from_checkpoint(str(best / _AVERAGE))
+            transformers_private.load_weights(self._trainer, Path(best, _AVERAGE_FOLDER))
         else:
-            _callbacks.leave_average(self._trainer.model, run.optimizers)
+            final_weights.leave_average(self._trainer.model, run.optimizers)
 
-    def _wrap(self, name: str, around: Callable[..., Any]) -> None:
-        own = getattr(self._trainer, name)
-        setattr(self._trainer, name, functools.update_wrapper(functools.partial(around, own), own))
+    def _settle_clip(self, optimizer: Base, limit: float | None) -> None:
+        """Keeps the trainer away from the gradients, unless it is the one that must clip them."""
+        trainer = self._trainer
+        if callbacks.takes_over_clip(optimizer, "max_grad_norm", limit, _DEFAULT_CLIP):
+            limit = None
+        callbacks.prepare_in_backward(optimizer, "max_grad_norm", limit, trainer.accelerator.scaler)
+        # DeepSpeed measures and clips by itself.
+        if not limit and not trainer.is_deepspeed_enabled:
+            measure = functools.partial(_norm_to_log, optimizer, trainer)
+            self._training.enter_context(
+                transformers_private.measuring_instead_of_clipping(trainer, measure)
+            )
 
-    def _train(self, train: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    # Each of the methods below wraps the trainer's of the same name, which it is given first.
+
+    def _train(
+        self, train: Callable[..., _Result], *arguments: object, **options: object
+    ) -> _Result:
+        """Trains, and cleans up even after an error, of which a callback is not told."""
         try:
             return train(*arguments, **options)
         finally:
             self._run = Run()
             self._training.close()
 
-    def _training_step(self, step: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    def _training_step(
+        self, step: Callable[..., _Result], *arguments: object, **options: object
+    ) -> _Result:
+        """Runs one micro-batch. Only the last of a step may step during its backward."""
         self._run.begin_batch()
         if self._trainer.accelerator.sync_gradients or not self._run.optimizers:
             return step(*arguments, **options)
         with self._run.optimizers[0].accumulating():
             return step(*arguments, **options)
 
-    def _replace_clip(self, optimizer: Base) -> None:
-        """Where the trainer is not to clip, its calls for the norm must leave the gradients alone.
+    def _evaluation_loop(
+        self, evaluate: Callable[..., _Result], *arguments: object, **options: object
+    ) -> _Result:
+        with self._run.evaluated():
+            return evaluate(*arguments, **options)
 
-        Even a clip to infinity writes to all of them, and makes them NaN if one is infinite.
-        """
-        trainer, accelerator = self._trainer, self._trainer.accelerator
-        if trainer.is_deepspeed_enabled:
-            return  # DeepSpeed measures and clips by itself.
-        clip = accelerator.clip_grad_norm_
+    def _save_checkpoint(
+        self, save: Callable[..., _Result], *arguments: object, **options: object
+    ) -> _Result:
+        with self._run.in_eval_mode():
+            return save(*arguments, **options)
 
-        def measure(parameters: Iterable[torch.Tensor]) -> torch.Tensor | None:
-            if optimizer.in_backward or internals_of(optimizer).spec.computes_norm:
-                return None  # `_log` takes it from the report.
-            return _norm_of_gradients(accelerator, list(parameters))
+    def _save_model(
+        self, save: Callable[[str | None], None], folder: str | None, is_checkpoint: bool
+    ) -> None:
+        """Saves the average. A checkpoint gets the trained weights, with the average below them."""
+        if folder is None or not is_checkpoint:
+            with self._run.evaluated():
+                save(folder)
+            return
+        save(folder)
+        if averaging(self._run.optimizers):
+            average_folder = str(Path(folder, _AVERAGE_FOLDER))
+            with self._run.evaluated():
+                if self._trainer.is_fsdp_enabled:
+                    transformers_private.save_gathered_model(self._trainer, average_folder)
+                else:
+                    save(average_folder)
 
-        def clip_grad_norm_(
-            parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float = 2
-        ) -> Any:
-            if max_norm in (trainer.args.max_grad_norm, math.inf) and norm_type == 2:
-                return measure(parameters)
-            return clip(parameters, max_norm, norm_type)
-
-        if hasattr(trainer, "_get_grad_norm"):  # Newer versions have a method for each use.
-            replace = functools.partial(_callbacks.replace_for_now, self._training, trainer)
-            replace("_clip_grad_norm", lambda model: None)
-            replace("_get_grad_norm", lambda model, grad_norm=None: measure(model.parameters()))
-        else:
-            _callbacks.replace_for_now(
-                self._training, accelerator, "clip_grad_norm_", clip_grad_norm_
-            )
+    def _load_best_model(self, load: Callable[[], None]) -> None:
+        """Loads weights that were saved in eval mode, which a later change of mode would move."""
+        self._run.enter_eval_mode()
+        self._training.enter_context(self._run.keeping_mode())
+        load()
 
     def _log(
-        self, log: Callable[..., None], logs: dict[str, Any], *more: Any, **options: Any
+        self, log: Callable[..., None], logs: dict[str, float], *more: object, **options: object
     ) -> None:
-        """To read a report is to wait for a GPU, so that is left until the trainer logs."""
+        """Adds the optimizer's norm and rate to an entry of the log."""
+        # To read a report is to wait for a GPU, so that is left until the trainer logs.
         for optimizer in self._run.optimizers:
             report = optimizer.report
             lacks_norm = "loss" in logs and "grad_norm" not in logs
@@ -159,76 +191,56 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
                 logs["learning_rate"] = report.lr
         log(logs, *more, **options)
 
-    def _load_best_model(self, load: Callable[[], None]) -> None:
-        """Its weights are those of `eval()`, and a later change of mode would move them."""
-        self._run.enter_eval_mode()
-        self._training.enter_context(self._run.keeping_mode())
-        load()
 
-    def _in_eval_mode(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        with self._run.in_eval_mode():
-            return function(*arguments, **options)
-
-    def _evaluated(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        with self._run.evaluated():
-            return function(*arguments, **options)
-
-    def _save_model(
-        self, save: Callable[..., None], output_dir: Any = None, _internal_call: bool = False
-    ) -> None:
-        if not _internal_call or output_dir is None:  # and so no checkpoint
-            self._evaluated(save, output_dir, _internal_call)
-            return
-        save(output_dir, _internal_call)
-        if averaging(self._run.optimizers):
-            trainer, folder = self._trainer, str(Path(output_dir, _AVERAGE))
-            with self._run.evaluated():
-                if trainer.is_fsdp_enabled:  # whose sharded checkpoints `save_model` leaves out
-                    trainer._save(folder, trainer.accelerator.get_state_dict(trainer.model))
-                else:
-                    save(folder, _internal_call)
-
-    def _warn_of_unused_numbers(self, optimizer: Base, args: Any) -> None:
-        """The trainer passes its weight decay to an optimizer's class, but not its rate."""
-        rates = [x.get("initial_lr", x["lr"]) for x in optimizer.param_groups]
-        if args.learning_rate not in (_TRAINERS_RATE, optimizer.defaults.get("lr"), *rates):
-            warn(
-                f"TrainingArguments' learning_rate of {args.learning_rate:g} is ignored, and the "
-                f"optimizer's own is {float(rates[0]):g}; give the rate to the optimizer as `lr`"
-            )
-        given = self._trainer.optimizer_cls_and_kwargs
-        settings = given[1] if given else {}
-        if settings.get("weight_decay", args.weight_decay) != args.weight_decay:
-            warn(
-                f"the optimizer's weight_decay of {settings['weight_decay']:g} is ignored, since "
-                f"the trainer replaces it by {args.weight_decay:g}; set it in TrainingArguments"
-            )
-
-    def _hold_still(self, scheduler: Any, args: Any) -> None:
-        """Only the trainer's default schedule gives way. One that the user chose is not dropped."""
-        kind = getattr(args.lr_scheduler_type, "value", args.lr_scheduler_type)
-        if not (isinstance(scheduler, LambdaLR) and self._trainer._created_lr_scheduler):
-            chosen = f"a {type(scheduler).__name__}"
-        elif kind not in ("linear", "constant"):
-            chosen = f"lr_scheduler_type={kind!r}"
-        elif key := next((key for key in _WARM_UPS if getattr(args, key, None)), None):
-            chosen = f"{key}={getattr(args, key):g}"
-        else:
-            scheduler.lr_lambdas = [lambda step: 1.0] * len(scheduler.lr_lambdas)
-            return
-        raise OptgraphError(
-            f"the manifest has a `schedule` and the trainer {chosen}; drop one of the two"
+def _warn_of_ignored_settings(optimizer: Base, trainer: Trainer, args: TrainingArguments) -> None:
+    """Warns of a rate or a weight decay that the user has set where it has no effect."""
+    # The trainer passes its weight decay to an optimizer's class, but not its rate.
+    rates = [group.get("initial_lr", group["lr"]) for group in optimizer.param_groups]
+    if args.learning_rate not in (_DEFAULT_RATE, optimizer.defaults.get("lr"), *rates):
+        warn(
+            f"TrainingArguments' learning_rate of {args.learning_rate:g} is ignored, and the "
+            f"optimizer's own is {float(rates[0]):g}; give the rate to the optimizer as `lr`"
+        )
+    class_and_settings = trainer.optimizer_cls_and_kwargs
+    settings = class_and_settings[1] if class_and_settings else {}
+    if settings.get("weight_decay", args.weight_decay) != args.weight_decay:
+        warn(
+            f"the optimizer's weight_decay of {settings['weight_decay']:g} is ignored, since "
+            f"the trainer replaces it by {args.weight_decay:g}; set it in TrainingArguments"
         )
 
 
-def _norm_of_gradients(accelerator: Any, parameters: list[torch.Tensor]) -> torch.Tensor | None:
-    """None under FSDP1, where a rank's gradients are only a part, and nothing says which."""
+def _make_constant(scheduler: LRScheduler, trainer: Trainer, args: TrainingArguments) -> None:
+    """Has the trainer's default scheduler keep the rate. One that the user chose is an error."""
+    kind = getattr(args.lr_scheduler_type, "value", args.lr_scheduler_type)
+    warm_ups = [key for key in _WARM_UP_SETTINGS if getattr(args, key, None)]
+    if not (isinstance(scheduler, LambdaLR) and transformers_private.has_made_scheduler(trainer)):
+        chosen = f"a {type(scheduler).__name__}"
+    elif kind not in ("linear", "constant"):
+        chosen = f"lr_scheduler_type={kind!r}"
+    elif warm_ups:
+        chosen = f"{warm_ups[0]}={getattr(args, warm_ups[0]):g}"
+    else:
+        scheduler.lr_lambdas = [lambda step: 1.0] * len(scheduler.lr_lambdas)
+        return
+    raise OptgraphError(
+        f"the manifest has a `schedule` and the trainer {chosen}; drop one of the two"
+    )
+
+
+def _norm_to_log(
+    optimizer: Base, trainer: Trainer, parameters: Iterable[torch.Tensor]
+) -> torch.Tensor | None:
+    """Returns the norm of the gradients without writing to them, or None if it is not to be had."""
+    if optimizer.in_backward or internals_of(optimizer).spec.computes_norm:
+        return None  # The log takes it from the optimizer's report.
+    parameters = list(parameters)
     if any(map(is_flattened, parameters)):
-        return None
-    accelerator.unscale_gradients()
+        return None  # Under FSDP1 a rank's gradients are only a part, and nothing says which.
+    trainer.accelerator.unscale_gradients()
     by_mesh = collections.defaultdict[object, list[torch.Tensor]](list)
     for parameter in parameters:
         if parameter.grad is not None:
             by_mesh[getattr(parameter.grad, "device_mesh", None)].append(parameter.grad)
-    norms = map(torch.nn.utils.get_total_norm, by_mesh.values())
+    norms: list[Any] = [torch.nn.utils.get_total_norm(grads) for grads in by_mesh.values()]
     return torch.nn.utils.get_total_norm([x.full_tensor() if is_sharded(x) else x for x in norms])

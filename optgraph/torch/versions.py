@@ -16,15 +16,15 @@ LEAST = {
 
 
 def require(package: str) -> None:
-    """Refuses an older version of a package that has been imported."""
+    """Raises an error if a package, which must have been imported, is older than `LEAST` allows."""
     found, least = str(sys.modules[package].__version__), LEAST[package]
-    if _release(found) < _release(least):
+    if _release_numbers(found) < _release_numbers(least):
         raise OptgraphError(
             f"optgraph needs {package} {least} or newer, and this is {found}; "
             f"run: pip install --upgrade '{package}>={least}'"
         )
 
 
-def _release(version: str) -> list[int]:
-    """A build such as 2.6.0a0+git1234 counts as its release."""
+def _release_numbers(version: str) -> list[int]:
+    """Returns a version's first three numbers, so that 2.6.0a0+git1234 counts as 2.6.0."""
     return [int(number) for number in re.findall(r"\d+", version)[:3]]

@@ -191,7 +191,7 @@ def test_accelerates_fsdp2_matches_torch_resumes_exactly_and_yields_its_average(
 
 def test_deepspeed_zero_matches_one_process_resumes_and_yields_its_average(tmp_path):
     result = torchrun(2, tmp_path, script=ROOT / "tests/torch_optimizer/zero.py")
-    assert result.returncode == 0 and result.stdout.count("agreed") == 16, result.stderr
+    assert result.returncode == 0 and result.stdout.count("agreed") == 24, result.stderr
 
 
 @pytest.mark.gpu

@@ -1,6 +1,6 @@
 """Run by torchrun on two ranks: `zero.py FOLDER`. Prints "agreed" for each check on each rank."""
 
-import gc
+import copy
 import os
 import sys
 
@@ -98,8 +98,27 @@ def check(name, zero, precision=None, tolerance=1e-5, **settings):
     print("agreed")
 
 
+def check_wide_gradients():
+    """Here ZeRO 1 has another class, which steps all its partitions in one call."""
+
+    def make(model):
+        return optgraph.torch.AdamW(groups(model), 0.01, ema_decay=0.5)
+
+    settings = {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
+    engine, optimizer = wrapped(make, {"stage": 1}, **settings)
+    assert type(engine.optimizer).__name__ == "BF16_Optimizer"
+    weights = []
+    for step in range(2):
+        train(engine, [step])
+        weights.append([deepspeed.utils.safe_get_full_fp32_param(p) for p in engine.parameters()])
+    averages = [torch.lerp(*pair, 0.5) for pair in zip(*weights, strict=True)]
+    expected = [x.bfloat16() for x in (*averages, *weights[1])]
+    torch.testing.assert_close(outcome(engine, optimizer), expected)
+    print("agreed")
+
+
 def check_modes():
-    """With a group that is taken out, and with the wrapper hidden from the collector."""
+    """With a group that is taken out."""
 
     def make(model):
         optimizer = optgraph.torch.AdamWScheduleFree([*groups(model), {"params": []}], eps=1e-4)
@@ -108,9 +127,7 @@ def check_modes():
 
     engine, optimizer = wrapped(make, {"stage": 2}, gradient_clipping=0)
     alone, steps = make(model := network()), range(POISONED + 1, STEPS)
-    gc.freeze()
     train(engine, steps)
-    gc.unfreeze()
     for step in steps:
         alone.zero_grad()
         loss_of(model, step).backward()
@@ -174,16 +191,76 @@ def check_refusals():
     print("agreed")
 
 
+def check_unseen_edits():
+    """Groups that are edited just before DeepSpeed replaces them, which the optimizer misses."""
+
+    def grown(model):
+        optimizer = optgraph.torch.AdamW([model[2].weight], ema_decay=0.5)
+        # Each of the two partitions gets some parameters that the optimizer has never had.
+        optimizer.param_groups[0]["params"] = list(model.parameters())
+        return optimizer
+
+    def copied(model):
+        optimizer = optgraph.torch.AdamW(groups(model))
+        optimizer.param_groups = [dict(group) for group in optimizer.param_groups]
+        return optimizer
+
+    _engine, optimizer = wrapped(grown, {"stage": 2})
+    with pytest.raises(OptgraphError, match="cannot tell"), optimizer.ema.applied():
+        pass
+    with pytest.raises(OptgraphError, match="cannot tell"):
+        train(wrapped(copied, {"stage": 2})[0], [0])
+    print("agreed")
+
+
+def check_failed_load():
+    """After it, the step must read the groups that the optimizer has, and not the refused ones."""
+
+    def make(model):
+        return optgraph.torch.AdamW(groups(model), 0.01, ema_decay=0.5)
+
+    (engine, optimizer), twin = wrapped(make, {"stage": 2}), wrapped(make, {"stage": 2})
+    for each in (engine, twin[0]):
+        train(each, [0])
+    saved = copy.deepcopy(optimizer.state_dict())
+    saved["state"][0]["exp_avg"] = torch.zeros(1)
+    with pytest.raises(OptgraphError, match="has the shape"):
+        optimizer.load_state_dict(saved)
+    for each in (engine, twin[0]):
+        each.optimizer.param_groups[1]["lr"] = 0.5
+        train(each, [1])
+    torch.testing.assert_close(outcome(engine, optimizer), outcome(*twin), rtol=0, atol=0)
+    print("agreed")
+
+
+def check_copies():
+    """Without ZeRO, float16 gives the optimizer a whole float32 copy of each parameter."""
+    engine, optimizer = wrapped(
+        lambda x: optgraph.torch.Lamb(x.parameters(), max_grad_norm=1, ema_decay=0.5),
+        {"stage": 0},
+        fp16={"enabled": True, "loss_scale": 8},
+    )
+    train(engine, [0])
+    assert optimizer.report.applied
+    with pytest.raises(OptgraphError, match="only with ZeRO 1 or 2"), optimizer.ema.applied():
+        pass
+    print("agreed")
+
+
 if __name__ == "__main__":
     # DeepSpeed would compile a faster all-reduce, which takes a minute.
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
     deepspeed.init_distributed("gloo")
-    get_accelerator().is_bf16_supported = lambda: True
+    get_accelerator().is_bf16_supported = get_accelerator().is_fp16_supported = lambda: True
     check("one", {"stage": 1})
     check("two", {"stage": 2})
     check("offloaded", {"stage": 2, **OFFLOAD})
     check("packed", {"stage": 2, **OFFLOAD}, {"moments": "8bit"}, 0.05)
     check("bfloat16", {"stage": 2}, None, 0.05, bf16={"enabled": True, "check_grad_overflow": True})
+    check_wide_gradients()
     check_modes()
     check_universal()
     check_refusals()
+    check_unseen_edits()
+    check_failed_load()
+    check_copies()

@@ -1,9 +1,19 @@
-"""The part of a step that is taken during backward."""
+"""The part of a step that is taken during backward.
+
+The first gradient of a backward opens a step. Gradients then gather in a bucket, and each time it
+is full its tensors step and their gradients are freed. `optimizer.step()` closes the step: it steps
+the tensors that had to wait, and advances the counters.
+
+    loss.backward()     # receive() for each gradient, and a flush of the bucket now and then
+    optimizer.step()    # last_tensors(), then finish()
+
+In between, the model is partly stepped, so whatever would read or save it as a whole is refused.
+"""
 
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,13 +24,14 @@ from optgraph.base.signals import uninterrupted
 from optgraph.format.spec import Spec
 from optgraph.runtime.report import StepReport
 from optgraph.runtime.state.open_step import OpenStep, refuse_needing_all_gradients
-from optgraph.torch.backward.hooks import (
+from optgraph.torch import private
+from optgraph.torch.backward.backward_pass import (
     BackwardPass,
-    Hooks,
     after_queued_callbacks,
     is_in_backward,
 )
-from optgraph.torch.backward.stale_reads import SteppedWeights, has_alias
+from optgraph.torch.backward.hooks import GradientHooks
+from optgraph.torch.backward.stale_reads import SteppedWeights
 from optgraph.torch.backward.streams import GradientStreams
 from optgraph.torch.backward.used_gradients import placeholder_for
 from optgraph.torch.distributed.fsdp import ids_of_shards
@@ -28,15 +39,12 @@ from optgraph.torch.memory.tensors import is_sharded
 from optgraph.torch.state.slots import States
 from optgraph.torch.stepping.binding import Binding
 
-# In elements. Below this the work of a call would be short beside its overhead.
+# The least size of a bucket, in elements. Below this a call's overhead would outweigh its work.
 _BUCKET = 1 << 19
 # A larger model's bucket is this share of it, so long as that may still be in the cache.
-_SHARE, _LARGEST_BUCKET = 1 / 32, 1 << 22
+_BUCKET_SHARE = 1 / 32
+_LARGEST_BUCKET = 1 << 22
 _WAYS_OUT = "call step() to finish with the gradients so far, or load the model and optimizer again"
-SCALED = (
-    "GradScaler needs all gradients first, so it cannot go with in_backward, and this backward "
-    "has used the scaled ones; use bfloat16, which needs no scaler, with skip_nonfinite='tensor'"
-)
 ZEROED_LATE = (
     "zero_grad() came between backward and step(), and with in_backward that backward has stepped "
     "already; call step() to finish it, and run a backward that should not step inside "
@@ -54,6 +62,7 @@ CHANGED_LATE = (
 
 
 def refuse_in_backward(spec: Spec) -> None:
+    """Raises an error if this step cannot be taken one tensor at a time."""
     refuse_needing_all_gradients(spec)
     if spec.reads_loss:
         raise OptgraphError(
@@ -62,46 +71,63 @@ def refuse_in_backward(spec: Spec) -> None:
 
 
 class EarlyStep:
-    """Between steps it holds nothing but its hooks and placeholders."""
+    """Steps an optimizer's tensors during backward.
+
+    Between steps it holds nothing but its hooks and its placeholders.
+
+    Args:
+        lock: The optimizer's lock.
+        begin: Readies a step. It returns the binding and its tensors, or None if there are none.
+    """
 
     def __init__(
         self,
-        lock: AbstractContextManager[Any],
-        begin: Callable[[], tuple[Binding, list[Any]] | None],
+        lock: AbstractContextManager[object],
+        begin: Callable[[], tuple[Binding, list[torch.Tensor]] | None],
     ) -> None:
-        """`begin` readies a step, and gives its binding and that one's tensors."""
-        self._lock, self._begin, self.hooks = lock, begin, Hooks(self)
-        self.open: _Open | None = None
-        # For each binding, by their parameters' numbers. To make them anew would slow each step.
+        self._lock = lock
+        self._begin = begin
+        self.hooks = GradientHooks(self)
+        #: The step that a backward has begun and `step()` has yet to finish.
+        self.open: _StepInProgress | None = None
+        # For each binding, by their parameters' indices. To make them anew would slow each step.
         self._placeholders = weakref.WeakKeyDictionary[Binding, dict[int, torch.Tensor]]()
 
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:
-        before, self.hooks.is_accumulating = self.hooks.is_accumulating, True
+        """Inside this block, a backward leaves its gradients in `.grad` and steps nothing."""
+        was_accumulating = self.hooks.is_accumulating
+        self.hooks.is_accumulating = True
         try:
             yield
         finally:
-            self.hooks.is_accumulating = before
+            self.hooks.is_accumulating = was_accumulating
 
-    def receive(self, parameter: Any, gradient: Any) -> None:
+    def receive(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+        """Takes a complete gradient from the hooks, and opens the step if it is the first."""
         with self._lock:
             if self.open is None:
-                if (bound := self._begin()) is None:
+                bound = self._begin()
+                if bound is None:
                     return
-                self.open = _Open(
-                    *bound,
-                    BackwardPass(self._end_backward),
-                    self._placeholders.setdefault(bound[0], {}),
+                binding, tensors = bound
+                self.open = _StepInProgress(
+                    binding,
+                    tensors,
+                    BackwardPass(self._on_end_of_backward),
+                    self._placeholders.setdefault(binding, {}),
                     functools.partial(_explain_addition, weakref.ref(self)),
                 )
             self.open.backward.watch()
             self.open.take(parameter, gradient)
 
-    def refuse_another_backward(self, parameter: Any) -> None:
+    def refuse_another_backward(self, parameter: torch.Tensor) -> None:
+        """Raises an error if it is too late in this step for the parameter to get a gradient."""
         if self.open:
             self.open.refuse_addition(parameter)
 
     def refuse(self, action: str) -> None:
+        """Raises an error that names the action if a step is open."""
         if self.open:
             raise OptgraphError(
                 f"cannot {action} between backward and step(), since {self.open.describe()}; "
@@ -109,19 +135,23 @@ class EarlyStep:
             )
 
     def last_tensors(
-        self, members: list[Any], states: States, shared: dict[str, Any]
-    ) -> tuple[Binding, list[Any]]:
-        """The open step's binding, and its tensors as they are now."""
+        self, members: list[torch.Tensor], states: States, shared: dict[str, Any]
+    ) -> tuple[Binding, list[torch.Tensor]]:
+        """Returns the open step's binding, and its tensors as they are now, for `finish`."""
         assert self.open
-        self.open.give_back()
-        if not (tensors := self.open.binding.follow(members, states, shared)):
+        self.open.give_back_unused_gradients()
+        tensors = self.open.binding.follow(members, states, shared)
+        if not tensors:
             raise OptgraphError(
                 "a parameter was unfrozen, cast or replaced, or its state was, between backward "
                 "and step(); undo that and call step(), or load the model and optimizer again"
             )
         return self.open.binding, tensors
 
-    def finish(self, tensors: list[Any], stats: Any, loss: Any) -> StepReport:
+    def finish(
+        self, tensors: list[torch.Tensor], stats: Mapping[str, object] | None, loss: object
+    ) -> StepReport:
+        """Steps the tensors that still have gradients, and closes the step."""
         step = self.open
         assert step
         step.refuse_replaced_gradients()
@@ -130,8 +160,8 @@ class EarlyStep:
             grads = step.binding.gradients(tensors)
             step.streams.prepare_to_read(zip(tensors, grads.values(), strict=False))
             with uninterrupted():
-                report = step.binding.step(tensors, grads, 1.0, stats, loss, step.inner)
-                step.backward.forget()
+                report = step.binding.step(tensors, grads, 1.0, stats, loss, step.runtime_step)
+                step.backward.cancel()
                 self.open = None
         finally:
             if self.open:
@@ -139,74 +169,97 @@ class EarlyStep:
         return report
 
     def close(self) -> None:
+        """Abandons the open step, as when a load replaces the state."""
         if self.open:
-            self.open.backward.forget()
+            self.open.backward.cancel()
             self.open.stepped_weights.release()
             self.open.remove_placeholders()
         self.open = None
 
-    def _end_backward(self, is_whole: bool) -> None:
+    def _on_end_of_backward(self, has_succeeded: bool) -> None:
         with self._lock:
             step = self.open
             assert step
             try:
                 step.stepped_weights.release()
-                if is_whole:
+                if has_succeeded:
                     step.flush()
-                    if step.is_replicated:
+                    if step.is_under_ddp:
                         after_queued_callbacks(step.put_placeholders)
-                    step.has_ended = True
+                    step.backward_has_ended = True
             finally:
-                if not step.has_ended:
-                    self._fail(step)
+                if not step.backward_has_ended:
+                    self._on_failure(step)
 
-    def _fail(self, step: "_Open") -> None:
-        step.give_back()
+    def _on_failure(self, step: "_StepInProgress") -> None:
+        """Keeps the step open if any tensor has stepped, and otherwise forgets it."""
+        step.give_back_unused_gradients()
         step.put_placeholders()
-        step.has_failed = True
-        if step.inner.stepped.any():
+        step.backward_has_failed = True
+        if step.runtime_step.stepped.any():
             warn(f"backward raised an error after {step.describe()}; {_WAYS_OUT}")
         else:
             self.close()
 
 
-def _explain_addition(early: weakref.ref[EarlyStep], name: str) -> str:
-    step = (alive := early()) and alive.open
-    return step.explain_addition(name) if step else _SECOND_BACKWARD
+def _explain_addition(reference: weakref.ref[EarlyStep], name: str) -> str:
+    """Words the error of a placeholder, which must not keep the optimizer alive."""
+    early_step = reference()
+    if early_step and early_step.open:
+        return early_step.open.explain_addition(name)
+    return _SECOND_BACKWARD
 
 
-class _Open:
+class _StepInProgress:
+    """One step, from its first gradient until `step()`. Parameters go by their index in `tensors`.
+
+    Args:
+        binding: What runs the kernels.
+        tensors: The binding's tensors.
+        backward: Reports the end of the backward.
+        placeholders: Those of earlier steps. New ones are added to this dict.
+        explain_addition: Words the error when a further gradient meets a new placeholder.
+    """
+
     def __init__(
         self,
         binding: Binding,
-        tensors: list[Any],
+        tensors: list[torch.Tensor],
         backward: BackwardPass,
         placeholders: dict[int, torch.Tensor],
         explain_addition: Callable[[str], str],
     ) -> None:
-        """New `placeholders` are added to those given, and call `explain_addition`."""
-        self.binding, self.tensors, self.backward = binding, tensors, backward
-        self.inner: OpenStep = binding.begin()
-        self.has_ended = self.has_failed = self.is_replicated = False
-        self._numbers = binding.early_places(tensors)
-        self._limit = min(max(_BUCKET, _SHARE * binding.trained_elements), _LARGEST_BUCKET)
-        self.streams, self.stepped_weights = GradientStreams(), SteppedWeights()
-        self._placeholders, self._explain_addition = placeholders, explain_addition
-        # The numbers of the parameters whose gradients have left `.grad`.
-        self._taken = set[int]()
-        # The `id`s of those whose gradients stay there until `step()`.
-        self._waiting = set[int]()
-        # The gradients in the bucket, by their parameters' numbers, and their count of elements.
-        self._bucket, self._size = dict[int, Any](), 0
+        self.binding = binding
+        self.tensors = tensors
+        self.backward = backward
+        self.runtime_step: OpenStep = binding.begin()
+        self.streams = GradientStreams()
+        self.stepped_weights = SteppedWeights()
+        self.backward_has_ended = False
+        self.backward_has_failed = False
+        self.is_under_ddp = False
+        self._placeholders = placeholders
+        self._explain_addition = explain_addition
+        # By `id`, for the parameters that the binding can step alone.
+        self._indices = binding.early_places(tensors)
+        # The indices of the parameters whose gradients have left `.grad`.
+        self._taken: set[int] = set()
+        # The `id`s of the parameters whose gradients stay there until `step()`.
+        self._waiting_ids: set[int] = set()
+        self._bucket: dict[int, torch.Tensor] = {}
+        self._bucket_elements = 0
+        share = _BUCKET_SHARE * binding.trained_elements
+        self._bucket_limit = min(max(_BUCKET, share), _LARGEST_BUCKET)
 
     def describe(self) -> str:
-        return self.inner.describe()
+        """Says which tensors have stepped, for a message."""
+        return self.runtime_step.describe()
 
     def explain_addition(self, name: str) -> str:
-        """Why a tensor whose gradient has been taken cannot get another."""
-        if self.has_failed:
+        """Says why a parameter whose gradient has been taken cannot get another."""
+        if self.backward_has_failed:
             return f"the last backward raised an error after {self.describe()}; {_WAYS_OUT}"
-        if self.has_ended:
+        if self.backward_has_ended:
             return _SECOND_BACKWARD
         return (
             f"{name!r} got a second gradient in one backward, after the first was used; with "
@@ -214,35 +267,39 @@ class _Open:
             "modules that share one must be in one call of fully_shard"
         )
 
-    def refuse_addition(self, parameter: Any) -> None:
-        """For a gradient that has met no placeholder on its way into `.grad`."""
-        if id(parameter) in self._waiting:
+    def refuse_addition(self, parameter: torch.Tensor) -> None:
+        """Drops and refuses a late gradient that has met no placeholder on its way into `.grad`."""
+        if id(parameter) in self._waiting_ids:
             return
-        if (number := self._numbers.get(id(parameter), -1)) in self._taken:
-            parameter.grad = self._placeholders[number]
-            raise OptgraphError(self.explain_addition(self._name(number)))
-        if self.has_ended or self.has_failed:
+        index = self._indices.get(id(parameter))
+        if index is not None and index in self._taken:
+            parameter.grad = self._placeholders[index]
+            raise OptgraphError(self.explain_addition(self._name(index)))
+        if self.backward_has_ended or self.backward_has_failed:
             parameter.grad = None
             raise OptgraphError(self.explain_addition(""))
 
-    def take(self, parameter: Any, gradient: Any) -> None:
+    def take(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+        """Moves a gradient into the bucket, unless its parameter must wait for `step()`."""
         self.streams.note(parameter, gradient)
-        number = self._numbers.get(id(parameter))
-        if number is None or id(parameter) in self._waiting or self._may_be_read(parameter):
-            self._waiting.add(id(parameter))
+        index = self._indices.get(id(parameter))
+        if index is None or id(parameter) in self._waiting_ids or self._may_be_read(parameter):
+            self._waiting_ids.add(id(parameter))
             return
-        if number not in self._placeholders:
-            name = self._name(number)
-            self._placeholders[number] = placeholder_for(gradient, name, self._explain_addition)
-        self._taken.add(number)
-        is_replicated = gradient is not parameter.grad
-        self.is_replicated |= is_replicated
-        self._bucket[number] = gradient
-        # DDP has yet to write to `.grad`, so there the placeholders come when backward ends.
-        parameter.grad = None if is_replicated else self._placeholders[number]
-        # A sharded tensor's whole size, so that all ranks fill the same buckets.
-        self._size += parameter.numel()
-        if self._size >= self._limit:
+        if index not in self._placeholders:
+            name = self._name(index)
+            self._placeholders[index] = placeholder_for(gradient, name, self._explain_addition)
+        self._taken.add(index)
+        self._bucket[index] = gradient
+        if gradient is parameter.grad:
+            parameter.grad = self._placeholders[index]
+        else:
+            # DDP has yet to write to `.grad`, so the placeholder comes when backward ends.
+            self.is_under_ddp = True
+            parameter.grad = None
+        # This counts a sharded tensor's whole size, so that all ranks fill the same buckets.
+        self._bucket_elements += parameter.numel()
+        if self._bucket_elements >= self._bucket_limit:
             weights = [self.tensors[n] for n in self._bucket]
             self.flush()
             if is_in_backward():
@@ -250,50 +307,52 @@ class _Open:
                 self.stepped_weights.add(x for x in weights if not is_sharded(x))
 
     def flush(self) -> None:
+        """Steps the tensors whose gradients are in the bucket, and frees those gradients."""
         if self._bucket:
             self.streams.prepare_to_read((self.tensors[n], x) for n, x in self._bucket.items())
-            self.binding.apply(self.inner, self.tensors, self._bucket)
-            self._bucket, self._size = {}, 0
+            self.binding.apply(self.runtime_step, self.tensors, self._bucket)
+            self._bucket, self._bucket_elements = {}, 0
 
-    def give_back(self) -> None:
-        """The gradients that have not been used, as if they had never been taken."""
-        for number, gradient in self._bucket.items():
-            if not self.inner.stepped[number]:
-                tensor = self.tensors[number]
-                if self.is_replicated or tensor.grad is self._placeholders[number]:
-                    tensor.grad = gradient
-                self._taken.remove(number)
-        self._bucket, self._size = {}, 0
+    def give_back_unused_gradients(self) -> None:
+        """Returns the bucket's gradients to `.grad`, as if they had never been taken."""
+        for index, gradient in self._bucket.items():
+            if not self.runtime_step.stepped[index]:
+                parameter = self.tensors[index]
+                if self.is_under_ddp or parameter.grad is self._placeholders[index]:
+                    parameter.grad = gradient
+                self._taken.remove(index)
+        self._bucket, self._bucket_elements = {}, 0
 
     def put_placeholders(self) -> None:
-        for number in self._taken:
-            self.tensors[number].grad = self._placeholders[number]
+        for index in self._taken:
+            self.tensors[index].grad = self._placeholders[index]
 
     def remove_placeholders(self) -> None:
-        for number in self._taken:
-            self.tensors[number].grad = None
+        for index in self._taken:
+            self.tensors[index].grad = None
 
     def refuse_replaced_gradients(self) -> None:
-        """An assignment to `.grad` passes the placeholder by, so it is found only afterwards."""
+        """Raises an error if a used `.grad` has been assigned to, which no placeholder notices."""
         replaced = [n for n in self._taken if self.tensors[n].grad is not self._placeholders[n]]
         if replaced:
             self.put_placeholders()
+            names = [self._name(index) for index in sorted(replaced)]
             raise OptgraphError(
-                f"the gradients of {listing([*map(self._name, sorted(replaced))])} were set or "
+                f"the gradients of {listing(names)} were set or "
                 "cleared after backward had stepped with them; change a gradient in its "
                 "parameter's register_hook instead. Another step() finishes this one as it was"
             )
 
-    def _may_be_read(self, parameter: Any) -> bool:
+    def _may_be_read(self, parameter: torch.Tensor) -> bool:
         """Whether the rest of this backward, or a later one, may need the weight as it is."""
         if is_sharded(parameter):
             # All ranks must take the same tensors, so an alias on one of them cannot decide.
-            return id(parameter) not in self._fsdp_shards
-        return has_alias(parameter)
+            return id(parameter) not in self._fsdp_shard_ids
+        return private.has_alias(parameter)
 
     @functools.cached_property
-    def _fsdp_shards(self) -> set[int]:
+    def _fsdp_shard_ids(self) -> set[int]:
         return ids_of_shards()
 
-    def _name(self, number: int) -> str:
-        return self.binding.spec.parameters[number].name
+    def _name(self, index: int) -> str:
+        return self.binding.spec.parameters[index].name

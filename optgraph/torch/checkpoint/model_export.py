@@ -1,10 +1,9 @@
-"""The averaged model under the names by which the plain model loads it."""
+"""Collects the averaged model's tensors, under the names by which the plain model loads them."""
 
-import gc
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TypeAlias
 
 import torch
 from torch import nn
@@ -14,89 +13,150 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, brief, listing, warn
 from optgraph.manifest.torch_names import uncompiled, unwrapped
 from optgraph.runtime.arrays.views import as_array
+from optgraph.torch import modules, private
 
-_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+NamedTensors: TypeAlias = Mapping[str, torch.Tensor]
+#: Each average, by the `id` of the tensor that it is the average of.
+Averages: TypeAlias = Mapping[int, torch.Tensor]
+
+_PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
-def require_module(model: Any) -> None:
+def require_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise OptgraphError(f"expected a torch.nn.Module, got {brief(model)}")
 
 
-def unwrap(model: Any) -> Any:
-    while True:
-        inner = model._modules.get("module" if isinstance(model, _PARALLEL) else "_orig_mod")
-        if inner is None:
-            return model
-        model = inner
+def unwrap(model: nn.Module) -> nn.Module:
+    """Returns the model inside any layers of `DataParallel`, DDP and `torch.compile`."""
+    inner = model.module if isinstance(model, _PARALLEL_WRAPPERS) else private.compiled_child(model)
+    return model if inner is None else unwrap(inner)
+
+
+def watch_for_named_model(optimizer: torch.optim.Optimizer) -> None:
+    """Makes sure that `of_optimizer` can find the model of named parameters once it has run."""
+    for group in optimizer.param_groups:
+        if group.get("param_names") and group["params"]:
+            modules.watch_for_model(group["params"][0], owner=optimizer)
+            return
 
 
 def of_model(
-    model: Any, averages: Mapping[int, Any], applied: Callable[[], AbstractContextManager[None]]
-) -> dict[str, Any]:
-    """Its `state_dict` with the averages, which go by `id`. Of a PEFT model, the adapter's part."""
+    model: nn.Module, averages: Averages, applied: Callable[[], AbstractContextManager[None]]
+) -> dict[str, torch.Tensor]:
+    """Returns a model's `state_dict` with the averages in it, or only a PEFT model's adapter.
+
+    Args:
+        model: The model, wrapped or not.
+        averages: The optimizer's averages.
+        applied: Opens a block in which the model holds the averages.
+    """
     require_module(model)
     model = unwrap(model)
-    own = {uncompiled(name): x for name, x in model.state_dict(keep_vars=True).items()}
-    if averages.keys().isdisjoint(map(id, own.values())):
+    state = {uncompiled(name): x for name, x in model.state_dict(keep_vars=True).items()}
+    if averages.keys().isdisjoint(map(id, state.values())):
         raise OptgraphError("the optimizer averages none of this model's tensors")
-    averaged = {name: averages.get(id(x), x) for name, x in own.items() if torch.is_tensor(x)}
+    averaged = _with_averages(
+        {name: x for name, x in state.items() if torch.is_tensor(x)}, averages
+    )
     peft = sys.modules.get("peft")
     if peft and isinstance(model, peft.PeftModel):
         adapter = model.active_adapter
-        with applied():  # PEFT computes a learned prompt from the model itself
+        # PEFT computes a learned prompt from the model itself.
+        with applied():
             return dict(peft.get_peft_model_state_dict(model, averaged, adapter_name=adapter))
     return averaged
 
 
 def of_optimizer(
-    tensors: Mapping[str, Any], named: Mapping[str, Any], averages: Mapping[int, Any], model: Any
-) -> dict[str, Any]:
-    """The optimizer's `tensors` and their model's buffers. The parameters that it was given
-    names for are `named`."""
-    if named and (source := _named_by(named)) is not None:
-        model = source
-    if model is None and not named:
+    tensors: NamedTensors, named: NamedTensors, averages: Averages, model: nn.Module | None
+) -> dict[str, torch.Tensor]:
+    """Returns an optimizer's tensors with the averages in them, and their model's buffers.
+
+    Args:
+        tensors: All that the optimizer holds, by its own names for them.
+        named: Its parameters if it was given names for them, and otherwise nothing.
+        averages: Its averages.
+        model: The model that it was given, if any. The model that `named` came from goes first.
+    """
+    named_model = _find_model(named) if named else None
+    if named_model is not None:
+        model = named_model
+    if model is not None:
+        return _with_averages(_under_model_names(tensors, unwrap(model)), averages)
+    if not named:
         raise OptgraphError(
             "the optimizer was given no names, so no model could load the file; say "
             "ema.export(path, model=model), or make the optimizer from model.named_parameters()"
         )
-    if model is None:
-        values = (averages.get(id(tensor), tensor) for tensor in tensors.values())
-        return dict(zip(unwrapped(tensors), values, strict=True))
-
-    model, held = unwrap(model), set(map(id, tensors.values()))
-    persistent = {uncompiled(name) for name in model.state_dict(keep_vars=True)}
-    own = {uncompiled(name): x for name, x in model.named_parameters()}
-    buffers = ((uncompiled(name), x) for name, x in model.named_buffers(remove_duplicate=False))
-    if others := [name for name, x in own.items() if x.requires_grad and id(x) not in held]:
-        warn(f"the export lacks {listing(others)}, which the optimizer has not; give model=")
-    wanted = {name: x for name, x in own.items() if id(x) in held}
-    wanted |= {name: x for name, x in buffers if name in persistent}
-    placed = set(map(id, wanted.values()))
-    wanted |= {name: x for name, x in tensors.items() if id(x) not in placed and name not in wanted}
-    return {name: averages.get(id(tensor), tensor) for name, tensor in wanted.items()}
+    if any(isinstance(tensor, nn.Parameter) for tensor in named.values()):
+        raise OptgraphError(
+            "no model is known that has the optimizer's parameters under these names, so the file "
+            "could lack its buffers; say ema.export(path, model=model), or save ema.get_params() "
+            "for the parameters alone"
+        )
+    # Plain tensors are no module's parameters, so there are no buffers to miss.
+    return _with_averages(_without_wrapper_names(tensors), averages)
 
 
-def _named_by(named: Mapping[str, Any]) -> Any:
-    """The live module whose `named_parameters` these are. A parameter does not lead to it."""
-    head = next(iter(named)).partition(".")[0]
-    for module in gc.get_objects():
-        if issubclass(type(module), nn.Module) and any(
-            head in vars(module).get(part, ()) for part in ("_modules", "_parameters")
-        ):
-            own = dict(module.named_parameters(remove_duplicate=False))
-            if all(own.get(name) is parameter for name, parameter in named.items()):
-                return module
-    plain = dict(zip(unwrapped(named), named.values(), strict=True))
-    return None if plain.keys() == named.keys() else _named_by(plain)
-
-
-def as_arrays(tensors: Mapping[str, Any]) -> dict[str, Array]:
-    def array(name: str, tensor: Any) -> Array:
+def as_arrays(tensors: NamedTensors) -> dict[str, Array]:
+    """Returns the tensors as the arrays that a `.safetensors` file is written from."""
+    arrays = {}
+    for name, tensor in tensors.items():
         if dtypes.name_of(tensor) in dtypes.NUMPY or tensor.is_floating_point():
-            return as_array(tensor, repr(name))
-        other: Array = tensor.numpy(force=True)
-        return other
+            arrays[name] = as_array(tensor, repr(name))
+        else:
+            arrays[name] = tensor.numpy(force=True)
+    return arrays
 
-    return {name: array(name, tensor) for name, tensor in tensors.items()}
+
+def _with_averages(tensors: NamedTensors, averages: Averages) -> dict[str, torch.Tensor]:
+    return {name: averages.get(id(tensor), tensor) for name, tensor in tensors.items()}
+
+
+def _without_wrapper_names(tensors: NamedTensors) -> dict[str, torch.Tensor]:
+    return dict(zip(unwrapped(tensors), tensors.values(), strict=True))
+
+
+def _under_model_names(tensors: NamedTensors, model: nn.Module) -> dict[str, torch.Tensor]:
+    """Renames an optimizer's tensors as the model has them, and adds its persistent buffers."""
+    held_ids = set(map(id, tensors.values()))
+    parameters = {uncompiled(name): x for name, x in model.named_parameters()}
+    lacking = [name for name, x in parameters.items() if x.requires_grad and id(x) not in held_ids]
+    if lacking:
+        warn(f"the export lacks {listing(lacking)}, which the optimizer has not; give model=")
+    result: dict[str, torch.Tensor] = {n: x for n, x in parameters.items() if id(x) in held_ids}
+
+    persistent = {uncompiled(name) for name in model.state_dict(keep_vars=True)}
+    for name, buffer in model.named_buffers(remove_duplicate=False):
+        if uncompiled(name) in persistent:
+            result[uncompiled(name)] = buffer
+
+    # What the model does not have, such as a running state, keeps the optimizer's name.
+    placed_ids = set(map(id, result.values()))
+    for name, tensor in tensors.items():
+        if id(tensor) not in placed_ids:
+            result.setdefault(name, tensor)
+    return result
+
+
+def _find_model(named: NamedTensors) -> nn.Module | None:
+    """Returns the known module whose `named_parameters()` these are, or are a part of."""
+    # The wrapper that gave them their names may be gone, while the model inside it lives.
+    for spelling in (named, _without_wrapper_names(named)):
+        models = [x for x in modules.known_modules() if _has_parameters(x, spelling)]
+        if models:
+            # A slice of a Sequential keeps the names too, but may lack some buffers.
+            return max(models, key=lambda model: len(list(model.modules())))
+    return None
+
+
+def _has_parameters(module: nn.Module, named: NamedTensors) -> bool:
+    """Whether the module has exactly these tensors under these names."""
+    # Nearly every module fails this quick test of the first name's first part.
+    head = next(iter(named)).partition(".")[0]
+    members = (*module.named_children(), *nn.Module.named_parameters(module, recurse=False))
+    if not any(name == head for name, _ in members):
+        return False
+    own = dict(module.named_parameters(remove_duplicate=False))
+    return all(own.get(name) is parameter for name, parameter in named.items())

@@ -1,7 +1,6 @@
 """`state_dict` and `load_state_dict`."""
 
 import collections
-import sys
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -18,6 +17,7 @@ from optgraph.torch.checkpoint import loading as _loading
 from optgraph.torch.checkpoint import other_packages as _foreign
 from optgraph.torch.checkpoint import rests as _rests
 from optgraph.torch.checkpoint.saved_settings import SavedSettings, with_numbers
+from optgraph.torch.distributed.accelerate import will_shard
 from optgraph.torch.grouped import Grouped
 from optgraph.torch.groups import kinds as _kinds
 from optgraph.torch.groups.description import Description, own_precision
@@ -25,7 +25,6 @@ from optgraph.torch.groups.membership import Membership
 from optgraph.torch.memory.tensors import refuse_lazy, require_memory
 from optgraph.torch.state import precision as _precision
 from optgraph.torch.state import slots as _state
-from optgraph.torch.stepping import hosts as _hosts
 
 # A loaded group's choices go with it under this key while the groups are put in order.
 _RULE = "optgraph.rule"
@@ -41,10 +40,10 @@ class Saving(Grouped):
         """In torch's own form, which `torch.optim` loads too unless it is packed."""
         with self._step_lock:
             self._refuse_midway("save")
-            if self._ema_swap.is_on and self._wrapper.find(self) is not None:
+            if self._ema_swap.is_on and self._deepspeed.find(self.param_groups) is not None:
                 # DeepSpeed saves its own copies of the weights beside this, and resumes from them.
                 self._ema_swap.refuse("save a checkpoint of DeepSpeed's")
-            if _hosts.is_placing_state(sys._getframe(1)):
+            if will_shard(self._parameters()):
                 self._described()
             elif self._completed() is None:
                 for name, parameter in zip(
@@ -100,6 +99,7 @@ class Saving(Grouped):
                 raise
             finally:
                 self._is_state_seen = False
+                self._deepspeed.follow(self.param_groups)
 
     def _settings_now(self, description: Description | None, averaged: int = 0) -> SavedSettings:
         overall = with_numbers(self._overall_spec, self._loaded_numbers)

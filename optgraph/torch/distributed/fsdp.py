@@ -1,52 +1,43 @@
-"""What is needed of FSDP's internals, since a parameter does not lead to its module."""
+"""What the optimizer needs of `fully_shard` (FSDP2) and `FullyShardedDataParallel` (FSDP1)."""
 
-import sys
 from collections.abc import Iterable
-from typing import Any
+
+import torch
 
 from optgraph.base.errors import OptgraphError
 from optgraph.compiler import optimizers
+from optgraph.torch import private
 from optgraph.torch.groups.description import Description
 from optgraph.torch.memory.tensors import is_sharded
 
 
-def reshard(tensors: Iterable[Any]) -> None:
-    """Drops the gathered copies that FSDP2 keeps after a forward, and would use for the next."""
-    sharded = set(map(id, filter(is_sharded, tensors)))
-    for module in _modules() if sharded else ():
-        if not sharded.isdisjoint(map(id, _shards(module))):
+def reshard(tensors: Iterable[torch.Tensor]) -> None:
+    """Drops the gathered copies of these shards, which FSDP2 would use for the next forward."""
+    shard_ids = {id(tensor) for tensor in tensors if is_sharded(tensor)}
+    if not shard_ids:
+        return
+    for module, shards in private.fsdp2_modules():
+        if any(id(shard) in shard_ids for shard in shards):
             module.reshard()
 
 
 def ids_of_shards() -> set[int]:
-    return {id(shard) for module in _modules() for shard in _shards(module)}
+    """Returns the `id` of every parameter that FSDP2 manages in this process."""
+    return {id(shard) for _, shards in private.fsdp2_modules() for shard in shards}
 
 
-def _modules() -> list[Any]:
-    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
-        return []
-    known = list(sys.modules["torch.distributed._composable_state"]._module_state_mapping)
-    return [module for module in known if isinstance(module, fsdp.FSDPModule)]
-
-
-def is_flattened(tensor: Any) -> bool:
-    return bool(getattr(tensor, "_fsdp_flattened", False))
+def is_flattened(tensor: torch.Tensor) -> bool:
+    """Whether this is a shard of FSDP1's, which is a plain tensor and passes for a whole one."""
+    return private.is_fsdp1_shard(tensor)
 
 
 def refuse_flattened(description: Description) -> None:
-    """FSDP1's shards are plain tensors, which would pass for whole ones."""
+    """Raises an error if the step would take a norm or a sum over a shard of FSDP1's."""
     spec = description.spec
-    if spec.computes_norm or any(x.sums_tensors for x in optimizers.in_use(spec)):
+    if spec.computes_norm or any(rule.sums_tensors for rule in optimizers.in_use(spec)):
         for name, tensor in description.tensors.items():
             if is_flattened(tensor):
                 raise OptgraphError(
                     f"{name!r} belongs to FullyShardedDataParallel, where the ranks cannot agree "
                     "a norm or a skip; use fully_shard"
                 )
-
-
-def _shards(module: Any) -> list[Any]:
-    state = module._get_fsdp_state()
-    # Older versions of torch have at most one group.
-    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-    return [held.sharded_param for group in groups if group for held in group.fsdp_params]

@@ -4,73 +4,92 @@ The kernels step copies that are. The model, its gradients and the state keep th
 All ranks must make each call together.
 """
 
-import sys
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import torch
 
 from optgraph.base.errors import OptgraphError
 from optgraph.format import contract
 from optgraph.format.contract import Role, owner_of
-from optgraph.torch.distributed.shards import by_rows, shape_by_rows
+from optgraph.torch.distributed.shards import as_dtensor, from_part, row_placements, row_shard_shape
 from optgraph.torch.groups.description import Description
-from optgraph.torch.memory.tensors import is_sharded, local
+from optgraph.torch.memory.tensors import local
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 
 class RowShards:
-    """The copies. `tensors` are the step's, by the graph's names, as each call will list them."""
+    """Copies, sharded by rows, of the matrices that are sharded otherwise and of their state.
 
-    def __init__(self, description: Description, tensors: Mapping[str, Any]) -> None:
-        spec, model = description.spec, description.tensors
-        unfit = {p.name: p for p in spec.parameters if p.matrices and _is_unfit(model[p.name])}
-        for name in (p.name for p in unfit.values() if p.has_blocks):
-            raise OptgraphError(
-                f"{name!r} is placed as {model[name].placements}, and with `moments: 8bit` a "
-                "matrix rule takes only shards of the first axis; give its group another precision"
-            )
-        coarse = contract.coarse_slots(spec)  # These are made in the kernels' layout.
+    Args:
+        description: The step.
+        tensors: The step's tensors by the graph's names, in the order in which `fill` and
+            `write_back` will be given them.
+    """
+
+    def __init__(self, description: Description, tensors: Mapping[str, torch.Tensor]) -> None:
+        names = _parameters_to_copy(description)
+        # A state of rows or columns is made in the kernels' layout, and needs no copy.
+        coarse = contract.coarse_slots(description.spec)
         #: By the graph's names.
         self.copies = {
-            name: _empty_by_rows(tensor)
+            name: _empty_row_shards(cast("DTensor", tensor))
             for name, tensor in tensors.items()
-            if owner_of(name) in unfit and name not in coarse
+            if owner_of(name) in names and name not in coarse
         }
-        #: The parameters' own, by the model's names.
-        self.weights = {name: self.copies[Role.PARAM.of(name)] for name in unfit}
+        #: The copies of the parameters themselves, by the model's names.
+        self.weights = {name: self.copies[Role.PARAM.of(name)] for name in names}
         #: By the tensors' places in the list.
-        self.by_place = {n: self.copies[x] for n, x in enumerate(tensors) if x in self.copies}
-
-    def gradients(self, grads: Mapping[str, Any]) -> dict[str, Any]:
-        """This rank's rows of those that have copies."""
-        return {
-            name: _part(grads[name], weight).contiguous()
-            for name, weight in self.weights.items()
-            if grads.get(name) is not None
+        self.by_place = {
+            place: self.copies[name] for place, name in enumerate(tensors) if name in self.copies
         }
 
-    def fill(self, tensors: Sequence[Any]) -> None:
+    def gradients(self, grads: Mapping[str, torch.Tensor | None]) -> dict[str, torch.Tensor]:
+        """Returns this rank's rows of the gradients whose parameters have copies."""
+        rows = {}
+        for name, weight in self.weights.items():
+            gradient = grads.get(name)
+            if gradient is not None:
+                rows[name] = _resharded_part(gradient, like=weight).contiguous()
+        return rows
+
+    def fill(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Gives the copies the values of these tensors, before a step."""
         for place, copy in self.by_place.items():
-            local(copy).copy_(_part(tensors[place], copy))
+            local(copy).copy_(_resharded_part(tensors[place], like=copy))
 
-    def write_back(self, tensors: Sequence[Any]) -> None:
+    def write_back(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Gives these tensors the values of the copies, after a step."""
         for place, copy in self.by_place.items():
-            local(tensors[place]).data.copy_(_part(copy, tensors[place]))
+            local(tensors[place]).data.copy_(_resharded_part(copy, like=tensors[place]))
 
 
-def _is_unfit(tensor: Any) -> bool:
-    return is_sharded(tensor) and by_rows(tensor) != tuple(tensor.placements)
+def _parameters_to_copy(description: Description) -> dict[str, DTensor]:
+    """Returns the parameters of matrix rules that are not sharded as the kernels need."""
+    found = {}
+    for parameter in description.spec.parameters:
+        tensor = as_dtensor(description.tensors[parameter.name]) if parameter.matrices else None
+        if tensor is None or row_placements(tensor) == tuple(tensor.placements):
+            continue
+        if parameter.has_blocks:
+            raise OptgraphError(
+                f"{parameter.name!r} is placed as {tensor.placements}, and with `moments: 8bit` a "
+                "matrix rule takes only shards of the first axis; give its group another precision"
+            )
+        found[parameter.name] = tensor
+    return found
 
 
-def _empty_by_rows(tensor: Any) -> Any:
-    part = torch.empty(shape_by_rows(tensor), dtype=tensor.dtype, device=local(tensor).device)
-    whole = torch.empty(tensor.shape, device="meta")
-    return sys.modules["torch.distributed.tensor"].DTensor.from_local(
-        part, tensor.device_mesh, by_rows(tensor), shape=whole.shape, stride=whole.stride()
-    )
+def _empty_row_shards(tensor: DTensor) -> DTensor:
+    part = torch.empty(row_shard_shape(tensor), dtype=tensor.dtype, device=local(tensor).device)
+    return from_part(part, tensor, row_placements(tensor), tensor.shape)
 
 
-def _part(tensor: Any, like: Any) -> torch.Tensor:
-    """This rank's part of `tensor`, once it is sharded as `like` is."""
-    part: torch.Tensor = tensor.detach().redistribute(placements=like.placements).to_local()
-    return part.to(local(like).device)
+def _resharded_part(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """Returns this rank's part of a DTensor, once that is sharded as the DTensor `like` is."""
+    source, placements = cast("DTensor", tensor.detach()), cast("DTensor", like).placements
+    return source.redistribute(placements=placements).to_local().to(local(like).device)

@@ -1,4 +1,4 @@
-"""DeepSpeed's universal checkpoints, which it loads without `load_state_dict`.
+"""Resumes from DeepSpeed's universal checkpoints, which it loads without `load_state_dict`.
 
 It writes Adam's two moments and the step into `optimizer.state`, and the saved keys into the live
 groups. `ds_to_universal` has dropped all other state, such as an average.
@@ -12,28 +12,47 @@ from optgraph.format.contract import SHARED, Count
 from optgraph.torch.groups.description import Description
 from optgraph.torch.state.precision import keys_of
 
-_KEPT = {"exp_avg", "exp_avg_sq"}
+_SAVED_KEYS = {"exp_avg", "exp_avg_sq"}
 
 
 def take_up(
     description: Description, groups: Sequence[dict[str, Any]], shared: dict[str, Any]
 ) -> None:
-    """If one has just been loaded, go on with its counter, or refuse it if it lacks any state."""
-    holder = next((group for group in groups if group.get(SHARED)), None)
-    if holder is None:
+    """Goes on from a universal checkpoint that has just been loaded, or refuses an incomplete one.
+
+    Args:
+        description: The step as it is now.
+        groups: The optimizer's groups. After such a load, one holds the saved counters.
+        shared: The optimizer's own counters, which are set from the saved ones.
+    """
+    loaded_group = next((group for group in groups if group.get(SHARED)), None)
+    if loaded_group is None:
         return
-    saved, spec, keys = holder[SHARED], description.spec, set[str]()
-    for parameter in description.trained:
-        keys.update(keys_of(spec, parameter, description.tensors[parameter.name]).values())
-        keys.update(rule.scalars if (rule := spec.groups[parameter.group].rule) else ())
-    lost = keys - _KEPT - (set() if saved.get(Count.EMA) else {"ema"})
+    saved = loaded_group[SHARED]
+    lost = _state_keys(description) - _SAVED_KEYS
+    if not saved.get(Count.EMA):
+        lost.discard("ema")  # The saved run had no average to lose.
     if lost and saved.get(Count.APPLIED):
-        remedy = "make the optimizer without ema_decay" if lost == {"ema"} else ""
+        if lost == {"ema"}:
+            remedy = "make the optimizer without ema_decay"
+        else:
+            remedy = "start the optimizer afresh with load_optimizer_states=False"
         raise OptgraphError(
             f"a universal checkpoint has only Adam's moments, so {listing(sorted(lost))} cannot go "
             "on; resume from the checkpoint that was converted, on as many ranks as saved it, or "
-            + (remedy or "start the optimizer afresh with load_optimizer_states=False")
+            + remedy
         )
     shared.pop(Count.EMA, None)
     shared[Count.APPLIED] = int(saved.get(Count.APPLIED, 0))
-    holder[SHARED] = None
+    loaded_group[SHARED] = None
+
+
+def _state_keys(description: Description) -> set[str]:
+    """Returns the keys of `optimizer.state[parameter]` that the step needs, other than `step`."""
+    spec = description.spec
+    keys: set[str] = set()
+    for parameter in description.trained:
+        keys.update(keys_of(spec, parameter, description.tensors[parameter.name]).values())
+        if rule := spec.groups[parameter.group].rule:
+            keys.update(rule.scalars)
+    return keys

@@ -1,56 +1,139 @@
-"""Answers that depend on who asks, where frameworks read a signal otherwise than torch does."""
+"""Decides whether GradScaler may leave the unscaling and the skipping to the optimizer's step.
 
-import sys
-from collections.abc import Callable
-from types import FrameType
-from typing import Any
+GradScaler asks through the attribute `_step_supports_amp_scaling`. If that is true, it always calls
+`step`, with the scale and its verdict on the optimizer. That saves a pass over the gradients and a
+wait for the GPU. If it is false, GradScaler unscales, and calls `step` only if nothing overflowed.
 
+The answer is true unless other code stands around the step, since such code expects the latter:
+
+- A hook, or a subclass's `step`, expects unscaled gradients and no call after an overflow.
+- accelerate replaces `optimizer.step` meanwhile, and learns of an overflow by its not being called.
+- Lightning reads the same attribute. If it is true, Lightning neither unscales nor clips.
+
+Any other wrapper that passes the question on gets the scale in the optimizer's place. That shows
+only when the step comes without one, which is then refused.
+"""
+
+import inspect
+from collections.abc import Iterator
+
+import torch
+
+from optgraph.base.errors import OptgraphError
 from optgraph.runtime.report import StepReport
-from optgraph.torch import versions as _versions
+from optgraph.torch import private
+from optgraph.torch.backward.used_gradients import SCALED
+from optgraph.torch.trainers import lightning_private
 
+#: The report of a step that GradScaler has rejected.
 REJECTED = StepReport(False, None, None)
+#: An optimizer leaves this out of its `dir()`, so that a debugger is not taken for GradScaler.
+SCALER_QUESTION = "_step_supports_amp_scaling"
+_SCALE_WENT_ELSEWHERE = (
+    "GradScaler has left the unscaling to this optimizer, but gave the scale to a wrapper around "
+    f"it; set `{SCALER_QUESTION} = False` on that wrapper, so that GradScaler does it itself"
+)
 
 
-class TakesScale:
-    """`_step_supports_amp_scaling`: true for GradScaler, which then leaves the unscaling to us.
+class ScalerState:
+    """What one optimizer has told GradScaler about the coming step."""
 
-    To Lightning it would mean that gradients cannot be unscaled first, and so not clipped.
-    accelerate learns of an overflow only by `step` not being called, and else goes on with its
-    scheduler. A hook or a subclass's `step` expects true gradients, and a wrapper would keep the
-    scale to itself. All of these get the answer of torch's default optimizers.
-    """
+    def __init__(self) -> None:
+        #: What `takes_scale` has returned since the last step, or None if nobody has asked.
+        self.answer: bool | None = None
+        # Whether Lightning has unscaled the gradients of the coming step, and will not clip them.
+        self._is_lightning_done = False
+        self._earlier_wrappers = lightning_private.optimizer_wrapper_count()
 
-    def __init__(self, decide: Callable[[Any, bool], bool]) -> None:
-        """`decide` is given the optimizer, and whether the scaler calls its step directly."""
-        self._decide = decide
+    @property
+    def has_withheld_step(self) -> bool:
+        """Whether GradScaler was left the skipping and has not called `step`, as on an overflow."""
+        return self.answer is False
 
-    def __get__(self, optimizer: Any, owner: Any = None) -> bool:
-        asker = sys._getframe(1)
-        is_scaler = _module_of(asker) == "torch.amp.grad_scaler"
-        if optimizer is None or not is_scaler:
-            return False
-        is_direct = (
-            _module_of(asker.f_back) != "accelerate.optimizer"
-            and owner.step.__module__.startswith("optgraph.torch.")
-            and not optimizer._optimizer_step_pre_hooks
-            and not sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
+    def takes_scale(self, optimizer: torch.optim.Optimizer, conflict: str | None) -> bool:
+        """Returns the value of `_step_supports_amp_scaling`.
+
+        Args:
+            optimizer: The optimizer that this state belongs to.
+            conflict: What `scaler_conflict` says of it.
+        """
+        if conflict:
+            answer = True  # Only then is `step` sure to be called, and can refuse.
+        elif self._may_be_under_lightning() and not self._is_lightning_done:
+            answer = False
+        else:
+            # GradScaler refuses to unscale float16 gradients itself.
+            answer = _is_step_called_directly(optimizer) or _has_float16_parameter(optimizer)
+        # Without gradients it is a program that looks at the optimizer, and no step is at hand.
+        if conflict or any(parameter.grad is not None for parameter in _parameters(optimizer)):
+            self.answer = answer
+        return answer
+
+    def begin_step(self, optimizer: torch.optim.Optimizer, conflict: str | None) -> None:
+        """Forgets the answer, and raises an error if the step cannot do what that promised."""
+        has_promised = self.answer
+        self.answer, self._is_lightning_done = None, False
+        if has_promised and conflict:
+            raise OptgraphError(conflict)
+        if has_promised and not has_scaler_verdict(optimizer):
+            raise OptgraphError(_SCALE_WENT_ELSEWHERE)
+
+    def note_unscaled_by_lightning(self, is_done: bool) -> None:
+        """Notes that the last to ask was Lightning. If it `is_done`, only GradScaler asks again."""
+        if self.has_withheld_step:
+            self.answer = None
+        self._is_lightning_done = is_done
+
+    def note_scaled_backward(self) -> None:
+        """Notes that Lightning is making new gradients, which it will have to unscale."""
+        self._is_lightning_done = False
+
+    def _may_be_under_lightning(self) -> bool:
+        """Whether Lightning has wrapped any of our optimizers since this one was made."""
+        return lightning_private.optimizer_wrapper_count() > self._earlier_wrappers
+
+
+def scaler_conflict(in_backward: bool, has_norm_group: bool, is_partitioned: bool) -> str | None:
+    """Says why an optimizer cannot step under GradScaler, or returns None if it can."""
+    if in_backward:
+        return SCALED
+    if has_norm_group:
+        return (
+            "GradScaler gives each rank a scale and a verdict of its own, so it cannot go with "
+            "norm_group; use bfloat16, which needs no scaler"
         )
-        return self._decide(optimizer, is_direct)
+    if is_partitioned:
+        return "DeepSpeed's torch_autocast in float16 is not supported; use `fp16`"
+    return None
 
 
-def forget_scale(optimizer: Any) -> None:
-    """After an error GradScaler leaves it behind, and the next step would divide by it again."""
+def has_scaler_verdict(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether GradScaler is calling the step, and has left it the skipping."""
+    return "found_inf" in vars(optimizer)
+
+
+def forget_scale(optimizer: torch.optim.Optimizer) -> None:
+    """Removes what GradScaler leaves behind after an error, or the next step would use it again."""
     if vars(optimizer).pop("found_inf", None) is not None:
         vars(optimizer).pop("grad_scale", None)
 
 
-def is_placing_state(asker: FrameType) -> bool:
-    """accelerate saves and loads the state to move it, before it shards the model."""
-    if _module_of(asker) != "accelerate.optimizer":
+def _is_step_called_directly(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether `optimizer.step()` reaches our step before any code that could see a gradient."""
+    class_step = type(optimizer).step
+    if not class_step.__module__.startswith("optgraph.torch."):
         return False
-    _versions.require("accelerate")
-    return asker.f_code.co_name == "__init__"
+    if private.has_step_pre_hooks(optimizer):
+        return False
+    step = optimizer.step
+    if inspect.ismethod(step):
+        return step.__func__ is class_step
+    return private.is_scheduler_wrapper(step)
 
 
-def _module_of(frame: FrameType | None) -> str | None:
-    return frame.f_globals.get("__name__") if frame else None
+def _has_float16_parameter(optimizer: torch.optim.Optimizer) -> bool:
+    return any(parameter.dtype == torch.float16 for parameter in _parameters(optimizer))
+
+
+def _parameters(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])

@@ -1,4 +1,7 @@
-"""torch's own threads. They spin after each operator, and so would take cores from any others."""
+"""Lets the step run on torch's own OpenMP threads.
+
+Those spin for a while after each operator, and so would take cores from any other threads.
+"""
 
 import ctypes
 import functools
@@ -8,20 +11,23 @@ import torch
 
 from optgraph.base.cores import local_ranks
 from optgraph.runtime.backends.backend import OpenMp
+from optgraph.torch import private
 
 
 @functools.cache
 def torch_openmp() -> OpenMp | None:
-    """None for a torch that was built without OpenMP."""
-    # Looked up through torch's library, since a process may hold several OpenMP runtimes.
-    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    """Returns torch's OpenMP runtime, or None for a torch that was built without one."""
+    # It is looked up through torch's library, since a process may hold several OpenMP runtimes.
+    parallel = getattr(ctypes.CDLL(private.native_library_path()), "GOMP_parallel", None)
     if parallel is None or not torch.backends.openmp.is_available():
         return None
-    return OpenMp(ctypes.cast(parallel, ctypes.c_void_p).value or 0, _team)
+    return OpenMp(ctypes.cast(parallel, ctypes.c_void_p).value or 0, _thread_count)
 
 
-def _team() -> int:
-    """torchrun sets one thread, which would leave most cores idle during an offloaded step."""
-    size: int = torch.get_num_threads()
-    is_launchers = size == 1 and os.environ.get("OMP_NUM_THREADS") == "1" and local_ranks() > 1
-    return 0 if is_launchers else size
+def _thread_count() -> int:
+    """Returns how many of torch's threads a step uses, or 0 to use optgraph's own."""
+    count = torch.get_num_threads()
+    # torchrun sets one thread, which would leave most cores idle during an offloaded step.
+    if count == 1 and os.environ.get("OMP_NUM_THREADS") == "1" and local_ranks() > 1:
+        return 0
+    return count

@@ -9,20 +9,23 @@ from collections.abc import Iterator, Sequence
 
 from optgraph.torch.grouped import internals_of
 from optgraph.torch.optimizer import Base
-from optgraph.torch.trainers.callbacks import averaged
+from optgraph.torch.trainers.callbacks import averaging
 
 
 class Run:
-    """A change of mode rounds the weights, so the way back waits until the next batch needs it.
+    """Switches the optimizers of one training run between training and evaluation.
 
-    A run then has the same bits however often it is saved or evaluated between two batches, and a
-    checkpoint resumes exactly.
+    A change of mode rounds the weights, so the way back waits until the next batch needs it. A run
+    then has the same bits however often it is saved or evaluated between two batches, and a
+    checkpoint resumes exactly. Without optimizers, every method does nothing.
     """
 
     def __init__(self, optimizers: Sequence[Base] = ()) -> None:
-        self.optimizers, self._is_in_batch = optimizers, False
+        self.optimizers = optimizers
+        self._is_in_batch = False
 
     def begin_batch(self) -> None:
+        """Puts the optimizers in train mode, to which they return by themselves until its end."""
         for optimizer in self.optimizers:
             optimizer.train()
         self._is_in_batch = True
@@ -38,7 +41,7 @@ class Run:
 
     @contextlib.contextmanager
     def keeping_mode(self) -> Iterator[None]:
-        """Inside, calls of `train()` and `eval()` by the user's hooks or the trainer do nothing."""
+        """Inside this block, a call of an optimizer's `train()` or `eval()` does nothing."""
         with contextlib.ExitStack() as stack:
             for optimizer in self.optimizers:
                 stack.enter_context(internals_of(optimizer).mode_hold.held())
@@ -46,6 +49,7 @@ class Run:
 
     @contextlib.contextmanager
     def in_eval_mode(self) -> Iterator[None]:
+        """Inside this block the optimizers are in eval mode, and stay in it."""
         self.enter_eval_mode()
         try:
             with self.keeping_mode():
@@ -56,6 +60,8 @@ class Run:
 
     @contextlib.contextmanager
     def evaluated(self) -> Iterator[None]:
-        """Inside, the model has its EMA if there is one, and else the weights of `eval()`."""
-        with self.in_eval_mode(), averaged(self.optimizers):
+        """Inside this block the model has its EMA, or without one the weights of `eval()`."""
+        with self.in_eval_mode(), contextlib.ExitStack() as stack:
+            for optimizer in averaging(self.optimizers):
+                stack.enter_context(optimizer.ema.applied())
             yield
