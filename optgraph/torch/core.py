@@ -32,6 +32,7 @@ from optgraph.torch.state.completing import complete_state, lay_out
 from optgraph.torch.state.modes import TRAIN_MODE, ModeHold
 from optgraph.torch.state.slots import slots_of
 from optgraph.torch.stepping.binding import Binding
+from optgraph.torch.stepping.hosts import ScalerState, scaler_conflict
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -82,7 +83,7 @@ class Core:
         self.handed_out: set[int] = set()
         # Whether a program has looked at `optimizer.state` since the last step, save or load.
         self.was_state_seen = False
-        self.wrapper_search = deepspeed.WrapperSearch()
+        self.deepspeed_watch, self.scaler = deepspeed.ReplacementWatch(), ScalerState()
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -110,10 +111,9 @@ class Core:
         return with_numbers(self.recipe.spec, self.progress.loaded_numbers)
 
     @property
-    def wrapper(self) -> object | None:
-        """DeepSpeed's optimizer around this one, if there is one."""
-        found: object | None = self.wrapper_search.find(self.optimizer)
-        return found
+    def wrapper(self) -> deepspeed.Replacement | None:
+        """What DeepSpeed has put in the place of the parameters, if anything."""
+        return self.deepspeed_watch.find(self.groups)
 
     def parameters(self) -> list[torch.Tensor]:
         return members.parameters_of(self.groups)
@@ -127,6 +127,11 @@ class Core:
         """Refuse `action` while a backward has stepped some tensors and `step()` has not come."""
         if self.early:
             self.early.refuse(action)
+
+    def scaler_conflict(self) -> str | None:
+        """Why this optimizer cannot step under GradScaler, or None if it can."""
+        is_partitioned = self.deepspeed_watch.is_partitioned(self.groups)
+        return scaler_conflict(self.early is not None, self.norm_group is not None, is_partitioned)
 
     def groups_in_other_mode(self, is_training: bool) -> list[int]:
         """The places of the groups that `train()`, or else `eval()`, would change."""
@@ -161,8 +166,8 @@ class Core:
             if self.recipe.algorithm_of(group).has_modes:
                 group.setdefault(TRAIN_MODE, True)
             self._add_shown_states(group)
-        if self.wrapper is not None:
-            self._refuse_under_deepspeed()
+        if replacement := self.wrapper:
+            self._refuse_under_deepspeed(replacement)
         self.progress.membership.follow_members(groups, self.states)
 
         spec, tensors, places = self.recipe.resolve(groups, self.optimizer.defaults)
@@ -211,16 +216,16 @@ class Core:
             if scalar.torch_shown:
                 group.setdefault(word, group[scalar.torch_shown])
 
-    def _refuse_under_deepspeed(self) -> None:
+    def _refuse_under_deepspeed(self, replacement: deepspeed.Replacement) -> None:
         if self.early or self.recipe.has_manifest:
             what = "in_backward" if self.early else "Optimizer(model, manifest)"
             raise OptgraphError(f"{what} cannot be used where DeepSpeed replaces the parameters")
-        deepspeed.refuse_wrong(self.wrapper, self.recipe.spec)
+        deepspeed.refuse_wrong(replacement, self.recipe.spec)
 
     def _check_distribution(self, description: Description) -> None:
         """Refuse a step that would be wrong for the way in which the model is spread over ranks."""
-        if self.wrapper is not None:
-            deepspeed.refuse_wrong(self.wrapper, description.spec)
+        if replacement := self.wrapper:
+            deepspeed.refuse_wrong(replacement, description.spec)
             universal_checkpoint.take_up(description, self.groups, self.shared)
         if self.norm_group is not None:
             ranks.refuse_across_stages(description.spec)

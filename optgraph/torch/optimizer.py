@@ -1,7 +1,6 @@
 """The class from which all the optimizers of `optgraph.torch` inherit their methods."""
 
 import functools
-import sys
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -18,10 +17,11 @@ from optgraph.compiler import optimizers
 from optgraph.format import values
 from optgraph.format.spec import Group
 from optgraph.runtime.report import StepReport
+from optgraph.torch import private
 from optgraph.torch.aliases import ParamGroup, StateDict, States
 from optgraph.torch.average import OptimizerEma
-from optgraph.torch.backward.early_step import SCALED, ZEROED_LATE, EarlyStep, refuse_in_backward
-from optgraph.torch.checkpoint import pickling, rests
+from optgraph.torch.backward.early_step import ZEROED_LATE, EarlyStep, refuse_in_backward
+from optgraph.torch.checkpoint import model_export, pickling, rests
 from optgraph.torch.checkpoint.loading import load_state_dict
 from optgraph.torch.checkpoint.saving import make_state_dict
 from optgraph.torch.core import Core
@@ -33,6 +33,7 @@ from optgraph.torch.state.modes import switch_mode
 from optgraph.torch.stepping import hosts
 from optgraph.torch.stepping.binding import compile_for
 from optgraph.torch.stepping.step import Statistics, StepRunner
+from optgraph.torch.trainers.lightning_private import note_optimizer_subclass
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -60,9 +61,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().__init__(params, defaults)
         core = self._core
         core.progress.is_unmade = True
-        core.wrapper_search = deepspeed.WrapperSearch(self.param_groups)
         self._runner.was_trainable = any(p.requires_grad for p in core.parameters())
         self.in_backward = in_backward
+        self._watch_for_model()
         if description := core.describe():
             compile_for(description)
 
@@ -121,6 +122,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         except OptgraphError:
             self.param_groups.pop()
             raise
+        core.deepspeed_watch.follow(self.param_groups)
         self._hook_parameters()
 
     @property  # type: ignore[override]
@@ -145,11 +147,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> StateDict:
         """The state in torch's own form, which `torch.optim` loads too unless it is packed."""
-        core = self._core
-        is_being_placed = hosts.is_placing_state(sys._getframe(1))
-        return make_state_dict(
-            core, super(FusedOptimizer, self._unwrapped).state_dict, is_being_placed
-        )
+        return make_state_dict(self._core, super(FusedOptimizer, self._unwrapped).state_dict)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], *, keep_settings: bool = False
@@ -170,7 +168,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     @property
     def report(self) -> StepReport | None:
         """What the last step did."""
-        return self._runner.report
+        return hosts.REJECTED if self._core.scaler.has_withheld_step else self._runner.report
 
     @property
     def ema(self) -> OptimizerEma:
@@ -242,6 +240,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._core.recipe.restore_group(group, is_unpickled)
         if is_unpickled:
             self._core.follow_kinds()
+            self._watch_for_model()
             if state.get(pickling.IN_BACKWARD):
                 self.in_backward = True
 
@@ -249,19 +248,13 @@ class FusedOptimizer(torch.optim.Optimizer):
     def profile_hook_step(func: Callable[..., Result]) -> Callable[..., Result]:
         """Wrap `step` as torch does. Its wrapper is slow, so it runs only when it has work."""
         wrapped = torch.optim.Optimizer.profile_hook_step(func)
-        shared = sys.modules["torch.optim.optimizer"]
 
         @functools.wraps(func)
         def step(self: FusedOptimizer, *arguments: object, **options: object) -> Result:
-            is_watched = (
-                self._optimizer_step_pre_hooks
-                or self._optimizer_step_post_hooks
-                or shared._global_optimizer_pre_hooks
-                or shared._global_optimizer_post_hooks
-                or torch.autograd.profiler._is_profiler_enabled
-            )
             try:
-                return (wrapped if is_watched else func)(self, *arguments, **options)
+                return (wrapped if private.is_step_observed(self) else func)(
+                    self, *arguments, **options
+                )
             except BaseException:
                 hosts.forget_scale(self)
                 raise
@@ -270,28 +263,19 @@ class FusedOptimizer(torch.optim.Optimizer):
         opaque: Callable[..., Result] = torch.compiler.disable(step)
         return opaque
 
-    def _takes_scale(self, is_direct: bool) -> bool:
-        if "_core" not in vars(self):  # a wrapper that passes for one of us
-            return False
-        core = self._core
-        if core.early:
-            raise OptgraphError(SCALED)
-        if core.norm_group is not None:
-            raise OptgraphError(
-                "GradScaler gives each rank a scale and a verdict of its own, so it cannot go with "
-                "norm_group; use bfloat16, which needs no scaler"
-            )
-        if deepspeed.steps_by_group(core.wrapper):
-            raise OptgraphError(
-                "DeepSpeed's torch_autocast in float16 is not supported; use `fp16`"
-            )
-        # GradScaler refuses to unscale float16 gradients itself.
-        if is_direct or any(p.dtype == torch.float16 for p in core.parameters()):
-            return True
-        self._runner.report = hosts.REJECTED  # unless `step` is called
-        return False
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
+        note_optimizer_subclass(cls)
 
-    _step_supports_amp_scaling = hosts.TakesScale(_takes_scale)
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name != hosts.SCALER_QUESTION]
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """GradScaler's question: whether it may leave the unscaling and the skip to `step`."""
+        core = self._core
+        # A wrapper that passes for one of us would keep the scale to itself.
+        return self is core.optimizer and core.scaler.takes_scale(self, core.scaler_conflict())
 
     def _unpickled_recipe(self, settings: dict[str, Any]) -> Recipe:
         """The recipe whose `pickled()` gave these settings."""
@@ -304,6 +288,11 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _set_core(self, core: Core) -> None:
         self._core, self._runner = core, StepRunner(core)
+
+    def _watch_for_model(self) -> None:
+        """Look out for the model of named parameters, whose buffers `ema.export` needs."""
+        if self._core.recipe.spec.ema and self._core.model is None:
+            model_export.watch_for_named_model(self)
 
     def _hook_parameters(self) -> None:
         """Give the step in backward its hooks on any parameters that have joined."""

@@ -64,6 +64,7 @@ def load_state_dict(
             raise
         finally:
             core.was_state_seen = False
+            core.deepspeed_watch.follow(core.groups)
 
 
 class _Before(NamedTuple):

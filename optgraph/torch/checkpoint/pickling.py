@@ -7,7 +7,6 @@ import torch
 from optgraph.runtime.earlier_releases import move_labels_aside
 from optgraph.torch.checkpoint import rests
 from optgraph.torch.core import Core, Progress
-from optgraph.torch.distributed import deepspeed
 from optgraph.torch.groups.membership import Membership
 from optgraph.torch.groups.recipe import Recipe
 
@@ -61,7 +60,7 @@ def restored_core(
         move_labels_aside(group)
     core = Core(optimizer, recipe, settings.get("norm_group"), settings.get("model"))
     core.buffers = contents["_buffers"]
-    core.wrapper_search = deepspeed.WrapperSearch(groups)
+    core.deepspeed_watch.follow(groups)
     core.progress = Progress(
         shared=contents["_shared"],
         membership=Membership(groups),

@@ -10,6 +10,7 @@ from optgraph.torch.checkpoint import borrowing
 from optgraph.torch.checkpoint.portable import to_portable
 from optgraph.torch.checkpoint.saved_settings import SavedSettings
 from optgraph.torch.core import Core
+from optgraph.torch.distributed.accelerate import will_shard
 from optgraph.torch.groups.members import parameter_names
 from optgraph.torch.memory.tensors import is_shared, refuse_lazy
 from optgraph.torch.state.first_step import drop_unfilled_buffers
@@ -18,16 +19,14 @@ from optgraph.torch.state.first_step import drop_unfilled_buffers
 NEEDS_CALLBACK = "optgraph_needs_callback"
 
 
-def make_state_dict(
-    core: Core, torch_state_dict: Callable[[], StateDict], is_being_placed: bool
-) -> StateDict:
+def make_state_dict(core: Core, torch_state_dict: Callable[[], StateDict]) -> StateDict:
     """`torch_state_dict` is the optimizer's method as `torch.optim.Optimizer` has it."""
     with core.lock:
         core.refuse_midway("save")
         if core.swap.is_on and core.wrapper is not None:
             # DeepSpeed saves its own copies of the weights beside this, and resumes from them.
             core.swap.refuse("save a checkpoint of DeepSpeed's")
-        if is_being_placed:
+        if will_shard(core.parameters()):
             core.describe()
         elif core.complete() is None:
             for name, parameter in zip(

@@ -11,6 +11,7 @@ from optgraph.base.errors import OptgraphError, brief
 from optgraph.compiler.optimizers.definition import Number, stays_off
 from optgraph.format import values
 from optgraph.torch.aliases import Algorithm, ParamGroup
+from optgraph.torch.private import write_count
 
 Scalar: TypeAlias = float | torch.Tensor
 # For each key of a group that holds several numbers, their names: "betas" has "beta1" and "beta2".
@@ -21,13 +22,13 @@ class Snapshot:
     """Numbers on a GPU as they are now. Comparing waits for the GPU only if one was written to."""
 
     def __init__(self, numbers: Mapping[str, torch.Tensor]) -> None:
-        self._kept = {key: (x, x._version, x.detach().clone()) for key, x in numbers.items()}
+        self._kept = {key: (x, write_count(x), x.detach().clone()) for key, x in numbers.items()}
 
     def equals(self, numbers: Mapping[str, torch.Tensor]) -> bool:
         if numbers.keys() != self._kept.keys():
             return False
         for key, (tensor, version, value) in self._kept.items():
-            is_untouched = numbers[key] is tensor and tensor._version == version
+            is_untouched = numbers[key] is tensor and write_count(tensor) == version
             if not is_untouched and float(numbers[key]) != float(value):
                 return False
         return True

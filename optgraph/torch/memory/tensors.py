@@ -12,22 +12,20 @@ from optgraph.base.errors import OptgraphError
 from optgraph.format.spec import Tensor
 from optgraph.runtime.arrays import layout
 from optgraph.torch.memory.pages import prefer_huge_pages
+from optgraph.torch.private import local_part
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
+# This rank's part of a sharded tensor, and any other tensor itself.
+local = local_part
 
 
 def is_sharded(tensor: object) -> TypeGuard["DTensor"]:
     # The module is slow to import, and without it there can be no such tensor.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
-
-
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part of a sharded tensor, and any other tensor itself."""
-    return getattr(tensor, "_local_tensor", tensor)
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:

@@ -29,9 +29,10 @@ from optgraph.runtime.backends.backend import BackendFactory, Compiled
 from optgraph.runtime.report import StepReport, deferred
 from optgraph.runtime.state.open_step import OpenStep
 from optgraph.runtime.state.stepper import Stepper
+from optgraph.torch import private
 from optgraph.torch.aliases import SharedState, States
 from optgraph.torch.distributed import ranks
-from optgraph.torch.distributed.resharding import RowShards
+from optgraph.torch.distributed.resharding import RowShards, resharded_part
 from optgraph.torch.distributed.shards import kernel_shape, shards_of
 from optgraph.torch.groups.description import Description
 from optgraph.torch.groups.hyperparameters import Scalar, is_number_on
@@ -228,7 +229,7 @@ class Binding:
         """
         stepped = {**model, **{slot.wanted.name: slot.tensor for slot in slots}}
         self._row_shards = RowShards(description, stepped)
-        copies = dict(self._row_shards.copies)
+        copies: dict[str, torch.Tensor] = dict(self._row_shards.copies)
         for name, tensor in model.items():
             part = local(tensor)
             if name not in copies and not is_dense(part, part):
@@ -278,11 +279,10 @@ def _prepared_slots(
 
 def _transfer(target: torch.Tensor, source: torch.Tensor) -> None:
     """Copy between a tensor and its stand-in, across ranks if they are sharded differently."""
-    if is_sharded(target) and is_sharded(source):
-        with torch.no_grad():
-            source = source.redistribute(placements=target.placements)
+    are_sharded = is_sharded(target) and is_sharded(source)
+    part = resharded_part(source, like=target) if are_sharded else local(source).detach()
     # Through `.data`, since the step itself tells autograd which tensors it has changed.
-    local(target).data.copy_(local(source).detach())
+    local(target).data.copy_(part)
 
 
 def _without_skip(report: StepReport, has_norm: bool) -> StepReport:
@@ -301,8 +301,7 @@ def _label(name: str) -> str:
 
 def _layout(tensor: torch.Tensor, label: str) -> Array:
     """A view with the tensor's address, shape and strides that keeps no memory alive."""
-    part = plain(tensor)
-    view = as_array(part._neg_view() if part.is_neg() else part, label)
+    view = as_array(private.without_lazy_negation(plain(tensor)), label)
     return view_like(view, view.ctypes.data, view.dtype.name)
 
 

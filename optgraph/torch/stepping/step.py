@@ -14,7 +14,7 @@ from optgraph.torch.aliases import ParamGroup
 from optgraph.torch.backward.early_step import CHANGED_LATE, EarlyStep
 from optgraph.torch.checkpoint import other_packages, rests
 from optgraph.torch.core import Core
-from optgraph.torch.distributed import deepspeed, ranks
+from optgraph.torch.distributed import ranks
 from optgraph.torch.groups.hyperparameters import Scalar
 from optgraph.torch.memory.pages import release_free_pages
 from optgraph.torch.state.first_step import count_filled_buffers
@@ -22,6 +22,7 @@ from optgraph.torch.stepping import cuda_graphs, loss_scale
 from optgraph.torch.stepping.binding import Binding
 from optgraph.torch.stepping.finder import Members
 from optgraph.torch.stepping.hosts import REJECTED
+from optgraph.torch.stepping.schedulers import refuse_scheduler
 
 Statistics = Mapping[str, object] | None
 # A binding that fits the tensors as they are now, and those tensors.
@@ -36,11 +37,6 @@ _FROZEN_SINCE = (
     "it trains nothing. If the model has got adapters since, as by get_peft_model or a trainer's "
     "peft_config, make the optimizer after that, or give the trainer optimizer_cls_and_kwargs. If "
     "they are frozen on purpose, freeze them first or leave out step()"
-)
-_TWO_SCHEDULES = (
-    "a scheduler sets this optimizer's rate, and the manifest's `schedule` would multiply it "
-    "again; remove the `schedule`, or remove the scheduler and set each group's 'lr' back to its "
-    "'initial_lr'. Under a trainer, optgraph's callback switches the trainer's scheduler off"
 )
 
 
@@ -63,12 +59,13 @@ class StepRunner:
 
     def step(self, stats: Statistics, loss: object, closure_result: object) -> None:
         core = self._core
+        if core.scaler.answer is not None:
+            core.scaler.begin_step(core.optimizer, core.scaler_conflict())
+        may_be_under_zero = "deepspeed" in sys.modules and not core.early
         if core.early and core.early.open:
             self.report = self._finish_early_step(core.early, stats, loss)
-        elif (
-            "deepspeed" in sys.modules and not core.early and deepspeed.steps_by_group(core.wrapper)
-        ):
-            self._step_one_group()
+        elif may_be_under_zero and (groups := core.deepspeed_watch.all_groups(core.groups)):
+            self._step_one_group(groups)
         else:
             self.report = self._take_whole_step(stats, loss, closure_result)
         core.was_state_seen = False
@@ -93,8 +90,8 @@ class StepRunner:
         if bound:
             binding, _ = bound
             binding.numbers.send(groups, core.shared)
-            if binding.spec.schedule and any(map(_has_scheduler, groups)):
-                raise OptgraphError(_TWO_SCHEDULES)
+            if binding.spec.schedule:
+                refuse_scheduler(core.optimizer)
         return bound
 
     def _take_whole_step(
@@ -146,11 +143,11 @@ class StepRunner:
             raise OptgraphError(CHANGED_LATE)
         return early.finish(tensors, _statistics_of_all_ranks(binding, stats), loss)
 
-    def _step_one_group(self) -> None:
-        """Step the group to which DeepSpeed has cut `param_groups` down. The last ends the step."""
+    def _step_one_group(self, groups: list[ParamGroup]) -> None:
+        """Step the one of `groups` that DeepSpeed shows in `param_groups`. The last ends it all."""
         optimizer = self._core.optimizer
         shown = optimizer.param_groups
-        optimizer.param_groups = groups = deepspeed.all_groups(self._core.wrapper, shown[0])
+        optimizer.param_groups = groups
         try:
             if shown[0] is groups[0]:
                 bound = self.prepare()
@@ -248,10 +245,3 @@ def _statistics_of_all_ranks(binding: Binding, stats: Statistics) -> Statistics:
         return stats
     statistics = binding.stepper.statistics
     return ranks.mean_over_ranks(binding.spec, statistics, stats or {}, binding.device)
-
-
-def _has_scheduler(group: ParamGroup) -> bool:
-    """Whether one of torch's schedulers has changed the rate. On a GPU any is taken to have."""
-    if "initial_lr" not in group:
-        return False
-    return bool(getattr(group["lr"], "is_cuda", False) or group["initial_lr"] != group["lr"])
