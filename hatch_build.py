@@ -15,10 +15,12 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 NATIVE = Path(__file__).parent / "optgraph" / "native"
 LIBRARY = NATIVE / "runtime.abi3.so"
 ZIG = (sys.executable, "-m", "ziglang", "cc")
-_IS_MAC, _IS_GLIBC = sys.platform == "darwin", platform.libc_ver()[0] == "glibc"
+_SOURCES = ("python", "python_protocol", "protocol", "locator", "tasks", "threads", "cpu", "quota")
+_IS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 
 def build(library: Path, compiler: Sequence[str]) -> None:
+    """Compile the Python front into `library`, with this compiler and its options."""
     python = Path(sysconfig.get_paths()["include"])
     if not (python / "Python.h").exists():
         raise SystemExit(
@@ -32,23 +34,28 @@ def build(library: Path, compiler: Sequence[str]) -> None:
     command += ["-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"]
     command += ["-DPy_LIMITED_API=0x030b0000", "-DPY_SSIZE_T_CLEAN"]
     command += [f"-isystem{folder}" for folder in headers]
-    command += [f"{NATIVE / name}.c" for name in ("python", "locator", "tasks", "threads", "cpu")]
+    command += [f"{NATIVE / name}.c" for name in _SOURCES]
     subprocess.run([*command, "-lm", "-o", str(library)], check=True)
 
 
 def build_portable() -> None:
-    """For any CPU of this architecture, and for glibc 2.17 or newer."""
+    """Build the Python front for any CPU of this architecture, and for glibc 2.17 or newer."""
     flags = ["-s", "-mcpu=baseline"]
     if _IS_GLIBC:
         flags += ["-target", f"{platform.machine()}-linux-gnu.2.17", "-idirafter", "/usr/include"]
-    build(LIBRARY, [*ZIG, *flags, *["-undefined", "dynamic_lookup"] * _IS_MAC])
+    if sys.platform == "darwin":
+        flags += ["-undefined", "dynamic_lookup"]
+    build(LIBRARY, [*ZIG, *flags])
 
 
 class NativeRuntime(BuildHookInterface):
+    """Puts the built runtime into a wheel, and tags that for this platform."""
+
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         build_portable()
         system = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-        system = system.replace("linux", "manylinux_2_17") if _IS_GLIBC else system
+        if _IS_GLIBC:
+            system = system.replace("linux", "manylinux_2_17")
         build_data.update(tag=f"cp311-abi3-{system}", pure_python=False)
         build_data["artifacts"].append(f"optgraph/native/{LIBRARY.name}")
 

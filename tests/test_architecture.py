@@ -11,7 +11,8 @@ from tests.support import ROOT, run_python
 
 # From the bottom up. A room imports only itself and the rooms on earlier lines.
 FLOORS = """
-    native base
+    native
+    base
     format
     compiler
     manifest custom

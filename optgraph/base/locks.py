@@ -4,36 +4,43 @@ import os
 import threading
 import weakref
 from contextlib import AbstractContextManager
-from typing import Any
 
-_registry = threading.RLock()
-_locks: weakref.WeakSet[Any] = weakref.WeakSet()
-_held: list[Any] = []
+_registry_lock = threading.RLock()
+_locks: "weakref.WeakSet[threading.RLock]" = weakref.WeakSet()
+# Those that the forking thread has taken.
+_held: "list[threading.RLock]" = []
 
 
-def new_lock() -> AbstractContextManager[Any]:
+def new_lock() -> AbstractContextManager[bool]:
     """A re-entrant lock. A fork waits for it, so the child gets whole state and a free lock."""
     lock = threading.RLock()
-    with _registry:
+    with _registry_lock:
         _locks.add(lock)
     return lock
 
 
 def _before_fork() -> None:
-    # The holder of one lock may need another that we hold, so give all back now and then.
+    """Take every lock.
+
+    The holder of a busy lock may need one that we have taken. So after a while we give all of them
+    back, wait for the busy one, and start again with more patience.
+    """
     patience = 0.1
-    while True:
-        _registry.acquire()
-        _held.append(_registry)
-        for lock in list(_locks):
-            if not lock.acquire(timeout=patience):
-                break
-            _held.append(lock)
-        else:
-            return
+    while busy := _take_all(patience):
         _release_held()
-        with lock:
+        with busy:
             patience *= 2
+
+
+def _take_all(timeout: float) -> "threading.RLock | None":
+    """Take the locks in turn. Returns the first that stays busy, or None once all are held."""
+    _registry_lock.acquire()
+    _held.append(_registry_lock)
+    for lock in list(_locks):
+        if not lock.acquire(timeout=timeout):
+            return lock
+        _held.append(lock)
+    return None
 
 
 def _release_held() -> None:

@@ -3,8 +3,10 @@
 import ctypes
 import importlib
 import itertools
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from types import FrameType
+from typing import TypeAlias
 
 # The C half of `signal`, whose enum conversions would add 0.1 ms to every step.
 _signal = importlib.import_module("_signal")
@@ -13,9 +15,11 @@ _sigaction = ctypes.PyDLL(None).sigaction
 # Room for any platform's `struct sigaction`.
 _Action = ctypes.c_uint64 * 32
 _NO_GUARD = nullcontext()
+_Handler: TypeAlias = Callable[[int, FrameType | None], object]
 
 
 def uninterrupted_if(is_needed: object) -> AbstractContextManager[None]:
+    """`uninterrupted`, or a block that costs nothing if `is_needed` is false."""
     return uninterrupted() if is_needed else _NO_GUARD
 
 
@@ -23,8 +27,8 @@ class uninterrupted:
     """Hold back Ctrl-C, and every other signal that Python handles, until the block has ended."""
 
     def __enter__(self) -> None:
-        self._caught: dict[int, Any] = {}
-        self._handlers: dict[int, Any] = {}
+        self._caught: dict[int, FrameType | None] = {}
+        self._handlers: dict[int, _Handler] = {}
         self._holding = True
         handled = map(callable, map(_signal.getsignal, _SIGNALS))
         try:
@@ -37,13 +41,14 @@ class uninterrupted:
             self.__exit__()
             raise
 
-    def _receive(self, number: int, frame: Any) -> None:
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        """Stand in for the program's handler, and keep the signal for later."""
         if self._holding:
             self._caught[number] = frame
-        else:  # another handler raised before this one was put back
+        else:  # Another handler raised before this one was put back.
             self._handlers[number](number, frame)
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *exception: object) -> None:
         try:
             for number, handler in self._handlers.items():
                 _set_handler(number, handler)
@@ -52,6 +57,7 @@ class uninterrupted:
             self._deliver()
 
     def _deliver(self) -> None:
+        """Call the handler of each signal that came, even if an earlier handler raises."""
         if self._caught:
             number, frame = self._caught.popitem()
             try:
@@ -60,17 +66,13 @@ class uninterrupted:
                 self._deliver()
 
 
-def _native_handler(number: int) -> Any:
-    _sigaction(number, None, action := _Action())
-    return action
+def _set_handler(number: int, handler: _Handler) -> bool:
+    """Replace Python's handler alone. One in C, such as `faulthandler`'s, stays in front of it.
 
-
-def _set_handler(number: int, handler: Any) -> bool:
-    """Python's handler alone; one in C, such as `faulthandler`'s, stays in front of it.
-
-    False outside the main thread, which alone is ever interrupted.
+    Returns False outside the main thread, which alone is ever interrupted.
     """
-    native = _native_handler(number)
+    native = _Action()
+    _sigaction(number, None, native)
     try:
         _signal.signal(number, handler)
     except ValueError:

@@ -12,13 +12,13 @@ from optgraph.embed.state import BITS
 from optgraph.embed.wiring import Nodes, value_info
 from optgraph.export.c_text import array, braced, string
 from optgraph.export.targets import Target
-from optgraph.export.toolchain import kernel_objects, workshop
+from optgraph.export.toolchain import build_folder, kernel_objects
 from optgraph.format import contract
 from optgraph.format.contract import Role, role_of
 from optgraph.format.plan import CHUNK, Plan
 from optgraph.format.spec import Spec
 from optgraph.runtime.backends.division import Division
-from optgraph.runtime.backends.tables import BLOCK, KERNEL, ROWS, SCRATCH, ZEROS, Tables
+from optgraph.runtime.backends.tables import BLOCK, IS_EARLY, KERNEL, ROWS, SCRATCH, ZEROS, Tables
 
 _SOURCES = ("onnxruntime.c", "tasks.c", "cpu.c")
 
@@ -58,9 +58,9 @@ class Operator:
         plan = step.plan()
         objects, kernels = kernel_objects(step, list(plan.kernels.values()), target)
         header = f"{kernels}\n{self._header(plan)}\n".encode()
-        with workshop(target, {"step.h": header} | objects) as shop:
-            return shop.shared_library(
-                name, [*map(shop.compile, _SOURCES), *objects], "RegisterCustomOps"
+        with build_folder(target, {"step.h": header} | objects) as build:
+            return build.shared_library(
+                name, [*map(build.compile, _SOURCES), *objects], "RegisterCustomOps"
             )
 
     def _header(self, plan: Plan) -> str:
@@ -75,7 +75,9 @@ class Operator:
             *names,
         ]
         numbers = {name: n for n, name in enumerate([*symbols, *(ROWS + name for name in names)])}
-        links = [(cell, numbers[name]) for name, cells in tables.links.items() for cell in cells]
+        # The operator takes only whole steps, so the cells of IS_EARLY stay 0.
+        linked = {name: cells for name, cells in tables.links.items() if name != IS_EARLY}
+        links = [(cell, numbers[name]) for name, cells in linked.items() for cell in cells]
         counts = {
             "CHUNK": CHUNK,
             "KERNELS": len(plan.kernels),

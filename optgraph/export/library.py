@@ -5,19 +5,19 @@ from pathlib import Path
 
 from optgraph import __version__
 from optgraph.api.step import CompiledStep
-from optgraph.base.errors import OptgraphError, listing, warn
+from optgraph.base.errors import OptgraphError, listing
 from optgraph.base.files import make_folder, writing
-from optgraph.compiler import optimizers
 from optgraph.export import c_text
 from optgraph.export.tables import StepTables
 from optgraph.export.targets import Target
-from optgraph.export.toolchain import NATIVE, kernel_objects, workshop
+from optgraph.export.toolchain import NATIVE, build_folder, kernel_objects
 from optgraph.format.spec import Parameter
 
 # The header of an earlier export has this, and so its files may be replaced.
 _MARK = "made by `optgraph export`"
-# These would hide a system's header or library, or meet a name in native/library.c.
-_TAKEN = ("c", "m", "dl", "rt", "math", "pthread", "stddef", "stdint", "stdio", "stdlib", "check")
+# These prefixes would hide a system's library or header, or meet a name in native/library.c.
+_SYSTEM_NAMES = ("c", "m", "dl", "rt", "math", "pthread", "stddef", "stdint", "stdio", "stdlib")
+_TAKEN = (*_SYSTEM_NAMES, "check", "protocol")
 _PKG_CONFIG = """\
 Name: {prefix}
 Description: One model's optimizer step, {mark}
@@ -44,7 +44,11 @@ endif()
 
 
 def export(step: CompiledStep, folder: Path, target: Target, prefix: str, force: bool) -> list[str]:
-    """Returns the names of the files that it wrote."""
+    """Write a step's C library into a folder, and return the names of the files.
+
+    `prefix` starts the names of the files and symbols. With `force`, files that no earlier export
+    made are replaced too.
+    """
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", prefix):
         raise OptgraphError(
             f"--prefix: expected a C name that starts with a letter, got {prefix!r}"
@@ -61,22 +65,22 @@ def export(step: CompiledStep, folder: Path, target: Target, prefix: str, force:
     files = {f"{prefix}.pc": _PKG_CONFIG, f"{prefix}Config.cmake": _CMAKE}
     if not force:
         _refuse_overwriting(folder, header, [header, static, shared, *files])
-    for kind in (x.kind for x in optimizers.in_use(step.spec) if x.has_modes):
-        warn(f"the library has no eval(); for {kind}, evaluate at p + (1 - 1 / beta1) (z - p)")
 
     tables = StepTables(step.spec, step.plan())
-    objects, kernels = kernel_objects(step, tables.kernels, target, prefix)
-    own = _header(tables, "optgraph")
-    sources = {"optgraph.h": own.encode(), "step.h": f"{kernels}\n{tables.text()}\n".encode()}
-    functions = re.findall(r"^\w.*?\boptgraph_(\w+)\(", own, re.M)
-    with workshop(target, sources | objects) as shop:
-        names = [
-            shop.compile("library.c", (f"-Doptgraph_{x}={prefix}_{x}" for x in functions)),
-            *objects,
-        ]
+    objects, kernels = kernel_objects(step, tables.kernels, target, prefix, tables.other_graphs)
+    # library.c is compiled with its own names, which macros turn into those with the prefix.
+    own_header = _header(tables, "optgraph")
+    sources = {
+        "optgraph.h": own_header.encode(),
+        "step.h": f"{kernels}\n{tables.text()}\n".encode(),
+    }
+    functions = re.findall(r"^\w.*?\boptgraph_(\w+)\(", own_header, re.M)
+    renames = [f"-Doptgraph_{function}={prefix}_{function}" for function in functions]
+    with build_folder(target, sources | objects) as build:
+        names = [build.compile("library.c", renames), *objects]
         made = {
-            static: shop.static_library(static, names),
-            shared: shop.shared_library(shared, names, f"{prefix}_*"),
+            static: build.static_library(static, names),
+            shared: build.shared_library(shared, names, f"{prefix}_*"),
         }
     texts = {header: _header(tables, prefix)} | {n: x.format(**words) for n, x in files.items()}
     made = {name: text.encode() for name, text in texts.items()} | made
@@ -88,6 +92,7 @@ def export(step: CompiledStep, folder: Path, target: Target, prefix: str, force:
 
 
 def _refuse_overwriting(folder: Path, header: str, names: list[str]) -> None:
+    """Raise if the folder has any of these files, unless its header is from an earlier export."""
     present = [name for name in names if (folder / name).exists()]
     is_ours = (folder / header).is_file() and _MARK.encode() in (folder / header).read_bytes()
     if present and not is_ours:
@@ -97,10 +102,21 @@ def _refuse_overwriting(folder: Path, header: str, names: list[str]) -> None:
 
 
 def _header(tables: StepTables, prefix: str) -> str:
+    """The template optgraph.h with this prefix, and with its @NAME@ fields filled in."""
     text = (NATIVE / "optgraph.h").read_text()
-    text = re.sub(
-        "optgraph_|OPTGRAPH_", lambda x: (prefix if x[0].islower() else prefix.upper()) + "_", text
-    )
+    prefixes = {"optgraph_": f"{prefix}_", "OPTGRAPH_": f"{prefix.upper()}_"}
+    text = re.sub("|".join(prefixes), lambda match: prefixes[match[0]], text)
+    fields = {
+        "PARAMETERS": sum(isinstance(x, Parameter) for x in tables.tensors),
+        "ALL": len(tables.tensors),
+        "BUFFERS": len(tables.buffers),
+        "TENSORS": _tensor_list(tables),
+    }
+    return re.sub(r"@(\w+)@", lambda match: str(fields[match[1]]), text)
+
+
+def _tensor_list(tables: StepTables) -> str:
+    """The lines of the header's comment that describe each tensor."""
     rows = [" * Index, name, dtype and shape of each tensor:"]
     for index, x in enumerate(tables.tensors):
         row = f" * {index:5}  {c_text.string(x.name)}  {x.dtype} {list(x.shape)}"
@@ -111,6 +127,4 @@ def _header(tables: StepTables, prefix: str) -> str:
         rows.append(row)
         ties = (name for name, owner in tables.ties.items() if owner == x.name)
         rows += [f" *        {c_text.string(name)}  is tied to it" for name in ties]
-    parameters = sum(isinstance(x, Parameter) for x in tables.tensors)
-    values = {"PARAMETERS": parameters, "ALL": len(tables.tensors), "BUFFERS": len(tables.buffers)}
-    return re.sub(r"@(\w+)@", lambda x: str(values.get(x[1], "\n".join(rows))), text)
+    return "\n".join(rows)

@@ -1,134 +1,183 @@
-"""`step.h`: a step's tables and the layout of its state, as native/library.c reads them."""
+"""`step.h`: a step's tables and the layout of its state, as native/library_tables.h declares them.
 
-import math
-import sys
+All that the library owns lies in one allocation, and a place is an offset in that.
+"""
+
 from collections.abc import Iterable, Iterator
+from typing import TypeAlias
 
 import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler import optimizers
-from optgraph.export.c_text import array, braced, defines, string
-from optgraph.format import contract, summing, values
-from optgraph.format.contract import (
-    HAS_GRAD,
-    WEIGHTS,
-    Count,
-    Hyper,
-    Role,
-    owner_of,
-    role_of,
-    tensor_name,
-)
-from optgraph.format.plan import CHUNK, Kernel, Plan, Task
-from optgraph.format.spec import Parameter, Spec, Tensor
+from optgraph.export.c_text import array, braced, defines, string, table
+from optgraph.export.modes import mode_changes
+from optgraph.export.setting_tables import LOSS_SCALE, setting_tables
+from optgraph.format import contract, summing
+from optgraph.format.contract import HAS_GRAD, WEIGHTS, Count, Hyper, Role, role_of, tensor_name
+from optgraph.format.plan import CHUNK, CallRow, Kernel, Plan, Task
+from optgraph.format.spec import Parameter, Running, Spec, Tensor
+from optgraph.native.runtime import NO_PLACE
 from optgraph.runtime.arrays.layout import ALIGNMENT, tensor_of
 from optgraph.runtime.backends.cpu import ELEMENTS_PER_THREAD, chunk_for
-from optgraph.runtime.backends.division import Division
-from optgraph.runtime.backends.tables import BLOCK, ROWS, SCRATCH, ZEROS, Tables
+from optgraph.runtime.backends.division import Division, count_of
+from optgraph.runtime.backends.tables import BLOCK, IS_EARLY, ROWS, SCRATCH, ZEROS, Tables
 from optgraph.runtime.records import library_buffers
 from optgraph.runtime.records.info import describe
 from optgraph.runtime.records.tensor_file import CODES
-from optgraph.runtime.state.bound import GRAD_SCALE
 from optgraph.runtime.state.open_step import refuse_needing_all_gradients
 
 # A tensor that steps alone must still have a task for each thread.
 _LARGEST_CHUNK = 4 * CHUNK
 _USUAL_TASKS = 64
+_MOST_THREADS = 4096
+# About how much longer a matrix rule takes for an element than a sweep does.
+_COST_OF_STAGES = 8
+_NO_KERNEL = -1
+# The macros that give the place of one array each.
+_NAMED_PLACES = {
+    "HAS_GRAD": HAS_GRAD,
+    "GRAD_SCALE": Hyper.GRAD_SCALE,
+    "LOSS_SCALE": LOSS_SCALE,
+    "LR_FACTOR": Hyper.LR_FACTOR,
+    "LOSS": Hyper.LOSS,
+    "APPLIED": "applied",
+    "GRAD_NORM": "grad_norm",
+    "ZEROS": ZEROS,
+    "STEP_COUNTS": Count.STEPS,
+    "EMA_COUNT": Count.EMA,
+    "TENSOR_IDS": library_buffers.TENSORS,
+    "CHANGES": library_buffers.SETTINGS,
+}
+# The fields of one struct.
+_Row: TypeAlias = tuple[object, ...]
 
 
 def _bytes(tensor: Tensor) -> int:
     return tensor.size * np.dtype(tensor.dtype).itemsize
 
 
-def _places(tensors: Iterable[Tensor]) -> tuple[dict[str, int], int]:
-    """One after another, and their end."""
-    places, end = {}, 0
+def _laid_end_to_end(tensors: Iterable[Tensor]) -> tuple[dict[str, int], int]:
+    """Each tensor's aligned offset, and the bytes that they take together."""
+    offsets, end = {}, 0
     for tensor in tensors:
-        places[tensor.name], end = end, end + -(-_bytes(tensor) // ALIGNMENT) * ALIGNMENT
-    return places, end
+        offsets[tensor.name] = end
+        end += count_of(_bytes(tensor), ALIGNMENT) * ALIGNMENT
+    return offsets, end
 
 
 class StepTables:
+    """All that an exported library knows of one step."""
+
     def __init__(self, spec: Spec, plan: Plan) -> None:
-        self._spec, self._plan, self.ties = spec, plan, spec.ties
-        self.tensors = (*spec.parameters, *spec.running)
+        self._spec, self._plan = spec, plan
+        self.ties = spec.ties
+        #: What a host binds, in the order of their indices.
+        self.tensors: tuple[Parameter | Running, ...] = (*spec.parameters, *spec.running)
         chunk = min(chunk_for(sum(x.size for x in self.tensors), _USUAL_TASKS), _LARGEST_CHUNK)
         self._tables = Tables(spec, plan, Division(chunk))
+        self._lay_out_memory(chunk)
+        self._list_kernels()
 
-        state = list(contract.state_tensors(spec))
-        # Slot by slot, so that a sweep walks each of them from one end to the other.
-        own = [x for x in state if role_of(x.name) not in WEIGHTS]
-        own.sort(key=lambda tensor: contract.slot_of(tensor.name))
-        self._counters = [tensor_of(name, x) for name, x in contract.counters(spec).items()]
-        self.buffers = [*(x for x in state if role_of(x.name) in WEIGHTS), *own, *self._counters]
-        self._notes = library_buffers.buffers_of(describe(spec))
-        notes = [tensor_of(name, x) for name, x in self._notes.items()]
-        self.buffers += notes
-        small = contract.options(spec) | contract.reports(spec)
-        self._places, self._end = _places(
+        # The library spells the tasks out itself, so its block has only the words before them.
+        self._block_words = self._tables.tasks_offset // 8
+        self._cells: list[int] = []
+        self._symbols: dict[str, tuple[int, int]] = {}
+        for name, cells in self._tables.links.items():
+            first = len(self._cells)
+            self._cells += cells[cells < self._block_words].tolist()
+            if len(self._cells) > first:
+                self._symbols[name] = first, len(self._cells)
+
+    def text(self) -> str:
+        """The C of all the tables but that of the kernels' addresses."""
+        indices = self._spec.with_ties({tensor.name: n for n, tensor in enumerate(self.tensors)})
+        linked = (name for name in self._places if name in self._symbols)
+        mode_rows, mode_places = self._mode_tables()
+        tables: dict[str, Iterable[_Row]] = {
+            "Buffer buffers": self._buffer_rows(),
+            "Tensor tensors": map(self._tensor_row, self.tensors),
+            "Link links": ((self._places[name], self._symbol(name)) for name in linked),
+            "Name names": ((string(name), index) for name, index in indices.items()),
+            "Run runs": self._runs(),
+            "Vector vectors": self._vectors(),
+            "Twins twins": map(self._twins, self.kernels),
+            "ModeChange mode_changes": mode_rows,
+        }
+        numbers: dict[str, Iterable[object]] = {
+            "int64_t shapes": (length for x in self.buffers for length in x.shape),
+            "int64_t tensor_ids": self._own_buffers[library_buffers.TENSORS].tolist(),
+            "int32_t cells": self._cells,
+            "int64_t mode_places": mode_places,
+            "uint64_t image": map(hex, self._tables.image[: self._block_words].view("u8").tolist()),
+        }
+        return "\n".join(
             [
-                *own,
+                defines(self._constants()),
+                f"static const Symbol block_symbol = {self._symbol(BLOCK)};",
+                f"static const Symbol is_early_symbol = {self._symbol(IS_EARLY)};",
+                *(table(declaration, rows) for declaration, rows in tables.items()),
+                *(array(f"const {name}[]", [*items, 0]) for name, items in numbers.items()),
+                setting_tables(self._spec, self._places),
+            ]
+        )
+
+    def _lay_out_memory(self, chunk: int) -> None:
+        """List the buffers, and give a place to each array that the library owns."""
+        spec = self._spec
+        state = list(contract.state_tensors(spec))
+        weights = [x for x in state if role_of(x.name) in WEIGHTS]
+        slots = [x for x in state if role_of(x.name) not in WEIGHTS]
+        # Slot by slot, so that a sweep walks each of them from one end to the other.
+        slots.sort(key=lambda tensor: contract.slot_of(tensor.name))
+        self._counters = [tensor_of(name, x) for name, x in contract.counters(spec).items()]
+        self._counter_bytes = _laid_end_to_end(self._counters)[1]
+        self._own_buffers = library_buffers.buffers_of(describe(spec))
+        own_buffers = [tensor_of(name, x) for name, x in self._own_buffers.items()]
+        #: What a host saves, in the order of their numbers.
+        self.buffers = [*weights, *slots, *self._counters, *own_buffers]
+
+        small = contract.options(spec) | contract.reports(spec)
+        self._places, self._memory_bytes = _laid_end_to_end(
+            [
+                *slots,
                 *self._counters,
-                Tensor("copies of the counters", (_places(self._counters)[1],), "uint8"),
+                Tensor("room to reorder loaded counters", (self._counter_bytes,), "uint8"),
                 *(tensor_of(name, x) for name, x in small.items()),
-                *notes,
+                Tensor(LOSS_SCALE, (), "float64"),
+                *own_buffers,
                 Tensor(ZEROS, (max(chunk, CHUNK),), "float64"),
                 Tensor(SCRATCH, (self._tables.scratch_bytes,), "uint8"),
             ]
         )
-        self._sums, self._sum_bytes = _places(
+        self._sums, self._sum_bytes = _laid_end_to_end(
             Tensor(p.name, p.shape, dtypes.arithmetic_type(p.grad_dtype))
             for p in spec.parameters
             if p.grad_dtype
         )
-        gathers = [x for tensor in self.tensors for x in self._gathers(tensor) if x]
+
+    def _list_kernels(self) -> None:
+        """Number the plan's kernels and those that the library needs beside them."""
+        spec = self._spec
         # By the name of an average: its parameter's index, and the kernel that starts it.
         self._averages = {
             tensor_name("ema", p.name): (index, summing.gather(p.dtype, p.slots["ema"]))
             for index, p in enumerate(spec.parameters)
             if spec.ema
         }
-        gathers += [kernel for _, kernel in self._averages.values()]
-        self.kernels = list((plan.kernels | {x.name: x for x in gathers}).values())
+        self._mode_changes = mode_changes(spec)
+        for_modes = [x for change in self._mode_changes for x in (change.to_train, change.to_eval)]
+        kernels = [
+            *self._plan.kernels.values(),
+            *summing.all_for(spec, self._plan),
+            *filter(None, map(self._master_kernel, self.tensors)),
+            *(kernel for _, kernel in self._averages.values()),
+            *(x.kernel for x in for_modes),
+        ]
+        self.kernels = list({kernel.name: kernel for kernel in kernels}.values())
+        #: For each kernel whose function is not in the step's graph, the model that has it.
+        self.other_graphs = {x.kernel.name: x.graph for x in for_modes}
         self._numbers = {kernel.name: number for number, kernel in enumerate(self.kernels)}
-
-        self._words, self._cells, self._symbols = self._tables.tasks_offset // 8, list[int](), {}
-        for name, cells in self._tables.links.items():
-            first = len(self._cells)
-            self._cells += cells[cells < self._words].tolist()
-            self._symbols[name] = first, len(self._cells)
-
-    def text(self) -> str:
-        spec, image = self._spec, self._tables.image[: self._words]
-        indices = spec.with_ties({tensor.name: n for n, tensor in enumerate(self.tensors)})
-        used = (x for x in self._places if len(set(self._symbols.get(x, ()))) > 1)
-        tables = {
-            "Buffer buffers": self._buffer_rows(),
-            "Tensor tensors": map(self._tensor_row, self.tensors, self.buffers),
-            "Link links": ((self._places[name], self._symbol(name)) for name in used),
-            "Name names": ((string(name), index) for name, index in indices.items()),
-            "Run runs": self._runs(),
-            "Setting settings": self._settings(),
-            "Order orders": self._orders(),
-            "Vector vectors": self._vectors(),
-        }
-        numbers = {
-            "int64_t shapes": (length for x in self.buffers for length in x.shape),
-            "int64_t tensor_ids": self._notes[library_buffers.TENSORS].tolist(),
-            "int32_t cells": self._cells,
-            "int32_t wide_kernels": (self._numbers[x.wide or x.name] for x in self.kernels),
-            "uint64_t image": map(hex, image.view("u8").tolist()),
-        }
-        return "\n".join(
-            [
-                defines(self._constants()),
-                f"static const Symbol block_symbol = {self._symbol(BLOCK)};",
-                *(array(f"const {x}[]", [*map(braced, rows), "{0}"]) for x, rows in tables.items()),
-                *(array(f"const {x}[]", [*items, 0]) for x, items in numbers.items()),
-            ]
-        )
 
     def _constants(self) -> dict[str, object]:
         places, sizes = self._places, [tensor.size for tensor in self.tensors]
@@ -137,137 +186,105 @@ class StepTables:
             not_in_parts = ""
         except OptgraphError as error:
             not_in_parts = str(error)
-        named = {"HAS_GRAD": HAS_GRAD, "GRAD_SCALE": Hyper.GRAD_SCALE, "LOSS": Hyper.LOSS}
-        named |= {"APPLIED": "applied", "GRAD_NORM": "grad_norm", "ZEROS": ZEROS}
-        named |= {"EMA_COUNT": Count.EMA, "TENSOR_IDS": library_buffers.TENSORS}
-        named |= {"CHANGES": library_buffers.SETTINGS}
-        work = sum(sizes) * (8 if self._plan.staged else 1)
-        return {key: f"({places.get(name, -1)})" for key, name in named.items()} | {
-            "LR": places["lr"] + 8 * self._spec.default_group if "lr" in places else "(-1)",
+        work = sum(sizes) * (_COST_OF_STAGES if self._plan.staged else 1)
+        named = {macro: places.get(name, NO_PLACE) for macro, name in _NAMED_PLACES.items()}
+        named["LR"] = places["lr"] + 8 * self._spec.default_group if "lr" in places else NO_PLACE
+        return {macro: f"({place})" for macro, place in named.items()} | {
             "COUNTERS": places[self._counters[0].name],
-            "COUNTER_BYTES": _places(self._counters)[1],
-            "MOST_CHANGES": len(self._notes[library_buffers.SETTINGS]),
-            "MEMORY_BYTES": self._end,
+            "COUNTER_BYTES": self._counter_bytes,
+            "MOST_CHANGES": len(self._own_buffers[library_buffers.SETTINGS]),
+            "MEMORY_BYTES": self._memory_bytes,
             "SUM_BYTES": self._sum_bytes,
             "TASKS": self._tables.phases[-1],
-            "GATHER_CHUNK": _LARGEST_CHUNK,
-            "GATHER_TASKS": sum(-(-size // _LARGEST_CHUNK) for size in sizes),
-            "USEFUL_THREADS": min(max(work // ELEMENTS_PER_THREAD, 1), 4096),
+            "WHOLE_TENSOR_CHUNK": _LARGEST_CHUNK,
+            "WHOLE_TENSOR_TASKS": sum(count_of(size, _LARGEST_CHUNK) for size in sizes),
+            "USEFUL_THREADS": min(max(work // ELEMENTS_PER_THREAD, 1), _MOST_THREADS),
             "HAS_REDUCTIONS": int(bool(self._plan.reductions)),
+            "HAS_MODES": int(bool(self._mode_changes)),
             "NOT_IN_PARTS": string(not_in_parts),
         }
 
-    def _gathers(self, tensor: Tensor) -> tuple[Kernel | None, Kernel | None]:
-        """The kernels that sum its gradients, and that start its master."""
-        grad = tensor.grad_dtype if isinstance(tensor, Parameter) else None
+    def _master_kernel(self, tensor: Tensor) -> Kernel | None:
+        """The kernel that starts a tensor's master, if it has one."""
         has_master = tensor_name("master", tensor.name) in self._places
-        return (
-            summing.gather(grad, dtypes.arithmetic_type(grad)) if grad else None,
-            summing.gather(tensor.dtype, "float32") if has_master else None,
-        )
+        return summing.gather(tensor.dtype, "float32") if has_master else None
+
+    def _number(self, kernel: Kernel | None) -> int:
+        return self._numbers[kernel.name] if kernel else _NO_KERNEL
 
     def _symbol(self, name: str) -> str:
         return braced(self._symbols.get(name, (0, 0)))
 
-    def _buffer_rows(self) -> Iterator[tuple[object, ...]]:
-        first = 0
-        for x in self.buffers:
-            described = string(x.name), string(CODES[x.dtype]), len(x.shape), first
-            averaged, kernel = self._averages.get(x.name, (-1, None))
-            start = self._numbers[kernel.name] if kernel else -1
-            yield *described, _bytes(x), self._places.get(x.name, -1), averaged, start
-            first += len(x.shape)
+    def _twins(self, kernel: Kernel) -> _Row:
+        """The numbers of a kernel's wide and summed forms. One that it lacks is the kernel itself."""
+        summed = summing.summed(kernel) if kernel.gradients else kernel
+        own = self._number(kernel)
+        return self._numbers[kernel.wide or kernel.name], self._numbers.get(summed.name, own)
 
-    def _vectors(self) -> Iterator[tuple[int, int, int]]:
+    def _buffer_rows(self) -> Iterator[_Row]:
+        first_length = 0
+        for x in self.buffers:
+            described = string(x.name), string(CODES[x.dtype]), len(x.shape), first_length
+            averaged, start = self._averages.get(x.name, (-1, None))
+            place = self._places.get(x.name, NO_PLACE)
+            yield *described, _bytes(x), place, averaged, self._number(start)
+            first_length += len(x.shape)
+
+    def _vectors(self) -> Iterator[_Row]:
+        """The counters that have an entry for each parameter, or for each running state."""
         for x in self._counters:
             if x.size and (contract.is_by_parameter(x.name) or x.name == Count.RUNNING):
                 first = len(self._spec.parameters) if x.name == Count.RUNNING else 0
                 yield x.size, first, self._places[x.name]
 
-    def _tensor_row(self, tensor: Tensor, buffer: Tensor) -> tuple[object, ...]:
-        given = (Role.GRAD if isinstance(tensor, Parameter) else Role.STAT).of(tensor.name)
-        symbols = map(self._symbol, (buffer.name, given, ROWS + given))
-        kernels = (self._numbers[x.name] if x else -1 for x in self._gathers(tensor))
-        master = self._places.get(tensor_name("master", tensor.name), -1)
-        grad_bytes = tensor.size * dtypes.itemsize(
-            getattr(tensor, "grad_dtype", None) or tensor.dtype
+    def _tensor_row(self, tensor: Parameter | Running) -> _Row:
+        if isinstance(tensor, Parameter):
+            own, given, grad_dtype = Role.PARAM, Role.GRAD, tensor.grad_dtype
+        else:
+            own, given, grad_dtype = Role.RUNNING, Role.STAT, None
+        adder = (
+            summing.gather(grad_dtype, dtypes.arithmetic_type(grad_dtype)) if grad_dtype else None
         )
-        return tensor.size, grad_bytes, master, self._sums.get(tensor.name, -1), *kernels, *symbols
+        return (
+            tensor.size,
+            tensor.size * dtypes.itemsize(grad_dtype or tensor.dtype),
+            self._places.get(tensor_name("master", tensor.name), NO_PLACE),
+            self._sums.get(tensor.name, NO_PLACE),
+            self._number(adder),
+            self._number(self._master_kernel(tensor)),
+            self._symbol(own.of(tensor.name)),
+            self._symbol(given.of(tensor.name)),
+            self._symbol(ROWS + given.of(tensor.name)),
+        )
 
-    def _runs(self) -> Iterator[tuple[int, ...]]:
-        tables, first = self._tables, 0
+    def _mode_tables(self) -> tuple[list[_Row], list[int]]:
+        """The rows of `mode_changes`, and the places that their calls have after the weight."""
+        rows: list[_Row] = []
+        places: list[int] = []
+        for change in self._mode_changes:
+            first, group = len(places), self._spec.parameters[change.index].group
+            # The library fills in the words up to the weight's address.
+            places += [NO_PLACE] * (CallRow.ADDRESSES + 1)
+            places += [self._places[name] for name in change.tensors[1:]]
+            places += [self._places[Role.HYPER.of(key)] + 8 * group for key in change.keys]
+            kernels = self._number(change.to_train.kernel), self._number(change.to_eval.kernel)
+            rows.append((change.index, *kernels, first, len(places)))
+        return rows, places
+
+    def _runs(self) -> Iterator[_Row]:
+        """The tasks, compressed: a run's tasks advance their starts and results by equal steps."""
+        tables = self._tables
         tasks = tables.tasks_in(tables.image)
         own = tasks[:, [Task.AFTER, Task.CALL, Task.COUNT]]
         fixed = np.column_stack([tables.task_kernels, tables.task_tensors, own]).tolist()
         moving = tasks[:, [Task.START, Task.RESULT]]
         steps = [*np.diff(moving, axis=0).tolist(), [0, 0]]
+        first = 0
         while first < len(tasks):
             end = first + 1
             while end < len(tasks) and (fixed[end], steps[end - 1]) == (fixed[first], steps[first]):
                 end += 1
             start, result = moving[first].tolist()
-            yield (
-                end - first,
-                *fixed[first],
-                result,
-                *(steps[first] if end > first + 1 else (0, 0)),
-                start,
-            )
+            start_step, result_step = steps[first] if end > first + 1 else (0, 0)
+            yield end - first, *fixed[first], result, start_step, result_step, start
             first = end
-
-    def _settings(self) -> Iterator[tuple[object, ...]]:
-        spec, common = self._spec, self._spec.common_numbers()
-        for index, group in enumerate(spec.groups):
-            for key, value in group.hyper.items():
-                allowed = optimizers.of_group(group).range_of(key)
-                is_common = any(
-                    x == key and len(own) > 1 and index in own for (_, x), own in common.items()
-                )
-                row = self._setting(key, group.name, index, value, allowed)
-                yield *row, int(is_common)
-        for name, default in contract.options(spec).items():
-            key = owner_of(name)
-            if role_of(name) is Role.HYPER and not default.ndim:
-                yield *self._setting(key, None, 0, float(default), self._shared_range(key)), 0
-        for index, running in enumerate(spec.running):
-            if running.momentum is not None:
-                key, allowed = "running_momentum", values.FRACTION
-                yield *self._setting(key, running.name, index, running.momentum, allowed), 0
-
-    def _shared_range(self, key: str) -> values.Range:
-        spec = self._spec
-        if key == "grad_scale":
-            may_scale = spec.skip_nonfinite or spec.skips_tensors or spec.skip_declined
-            return GRAD_SCALE if may_scale else values.Range(1, 1)
-        if key == "ema_decay" and spec.ema == "debiased":
-            return values.BETA
-        own = {"lr_factor": values.Range(contract.FOLLOW_SCHEDULE), "loss": values.ANY}
-        return own.get(key) or values.shared_range(key)
-
-    def _setting(
-        self, key: str, group: str | None, entry: int, value: float, allowed: object
-    ) -> tuple[object, ...]:
-        x = allowed if isinstance(allowed, values.Range) else values.ANY
-        low = math.nextafter(x.low, math.inf) if x.open_low else max(x.low, -sys.float_info.max)
-        high = math.nextafter(x.high, -math.inf) if x.open_high else min(x.high, sys.float_info.max)
-        text = "finite" if x == values.ANY else str(x)
-        if x.low == x.high:
-            text = "1, unless the manifest gives `skip_nonfinite`"
-        place = self._places[Role.HYPER.of(key)] + 8 * entry
-        numbers = (float(number).hex() for number in (value, low, high))
-        # The loss and its scale describe the host's backward pass, and so are not saved.
-        is_saved = Role.HYPER.of(key) not in (Hyper.LOSS, Hyper.GRAD_SCALE)
-        number = library_buffers.id_of(key, group) if is_saved else 0
-        return string(key), string(group), string(text), place, number, *numbers, int(x.whole)
-
-    def _orders(self) -> Iterator[tuple[object, ...]]:
-        for keys, gap, limit, problem in values.ORDERS:
-            if {*keys, limit} <= self._spec.hyper.keys():
-                first, *second = (self._places[Role.HYPER.of(key)] for key in keys)
-                yield (
-                    first,
-                    *(second or [-1]),
-                    gap,
-                    self._places[Role.HYPER.of(limit)],
-                    string(problem),
-                )

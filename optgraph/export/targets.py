@@ -37,8 +37,11 @@ _LEVELS = {
 
 @dataclass(frozen=True)
 class Target:
+    """The machines that a library is built for."""
+
     zig_triple: str
     is_apple: bool
+    # Whether the user named a triple.
     is_given: bool
     # A library has kernels for each, and takes the first that its CPU runs.
     cpus: tuple[Cpu, ...]
@@ -52,19 +55,20 @@ class Target:
 
 
 def find_target(triple: str | None, cpu: str | None) -> Target:
+    """Read `--triple` and `--cpu`. Without them it is this system, with every level of its CPUs."""
     here = f"{platform.machine()}-{sys.platform}"
     architecture, system = _parse(triple or here)
     zig, llvm = (f"{architecture}-{name}" for name in _SYSTEMS[system])
-    name, where = (cpu or "").strip().lower(), f"{architecture}-{system}"
+    name = (cpu or "").strip().lower()
+    machine = f"{architecture}-{system}"
     levels = _LEVELS if architecture == "x86_64" else {"baseline": ("generic", ("neon",))}
     if name == "native":
         if (architecture, system) != _parse(here):
             raise OptgraphError(f"--cpu native is this machine's, which is not {triple}")
         cpus = [host_cpu()]
     elif not name or name in levels:
-        cpus = [
-            Cpu(where, x, own, llvm, model) for x, (model, own) in levels.items() if name in ("", x)
-        ]
+        chosen = {name: levels[name]} if name else levels
+        cpus = [Cpu(machine, x, features, llvm, model) for x, (model, features) in chosen.items()]
     else:
         known, features = json.loads(in_child(jobs.cpu_model, llvm, name))
         if name not in known and not (architecture == "aarch64" and name in _APPLE):
@@ -72,14 +76,16 @@ def find_target(triple: str | None, cpu: str | None) -> Target:
                 f"--cpu: {architecture} has no {name!r}{suggestion(name, [*levels, *known])}; give "
                 f"{', '.join(levels)}, native or one of LLVM's names"
             )
-        # No kernel gains from what later Arm cores add.
-        own = tuple(x for x in _DETECTABLE if x in features)
-        model, own = (name, own) if architecture == "x86_64" else levels["baseline"]
-        cpus = [Cpu(where, name, own, llvm, model)]
+        if architecture == "x86_64":
+            model, used = name, tuple(x for x in _DETECTABLE if x in features)
+        else:  # No kernel gains from what later Arm cores add.
+            model, used = levels["baseline"]
+        cpus = [Cpu(machine, name, used, llvm, model)]
     return Target(zig, system == "darwin", triple is not None, tuple(cpus))
 
 
 def _parse(triple: str) -> tuple[str, str]:
+    """A triple's architecture and system, from zig's, LLVM's or Rust's spelling."""
     first, *rest = triple.strip().lower().split("-")
     system = "-".join(word for word in rest if word not in _VENDORS)
     system = re.sub(r"^darwin[\d.]+$", "darwin", system)

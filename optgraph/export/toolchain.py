@@ -23,45 +23,51 @@ from optgraph.format.plan import Kernel, Schedule
 from optgraph.runtime.arrays.devices import CPU
 
 NATIVE = Path(optgraph.native.__file__).parent
+# Half of TVM's objects is debugging information, which --strip-debug would keep in an archive. Its
+# float16 functions are for one CPU, and would take the place of the C compiler's in a host's code.
+_DROP_UNUSED = "SECTIONS { /DISCARD/ : { *(.debug*) *(.text.tvm.fp16.conv) } }"
 
 
 def kernel_objects(
-    step: CompiledStep, kernels: Sequence[Kernel], target: Target, prefix: str = ""
+    step: CompiledStep,
+    kernels: Sequence[Kernel],
+    target: Target,
+    prefix: str = "",
+    other_graphs: Mapping[str, bytes] | None = None,
 ) -> tuple[dict[str, bytes], str]:
-    """Their object files, and the C that lists them and the features of each CPU."""
-    objects, rows = dict[str, bytes](), []
+    """Compile kernels for each of a target's CPUs.
+
+    Returns their object files by name, and the C that lists them and the features of each CPU.
+    `other_graphs` has, by a kernel's name, the model with its function if that is not the step's.
+    """
+    graphs = other_graphs or {}
+    objects: dict[str, bytes] = {}
+    symbols_of_cpus = []
     for cpu in target.cpus:
         schedule = Schedule() if cpu.triple else step.tuning(CPU).load()
-        # One program may hold a kernel for several CPUs, and in several libraries.
-        salt = prefix + cpu.model
-        own = [
-            replace(x, digest=digest((x.digest + salt).encode())) if salt else x for x in kernels
-        ]
-        objects |= {
-            x.symbol: _with_own_helpers(build_object(step.graph, x, cpu, schedule), salt)
-            for x in own
-        }
-        rows.append([x.symbol for x in own])
+        own = [_with_own_symbol(kernel, prefix + cpu.model) for kernel in kernels]
+        for kernel in own:
+            graph = graphs.get(kernel.name, step.graph)
+            objects[kernel.symbol] = build_object(graph, kernel, cpu, schedule)
+        symbols_of_cpus.append([kernel.symbol for kernel in own])
     features = (c_text.string(" ".join(cpu.features)) for cpu in target.cpus)
     problem = f"this CPU lacks instructions that the library needs; it was built for {target}"
+    rows = map(c_text.braced, symbols_of_cpus)
     lines = [
         *(f'__attribute__((visibility("hidden"))) Kernel {symbol};' for symbol in objects),
-        c_text.defines({"VARIANTS": len(rows), "WRONG_CPU": c_text.string(problem)}),
-        c_text.array(f"Kernel *const kernels[][{len(kernels)}]", map(c_text.braced, rows)),
+        c_text.defines({"VARIANTS": len(target.cpus), "WRONG_CPU": c_text.string(problem)}),
+        c_text.array(f"Kernel *const kernels[][{len(kernels)}]", rows),
         c_text.array("const char *const features[]", features),
     ]
-    return {f"{symbol}.o": data for symbol, data in objects.items()}, "\n".join(lines)
+    # The oldest CPU's go first, since a linker keeps the first of the float16 functions that TVM
+    # defines in every object. No kernel calls them, but on macOS a host's own code could.
+    files = {f"{symbol}.o": data for symbol, data in reversed(objects.items())}
+    return files, "\n".join(lines)
 
 
-def _with_own_helpers(object_file: bytes, salt: str) -> bytes:
-    """Renames, in place, the float16 conversions that TVM defines in every object for its CPU.
-
-    A linker keeps only one of each name, and would give it to older CPUs and to the host's code.
-    """
-    for name in (b"__extendhfsf2", b"__truncsfhf2"):
-        own = f"__h{digest(name + salt.encode())}".encode()[: len(name)]
-        object_file = object_file.replace(name + b"\0", own + b"\0")
-    return object_file
+def _with_own_symbol(kernel: Kernel, salt: str) -> Kernel:
+    """The kernel under another symbol: a program may hold it for several CPUs and libraries."""
+    return replace(kernel, digest=digest((kernel.digest + salt).encode())) if salt else kernel
 
 
 def _zig_cache() -> str:
@@ -70,44 +76,47 @@ def _zig_cache() -> str:
     usual = Path(os.environ.get("ZIG_GLOBAL_CACHE_DIR") or Path(home, "zig"))
     for folder in (usual, cache_folder() / "zig"):
         with contextlib.suppress(OSError):
-            if not str(folder).startswith("~"):  # the user has no home
+            if not str(folder).startswith("~"):  # The user has no home.
                 folder.mkdir(parents=True, exist_ok=True)
                 tempfile.TemporaryFile(dir=folder).close()
                 return str(folder.absolute())
     return "zig-cache"
 
 
-class Workshop:
+class BuildFolder:
     """A temporary folder in which to compile. `CC` names the compiler, unless a triple does."""
 
     def __init__(self, target: Target, folder: Path) -> None:
         self._target, self._folder = target, folder
-        own = [] if target.is_given else checked("CC", os.environ.get("CC", ""), shlex.split)
-        self._compiler = own or [zig(), "cc", "-target", target.zig_triple, "-g0"]
-        self._is_users = bool(own)
+        users = [] if target.is_given else checked("CC", os.environ.get("CC", ""), shlex.split)
+        self._compiler = users or [zig(), "cc", "-target", target.zig_triple, "-g0"]
+        self._is_users_compiler = bool(users)
         caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), _zig_cache())
         self._environment = os.environ | caches | {"TMPDIR": str(folder)}
 
     def compile(self, source: str, flags: Iterable[str] = ()) -> str:
-        """Returns the name of the object file."""
+        """Compile a C file of the folder, and return the name of its object file."""
         common = ["-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-pthread", "-I."]
+        common += ["-isystem", str(NATIVE / "vendor")]
         self._run([*self._compiler, *common, *flags, "-c", source, "-o", f"{source}.o"])
         return f"{source}.o"
 
     def shared_library(self, name: str, objects: Iterable[str], shown: str) -> bytes:
-        """`shown` is a pattern of the symbols that a program may use."""
+        """Link a shared library. `shown` is a pattern of the symbols that a program may use."""
         naming = f"-install_name,@rpath/{name}"
         if not self._target.is_apple:
             (self._folder / "symbols").write_text(f"{{ global: {shown}; local: *; }};")
             naming = f"-soname,{name},--version-script=symbols"
-        flags = ["-shared", *["-s"] * (not self._is_users), f"-Wl,{naming}", "-pthread"]
+        flags = ["-shared", f"-Wl,{naming}", "-pthread"]
+        if not self._is_users_compiler:
+            flags.append("-s")
         self._run([*self._compiler, *flags, "-o", name, *objects, "-lm"])
         return (self._folder / name).read_bytes()
 
     def static_library(self, name: str, objects: Iterable[str]) -> bytes:
+        """Make an archive of these objects."""
         if not self._target.is_apple:
-            # Half of TVM's objects is debugging information, which --strip-debug would keep here.
-            (self._folder / "script").write_text("SECTIONS { /DISCARD/ : { *(.debug*) } }")
+            (self._folder / "script").write_text(_DROP_UNUSED)
             self._run([zig(), "ld.lld", "--relocatable", "-T", "script", "-o", "step.o", *objects])
             objects = ["step.o"]
         self._run([zig(), "ar", "rcsD", name, *objects])
@@ -125,15 +134,15 @@ class Workshop:
             )
         except (OSError, subprocess.CalledProcessError) as error:
             cause = getattr(error, "stderr", None) or getattr(error, "strerror", error)
-            remedy = "\nWithout CC, optgraph uses a compiler of its own" * self._is_users
-            raise OptgraphError(
-                f"the C compiler {command[0]!r} failed for {self._target}: {cause}{remedy}"
-            ) from None
+            message = f"the C compiler {command[0]!r} failed for {self._target}: {cause}"
+            if self._is_users_compiler:
+                message += "\nWithout CC, optgraph uses a compiler of its own"
+            raise OptgraphError(message) from None
 
 
 @contextlib.contextmanager
-def workshop(target: Target, files: Mapping[str, bytes]) -> Iterator[Workshop]:
-    """It holds the runtime's sources, and these files in their place or beside them."""
+def build_folder(target: Target, files: Mapping[str, bytes]) -> Iterator[BuildFolder]:
+    """A new folder with the runtime's sources, and these files in their place or beside them."""
     sources = {path.name: path.read_bytes() for path in NATIVE.glob("*.[ch]")}
     with contextlib.ExitStack() as stack:
         try:
@@ -144,4 +153,4 @@ def workshop(target: Target, files: Mapping[str, bytes]) -> Iterator[Workshop]:
             raise OptgraphError(
                 f"cannot build in a temporary folder: {error}; TMPDIR chooses another"
             ) from None
-        yield Workshop(target, folder)
+        yield BuildFolder(target, folder)

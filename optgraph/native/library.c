@@ -1,10 +1,14 @@
-/* The front for programs without Python. optgraph.h describes it, and export/tables.py writes
- * step.h. The runtime is included here, so that two libraries in one program share no symbol.
+/* The front for programs without Python. optgraph.h describes its calls. It checks their arguments,
+ * asks the protocol what each has to run, and runs that from the tables in step.h.
+ *
+ * The runtime is included here, so that two libraries in one program share no symbol.
  */
 
 #define _GNU_SOURCE
 #define INTERNAL static __attribute__((unused))
 #include "cpu.c"
+#include "protocol.c"
+#include "quota.c"
 #include "tasks.c"
 #include "threads.c"
 
@@ -18,77 +22,61 @@
 #include "optgraph.h"
 #pragma GCC visibility pop
 
-/* `place` is an offset in the state's memory, or -1 for a tensor that the host binds. An average
- * has its parameter's index, and the kernel that starts it from that. The others have -1. */
-typedef struct {
-  const char *name;
-  char dtype[8]; /* A pointer would cost a relocation in each row. */
-  int32_t rank, shape;
-  int64_t bytes, place;
-  int32_t averaged, start;
-} Buffer;
-/* A counter or a scalar state with 8 bytes for each of `count` tensors, from the index `first`. */
-typedef struct { int64_t count, first, place; } Vector;
-/* A row of the buffer "library/settings", which runtime/records/library_buffers.py describes. */
-typedef struct { double id, value; } Change;
-/* The cells of a symbol's address are cells[first] to cells[end - 1]. */
-typedef struct { int32_t first, end; } Symbol;
-/* `given` is its gradient or its statistics. A `gather` makes the sum of those, and `widen` the
- * master, if the tensor has one. */
-typedef struct {
-  int64_t size, grad_bytes, master, sum;
-  int32_t gather, widen;
-  Symbol own, given, rows;
-} Tensor;
-typedef struct { int64_t place; Symbol symbol; } Link;
-typedef struct { const char *name; int32_t index; } Name;
-/* Tasks that differ only in where they start and leave their results. */
-typedef struct {
-  int32_t tasks, kernel, owner, after, call, count, result, start_step, result_step;
-  int64_t start;
-} Run;
-typedef struct {
-  const char *key, *group, *range;
-  int64_t place, id;
-  double initial, low, high;
-  bool is_whole, is_common;
-} Setting;
-/* The settings at the first two places and `gap` add up to at most the one at `limit`. */
-typedef struct { int64_t first, second, gap, limit; const char *problem; } Order;
-
+#include "library_tables.h"
 /* Each table ends in a row of zeros, since C has no empty array. */
 #include "step.h"
 
-enum { PARAMETERS = OPTGRAPH_PARAMETERS, TENSORS = OPTGRAPH_TENSORS, SCALARS = -1 };
+enum { PARAMETERS = OPTGRAPH_PARAMETERS, TENSORS = OPTGRAPH_TENSORS, NO_TENSOR = -1 };
+enum { GRADIENTS = HAS_GRAD < 0 ? 0 : PARAMETERS };
 enum { PAGE = 4096, MOST_THREADS = 4096 };
 /* `GatherRow` in format/summing.py. */
 enum { TARGET, SOURCE, ADDS, GATHER_WORDS = 6 };
+/* `CallRow` in format/plan.py. */
+enum { CALL_SIZE, CALL_ROWS, CALL_ADDRESSES };
 
+/* The kernel and the tensor of a task. */
 typedef struct { int32_t kernel, owner; } Origin;
+/* A row of the buffer "library/settings", which runtime/records/library_buffers.py describes. */
+typedef struct { double id, value; } SavedChange;
 
 struct optgraph_state {
   int threads;
   Kernel *const *kernels;
   void *allocated, *allocated_sums;
-  char *memory, *sums;
-  int64_t micro_batches;
-  bool is_part_way, has_loss;
+  char *memory;
   char *bound[TENSORS];
-  bool is_summed[TENSORS], has_stepped[TENSORS], is_chosen[TENSORS];
-  bool has_shown_average[TENSORS];
+  bool has_loss, has_shown_average[TENSORS];
+
+  /* The protocol, and the arrays that it points to. */
+  Protocol protocol;
+  int64_t sums[TENSORS], to_add[TENSORS], addresses[TENSORS], addends[TENSORS];
+  bool is_narrow[TENSORS], is_summed[TENSORS], has_stepped[TENSORS];
+  bool adds[TENSORS], is_widened[TENSORS], is_chosen[TENSORS];
+
   /* The changes that the settings have now. The buffer differs once the host has loaded it. */
-  Change changes[MOST_CHANGES];
-  int32_t loaded_places[TENSORS];
-  int64_t gathers[TENSORS][GATHER_WORDS];
+  SavedChange saved_changes[MOST_CHANGES];
+
+  /* The calls and the tasks of a whole step. */
   int64_t block[sizeof image / sizeof *image];
   Origin origins[TASKS];
-  Task tasks[TASKS], chosen[TASKS > GATHER_TASKS ? TASKS : GATHER_TASKS];
+  Task tasks[TASKS];
+
+  /* Room for the work of one call, so that none allocates. */
+  Task queue[TASKS > WHOLE_TENSOR_TASKS ? TASKS : WHOLE_TENSOR_TASKS];
+  int64_t queued;
+  int64_t given[TENSORS], gather_calls[TENSORS][GATHER_WORDS], sum_and_addend[TENSORS][2];
+  int64_t mode_calls[sizeof mode_places / sizeof *mode_places];
+  Change changes[SETTINGS + 1];
+  int32_t loaded_places[TENSORS];
   char message[1400];
 };
 typedef optgraph_state State;
 
 #define AT(type, place) ((type *)(state->memory + (place)))
+#define AT_OR_NULL(type, place) ((place) < 0 ? NULL : AT(type, place))
 #define TRY(call) do { if (call) return 1; } while (0)
+
+/* Errors. A function that returns int gives 0, or 1 after it has written the message. */
 
 __attribute__((format(printf, 2, 3))) static int fail(State *state, const char *format, ...) {
   va_list arguments;
@@ -100,12 +88,143 @@ __attribute__((format(printf, 2, 3))) static int fail(State *state, const char *
 
 static const char *name_of(int64_t index) { return strchr(buffers[index].name, '/') + 1; }
 
+/* Turns the protocol's answer into an error. */
+static int unless_refused(State *state, Refusal refusal) {
+  int64_t culprit = state->protocol.culprit;
+  switch (refusal) {
+    case ACCEPTED: return 0;
+    case REFUSED_PART_WAY: return fail(state, "a step is part-way; end it with optgraph_step");
+    case REFUSED_NOT_BEGUN: return fail(state, "no step has begun");
+    case REFUSED_EVAL_MODE:
+      return fail(state, "cannot step in eval mode, where the weights are the average; call "
+                         "optgraph_train first");
+    case REFUSED_STEPPED_TWICE: return fail(state, "'%s' has stepped already", name_of(culprit));
+    case REFUSED_NO_LOSS: return fail(state, "the rule reads \"loss\"; set it for each step");
+    case REFUSED_GROUPS_DIFFER: return fail(state, "%s", agreement_problems[culprit]);
+    case REFUSED_OUT_OF_ORDER: return fail(state, "%s", order_problems[culprit]);
+    case REFUSED_OUT_OF_RANGE: break;
+  }
+  Change change = state->changes[culprit];
+  const SettingName *name = &setting_names[change.setting];
+  return fail(state, "%s must be %s, got %.15g", name->key, name->range, change.value);
+}
+
+static int check_index(State *state, int64_t index, int64_t first, int64_t end, const char *what) {
+  if (!state) return 1;
+  if (first <= index && index < end) return 0;
+  return fail(state, "%lld is not the index of a %s", (long long)index, what);
+}
+
+static int check_bound(State *state) {
+  if (!state) return 1;
+  for (int64_t index = 0; index < TENSORS; index++)
+    if (!state->bound[index]) return fail(state, "'%s' is not bound", name_of(index));
+  return 0;
+}
+
+static int check_between_steps(State *state) {
+  return unless_refused(state, protocol_between_steps(&state->protocol));
+}
+
+/* Running tasks. */
+
+/* Writes an address into all of a symbol's cells. */
 static void relink(State *state, Symbol symbol, intptr_t address) {
   for (int32_t n = symbol.first; n < symbol.end; n++)
     state->block[cells[n]] = (int64_t)(image[cells[n]] + (uint64_t)address);
 }
 
-/* Zeros, on huge pages where the system has them. */
+/* Forgets the workers of a parent process. A handler of pthread_atfork would outlive a library that
+ * is unloaded, so this compares the ids of the processes instead. */
+static void notice_fork(void) {
+  static _Atomic pid_t last;
+  pid_t now = getpid(), before = atomic_exchange(&last, now);
+  if (before && before != now) forget_workers();
+}
+
+/* Queues a kernel's tasks over all the elements of a tensor. */
+static void queue_tensor(State *state, int64_t index, int32_t kernel, const int64_t *call) {
+  int64_t size = tensors[index].size;
+  for (int64_t start = 0; start < size; start += WHOLE_TENSOR_CHUNK) {
+    int64_t count = size - start < WHOLE_TENSOR_CHUNK ? size - start : WHOLE_TENSOR_CHUNK;
+    state->queue[state->queued++] =
+        (Task){.function = state->kernels[kernel], .call = call, .start = start, .count = count};
+  }
+}
+
+/* Queues a copy or an add of a whole tensor. */
+static void queue_gather(State *state, int64_t index, int32_t kernel, intptr_t target,
+                         intptr_t source, bool adds) {
+  int64_t *call = state->gather_calls[index];
+  call[TARGET] = target;
+  call[SOURCE] = source;
+  call[ADDS] = adds;
+  queue_tensor(state, index, kernel, call);
+}
+
+static void run_queue(State *state) {
+  int64_t count = state->queued;
+  if (state->threads > 1) notice_fork();
+  optgraph_run(state->queue, count, count < state->threads ? (int)count : state->threads);
+  state->queued = 0;
+}
+
+/* Adds to the sums the gradients that the protocol's work names. */
+static void run_additions(State *state) {
+  const Work *work = &state->protocol.work;
+  if (!work->has_additions) return;
+  for (int64_t index = 0; index < GRADIENTS; index++)
+    if (work->to_add[index])
+      queue_gather(state, index, tensors[index].gather, state->sums[index], work->to_add[index],
+                   work->adds[index]);
+  run_queue(state);
+}
+
+/* Points a parameter's calls at its gradient, at its sum, or at the pair of a sum and an addend. */
+static void link_gradient(State *state, int64_t index) {
+  const Work *work = &state->protocol.work;
+  int64_t *pair = state->sum_and_addend[index];
+  pair[0] = work->addresses[index];
+  pair[1] = work->addends[index];
+  relink(state, tensors[index].given, work->addends[index] ? (intptr_t)pair : pair[0]);
+}
+
+/* A task's kernel, or the twin of it that reads what `link_gradient` has linked. */
+static int32_t kernel_for(const Work *work, Origin origin) {
+  if (origin.owner == NO_TENSOR) return origin.kernel;
+  if (work->addends[origin.owner]) return twins[origin.kernel].summed;
+  return work->is_widened[origin.owner] ? twins[origin.kernel].wide : origin.kernel;
+}
+
+/* Runs the work that the protocol's `apply` or `finish` chose, each phase after the last. */
+static void run_work(State *state) {
+  const Work *work = &state->protocol.work;
+  run_additions(state);
+  for (int64_t index = 0; index < GRADIENTS; index++)
+    if (work->is_chosen[index]) link_gradient(state, index);
+  relink(state, is_early_symbol, !work->is_last);
+
+  /* A phase is known by how many tasks precede it: in the whole step, and among those queued. */
+  int64_t phase_in_step = 0, phase_in_queue = 0;
+  for (int64_t number = 0; number < TASKS; number++) {
+    Origin origin = state->origins[number];
+    bool is_chosen = origin.owner == NO_TENSOR ? work->has_scalars : work->is_chosen[origin.owner];
+    if (!is_chosen) continue;
+    Task task = state->tasks[number];
+    if (task.after != phase_in_step) {
+      phase_in_step = task.after;
+      phase_in_queue = state->queued;
+    }
+    task.function = state->kernels[kernel_for(work, origin)];
+    task.after = phase_in_queue;
+    state->queue[state->queued++] = task;
+  }
+  run_queue(state);
+}
+
+/* Making a state. */
+
+/* Returns zeros, on huge pages where the system has them. `allocated` gets the pointer to free. */
 static char *allocate(void **allocated, int64_t bytes) {
   if (!(*allocated = calloc(1, (size_t)bytes + PAGE))) return NULL;
   char *start = (char *)*allocated + -(uintptr_t)*allocated % PAGE;
@@ -115,7 +234,7 @@ static char *allocate(void **allocated, int64_t bytes) {
   return start;
 }
 
-static int cores(void) {
+static int cores_of_affinity(void) {
 #ifdef __linux__
   cpu_set_t allowed;
   if (!sched_getaffinity(0, sizeof allowed, &allowed)) return CPU_COUNT(&allowed);
@@ -124,13 +243,13 @@ static int cores(void) {
   return online > 1 ? (int)online : 1;
 }
 
-/* Not by pthread_atfork, whose handler would outlive a library that is unloaded. */
-static void notice_fork(void) {
-  static _Atomic pid_t last;
-  pid_t now = getpid(), before = atomic_exchange(&last, now);
-  if (before && before != now) forget_workers();
+static int available_cores(void) {
+  int cores = cores_of_affinity();
+  int64_t quota = optgraph_cpu_quota("/proc/self");
+  return quota && quota < cores ? (int)quota : cores;
 }
 
+/* Spells out the runs of tasks. */
 static void lay_out_tasks(State *state) {
   char *block = (char *)state->block;
   int64_t number = 0;
@@ -148,6 +267,34 @@ static void lay_out_tasks(State *state) {
     }
 }
 
+static void set_up_protocol(State *state) {
+  for (int64_t index = 0; index < GRADIENTS; index++)
+    state->is_narrow[index] = tensors[index].grad_bytes < tensors[index].size * (int64_t)sizeof(float);
+  state->protocol = (Protocol){
+      .tensors = TENSORS,
+      .gradients = GRADIENTS,
+      .sums = state->sums,
+      .is_narrow = state->is_narrow,
+      .has_reductions = HAS_REDUCTIONS,
+      .fuses_addends = true,
+      .memory = (uintptr_t)state->memory,
+      .agreements = agreements,
+      .agreement_count = AGREEMENTS,
+      .has_grad = AT_OR_NULL(bool, HAS_GRAD),
+      .grad_scale = AT_OR_NULL(double, GRAD_SCALE),
+      .lr_factor = AT_OR_NULL(double, LR_FACTOR),
+      .loss = AT_OR_NULL(double, LOSS),
+      .is_summed = state->is_summed,
+      .has_stepped = state->has_stepped,
+      .work.to_add = state->to_add,
+      .work.adds = state->adds,
+      .work.addresses = state->addresses,
+      .work.addends = state->addends,
+      .work.is_widened = state->is_widened,
+      .work.is_chosen = state->is_chosen,
+  };
+}
+
 State *optgraph_create(int threads) {
   int variant = optgraph_first_that_runs(features, VARIANTS);
   if (variant < 0 || threads < 0 || threads > MOST_THREADS) return NULL;
@@ -160,11 +307,12 @@ State *optgraph_create(int threads) {
   memcpy(state->block, image, sizeof image);
   relink(state, block_symbol, (intptr_t)state->block);
   for (const Link *x = links; x->symbol.end; x++) relink(state, x->symbol, (intptr_t)AT(char, x->place));
-  for (const Setting *x = settings; x->key; x++) *AT(double, x->place) = x->initial;
+  for (int n = 0; n < SETTINGS; n++) *AT(double, settings[n].place) = settings[n].initial;
   memcpy(AT(char, TENSOR_IDS), tensor_ids, TENSORS * sizeof *tensor_ids);
   lay_out_tasks(state);
+  set_up_protocol(state);
 
-  state->threads = threads ? threads : cores();
+  state->threads = threads ? threads : available_cores();
   if (state->threads > USEFUL_THREADS) state->threads = USEFUL_THREADS;
   notice_fork();
   state->threads = 1 + optgraph_start_workers(state->threads - 1);
@@ -192,43 +340,11 @@ int64_t optgraph_index(const char *name) {
   return -1;
 }
 
-static int check_index(State *state, int64_t index, int64_t first, int64_t end, const char *what) {
-  if (!state) return 1;
-  if (first <= index && index < end) return 0;
-  return fail(state, "%lld is not the index of a %s", (long long)index, what);
-}
-
-static int check_bound(State *state) {
-  if (!state) return 1;
-  for (int64_t index = 0; index < TENSORS; index++)
-    if (!state->bound[index]) return fail(state, "'%s' is not bound", name_of(index));
-  return 0;
-}
-
-static int check_between_steps(State *state) {
-  return state->is_part_way && fail(state, "a step is part-way; end it with optgraph_step");
-}
+/* The host's memory. */
 
 static bool overlap(const void *a, int64_t a_bytes, const void *b, int64_t b_bytes) {
   uintptr_t x = (uintptr_t)a, y = (uintptr_t)b;
   return a_bytes && b_bytes && x < y + (uintptr_t)b_bytes && y < x + (uintptr_t)a_bytes;
-}
-
-/* Queues a copy or an add of a whole tensor after `count` tasks, and returns their new count. */
-static int64_t gather(State *state, int64_t count, int64_t index, int32_t kernel, void *target,
-                      const void *source, bool adds) {
-  int64_t *call = state->gathers[index], size = tensors[index].size;
-  call[TARGET] = (intptr_t)target, call[SOURCE] = (intptr_t)source, call[ADDS] = adds;
-  for (int64_t start = 0; start < size; start += GATHER_CHUNK) {
-    int64_t length = size - start < GATHER_CHUNK ? size - start : GATHER_CHUNK;
-    state->chosen[count++] = (Task){state->kernels[kernel], 0, call, start, length, NULL, NULL};
-  }
-  return count;
-}
-
-static void run(State *state, const Task *tasks, int64_t count) {
-  if (state->threads > 1) notice_fork();
-  optgraph_run(tasks, count, count < state->threads ? (int)count : state->threads);
 }
 
 int optgraph_bind(State *state, int64_t index, void *data, size_t bytes) {
@@ -246,8 +362,9 @@ int optgraph_bind(State *state, int64_t index, void *data, size_t bytes) {
     return fail(state, "'%s' lies in the state's own memory", name_of(index));
 
   if (!state->bound[index] && tensor->master >= 0) {
-    char *master = AT(char, tensor->master);
-    run(state, state->chosen, gather(state, 0, index, tensor->widen, master, data, false));
+    intptr_t master = (intptr_t)AT(char, tensor->master);
+    queue_gather(state, index, tensor->widen, master, (intptr_t)data, false);
+    run_queue(state);
   }
   state->bound[index] = data ? data : state->memory;
   relink(state, tensor->own, (intptr_t)state->bound[index]);
@@ -270,247 +387,258 @@ static int check_gradient(State *state, int64_t index, const void *grad) {
   if (!grad) return 0;
   if (HAS_GRAD < 0)
     return fail(state, "a gradient for '%s', but there is no optimizer", name_of(index));
-  if (state->has_stepped[index]) return fail(state, "'%s' has stepped already", name_of(index));
   if (overlap(grad, tensors[index].grad_bytes, state->bound[index], buffers[index].bytes) ||
       overlap(grad, tensors[index].grad_bytes, state->memory, MEMORY_BYTES))
     return fail(state, "the gradient of '%s' lies in memory that the step writes", name_of(index));
   return 0;
 }
 
-static int check_gradients(State *state, const void *const *grads) {
-  for (int64_t index = 0; grads && index < PARAMETERS; index++)
+/* Checks a list of gradients, which may be NULL, and copies its addresses to `given`. */
+static int take_gradients(State *state, const void *const *grads) {
+  for (int64_t index = 0; grads && index < PARAMETERS; index++) {
     TRY(check_gradient(state, index, grads[index]));
-  return 0;
-}
-
-static int check_loss(State *state) {
-  return LOSS >= 0 && !state->has_loss && fail(state, "the rule reads \"loss\"; set it for each step");
-}
-
-static bool is_allowed(const Setting *x, double value) {
-  return x->low <= value && value <= x->high && (!x->is_whole || value == floor(value));
-}
-
-/* What the setting at `place` is after these changes. */
-static double value_after(const Change *changes, int64_t place) {
-  for (const Setting *x = settings; x->key; x++) {
-    if (x->place != place) continue;
-    for (int n = 0; x->id && n < MOST_CHANGES; n++)
-      if (changes[n].id == (double)x->id) return changes[n].value;
-    return x->initial;
+    state->given[index] = (intptr_t)grads[index];
   }
   return 0;
+}
+
+/* Resuming. A host loads a run by writing into the buffers, and the next call notices that. */
+
+static Refusal change_settings(State *state, int64_t count) {
+  SettingRules rules = {settings, orders, ORDERS};
+  return protocol_change_settings(&state->protocol, rules, state->changes, count);
+}
+
+static bool is_saved_as(double id) {
+  for (int n = 0; n < SETTINGS; n++)
+    if ((double)setting_names[n].id == id) return true;
+  return false;
+}
+
+/* A setting's value among the loaded changes, or else the manifest's. */
+static double loaded_value(const SavedChange *loaded, int setting) {
+  for (int row = 0; row < MOST_CHANGES; row++)
+    if (loaded[row].id == (double)setting_names[setting].id) return loaded[row].value;
+  return settings[setting].initial;
 }
 
 /* If the host has loaded other changes, they replace those that were made here. */
 static int take_loaded_settings(State *state) {
-  const Change *loaded = AT(Change, CHANGES);
-  if (!memcmp(loaded, state->changes, sizeof state->changes)) return 0;
-  for (int n = 0; n < MOST_CHANGES; n++) {
-    const Setting *x = settings;
-    while (x->key && (double)x->id != loaded[n].id) x++;
-    if (loaded[n].id != 0 && !(x->key && is_allowed(x, loaded[n].value)))
-      return fail(state, "the loaded run changed a setting that this step lacks or does not allow; "
-                         "to go on without its changes, fill \"library/settings\" with zeros");
-  }
-  for (const Order *x = orders; x->problem; x++)
-    if (value_after(loaded, x->first) + value_after(loaded, x->second) + (double)x->gap >
-        value_after(loaded, x->limit))
-      return fail(state, "with the loaded settings, %s", x->problem);
-  for (const Setting *x = settings; x->key; x++)
-    if (x->id) *AT(double, x->place) = value_after(loaded, x->place);
-  memcpy(state->changes, loaded, sizeof state->changes);
+  const SavedChange *loaded = AT(SavedChange, CHANGES);
+  if (!memcmp(loaded, state->saved_changes, sizeof state->saved_changes)) return 0;
+  bool are_known = true;
+  for (int row = 0; row < MOST_CHANGES; row++)
+    if (loaded[row].id != 0 && !is_saved_as(loaded[row].id)) are_known = false;
+  int64_t count = 0;
+  for (int n = 0; n < SETTINGS; n++)
+    if (setting_names[n].id) state->changes[count++] = (Change){n, loaded_value(loaded, n)};
+
+  Refusal refusal = are_known ? change_settings(state, count) : REFUSED_OUT_OF_RANGE;
+  if (refusal == REFUSED_OUT_OF_ORDER)
+    return fail(state, "with the loaded settings, %s", order_problems[state->protocol.culprit]);
+  if (refusal)
+    return fail(state, "the loaded run changed a setting that this step lacks or does not allow; "
+                       "to go on without its changes, fill \"library/settings\" with zeros");
+  memcpy(state->saved_changes, loaded, sizeof state->saved_changes);
   return 0;
 }
 
-/* If the host has loaded the counters of another order of tensors, each gets its own entries. */
-static int take_loaded_counters(State *state) {
-  int64_t *loaded = AT(int64_t, TENSOR_IDS);
-  if (!memcmp(loaded, tensor_ids, TENSORS * sizeof *loaded)) return 0;
-  for (int32_t index = 0; index < TENSORS; index++) {
-    int32_t place = index < PARAMETERS ? 0 : PARAMETERS, end = index < PARAMETERS ? PARAMETERS : TENSORS;
-    while (place < end && loaded[place] != tensor_ids[index]) place++;
-    if (place == end)
-      return fail(state, "the loaded run cannot go on for '%s': it had other tensors or optimizers, "
-                         "or Python saved it in eval() mode, between micro-batches, or with 8-bit "
-                         "moments that are not row-major", name_of(index));
-    state->loaded_places[index] = place;
-  }
+/* The buffer "library/tensors" has the tensors' ids, which are negated in eval mode. */
+static int64_t id_in_mode(int64_t index, bool is_evaluating) {
+  return is_evaluating ? -tensor_ids[index] : tensor_ids[index];
+}
+
+static void note_mode(State *state, bool is_evaluating) {
+  state->protocol.is_evaluating = is_evaluating;
+  for (int64_t index = 0; index < TENSORS; index++)
+    AT(int64_t, TENSOR_IDS)[index] = id_in_mode(index, is_evaluating);
+}
+
+/* Gives each tensor its own entries of the counters, which are at `loaded_places`. */
+static void reorder_counters(State *state) {
   memcpy(AT(char, COUNTERS + COUNTER_BYTES), AT(char, COUNTERS), COUNTER_BYTES);
   for (const Vector *x = vectors; x->count; x++)
     for (int64_t n = 0; n < x->count; n++) {
       int64_t from = state->loaded_places[x->first + n] - x->first;
       memcpy(AT(char, x->place + 8 * n), AT(char, x->place + COUNTER_BYTES + 8 * from), 8);
     }
-  memcpy(loaded, tensor_ids, TENSORS * sizeof *loaded);
+}
+
+/* Takes the mode of a run that the host has loaded, and its counters in any order of tensors. */
+static int take_loaded_tensors(State *state) {
+  const int64_t *loaded = AT(int64_t, TENSOR_IDS);
+  bool is_evaluating = HAS_MODES && loaded[0] < 0, is_in_order = true;
+  for (int32_t index = 0; index < TENSORS; index++) {
+    int64_t id = id_in_mode(index, is_evaluating);
+    int32_t place = index;
+    if (loaded[index] != id) {
+      int32_t end = index < PARAMETERS ? PARAMETERS : TENSORS;
+      for (place = index < PARAMETERS ? 0 : PARAMETERS; place < end && loaded[place] != id;) place++;
+      if (place == end)
+        return fail(state, "the loaded run cannot go on for '%s': it had other tensors or "
+                           "optimizers, or Python saved it between micro-batches, or with 8-bit "
+                           "moments that are not row-major", name_of(index));
+      is_in_order = false;
+    }
+    state->loaded_places[index] = place;
+  }
+  if (!is_in_order) reorder_counters(state);
+  if (!is_in_order || is_evaluating != state->protocol.is_evaluating) note_mode(state, is_evaluating);
   return 0;
 }
 
 static int take_loaded(State *state) {
-  return !state->is_part_way && (take_loaded_settings(state) || take_loaded_counters(state));
+  return take_loaded_settings(state) || take_loaded_tensors(state);
 }
 
-/* Queues the addition of a micro-batch to a tensor's sum. */
-static int64_t add(State *state, int64_t count, int64_t index, const void *grad) {
-  bool adds = state->is_summed[index];
-  state->is_summed[index] = true;
-  const Tensor *tensor = &tensors[index];
-  return gather(state, count, index, tensor->gather, state->sums + tensor->sum, grad, adds);
+/* Stepping. */
+
+static int allocate_sums(State *state) {
+  char *sums = allocate(&state->allocated_sums, SUM_BYTES);
+  if (!sums) return fail(state, "there is no memory for the sums of the gradients");
+  for (int64_t index = 0; index < GRADIENTS; index++)
+    state->sums[index] = (intptr_t)(sums + tensors[index].sum);
+  return 0;
 }
 
 int optgraph_accumulate(State *state, const void *const *grads) {
   TRY(check_bound(state) || check_between_steps(state));
   if (!grads) return fail(state, "the list of gradients is NULL");
-  TRY(check_gradients(state, grads));
-  if (!state->sums && !(state->sums = allocate(&state->allocated_sums, SUM_BYTES)))
-    return fail(state, "there is no memory for the sums of the gradients");
-  int64_t count = 0;
-  for (int64_t index = 0; index < PARAMETERS; index++)
-    if (grads[index]) count = add(state, count, index, grads[index]);
-  run(state, state->chosen, count);
-  state->micro_batches++;
+  TRY(take_gradients(state, grads) || take_loaded(state));
+  if (!state->allocated_sums) TRY(allocate_sums(state));
+  TRY(unless_refused(state, protocol_accumulate(&state->protocol, state->given)));
+  run_additions(state);
   return 0;
 }
 
-/* Points a parameter's calls at its gradient, and queues what that still needs. */
-static int64_t give(State *state, int64_t count, int64_t index, const void *grad) {
-  if (state->is_summed[index]) {
-    if (grad) count = add(state, count, index, grad);
-    grad = state->sums + tensors[index].sum;
-  }
-  relink(state, tensors[index].given, (intptr_t)grad);
-  return count;
+/* A step begins with its first optgraph_apply, or else with optgraph_step. */
+static int begin_unless_open(State *state) {
+  if (state->protocol.is_open) return 0;
+  TRY(take_loaded(state));
+  StepOptions options = {
+      .loss_scale = *AT(double, LOSS_SCALE),
+      .lr_factor = LR_FACTOR < 0 ? 0 : *AT(double, LR_FACTOR),
+      .loss = LOSS < 0 ? 0 : *AT(double, LOSS),
+      .has_loss = state->has_loss,
+  };
+  return unless_refused(state, protocol_begin(&state->protocol, options));
 }
 
-/* Runs the tasks of the chosen tensors, each phase after the last. */
-static void run_chosen(State *state, bool has_scalars, int64_t micro_batches) {
-  int64_t count = 0;
-  for (int64_t number = 0, phase = 0, after = 0; number < TASKS; number++) {
-    Origin origin = state->origins[number];
-    if (origin.owner == SCALARS ? !has_scalars : !state->is_chosen[origin.owner]) continue;
-    Task *task = &state->chosen[count];
-    *task = state->tasks[number];
-    if (task->after != phase) phase = task->after, after = count;
-    bool is_wide = origin.owner != SCALARS && state->is_summed[origin.owner];
-    task->function = state->kernels[is_wide ? wide_kernels[origin.kernel] : origin.kernel];
-    task->after = after;
-    count++;
-  }
-  double unused = 1, *scale = GRAD_SCALE < 0 ? &unused : AT(double, GRAD_SCALE), given = *scale;
-  *scale = given * (double)micro_batches;
-  run(state, state->chosen, count);
-  *scale = given;
-}
-
-/* runtime/state/open_step.py says why this gives the bits of an ordinary step. */
 int optgraph_apply(State *state, int64_t index, const void *grad) {
   TRY(check_index(state, index, 0, PARAMETERS, "parameter") || check_bound(state));
   if (*NOT_IN_PARTS) return fail(state, "%s", NOT_IN_PARTS);
   if (!grad) return fail(state, "the gradient of '%s' is NULL", name_of(index));
-  TRY(check_gradient(state, index, grad) || check_loss(state) || take_loaded(state));
-
-  char *counters = AT(char, COUNTERS), *copies = counters + COUNTER_BYTES;
-  bool has_scalars = HAS_REDUCTIONS || !state->is_part_way;
-  if (!state->is_part_way) {
-    memset(AT(bool, HAS_GRAD), true, PARAMETERS);
-    memcpy(copies, counters, COUNTER_BYTES);
-  }
-  run(state, state->chosen, give(state, 0, index, grad));
-  memset(state->is_chosen, false, sizeof state->is_chosen);
-  state->is_chosen[index] = state->has_stepped[index] = state->is_part_way = true;
-  run_chosen(state, has_scalars, state->micro_batches + 1);
-  if (has_scalars) memcpy(counters, copies, COUNTER_BYTES);
+  TRY(check_gradient(state, index, grad) || begin_unless_open(state));
+  memset(state->given, 0, sizeof state->given);
+  state->given[index] = (intptr_t)grad;
+  TRY(unless_refused(state, protocol_apply(&state->protocol, state->given)));
+  run_work(state);
   return 0;
 }
 
 int optgraph_step(State *state, const void *const *grads, optgraph_report *report) {
-  TRY(check_bound(state) || check_gradients(state, grads) || check_loss(state));
-  int64_t count = 0, micro_batches = state->micro_batches + (grads || state->is_part_way);
-  if (!micro_batches && HAS_GRAD >= 0) return fail(state, "the list of gradients is NULL");
-  TRY(take_loaded(state));
-
-  for (int64_t index = 0; index < TENSORS; index++) {
-    state->is_chosen[index] = !state->has_stepped[index];
-    if (index >= PARAMETERS || HAS_GRAD < 0) continue;
-    const void *grad = grads ? grads[index] : NULL;
-    AT(bool, HAS_GRAD)[index] = grad || state->is_summed[index] || state->has_stepped[index];
-    count = give(state, count, index, grad);
-  }
-  run(state, state->chosen, count);
-  run_chosen(state, true, micro_batches);
+  TRY(check_bound(state) || take_gradients(state, grads));
+  Protocol *protocol = &state->protocol;
+  if (!grads && HAS_GRAD >= 0 && !protocol->micro_batches && !protocol->is_open)
+    return fail(state, "the list of gradients is NULL");
+  TRY(begin_unless_open(state));
+  TRY(unless_refused(state, protocol_finish(protocol, grads ? state->given : NULL)));
+  run_work(state);
+  protocol_commit(protocol);
 
   for (int64_t index = PARAMETERS; index < TENSORS; index++) optgraph_statistics(state, index, NULL, 0);
-  memset(state->is_summed, false, sizeof state->is_summed);
-  memset(state->has_stepped, false, sizeof state->has_stepped);
-  state->micro_batches = state->is_part_way = state->has_loss = 0;
+  state->has_loss = false;
   if (report)
     *report = (optgraph_report){*AT(bool, APPLIED), GRAD_NORM < 0 ? NAN : *AT(double, GRAD_NORM),
                                 LR < 0 ? NAN : *AT(double, LR)};
   return 0;
 }
 
-static bool is_meant(const Setting *x, const char *key, const char *group) {
-  return !strcmp(x->key, key) && (!group || (x->group && !strcmp(x->group, group)));
+/* The two modes of a schedule-free rule. */
+
+static void queue_mode_change(State *state, const ModeChange *change, bool is_evaluating) {
+  int64_t *call = state->mode_calls + change->first;
+  call[CALL_SIZE] = tensors[change->tensor].size;
+  call[CALL_ADDRESSES] = (intptr_t)state->bound[change->tensor];
+  for (int32_t word = change->first + CALL_ADDRESSES + 1; word < change->end; word++)
+    state->mode_calls[word] = (intptr_t)AT(char, mode_places[word]);
+  queue_tensor(state, change->tensor, is_evaluating ? change->to_eval : change->to_train, call);
 }
 
-/* The last one that is meant, or NULL with an error. */
-static const Setting *find_setting(State *state, const char *key, const char *group) {
-  const Setting *found = NULL;
-  for (const Setting *x = settings; key && x->key; x++)
-    if (is_meant(x, key, group)) found = x;
-  if (!found && state)
-    fail(state, "there is no setting '%s'%s%s", key ? key : "(NULL)", group ? " in the group " : "",
-         group ? group : "");
-  return state ? found : NULL;
+static int enter_mode(State *state, bool is_evaluating) {
+  TRY(check_bound(state));
+  if (!HAS_MODES) return 0;
+  TRY(check_between_steps(state) || take_loaded(state));
+  if (is_evaluating == state->protocol.is_evaluating) return 0;
+  /* A weight that has never stepped is the same in both modes. */
+  for (const ModeChange *change = mode_changes; change->end; change++)
+    if (AT(int64_t, STEP_COUNTS)[change->tensor]) queue_mode_change(state, change, is_evaluating);
+  run_queue(state);
+  note_mode(state, is_evaluating);
+  return 0;
 }
 
-static double value_if(State *state, int64_t place, const Setting *changed, double value) {
-  return place < 0 ? 0 : place == changed->place ? value : *AT(double, place);
+int optgraph_eval(State *state) { return enter_mode(state, true); }
+int optgraph_train(State *state) { return enter_mode(state, false); }
+
+/* Settings and buffers. */
+
+/* Whether a host's key and group name this setting. A NULL group names that of every group. */
+static bool is_named(int setting, const char *key, const char *group) {
+  const SettingName *name = &setting_names[setting];
+  return !strcmp(name->key, key) && (!group || (name->group && !strcmp(name->group, group)));
 }
 
-/* Keeps the buffer of changes up to date. It has a row for every setting. */
-static void note_change(State *state, const Setting *x, double value) {
-  int n = 0;
-  while (n < MOST_CHANGES && state->changes[n].id != (double)x->id) n++;
-  if (n == MOST_CHANGES)
-    for (n = 0; n < MOST_CHANGES - 1 && state->changes[n].id != 0;) n++;
-  AT(Change, CHANGES)[n] = state->changes[n] = (Change){(double)x->id, value};
+/* Finds the last setting that a key and a group name. */
+static int find_setting(State *state, const char *key, const char *group, int *found) {
+  if (!state) return 1;
+  for (*found = SETTINGS - 1; key && *found >= 0; --*found)
+    if (is_named(*found, key, group)) return 0;
+  return fail(state, "there is no setting '%s'%s%s", key ? key : "(NULL)",
+              group ? " in the group " : "", group ? group : "");
+}
+
+/* Enters a change in the buffer "library/settings": in its own row, or else in the first free one.
+ * The buffer has a row for every setting. */
+static void save_change(State *state, double id, double value) {
+  SavedChange *saved = state->saved_changes;
+  int row = 0;
+  while (row < MOST_CHANGES && saved[row].id != id) row++;
+  if (row == MOST_CHANGES)
+    for (row = 0; row < MOST_CHANGES - 1 && saved[row].id != 0;) row++;
+  AT(SavedChange, CHANGES)[row] = saved[row] = (SavedChange){id, value};
 }
 
 int optgraph_set(State *state, const char *key, const char *group, double value) {
-  const Setting *found = find_setting(state, key, group);
-  TRY(!found || check_between_steps(state) || take_loaded_settings(state));
-  for (const Setting *x = settings; x->key; x++) {
-    if (!is_meant(x, key, group)) continue;
-    if (!is_allowed(x, value))
-      return fail(state, "%s must be %s, got %.15g", key, x->range, value);
-    if (x->is_common && group) return fail(state, "all groups share %s, so give no group", key);
+  int found;
+  TRY(find_setting(state, key, group, &found));
+  TRY(check_between_steps(state) || take_loaded_settings(state));
+  int64_t count = 0;
+  for (int n = 0; n < SETTINGS; n++)
+    if (is_named(n, key, group)) state->changes[count++] = (Change){n, value};
+  TRY(unless_refused(state, change_settings(state, count)));
+  for (int64_t number = 0; number < count; number++) {
+    int64_t id = setting_names[state->changes[number].setting].id;
+    if (id) save_change(state, (double)id, value);
   }
-  for (const Order *x = orders; x->problem; x++)
-    if (value_if(state, x->first, found, value) + value_if(state, x->second, found, value) +
-            (double)x->gap > value_if(state, x->limit, found, value))
-      return fail(state, "%s", x->problem);
-  for (const Setting *x = settings; x->key; x++) {
-    if (!is_meant(x, key, group)) continue;
-    *AT(double, x->place) = value;
-    if (x->id) note_change(state, x, value);
-  }
-  state->has_loss |= found->place == LOSS;
+  if (settings[found].place == LOSS) state->has_loss = true;
   return 0;
 }
 
 int optgraph_get(State *state, const char *key, const char *group, double *value) {
-  const Setting *found = find_setting(state, key, group);
-  TRY(!found || (!state->is_part_way && take_loaded_settings(state)));
+  int found;
+  TRY(find_setting(state, key, group, &found));
+  if (!state->protocol.is_open) TRY(take_loaded_settings(state));
   if (!value) return fail(state, "the place for the value is NULL");
-  *value = *AT(double, found->place);
+  *value = *AT(double, settings[found].place);
   return 0;
 }
 
 int optgraph_get_buffer(State *state, int64_t number, optgraph_buffer *buffer) {
   TRY(check_index(state, number, 0, OPTGRAPH_BUFFERS, "buffer") || check_bound(state));
   TRY(check_between_steps(state));
-  if (state->micro_batches) return fail(state, "micro-batches are waiting; call optgraph_step first");
+  if (state->protocol.micro_batches)
+    return fail(state, "micro-batches are waiting; call optgraph_step first");
   if (!buffer) return fail(state, "the place for the buffer is NULL");
   const Buffer *x = &buffers[number];
   void *data = x->place < 0 ? state->bound[number] : AT(char, x->place);
@@ -518,9 +646,10 @@ int optgraph_get_buffer(State *state, int64_t number, optgraph_buffer *buffer) {
    * since afterwards the host may have loaded it and not yet its counter. */
   if (x->averaged >= 0 && !state->has_shown_average[x->averaged]) {
     state->has_shown_average[x->averaged] = true;
-    const void *weights = state->bound[x->averaged];
+    intptr_t weights = (intptr_t)state->bound[x->averaged];
     if (!*AT(int64_t, EMA_COUNT))
-      run(state, state->chosen, gather(state, 0, x->averaged, x->start, data, weights, false));
+      queue_gather(state, x->averaged, x->start, (intptr_t)data, weights, false);
+    run_queue(state);
   }
   *buffer = (optgraph_buffer){x->name, x->dtype, x->rank, shapes + x->shape, data, (size_t)x->bytes};
   return 0;

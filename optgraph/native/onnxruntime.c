@@ -6,66 +6,93 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "ort_api.h"
+#include <onnxruntime_c_api.h>
+
 #include "runtime.h"
 
-typedef struct { const char *name; int type, stored_type, is_stacked; size_t size; } Input;
-typedef struct { int type; size_t rank; int64_t length; } Output;
+/* An input has `type`, or holds its bits as `stored_type`. A stacked one has any number of rows of
+ * `size` elements. */
+typedef struct {
+  const char *name;
+  ONNXTensorElementDataType type, stored_type;
+  bool is_stacked;
+  size_t size;
+} Input;
+typedef struct { ONNXTensorElementDataType type; size_t rank; int64_t length; } Output;
 
-/* NAME, the counts, inputs[], outputs[], kernels[], image[], links[] and features[]. Its symbols
- * are the block, the zeros, the scratch memory, each kernel, each output, each input, then each
- * input's row count. */
+/* NAME, the counts, inputs[], outputs[], kernels[], image[], links[] and features[]. */
 #include "step.h"
 
-enum { FIRST_KERNEL = 3, FIRST_OUTPUT = FIRST_KERNEL + KERNELS, FIRST_INPUT = FIRST_OUTPUT + OUTPUTS };
-enum { FIRST_ROWS = FIRST_INPUT + INPUTS, SYMBOLS = FIRST_ROWS + INPUTS, MOST_THREADS = 64 };
+/* The symbols that `links` names, as embed/native.py numbers them. */
+enum { BLOCK_SYMBOL, ZEROS_SYMBOL, SCRATCH_SYMBOL, FIRST_KERNEL };
+enum { FIRST_OUTPUT = FIRST_KERNEL + KERNELS, FIRST_INPUT = FIRST_OUTPUT + OUTPUTS };
+enum { FIRST_ROWS = FIRST_INPUT + INPUTS, SYMBOLS = FIRST_ROWS + INPUTS };
+/* The first version that has KernelContext_ParallelFor. Later ones only add to it. */
+enum { API_VERSION = 17, MOST_THREADS = 64 };
 
-static void *const *api;
+static const OrtApi *api;
+/* Which CPU's kernels this one runs. */
 static int variant;
 static const double zeros[CHUNK];
 
-#define API(name, ...) ((void *(*)(__VA_ARGS__))api[Api_##name])
-#define TRY(call) do { void *status = (call); if (status) return status; } while (0)
+#define TRY(call) do { OrtStatus *status = (call); if (status) return status; } while (0)
 
-static void *failure(int code, const char *subject, const char *problem) {
+static OrtStatus *failure(OrtErrorCode code, const char *subject, const char *problem) {
   char message[1400];
   snprintf(message, sizeof message, "optgraph: %s %s", subject, problem);
-  return API(CreateStatus, int, const char *)(code, message);
+  return api->CreateStatus(code, message);
+}
+
+static OrtStatus *find_address(const OrtValue *value, int64_t *symbol) {
+  void *data;
+  TRY(api->GetTensorMutableData((OrtValue *)value, &data));
+  *symbol = (intptr_t)data;
+  return NULL;
+}
+
+static OrtStatus *describe(const OrtValue *value, ONNXTensorElementDataType *type, size_t *size) {
+  OrtTensorTypeAndShapeInfo *info;
+  TRY(api->GetTensorTypeAndShape(value, &info));
+  OrtStatus *status = api->GetTensorElementType(info, type);
+  if (!status) status = api->GetTensorShapeElementCount(info, size);
+  api->ReleaseTensorTypeAndShapeInfo(info);
+  return status;
+}
+
+/* Checks an input, and enters its address and its count of rows among the symbols. */
+static OrtStatus *find_input(OrtKernelContext *context, size_t index, int64_t *symbols) {
+  const Input *input = &inputs[index];
+  const OrtValue *value;
+  ONNXTensorElementDataType type = ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
+  size_t size = 0;
+  TRY(api->KernelContext_GetInput(context, index, &value));
+  TRY(describe(value, &type, &size));
+  size_t rows = input->is_stacked && input->size ? size / input->size : 1;
+  if ((type != input->type && type != input->stored_type) || size != rows * input->size)
+    return failure(ORT_INVALID_ARGUMENT, input->name, "has the wrong dtype or size");
+  symbols[FIRST_ROWS + index] = (int64_t)rows;
+  return find_address(value, &symbols[FIRST_INPUT + index]);
+}
+
+static OrtStatus *make_output(OrtKernelContext *context, size_t index, int64_t *symbols) {
+  const Output *output = &outputs[index];
+  OrtValue *value;
+  TRY(api->KernelContext_GetOutput(context, index, &output->length, output->rank, &value));
+  return find_address(value, &symbols[FIRST_OUTPUT + index]);
 }
 
 static void join(void *job, size_t worker) { optgraph_join(job); }
 
-static void *find_input(void *context, size_t index, int64_t *symbols) {
-  const Input *input = &inputs[index];
-  void *value, *info;
-  int type;
-  size_t size;
-  TRY(API(KernelContext_GetInput, void *, size_t, void **)(context, index, &value));
-  TRY(API(GetTensorTypeAndShape, void *, void **)(value, &info));
-  API(GetTensorElementType, void *, int *)(info, &type);
-  API(GetTensorShapeElementCount, void *, size_t *)(info, &size);
-  ((void (*)(void *))api[Api_ReleaseTensorTypeAndShapeInfo])(info);
-  int64_t rows = input->is_stacked && input->size ? size / input->size : 1;
-  if ((type != input->type && type != input->stored_type) || size != rows * input->size)
-    return failure(INVALID_ARGUMENT, input->name, "has the wrong dtype or size");
-  symbols[FIRST_ROWS + index] = rows;
-  return API(GetTensorMutableData, void *, void *)(value, &symbols[FIRST_INPUT + index]);
-}
-
-static void *run(void *context, int64_t *block, int64_t *symbols) {
+/* Links a copy of the image in `block`, and runs its tasks. Scratch memory follows the symbols. */
+static OrtStatus *run(OrtKernelContext *context, int64_t *block, int64_t *symbols) {
   size_t count;
-  TRY(API(KernelContext_GetInputCount, void *, size_t *)(context, &count));
-  if (count != INPUTS) return failure(INVALID_ARGUMENT, NAME, "has the wrong number of inputs");
+  TRY(api->KernelContext_GetInputCount(context, &count));
+  if (count != INPUTS) return failure(ORT_INVALID_ARGUMENT, NAME, "has the wrong number of inputs");
   for (size_t index = 0; index < INPUTS; index++) TRY(find_input(context, index, symbols));
-  for (size_t index = 0; index < OUTPUTS; index++) {
-    void *value;
-    TRY(API(KernelContext_GetOutput, void *, size_t, const int64_t *, size_t, void **)(
-        context, index, &outputs[index].length, outputs[index].rank, &value));
-    TRY(API(GetTensorMutableData, void *, void *)(value, &symbols[FIRST_OUTPUT + index]));
-  }
-  symbols[0] = (intptr_t)block;
-  symbols[1] = (intptr_t)zeros;
-  symbols[2] = (intptr_t)(symbols + SYMBOLS);
+  for (size_t index = 0; index < OUTPUTS; index++) TRY(make_output(context, index, symbols));
+  symbols[BLOCK_SYMBOL] = (intptr_t)block;
+  symbols[ZEROS_SYMBOL] = (intptr_t)zeros;
+  symbols[SCRATCH_SYMBOL] = (intptr_t)(symbols + SYMBOLS);
   for (size_t index = 0; index < KERNELS; index++)
     symbols[FIRST_KERNEL + index] = (intptr_t)kernels[variant][index];
   memcpy(block, image, sizeof image);
@@ -73,67 +100,84 @@ static void *run(void *context, int64_t *block, int64_t *symbols) {
 
   Job job;
   optgraph_prepare(&job, (const Task *)(block + FIRST_TASK), TASKS);
-  return API(KernelContext_ParallelFor, void *, void (*)(void *, size_t), size_t, size_t, void *)(
-      context, join, TASKS / 4 < MOST_THREADS ? TASKS / 4 + 1 : MOST_THREADS, 0, &job);
+  size_t threads = TASKS / 4 < MOST_THREADS ? TASKS / 4 + 1 : MOST_THREADS;
+  return api->KernelContext_ParallelFor(context, join, threads, 0, &job);
 }
 
-static void *compute(void *kernel, void *context) {
+static OrtStatus *compute(void *kernel, OrtKernelContext *context) {
   int64_t *block = malloc(sizeof image + SYMBOLS * sizeof *block + SCRATCH_BYTES);
-  if (!block) return failure(FAILURE, NAME, "has run out of memory");
-  void *status = run(context, block, block + sizeof image / sizeof *block);
+  if (!block) return failure(ORT_FAIL, NAME, "has run out of memory");
+  OrtStatus *status = run(context, block, block + sizeof image / sizeof *block);
   free(block);
   return status;
 }
 
-static void *create(const void *op, const void *table, const void *info, void **kernel) {
+/* The operator keeps nothing between calls, so it stands in for its own kernel. */
+static OrtStatus *create(const OrtCustomOp *op, const OrtApi *table, const OrtKernelInfo *info,
+                         void **kernel) {
   *kernel = (void *)op;
   return NULL;
 }
 
 static void destroy(void *kernel) {}
-static const char *name(const void *op) { return NAME; }
-static const char *provider(const void *op) { return "CPUExecutionProvider"; }
-static size_t one_input(const void *op) { return 1; }
-static size_t output_count(const void *op) { return OUTPUTS; }
-static int output_type(const void *op, size_t index) { return outputs[index].type; }
-static int variadic(const void *op, size_t index) { return VARIADIC; }
-/* Also: any type, required, and ordinary memory. */
-static int zero_at(const void *op, size_t index) { return 0; }
-static int zero(const void *op) { return 0; }
-static int one(const void *op) { return 1; }
-static int last_version(const void *op) { return INT32_MAX; }
+static const char *name(const OrtCustomOp *op) { return NAME; }
+static const char *provider(const OrtCustomOp *op) { return "CPUExecutionProvider"; }
+static size_t one_input(const OrtCustomOp *op) { return 1; }
+static size_t output_count(const OrtCustomOp *op) { return OUTPUTS; }
+static OrtMemType ordinary_memory(const OrtCustomOp *op, size_t index) { return OrtMemTypeDefault; }
+static int of_mixed_types(const OrtCustomOp *op) { return 0; }
+static int one(const OrtCustomOp *op) { return 1; }
+static int last_version(const OrtCustomOp *op) { return INT32_MAX; }
 
-static const CustomOp operator = {
+static ONNXTensorElementDataType any_type(const OrtCustomOp *op, size_t index) {
+  return ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
+}
+
+static ONNXTensorElementDataType output_type(const OrtCustomOp *op, size_t index) {
+  return outputs[index].type;
+}
+
+static OrtCustomOpInputOutputCharacteristic variadic(const OrtCustomOp *op, size_t index) {
+  return INPUT_OUTPUT_VARIADIC;
+}
+
+static OrtCustomOpInputOutputCharacteristic required(const OrtCustomOp *op, size_t index) {
+  return INPUT_OUTPUT_REQUIRED;
+}
+
+static const OrtCustomOp operator = {
     .version = API_VERSION,
     .GetName = name,
     .GetExecutionProviderType = provider,
-    .GetInputType = zero_at,
+    .GetInputType = any_type,
     .GetInputTypeCount = one_input,
     .GetOutputType = output_type,
     .GetOutputTypeCount = output_count,
     .KernelDestroy = destroy,
     .GetInputCharacteristic = variadic,
-    .GetOutputCharacteristic = zero_at,
-    .GetInputMemoryType = zero_at,
+    .GetOutputCharacteristic = required,
+    .GetInputMemoryType = ordinary_memory,
     .GetVariadicInputMinArity = one,
-    .GetVariadicInputHomogeneity = zero,
+    .GetVariadicInputHomogeneity = of_mixed_types,
     .GetVariadicOutputMinArity = one,
-    .GetVariadicOutputHomogeneity = zero,
+    .GetVariadicOutputHomogeneity = of_mixed_types,
     .CreateKernelV2 = create,
     .KernelComputeV2 = compute,
     .GetStartVersion = one,
     .GetEndVersion = last_version,
 };
 
-__attribute__((visibility("default"))) void *RegisterCustomOps(void *options, const ApiBase *base) {
-  if (!(api = base->GetApi(API_VERSION))) {
+__attribute__((visibility("default")))
+OrtStatus *RegisterCustomOps(OrtSessionOptions *options, const OrtApiBase *base) {
+  api = base->GetApi(API_VERSION);
+  if (!api) {
     api = base->GetApi(1);
-    return failure(FAILURE, "this library", "needs onnxruntime 1.17 or newer");
+    return failure(ORT_FAIL, "this library", "needs onnxruntime 1.17 or newer");
   }
-  if ((variant = optgraph_first_that_runs(features, VARIANTS)) < 0)
-    return failure(FAILURE, "cannot load:", WRONG_CPU);
-  void *domain;
-  TRY(API(CreateCustomOpDomain, const char *, void **)("ai.optgraph", &domain));
-  TRY(API(CustomOpDomain_Add, void *, const CustomOp *)(domain, &operator));
-  return API(AddCustomOpDomain, void *, void *)(options, domain);
+  variant = optgraph_first_that_runs(features, VARIANTS);
+  if (variant < 0) return failure(ORT_FAIL, "cannot load:", WRONG_CPU);
+  OrtCustomOpDomain *domain;
+  TRY(api->CreateCustomOpDomain("ai.optgraph", &domain));
+  TRY(api->CustomOpDomain_Add(domain, &operator));
+  return api->AddCustomOpDomain(options, domain);
 }

@@ -40,7 +40,8 @@ typedef struct {
   size_t bytes;
 } optgraph_buffer;
 
-/* `threads` is 0 for every core; with 1, no thread is started. NULL: no memory, or the wrong CPU. */
+/* `threads` is 0 for every core that the affinity and the container's quota allow. With 1, no thread
+ * is started. Returns NULL if there is no memory, or if this is the wrong CPU. */
 optgraph_state *optgraph_create(int threads);
 void optgraph_destroy(optgraph_state *state);
 /* The cause of the state's last error. For NULL, why optgraph_create would fail. */
@@ -63,6 +64,12 @@ int optgraph_apply(optgraph_state *state, int64_t index, const void *grad);
 /* Gives the next step a running state's statistics: one after another, for each replica. They are
  * not copied, so they must last until then. */
 int optgraph_statistics(optgraph_state *state, int64_t index, const void *data, size_t bytes);
+
+/* Gives the weights of a schedule-free rule their average, to evaluate or to export. No step can be
+ * taken until optgraph_train moves them back. Neither does anything in the mode that it asks for, or
+ * for a rule with only one mode. The buffers hold the mode, so call optgraph_train after a load. */
+int optgraph_eval(optgraph_state *state);
+int optgraph_train(optgraph_state *state);
 
 /* A hyperparameter, such as "lr" or "ema_decay". With a NULL group, set changes every group that has
  * the key, and get reads the last of them. "grad_scale" is what the loss was multiplied by, and

@@ -66,3 +66,9 @@ INTERNAL const char *optgraph_cpu_feature(size_t index);
 INTERNAL int optgraph_first_that_runs(const char *const *lists, int count);
 /* Empty where the CPU does not tell. */
 INTERNAL void optgraph_cpu_name(char name[static 49]);
+
+/* quota.c */
+
+/* The CPU quota of a process's container, in cores and rounded up, or 0 if it has none. `process` is
+ * its folder, such as /proc/self. */
+INTERNAL int64_t optgraph_cpu_quota(const char *process);

@@ -1,20 +1,76 @@
+"""The C runtime as Python sees it. python.c, python_protocol.c and locator.c define it."""
+
 from collections.abc import Callable
 from typing import Any
 
 from optgraph.base.dtypes import Array
 
+# protocol.h explains these.
+SCATTERED: int
+NO_PLACE: int
+REFUSED_PART_WAY: int
+REFUSED_NOT_BEGUN: int
+REFUSED_EVAL_MODE: int
+REFUSED_STEPPED_TWICE: int
+REFUSED_NO_LOSS: int
+REFUSED_GROUPS_DIFFER: int
+REFUSED_OUT_OF_RANGE: int
+REFUSED_OUT_OF_ORDER: int
+
 def run(tasks: int, count: int, threads: int, parallel: int = 0, team: int = 0, /) -> None:
     """Run the tasks at this address, without the GIL. `parallel` is a host's GOMP_parallel."""
 
-def cpu_feature(index: int, /) -> str | None: ...
+def cpu_feature(index: int, /) -> str | None:
+    """LLVM's name of one of this CPU's extensions, or None after the last of them."""
+
 def cpu_name() -> str: ...
+def cpu_quota(process: bytes, /) -> int:
+    """A container's quota in cores, or 0. `process` is a folder such as /proc/self."""
+
+class Protocol:
+    """The books and decisions of a step, as in protocol.h. A method returns 0 or a refusal."""
+
+    fuses_addends: bool
+    is_evaluating: bool
+    micro_batches: int
+    culprit: int
+    has_additions: bool
+    has_addends: bool
+    has_scalars: bool
+    is_last: bool
+
+    def __init__(
+        self,
+        tensors: int,
+        gradients: int,
+        agreement_count: int,
+        has_reductions: bool,
+        /,
+        **arrays: Array | None,
+    ) -> None:
+        """`arrays` has one for each pointer of the structs `Protocol` and `Work`, by its name."""
+
+    def accumulate(self, gradients: Array, /) -> int: ...
+    def begin(self, loss_scale: float, lr_factor: float, loss: float | None, /) -> int: ...
+    def apply(self, gradients: Array, /) -> int: ...
+    def finish(self, gradients: Array, /) -> int: ...
+    def commit(self) -> None: ...
+    def whole_step(
+        self, gradients: Array | None, loss_scale: float, lr_factor: float, loss: float | None, /
+    ) -> int:
+        """Begin, finish and commit in one call, so that no interrupt leaves the step open."""
+
+    def change_settings(self, settings: bytes, orders: bytes, changes: bytes, /) -> int:
+        """Each argument holds an array of the struct of its name. A place is an address."""
 
 class Locator:
+    """Finds the addresses of arrays that are exactly as expected."""
+
     def __init__(
         self,
         # A key, a dtype, its DLPack code and size, the DLPack device, the bytes spanned, and int64
         # (size, stride)s.
-        expected: tuple[tuple[Any, Any, int, int, tuple[int, int], int, bytes], ...],
+        expected: tuple[tuple[object, object, int, int, tuple[int, int], int, bytes], ...],
         numpy_type: type,
         forbidden: Array,
         addresses: Array,
@@ -26,6 +82,6 @@ class Locator:
         tensor_type: type = ...,
         parameter_type: type = ...,
         ask_python: Callable[[int, Any], int] = ...,
-        *torch_functions: Any,
+        *torch_functions: object,
     ) -> tuple[int, int]:
         """Fills in `addresses`. Counts torch's tensors that it found, and all found or None."""

@@ -3,10 +3,13 @@
 import collections
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, SupportsFloat, TypeAlias
 
 from optgraph.base.dtypes import Array
 from optgraph.runtime.backends.backend import PendingReports
+
+# A float, a tensor on a GPU that has not been read yet, or None if a step was given no loss.
+_Loss: TypeAlias = SupportsFloat | None
 
 
 @dataclass(frozen=True)
@@ -22,12 +25,13 @@ class StepReport:
 
     if not TYPE_CHECKING:
 
-        def __getattr__(self, name: str) -> Any:
+        def __getattr__(self, name: str) -> object:
+            """Fetch a field of a report that `deferred` made."""
             if name not in self.__dataclass_fields__ or "_fetch" not in vars(self):
                 raise AttributeError(name)
             return getattr(self._fetch(), name)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return StepReport, (self.applied, self.grad_norm, self.lr)
 
 
@@ -39,29 +43,34 @@ def deferred(fetch: Callable[[], StepReport]) -> StepReport:
 
 
 class History:
-    """The loss and the rate of the last step that was applied. A loss may be a tensor on a GPU."""
+    """Makes each step's report, and keeps the loss and the rate of the last applied step."""
 
-    def __init__(self, group: int, loss: Any = None, lr: float | None = None) -> None:
+    def __init__(self, group: int, loss: _Loss = None, lr: float | None = None) -> None:
+        """`group` is the index of the group whose rate is reported."""
         self._group, self._loss, self._lr = group, loss, lr
-        self._waiting: collections.deque[tuple[PendingReports, Any]] = collections.deque()
-        self._captured: tuple[PendingReports, Any] | None = None
-        self._expected: tuple[Mapping[str, Array], Any] | None = None
+        self._waiting: collections.deque[tuple[PendingReports, _Loss]] = collections.deque()
+        self._captured: tuple[PendingReports, _Loss] | None = None
+        self._expected: tuple[Mapping[str, Array], _Loss] | None = None
 
-    def expect(self, outputs: Mapping[str, Array], loss: Any) -> None:
-        """Before a step. If an interrupt then prevents `add`, its outputs tell whether it ran."""
+    def expect(self, outputs: Mapping[str, Array], loss: _Loss) -> None:
+        """Note a coming step. If an interrupt prevents `add`, its outputs tell whether it ran."""
         if self._expected:
             self.add(*self._expected)
         outputs["applied"][()] = False
         self._expected = outputs, loss
 
-    def add(self, outputs: Mapping[str, Array], loss: Any) -> StepReport:
+    def add(self, outputs: Mapping[str, Array], loss: _Loss) -> StepReport:
+        """Enter a step whose outputs are on the host."""
         report = self._report(outputs)
         if report.applied:
-            self._lr, self._loss = report.lr, self._loss if loss is None else loss
+            self._lr = report.lr
+            if loss is not None:
+                self._loss = loss
             self._expected = None
         return report
 
-    def add_pending(self, outputs: PendingReports, loss: Any) -> StepReport:
+    def add_pending(self, outputs: PendingReports, loss: _Loss) -> StepReport:
+        """Enter a step that a GPU may still be running, without waiting for it."""
         self._captured = (outputs, loss) if outputs.is_captured else None
         if not outputs.is_captured:
             self._waiting.append((outputs, loss))
@@ -70,6 +79,7 @@ class History:
         return deferred(lambda: self._report(outputs()))
 
     def last(self) -> tuple[float | None, float | None]:
+        """The loss and the rate of the last applied step. This waits for a GPU."""
         if self._expected:
             self.add(*self._expected)
         while self._waiting:
@@ -78,7 +88,7 @@ class History:
             self._settle(*self._captured)
         return None if self._loss is None else float(self._loss), self._lr
 
-    def _settle(self, outputs: PendingReports, loss: Any) -> None:
+    def _settle(self, outputs: PendingReports, loss: _Loss) -> None:
         self.add(outputs(), loss)
 
     def _report(self, outputs: Mapping[str, Array]) -> StepReport:

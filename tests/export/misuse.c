@@ -38,6 +38,7 @@ int main(int count, char **sizes) {
     }
     optgraph_report report;
     assert(!optgraph_step(state, NULL, &report) && report.applied);
+    assert(!optgraph_eval(state) && !optgraph_train(state));
     assert(!optgraph_set(state, "lr", NULL, 0.5) && optgraph_set(state, "lr", "", 0.5));
     assert(allocations == before);
 

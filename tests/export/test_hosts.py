@@ -75,7 +75,6 @@ def test_rust_does_too():
     assert_trains_as_python("./train")
 
 
-@pytest.mark.filterwarnings("ignore:the library has no eval")
 def test_it_is_clean_under_the_sanitizers_and_a_step_allocates_nothing(monkeypatch):
     monkeypatch.setenv("CC", " ".join(["gcc", *MEMORY, *STRICT]))
     export(MIXED, "step", "--cpu", "native")

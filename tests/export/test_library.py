@@ -101,7 +101,6 @@ def test_the_baseline_has_them_without_instructions_for_float16():
     assert_trains_alike(*twins(SMALL, "out"))
 
 
-@pytest.mark.filterwarnings("ignore:the library has no eval")
 @pytest.mark.parametrize("manifest", [MIXED, PACKED | {"clip": {"value": 0.5}}, PACKED_MUON])
 def test_any_rule_and_precision_whole_and_tensor_by_tensor(manifest):
     export(manifest, "out", *NATIVE)

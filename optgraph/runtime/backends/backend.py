@@ -1,4 +1,4 @@
-"""What the state asks of a back end."""
+"""The interface of a back end, which runs the work that the protocol of a step has chosen."""
 
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,12 +16,13 @@ MOST_PARTS_KEPT = 4096
 
 
 class Part(NamedTuple):
-    """Some of a step's work."""
+    """The kernels of some tensors, in a step that is taken a few tensors at a time."""
 
     # By their numbers among the parameters and running states.
     tensors: tuple[int, ...]
+    # Whether the kernels of the scalars run too.
     has_scalars: bool
-    # Only the last part's reports are read.
+    # Only the last part writes the counters, and only its reports are read.
     is_last: bool = False
 
 
@@ -49,6 +50,15 @@ class Batch:
     part: Part | None = None
     numbers: Sequence[NumberOnDevice] = ()
 
+    @property
+    def has_scalars(self) -> bool:
+        return self.part is None or self.part.has_scalars
+
+    @property
+    def is_early(self) -> bool:
+        """Whether it is a part before the last, which must leave the counters as they are."""
+        return self.part is not None and not self.part.is_last
+
     def gradients(self, spec: Spec, arrays: Mapping[str, Array]) -> dict[str, Array]:
         """The gradients that are present, as arrays, by the name of the graph's input."""
         return {
@@ -63,7 +73,10 @@ class Batch:
 
 
 def as_kernels_see(spec: Spec, arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """For the other back ends. Blocks are runs of memory, and to a graph that is row-major."""
+    """The arrays for a back end without kernels, with those that have blocks in memory order.
+
+    A kernel's block of 8-bit codes is a run of memory, and the graph's is a run in row-major order.
+    """
     blocked = {p.name for p in spec.parameters if p.has_blocks}
     return {
         name: in_memory_order(x) if is_tensor(name) and owner_of(name) in blocked else x
@@ -95,15 +108,21 @@ class Transfer(NamedTuple):
 
 
 class Ranks(Protocol):
-    """Each method is called once, and returns what to call at that point of every step."""
+    """The processes that hold the other shards of the tensors.
+
+    Each method is called once, and returns what to call at that point of every step.
+    """
 
     def combine(self, phase: Sequence[Sums]) -> Callable[[], None]:
         """Make each tensor's sums those of all its shards."""
 
-    def exchange(self, scratch: Array, transfers: Sequence[Transfer]) -> Callable[[], None]: ...
+    def exchange(self, scratch: Array, transfers: Sequence[Transfer]) -> Callable[[], None]:
+        """Send and receive these parts of a matrix rule's scratch memory."""
 
 
 class PendingReports(Protocol):
+    """A step's reports that may still be on a GPU. A call waits for them and returns them."""
+
     # Whether fetching would cost nothing.
     is_ready: bool
     # Whether the step is part of a graph, whose every replay gives new reports.
@@ -112,11 +131,13 @@ class PendingReports(Protocol):
     def __call__(self) -> Mapping[str, Array]: ...
 
 
-# A step under way. It yields what `Ranks` gave for each point, and the caller calls that.
+# A step under way. At each point where ranks must meet, it yields the function that `Ranks` gave
+# for that point, and the caller calls that.
 Stages: TypeAlias = Generator[Callable[[], None], None, PendingReports | None]
 
 
 def run_through(stages: Stages) -> PendingReports | None:
+    """Run a step to its end, and return its reports if they are pending."""
     while True:
         try:
             pause = next(stages)
@@ -136,6 +157,8 @@ class OpenMp:
 
 
 class Backend(Protocol):
+    """Runs the step's graph in place on a state's arrays."""
+
     # Whether a step changes the state in one native call, which no signal can interrupt.
     is_one_call: bool
 
@@ -150,10 +173,10 @@ class Adder(Protocol):
     """Copies or adds gradients into their sums."""
 
     def add(self, targets: Array, sources: Array, adds: Array) -> None:
-        """By address, for each parameter. A source lies like its target, or is 0."""
+        """Do so for all parameters, by address. A source is laid out like its target, or is 0."""
 
     def gather(self, index: int, target: Array, source: Array, add: bool) -> None:
-        """A source with any strides."""
+        """Do so for one parameter, from a source with any strides."""
 
 
 @runtime_checkable
@@ -164,23 +187,26 @@ class Compiled(Backend, Protocol):
     has_reductions: bool
 
     def stages(self, batch: Batch) -> Stages:
-        """As `step`, for a caller that keeps several back ends abreast."""
+        """Take a step that pauses wherever it needs the sums of other ranks or devices."""
 
     def borrow(self, openmp: OpenMp | None) -> None:
         """Do any work of the CPU on these threads instead of our own."""
 
     def adder(self, sizes: Sequence[int], kinds: Sequence[tuple[str, str]]) -> Adder | None:
-        """For gradients of these sizes, and their and their sums' dtypes. None: the device adds."""
+        """Kernels that sum gradients, or None to leave that to their device.
+
+        `kinds` has, for each gradient, its own dtype and that of its sum.
+        """
 
     def prepare_addends(self) -> bool:
-        """Whether a batch may have `addends` from now on."""
+        """Load the kernels that take a batch's `addends`. False if this back end has none."""
 
     def relocate(self, addresses: Mapping[str, int]) -> None:
-        """These inputs of the graph now lie elsewhere, laid out as before."""
+        """Follow inputs of the graph that now lie elsewhere, laid out as before."""
 
     def join(self, ranks: Ranks) -> None:
-        """For tensors that are shards."""
+        """Treat the tensors as shards, whose sums each step combines with these ranks'."""
 
 
-# From the arrays of a state, by their names in the graph, and a number of threads.
+# Makes a back end from the arrays of a state, by their names in the graph, and a count of threads.
 BackendFactory: TypeAlias = Callable[[Mapping[str, Array], int], Backend]

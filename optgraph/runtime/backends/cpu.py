@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,27 +15,31 @@ from optgraph.runtime.arrays.layout import allocate
 from optgraph.runtime.backends.backend import MOST_PARTS_KEPT, Batch, OpenMp, Part, Ranks, Stages
 from optgraph.runtime.backends.cpu_batches import BatchWriter
 from optgraph.runtime.backends.cpu_sums import CpuSums
-from optgraph.runtime.backends.division import Division
+from optgraph.runtime.backends.division import Division, count_of
 from optgraph.runtime.backends.library import load_kernel
-from optgraph.runtime.backends.tables import (
-    BLOCK,
-    KERNEL,
-    SCRATCH,
-    ZEROS,
-    Tables,
-)
+from optgraph.runtime.backends.tables import BLOCK, KERNEL, SCRATCH, ZEROS, Tables
 
 # Below this, waking a thread takes longer than the work that it would do.
 ELEMENTS_PER_THREAD = 2 * CHUNK
 # For each thread: about its share of the last cache.
 _WAVE_BYTES = 6 << 20
 _ZEROS = np.zeros(LARGEST_CHUNK)
-# Each is one native call: the address of its tasks, their count, and what precedes it.
-_Stretches: TypeAlias = list[tuple[int, int, list[Callable[[], None]]]]
+
+
+class _NativeCall(NamedTuple):
+    """Neighbouring tasks that run without a return to Python."""
+
+    address: int
+    tasks: int
+    # What ranks must do together before them.
+    pauses: list[Callable[[], None]]
 
 
 def chunk_for(elements: int, tasks: int) -> int:
-    """Each chunk restarts the CPU's own prefetching, but threads need many to finish together."""
+    """The length of chunk that cuts these elements into about this many tasks.
+
+    Each chunk restarts the CPU's own prefetching, but threads need many to finish together.
+    """
     share = elements // tasks
     return CHUNK * min(max(share // CHUNK, 1), LARGEST_CHUNK // CHUNK)
 
@@ -48,10 +52,14 @@ class _Team:
     openmp: OpenMp | None = None
 
     def run(self, address: int, count: int, elements: int) -> None:
+        """Run the `count` tasks at an address, on as many threads as their elements are worth."""
         useful, openmp = elements // ELEMENTS_PER_THREAD, self.openmp
-        size = openmp.threads() if openmp and useful > 1 else 0
-        team = (openmp.parallel, size) if openmp and size else ()
-        runtime.run(address, count, min(self.most, useful), *team)
+        threads = min(self.most, useful)
+        hosts_threads = openmp.threads() if openmp and useful > 1 else 0
+        if openmp and hosts_threads:
+            runtime.run(address, count, threads, openmp.parallel, hosts_threads)
+        else:
+            runtime.run(address, count, threads)
 
     def run_all(self, tasks: Array, elements: int) -> None:
         self.run(tasks.ctypes.data, len(tasks), elements)
@@ -63,21 +71,24 @@ class _Selection:
 
     rows: Array
     tasks: Array
-    stretches: _Stretches
+    calls: list[_NativeCall]
     elements: int
 
 
-def _stretches(tasks: Array, pauses: Mapping[int, list[Callable[[], None]]]) -> _Stretches:
-    stretches = []
+def _cut_at_pauses(
+    tasks: Array, pauses: Mapping[int, list[Callable[[], None]]]
+) -> list[_NativeCall]:
+    """Cut tasks into native calls. Each task then counts those before it from its call's start."""
+    calls = []
     for first, end in itertools.pairwise([*sorted({0, *pauses}), len(tasks)]):
-        stretch = tasks[first:end]
-        stretch[:, Task.AFTER] -= first
-        stretches.append((stretch.ctypes.data, len(stretch), pauses.get(first, [])))
-    return stretches
+        own = tasks[first:end]
+        own[:, Task.AFTER] -= first
+        calls.append(_NativeCall(own.ctypes.data, len(own), pauses.get(first, [])))
+    return calls
 
 
 class CpuBackend:
-    """Builds its tables once. A step then writes only the addresses that it was given."""
+    """The back end for a CPU. It builds its tables once, and a step writes only new addresses."""
 
     is_one_call = True
 
@@ -90,6 +101,7 @@ class CpuBackend:
         arrays: Mapping[str, Array],
         threads: int,
     ) -> None:
+        """`library` gives a kernel's machine code."""
         self._arrays, self._library = dict(arrays), library
         self.has_reductions = bool(plan.reductions)
         threads = min(threads, schedule.threads or threads)
@@ -106,7 +118,7 @@ class CpuBackend:
         self._write = BatchWriter(spec, plan, tables, block, arrays, functions)
 
         self._tasks = tasks = tables.tasks_in(block)
-        self._stretches = _stretches(tasks, {})
+        self._calls = _cut_at_pauses(tasks, {})
         kinds = np.array([x.kind for x in plan.kernels.values()])
         self._is_sweep = (kinds == "sweep")[tables.task_kernels]
         # A stage's tasks count bands or tiles, and each is about as long as a chunk.
@@ -123,12 +135,12 @@ class CpuBackend:
 
     def stages(self, batch: Batch) -> Stages:
         self._write(batch)
-        stretches, elements = self._stretches, self._all_elements
+        calls, elements = self._calls, self._all_elements
         if batch.part is not None:
-            own = self._selections.get(batch.part) or self._select(batch.part)
-            own.tasks[:, Task.FUNCTION] = self._tasks[own.rows, Task.FUNCTION]
-            stretches, elements = own.stretches, own.elements
-        for address, count, pauses in stretches:
+            chosen = self._selections.get(batch.part) or self._select(batch.part)
+            chosen.tasks[:, Task.FUNCTION] = self._tasks[chosen.rows, Task.FUNCTION]
+            calls, elements = chosen.calls, chosen.elements
+        for address, count, pauses in calls:
             yield from pauses
             self._team.run(address, count, elements)
         return None
@@ -151,7 +163,7 @@ class CpuBackend:
     def join(self, ranks: Ranks) -> None:
         self._ranks = ranks
         pauses = self._pauses(None)
-        self._stretches, self.is_one_call = _stretches(self._tasks, pauses), not pauses
+        self._calls, self.is_one_call = _cut_at_pauses(self._tasks, pauses), not pauses
 
     def _load(self, kernel: Kernel) -> int:
         return load_kernel(self._library(kernel), kernel.symbol)
@@ -161,23 +173,26 @@ class CpuBackend:
         return self._tables.pauses(floats, self._scratch, ranks, part) if ranks else {}
 
     def _select(self, part: Part) -> _Selection:
+        """Copy a part's tasks out of the table, and keep them for later steps."""
         rows = self._tables.rows_of(part)
         elements = int(self._elements[rows].sum())
-        # The whole step's chunks would be too few for the threads.
+        # The whole step's chunks would be too few for the threads, so sweeps are cut finer.
         chunk = chunk_for(elements, 8 * self._team.most)
-        pieces = np.where(self._is_sweep[rows], -(-self._tasks[rows, Task.COUNT] // chunk), 1)
+        pieces = np.where(self._is_sweep[rows], count_of(self._tasks[rows, Task.COUNT], chunk), 1)
         rows = np.repeat(rows, pieces)
         tasks, is_cut = self._tasks[rows], self._is_sweep[rows]
         offsets = (np.arange(len(rows)) - np.searchsorted(rows, rows))[is_cut] * chunk
         tasks[is_cut, Task.START] += offsets
         tasks[is_cut, Task.COUNT] = np.minimum(tasks[is_cut, Task.COUNT] - offsets, chunk)
+        # A task waits for all the chosen tasks of earlier phases.
         phases = np.array(self._tables.phases)
-        tasks[:, Task.AFTER] = rows.searchsorted(phases[phases.searchsorted(rows, "right") - 1])
+        phase_starts = phases[phases.searchsorted(rows, "right") - 1]
+        tasks[:, Task.AFTER] = rows.searchsorted(phase_starts)
 
         pauses: dict[int, list[Callable[[], None]]] = {}
         for first, calls in self._pauses(part).items():
             pauses.setdefault(int(rows.searchsorted(first)), []).extend(calls)
         if len(self._selections) >= MOST_PARTS_KEPT:
             self._selections.clear()
-        self._selections[part] = _Selection(rows, tasks, _stretches(tasks, pauses), elements)
+        self._selections[part] = _Selection(rows, tasks, _cut_at_pauses(tasks, pauses), elements)
         return self._selections[part]

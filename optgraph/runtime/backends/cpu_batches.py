@@ -9,7 +9,11 @@ from optgraph.format import summing
 from optgraph.format.plan import Kernel, Plan, Task
 from optgraph.format.spec import Spec
 from optgraph.runtime.backends.backend import Batch
-from optgraph.runtime.backends.tables import ROWS, Tables
+from optgraph.runtime.backends.tables import IS_EARLY, ROWS, Tables
+
+# A kernel has up to three forms. The plain one, 0, reads a gradient, and the wide one, 1, a float32
+# sum of 16-bit gradients, as `Batch.widened` chooses. The third reads a sum and an addend.
+_SUMMED = np.uint8(2)
 
 
 class BatchWriter:
@@ -24,8 +28,11 @@ class BatchWriter:
         state: Mapping[str, object],
         functions: Mapping[str, int],
     ) -> None:
+        """`state` has the names of the bound arrays, and `functions` each kernel's address."""
         self._tables, self._block = tables, block
+        # What the block holds from the last batch.
         self._stats: set[str] = set()
+        self._is_early = False
         self._cells, self._owners = tables.gradient_cells(spec, state)
 
         self._kernels, self._addresses = list(plan.kernels.values()), dict(functions)
@@ -37,6 +44,7 @@ class BatchWriter:
         self._choices = self._choices_of({})
 
     def allow_addends(self, load: Callable[[Kernel], int]) -> None:
+        """Load the summed form of each kernel that reads a gradient."""
         self._choices = self._choices_of(
             {x.name: load(summing.summed(x)) for x in self._kernels if x.gradients}
         )
@@ -52,19 +60,32 @@ class BatchWriter:
         )
 
     def __call__(self, batch: Batch) -> None:
+        self._write_gradients(batch)
+        if batch.is_early != self._is_early:
+            self._tables.link(self._block, {IS_EARLY: int(batch.is_early)})
+            self._is_early = batch.is_early
+        if batch.stats or self._stats:
+            self._write_statistics(batch.stats)
+
+    def _write_gradients(self, batch: Batch) -> None:
         addresses, forms = batch.addresses, batch.widened.view(np.uint8)
         if batch.addends is not None:
             self._pairs.T[:] = addresses, batch.addends
             addresses = np.where(batch.addends, self._pair_addresses, addresses)
-            forms = np.where(batch.addends, np.uint8(2), forms)
+            forms = np.where(batch.addends, _SUMMED, forms)
         self._block.put(self._cells, addresses.take(self._owners))
-        if (chosen := forms.tobytes()) != self._forms and len(forms):
-            self._forms, tables = b"", self._tables
-            each = forms.take(tables.task_tensors, mode="clip")
-            self._functions[:], self._forms = self._choices[tables.task_kernels, each], chosen
-        self._stats.update(batch.stats)  # first, so that an interrupt leaves no address unlisted
+        if len(forms) and forms.tobytes() != self._forms:
+            self._forms = b""  # So that an interrupt leaves them to be chosen again.
+            # A task of no parameter gets some parameter's form, and its kernel has only one.
+            form_of_task = forms.take(self._tables.task_tensors, mode="clip")
+            self._functions[:] = self._choices[self._tables.task_kernels, form_of_task]
+            self._forms = forms.tobytes()
+
+    def _write_statistics(self, stats: Mapping[str, Array]) -> None:
+        """Point the tables at these statistics, and away from those of the last batch."""
+        self._stats.update(stats)  # First, so that an interrupt leaves no address unlisted.
         for name in self._stats:
-            stat = batch.stats.get(name)
+            stat = stats.get(name)
             address, rows = (0, 0) if stat is None else (stat.ctypes.data, len(stat))
             self._tables.link(self._block, {name: address, ROWS + name: rows})
-        self._stats = set(batch.stats)
+        self._stats = set(stats)

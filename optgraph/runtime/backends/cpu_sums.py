@@ -1,5 +1,6 @@
 """Sums of gradients on the CPU, by generated kernels."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -16,6 +17,8 @@ _FEWEST_ROWS = 16
 
 
 class CpuSums:
+    """The CPU's `Adder`."""
+
     def __init__(
         self,
         sizes: Sequence[int],
@@ -23,9 +26,9 @@ class CpuSums:
         load: Callable[[Kernel], int],
         run: Callable[[Array, int], None],
     ) -> None:
-        """For each gradient: its size, and the dtypes of it and of its sum.
+        """`sizes` and `kinds` have each gradient's size, and the dtypes of it and of its sum.
 
-        `run` takes tasks, and their count of elements.
+        `load` gives a kernel's address. `run` takes tasks, and their count of elements.
         """
         self._run, self._elements = run, sum(sizes)
         functions = {kind: load(summing.gather(*kind)) for kind in set(kinds)}
@@ -38,23 +41,33 @@ class CpuSums:
         self._run(self._tasks, self._elements)
 
     def gather(self, index: int, target: Array, source: Array, add: bool) -> None:
-        axes = [(1, 0)]
-        for length, stride in ((source.shape[n], source.strides[n]) for n in axis_order(target)):
-            if axes[-1][0] == 1 or axes[-1][1] == length * stride:
-                axes[-1] = axes[-1][0] * length, stride
-            elif length > 1:
-                axes.append((length, stride))
-        (columns, stride), *outer = reversed(axes)
-        is_dense = not outer and stride == source.itemsize
-        head = target.ctypes.data, source.ctypes.data, add, 0 if is_dense else columns, stride
-        call = np.array([*head, len(outer), *(x for axis in outer for x in axis)], np.int64)
-        if source.size:
-            units = source.size if is_dense else source.size // columns
-            each = _CHUNK if is_dense else max(_CHUNK // columns, _FEWEST_ROWS)
-            self._run(_tasks(self._functions[index], call, units, each), source.size)
+        if not source.size:
+            return
+        (columns, stride), *outer = reversed(_merged_axes(source, axis_order(target)))
+        if not outer and stride == source.itemsize:  # It is dense, and a task counts elements.
+            columns, units, each = 0, source.size, _CHUNK
+        else:
+            units, each = source.size // columns, max(_CHUNK // columns, _FEWEST_ROWS)
+        head = target.ctypes.data, source.ctypes.data, add, columns, stride, len(outer)
+        call = np.array([*head, *itertools.chain(*outer)], np.int64)
+        self._run(_tasks(self._functions[index], call, units, each), source.size)
+
+
+def _merged_axes(array: Array, order: Sequence[int]) -> list[tuple[int, int]]:
+    """The length and stride of each axis in this order. Those that one stride walks are joined."""
+    axes = [(1, 0)]
+    for axis in order:
+        length, stride = array.shape[axis], array.strides[axis]
+        outer_length, outer_stride = axes[-1]
+        if outer_length == 1 or outer_stride == length * stride:
+            axes[-1] = outer_length * length, stride
+        elif length > 1:
+            axes.append((length, stride))
+    return axes
 
 
 def _tasks(function: int, call: Array, units: int, each: int = _CHUNK) -> Array:
+    """The tasks of one call, which take `each` of its elements or rows at a time."""
     starts = np.arange(0, units, each)
     tasks = np.zeros((len(starts), len(Task)), np.int64)
     tasks[:, Task.FUNCTION], tasks[:, Task.CALL] = function, call.ctypes.data

@@ -47,11 +47,12 @@ class _Prepared(NamedTuple):
 
 @functools.cache
 def _load(context: Context, image: bytes) -> Module:
-    """Loaded once, and for good."""
+    """Load a cubin or PTX once for each context. It is never unloaded."""
     return cuda_driver.load_module(image)
 
 
 def _first_that_loads(device: CudaDevice, images: Images) -> Module:
+    """The best image that this card and its driver accept. Raises with each one's failure."""
     causes = []
     try:
         for image in images(device.context.capability):
@@ -69,7 +70,7 @@ def _first_that_loads(device: CudaDevice, images: Images) -> Module:
 
 
 class CudaBackend:
-    """Its one block of device memory holds the options, the tables and then the reports."""
+    """The back end for a GPU. One block of its memory holds options, tables and then reports."""
 
     is_one_call = False
 
@@ -133,8 +134,9 @@ class CudaBackend:
         return run_through(self.stages(batch))
 
     def stages(self, batch: Batch) -> Stages:
-        (stretches, gradient_cells), stream = self._prepare(batch), self._device.stream()
-        buffer, is_captured = self._buffer_for_reports(batch.part, stream)
+        stretches, gradient_cells = self._prepare(batch)
+        stream = self._device.stream()
+        buffer, is_captured = self._buffer_for_reports(batch, stream)
         for stretch in stretches:
             yield from stretch.pauses
             with self._context.queue(stream):
@@ -153,21 +155,21 @@ class CudaBackend:
         return StagedReports(buffer, self._reports.views_of(buffer.words), is_captured)
 
     def _prepare(self, batch: Batch) -> _Prepared:
-        part, (widened,) = batch.part, batch.widened.nonzero()
-        if (key := (part, widened.tobytes())) not in self._prepared:
+        """The launches for a batch, which depend on its part and on which sums are wide."""
+        part, widened = batch.part, batch.widened.nonzero()[0]
+        key = part, widened.tobytes()
+        if key not in self._prepared:
             if len(self._prepared) >= MOST_PARTS_KEPT:
                 self._prepared.clear()
             stretches = self._launches.of(part, widened.tolist(), self._pauses(part))
             self._prepared[key] = _Prepared(stretches, self._uploads.gradient_cells(part))
         return self._prepared[key]
 
-    def _buffer_for_reports(
-        self, part: Part | None, stream: int
-    ) -> tuple[PinnedBuffer | None, bool]:
-        """None for an early part. Also tells whether the stream is being captured."""
+    def _buffer_for_reports(self, batch: Batch, stream: int) -> tuple[PinnedBuffer | None, bool]:
+        """Where the reports go (nowhere for an early part), and whether the stream is captured."""
         with self._context.current():
             is_captured = cuda_driver.is_capturing(stream)
-            if part and (is_captured or self._uploads.has_graphs):
+            if batch.part and (is_captured or self._uploads.has_graphs):
                 raise OptgraphError("a state that is captured in a CUDA graph cannot step in parts")
             if is_captured:
                 with cuda_driver.outside_capture():
@@ -177,26 +179,26 @@ class CudaBackend:
                 return buffer, True
             # Or a host that runs ahead would hold the gradients of many steps.
             self._context.collect(wait=True)
-            return (None if part and not part.is_last else self._staging.take()), False
+            return (None if batch.is_early else self._staging.take()), False
 
     def _copy_numbers(self, batch: Batch) -> None:
-        """The hyperparameters that a user keeps on the GPU."""
-        if batch.part and not batch.part.has_scalars:
+        """Copy the hyperparameters that a user keeps on the GPU into the step's options."""
+        if not batch.has_scalars:
             return
         for name, rows, number in batch.numbers:
             target = self._floats[self._uploads.forget(name, rows)]
-            same = Region(number.ctypes.data, target.shape, (0,), number.dtype)
-            self._device.write(target, self._device.wrap(same))
+            repeated = Region(number.ctypes.data, target.shape, (0,), number.dtype)
+            self._device.write(target, self._device.wrap(repeated))
 
     def relocate(self, addresses: Mapping[str, int]) -> None:
-        """The next step uploads them."""
+        """Note the new addresses, which the next step uploads."""
         self._uploads.relocate(addresses)
 
     def adder(self, sizes: Sequence[int], kinds: Sequence[tuple[str, str]]) -> None:
-        """The device has a kernel for that."""
+        """Leave the sums of gradients to the device, which has a kernel for them."""
 
     def borrow(self, openmp: OpenMp | None) -> None:
-        """It has no work for them."""
+        """Ignore the host's threads, since a GPU's step has no work for them."""
 
     def prepare_addends(self) -> bool:
         return False

@@ -31,12 +31,15 @@ _LOADS_OF_A_THREAD = 4
 
 @dataclass(frozen=True)
 class CudaDivision(Division):
+    """The sizes of a GPU's tasks, and of the teams of threads in them."""
+
     caches_waves = False
     has_tasks_for_totals = True
     tile = CUDA_TILE
 
     @classmethod
     def fitting(cls, spec: Spec) -> Self:
+        """The division that gives this model's sweeps enough tasks to fill a card."""
         elements = sum(parameter.size for parameter in spec.parameters)
         chunk = _power_of_two(elements // _WANTED_TASKS)
         return cls(min(max(chunk, _LEAST_CHUNK), _LARGEST_CHUNK), _WAVE_BYTES)
@@ -54,20 +57,24 @@ class CudaDivision(Division):
         return super().shares(kernel, shape)
 
     def _by_rows(self, kernel: Kernel, batch: int, rows: int, columns: int) -> list[Share]:
+        """Divide a stage that goes by rows: a team for each row, and threads to sum down bands."""
         written = {kernel.arguments[place].layout for place in kernel.writes if place is not None}
-        packets, shares = count_of(columns, CUDA_ROW_LANES), []
+        packets = count_of(columns, CUDA_ROW_LANES)
+        shares = []
         if written - {"band sums"}:
             for_all_packets = min(_power_of_two(packets), WARP)
             team = max(for_all_packets, _power_of_two(packets // _LOADS_OF_A_THREAD))
-            teams = CUDA_THREADS // (team := min(team, CUDA_THREADS))
+            team = min(team, CUDA_THREADS)
+            teams = CUDA_THREADS // team
             turns = count_of(self.sweep_chunk, teams * max(columns, team * CUDA_ROW_LANES))
-            shares.append(Share(batch * rows * bool(columns), teams * turns, team))
+            shares.append(Share(batch * rows if columns else 0, teams * turns, team))
         if "band sums" in written:
             shares.append(Share(batch * count_of(rows, BAND) * packets, CUDA_THREADS, NO_TEAM))
         return shares
 
 
 def _fold(batch: int, parts: int, width: int) -> Share:
+    """Divide the stage that adds up `parts` partial sums for each of `width` columns."""
     # Neighbouring teams read neighbouring sums, so there must be enough to fill an access.
     largest = CUDA_THREADS // min(_power_of_two(width), 8)
     team = min(_power_of_two(parts // _LOADS_OF_A_THREAD), largest)
@@ -75,4 +82,5 @@ def _fold(batch: int, parts: int, width: int) -> Share:
 
 
 def _power_of_two(least: int) -> int:
+    """The smallest power of two that is not under `least`."""
     return 1 << max(least - 1, 0).bit_length()

@@ -18,15 +18,15 @@ from optgraph.runtime.arrays import cuda_driver
 from optgraph.runtime.arrays.cuda_driver import Function, KernelParameter
 from optgraph.runtime.backends.backend import Part
 from optgraph.runtime.backends.cuda_products import LibraryProducts
-from optgraph.runtime.backends.tables import Tables
+from optgraph.runtime.backends.tables import Tables, owners_in
 
 _TASK_BYTES = 8 * len(Task)
-# In the place of a tensor's number, for the tasks of the scalars.
-_NO_TENSOR = -1
 
 
 @dataclass(frozen=True, slots=True)
 class Launch:
+    """One launch of a kernel, with a block of threads for each task."""
+
     function: Function
     blocks: int
     threads: int
@@ -57,6 +57,8 @@ class _Run:
 
 
 class Launches:
+    """Sorts a step's tasks by kernel, and lists the launches for all of them or for a part."""
+
     def __init__(
         self,
         plan: Plan,
@@ -87,8 +89,11 @@ class Launches:
         widened: Iterable[int],
         pauses: Mapping[int, list[Callable[[], None]]],
     ) -> list[Stretch]:
-        """`widened` are the tensors whose gradients are float32 sums. `pauses` are the tables'."""
-        tensors = [*part.tensors, *[_NO_TENSOR] * part.has_scalars] if part else [*self._runs_of]
+        """The launches of a part, or with None of the whole step, cut at the tables' `pauses`.
+
+        `widened` are the tensors whose gradients are float32 sums.
+        """
+        tensors = owners_in(part) if part else list(self._runs_of)
         wide = set(widened)
         runs = [
             replace(run, kernel=self._plan.kernels[run.kernel].wide or run.kernel)
@@ -117,11 +122,12 @@ class Launches:
 
 
 def _call_library(call: Callable[[], object], stream: int) -> None:
-    """The stream is the library's current one already."""
+    """Make a call of torch or CuPy, whose current stream is `stream` already."""
     call()
 
 
 def _joined(runs: Iterable[_Run]) -> list[_Run]:
+    """Join the runs that follow each other and have one phase and one kernel."""
     joined: list[_Run] = []
     for run in runs:
         last = joined[-1] if joined else None

@@ -31,6 +31,8 @@ class _Stack(NamedTuple):
 
 
 class LibraryProducts:
+    """Makes the calls of torch or CuPy that multiply matrices in a step's scratch memory."""
+
     def __init__(self, device: CudaDevice, scratch: Array) -> None:
         if not device.framework:
             raise OptgraphError(
@@ -49,7 +51,7 @@ class LibraryProducts:
             self._memory = self._library.from_dlpack(scratch).view(narrow)
 
     def calls(self, kernel: Kernel, stages: Sequence[Placed]) -> Iterator[Callable[[], object]]:
-        """Each multiplies some of these stages' factors, on the library's current stream."""
+        """Functions that compute these stages' products, on the library's current stream."""
         for batch in _batches(stages):
             stacks = _stacks(kernel, batch)
             if self._is_torch:
@@ -59,7 +61,7 @@ class LibraryProducts:
                 yield functools.partial(self._multiply_with_cupy, stacks)
 
     def _multiply_with_torch(self, left: object, right: object, result: object) -> None:
-        """The sums must be float32, whatever the program allows for its own products."""
+        """Multiply with float32 sums, whatever the program allows for its own products."""
         settings = self._library.backends.cuda.matmul
         allowed = [name for name in _NARROW_SUMS if getattr(settings, name, False)]
         try:
@@ -71,7 +73,7 @@ class LibraryProducts:
                 setattr(settings, name, True)
 
     def _multiply_with_cupy(self, stacks: Sequence[_Stack]) -> None:
-        """One matrix at a time, since CuPy would widen a batch to float32."""
+        """Multiply one matrix at a time, since CuPy would widen a batch to float32."""
         cupy = self._library
         views = [
             cupy.lib.stride_tricks.as_strided(
@@ -85,6 +87,7 @@ class LibraryProducts:
 
 
 def _batches(stages: Sequence[Placed]) -> list[list[Placed]]:
+    """Group neighbouring stages that one batched product can compute."""
     batches: list[list[Placed]] = []
     for stage in stages:
         if batches and _continues(batches[-1], stage):
@@ -95,7 +98,10 @@ def _batches(stages: Sequence[Placed]) -> list[list[Placed]]:
 
 
 def _continues(batch: Sequence[Placed], stage: Placed) -> bool:
-    """A tensor that is a batch of matrices already has a call of its own."""
+    """Whether a stage has the batch's shape, and lies at the batch's stride after its last.
+
+    A tensor that is a batch of matrices already has a call of its own.
+    """
     if stage.shape != batch[0].shape or stage.shape[0] != 1:
         return False
     distances = _distances(batch[-1], stage)
@@ -103,6 +109,7 @@ def _continues(batch: Sequence[Placed], stage: Placed) -> bool:
 
 
 def _distances(earlier: Placed, later: Placed) -> list[int]:
+    """For each operand, how many elements lie between those of two stages."""
     return [(b - a) // _ITEM_BYTES for a, b in zip(earlier.numbers, later.numbers, strict=True)]
 
 
@@ -110,7 +117,7 @@ def _stacks(kernel: Kernel, batch: Sequence[Placed]) -> list[_Stack]:
     """The left factors, the right factors and the results."""
     count, rows, columns, depth = batch[0].shape
     shapes = [(rows, depth), (depth, columns), (rows, columns)]
-    distances = _distances(*batch[:2]) if batch[1:] else [m * n for m, n in shapes]
+    distances = _distances(*batch[:2]) if len(batch) > 1 else [m * n for m, n in shapes]
     stacks = []
     for argument, (m, n), distance, offset in zip(
         kernel.arguments, shapes, distances, batch[0].numbers, strict=True

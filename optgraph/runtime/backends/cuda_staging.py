@@ -15,6 +15,8 @@ _STEPS_AHEAD = 32
 
 
 class _PinnedMemory:
+    """Host memory that a GPU can copy to without waiting. It is freed with this object."""
+
     def __init__(self, context: Context, length: int) -> None:
         self.address = cuda_driver.allocate_pinned(length)
         free = functools.partial(cuda_driver.free_pinned, self.address)
@@ -25,7 +27,8 @@ class PinnedBuffer:
     """One step's reports on the host, and an event that says when the GPU is done with them."""
 
     def __init__(self, context: Context, words: int) -> None:
-        self._context, memory = context, _PinnedMemory(context, 8 * words)
+        self._context = context
+        memory = _PinnedMemory(context, 8 * words)
         self.address, self.event = memory.address, cuda_driver.create_event()
         destroy = functools.partial(cuda_driver.destroy_event, self.event)
         weakref.finalize(self, context.free, destroy).atexit = False
@@ -33,9 +36,11 @@ class PinnedBuffer:
         self.words = layout.view(self.address, [words], [8], np.dtype(np.int64), memory)
         # A captured step has no reports until its first replay.
         self.words[:] = 0
+        #: A weak reference to the reports that read this buffer.
         self.reports: Callable[[], StagedReports | None] = lambda: None
 
     def wait(self, for_all_streams: bool) -> None:
+        """Wait until the GPU has written the reports. A graph may be replayed on any stream."""
         with self._context.current():
             if for_all_streams:
                 cuda_driver.synchronize_context()
@@ -53,7 +58,7 @@ class StagedReports:
         self.is_ready, buffer.reports = False, weakref.ref(self)
 
     def keep(self) -> None:
-        """Before the buffer is used again."""
+        """Copy the reports out of the buffer, before that is used again."""
         self._views, self.is_ready = {name: x.copy() for name, x in self._views.items()}, True
 
     def __call__(self) -> Mapping[str, Array]:
@@ -72,8 +77,10 @@ class Staging:
         self._buffers = collections.deque(PinnedBuffer(context, words) for _ in range(_STEPS_AHEAD))
 
     def take(self) -> PinnedBuffer:
+        """The oldest buffer, once the GPU is done with it and its reports have been kept."""
         self._buffers.rotate(-1)
-        (buffer := self._buffers[-1]).wait(for_all_streams=False)
+        buffer = self._buffers[-1]
+        buffer.wait(for_all_streams=False)
         if reports := buffer.reports():
             reports.keep()
         return buffer

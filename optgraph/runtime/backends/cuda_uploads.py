@@ -15,7 +15,8 @@ from optgraph.format.spec import Spec
 from optgraph.runtime.arrays import cuda_driver
 from optgraph.runtime.arrays.cuda_driver import Function, KernelParameter
 from optgraph.runtime.backends.backend import Batch, Part
-from optgraph.runtime.backends.tables import ROWS, Tables
+from optgraph.runtime.backends.division import count_of
+from optgraph.runtime.backends.tables import IS_EARLY, ROWS, Tables
 
 # As in `struct Words` of compiler/codegen/cuda/prelude.cu.
 _WORDS_IN_A_LAUNCH, _THREADS = 255, 256
@@ -26,14 +27,17 @@ class SmallArrays:
 
     def __init__(self, arrays: Mapping[str, Array]) -> None:
         self.arrays = arrays
-        *starts, self.words = np.cumsum([0, *(-(-x.nbytes // 8) for x in arrays.values())]).tolist()
+        lengths = [count_of(array.nbytes, 8) for array in arrays.values()]
+        *starts, self.words = np.cumsum([0, *lengths]).tolist()
         #: The first word of each.
         self.starts: dict[str, int] = dict(zip(arrays, starts, strict=True))
 
     def addresses(self, first: int) -> dict[str, int]:
+        """The address of each, if the words start at the address `first`."""
         return {name: first + 8 * start for name, start in self.starts.items()}
 
     def views_of(self, words: Array) -> dict[str, Array]:
+        """Each array as a view into these words."""
         return {
             name: words[self.starts[name] :].view(like.dtype)[: like.size].reshape(like.shape)
             for name, like in self.arrays.items()
@@ -41,7 +45,10 @@ class SmallArrays:
 
 
 class Uploads:
-    """A cell is the number of a word in the device's memory, which has the options first."""
+    """Remembers the words that the device holds, and sends those that a batch changes.
+
+    A cell is the number of a word in the device's memory, which has the options first.
+    """
 
     def __init__(
         self,
@@ -78,17 +85,19 @@ class Uploads:
         self._moved |= addresses
 
     def forget(self, option: str, rows: slice) -> slice:
-        """Returns the cells of these entries, which the caller will overwrite on the device."""
+        """Return the cells of entries that the caller overwrites, and mark them as changed."""
         first = self._options.starts[option]
         cells = slice(first + rows.start, first + rows.stop)
         self._on_device[cells] = ~self._option_words[cells]
         return cells
 
     def send(self, batch: Batch, gradient_cells: tuple[Array, Array], stream: int) -> None:
+        """Upload a batch's addresses and options, and the addresses of tensors that moved."""
         cells, owners = gradient_cells
         wanted, symbols = [(cells, batch.addresses[owners])], dict(self._moved)
         # A step's first part has the scalars, and its numbers cannot change after that.
-        if batch.part is None or batch.part.has_scalars:
+        if batch.has_scalars:
+            symbols[IS_EARLY] = int(batch.is_early)
             for name, option in self._options.arrays.items():
                 self._option_views[name][...] = option
             wanted.append((self._option_cells, self._option_words))
@@ -97,13 +106,16 @@ class Uploads:
                 symbols[name] = 0 if stat is None else stat.ctypes.data
                 symbols[ROWS + name] = 0 if stat is None else len(stat)
         for symbol, address in symbols.items():
-            if (own := self._tables.links.get(symbol)) is not None:
+            own = self._tables.links.get(symbol)
+            if own is not None:
                 wanted.append((self._first_of_tables + own, self._tables.image[own] + address))
-        self._write(*map(np.concatenate, zip(*wanted, strict=True)), stream=stream)
+        all_cells, values = map(np.concatenate, zip(*wanted, strict=True))
+        self._write(all_cells, values, stream)
         if not self.has_graphs:
             self._moved.clear()
 
-    def _write(self, cells: Array, values: Array, *, stream: int) -> None:
+    def _write(self, cells: Array, values: Array, stream: int) -> None:
+        """Launch the kernel that writes these values, for the cells that do not hold them yet."""
         if not self.has_graphs:
             (changed,) = (self._on_device[cells] != values).nonzero()
             cells, values = cells[changed], values[changed]

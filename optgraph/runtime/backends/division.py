@@ -1,12 +1,14 @@
 """How a device likes its work divided into tasks. This is the CPU's way."""
 
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import ClassVar, NamedTuple, TypeAlias, TypeVar
 
+from optgraph.base.dtypes import Array
 from optgraph.format.plan import BAND, CHUNK, CPU_TILE, FOLD, Kernel
 
 # The batch, the rows and the columns that a stage walks, and the length of a product's sums.
 StageShape: TypeAlias = tuple[int, int, int, int]
+_Length = TypeVar("_Length", int, Array)
 
 
 class Share(NamedTuple):
@@ -20,7 +22,7 @@ class Share(NamedTuple):
 
 @dataclass(frozen=True)
 class Division:
-    """Neither of its numbers changes a result."""
+    """The sizes of a device's tasks and waves. Neither changes a result."""
 
     sweep_chunk: int = CHUNK
     # Matrices are worked on together, in waves of about this many bytes.
@@ -33,10 +35,13 @@ class Division:
     tile: ClassVar[int] = CPU_TILE
 
     def shares(self, kernel: Kernel, shape: StageShape) -> list[Share]:
-        (batch, rows, columns, depth), tile = shape, self.tile
+        """Divide one stage of a matrix rule, for a tensor of this shape."""
+        batch, rows, columns, depth = shape
+        tile = self.tile
+        bands = count_of(rows, BAND) if columns else 0
         units, elements_in_a_unit = {
             "sweep": (batch * rows * columns, 1),
-            "rows": (batch * count_of(rows, BAND) * bool(columns), min(rows, BAND) * columns),
+            "rows": (batch * bands, min(rows, BAND) * columns),
             FOLD: (batch * columns, rows),
             # A product does many operations in the time that an element takes to arrive.
             "product": (
@@ -47,6 +52,6 @@ class Division:
         return [Share(units, max(CHUNK // max(elements_in_a_unit, 1), 1), depth)]
 
 
-def count_of(length: int, each: int) -> int:
+def count_of(length: _Length, each: int | _Length) -> _Length:
     """How many pieces of `each` cover `length`."""
     return -(-length // each)

@@ -19,6 +19,7 @@ _CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 
 @functools.cache
 def host_cpu() -> Cpu:
+    """This machine's CPU, with those of its extensions that kernels may use."""
     features = itertools.takewhile(bool, map(runtime.cpu_feature, itertools.count()))
     name = runtime.cpu_name().strip() or platform.machine()
     return Cpu(f"{platform.machine()}-{sys.platform}", name, tuple(map(str, features)))
@@ -32,7 +33,8 @@ def load_kernel(library: bytes, symbol: str) -> int:
             # The loader knows a library by its path, so each needs a new one.
             path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="optgraph-")), "k")
             # A temporary folder may forbid running code.
-            if (descriptor := _file_in_memory(symbol)) >= 0:
+            descriptor = _file_in_memory(symbol)
+            if descriptor >= 0:
                 stack.callback(os.close, descriptor)
                 path.symlink_to(f"/proc/self/fd/{descriptor}")
             path.write_bytes(library)
@@ -42,6 +44,9 @@ def load_kernel(library: bytes, symbol: str) -> int:
 
 
 def _file_in_memory(name: str) -> int:
-    """Its descriptor, or -1. The Python of conda has no `os.memfd_create`, even on a new Linux."""
+    """Make a file that is only in memory, and return its descriptor, or -1 if there are none.
+
+    The Python of conda has no `os.memfd_create`, even on a new Linux.
+    """
     create = getattr(ctypes.CDLL(None), "memfd_create", None)
     return int(create(name.encode(), _CLOSE_ON_EXEC)) if create and sys.platform == "linux" else -1

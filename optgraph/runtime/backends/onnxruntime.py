@@ -5,7 +5,7 @@ import functools
 import os
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,15 +17,18 @@ from optgraph.format.contract import Role, role_of
 from optgraph.format.spec import Spec
 from optgraph.runtime.backends.backend import Batch, as_kernels_see
 
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
+
 _BFLOAT16 = dtypes.NUMPY["bfloat16"]
 # The first release that is known to bind bfloat16. onnxruntime-training ended before it.
 _BINDS_BFLOAT16 = (1, 21)
 
-_sessions: weakref.WeakSet[Any] = weakref.WeakSet()
+_sessions: "weakref.WeakSet[InferenceSession]" = weakref.WeakSet()
 
 
 def _keep_sessions() -> None:
-    """Closing one in a forked child would wait for threads that only the parent has."""
+    """Keep a forked child from closing sessions, which would wait for the parent's threads."""
     for session in _sessions:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
 
@@ -34,7 +37,8 @@ os.register_at_fork(after_in_child=_keep_sessions)
 
 
 @functools.lru_cache(maxsize=4)
-def open_session(graph: bytes, threads: int) -> Any:
+def open_session(graph: bytes, threads: int) -> "InferenceSession":
+    """A quiet session on the CPU, whose threads sleep between runs."""
     try:
         import onnxruntime
     except ImportError:
@@ -60,12 +64,14 @@ def _binds_bfloat16() -> bool:
 
 
 def _with_float32_ends(graph: bytes) -> bytes:
-    """Each bfloat16 input and output becomes a float32 one with a cast, which loses nothing."""
+    """The graph with each bfloat16 input and output as float32 and a cast, which loses nothing."""
     import onnx
     from onnx import TensorProto, helper, numpy_helper
 
     model = onnx.ModelProto.FromString(graph)
-    body, inner = model.graph, dict[str, str]()
+    body = model.graph
+    # For each such input or output, the name of its bfloat16 value inside the graph.
+    inner: dict[str, str] = {}
     for value in (*body.input, *body.output):
         if value.type.tensor_type.elem_type == TensorProto.BFLOAT16:
             value.type.tensor_type.elem_type = TensorProto.FLOAT
@@ -73,9 +79,11 @@ def _with_float32_ends(graph: bytes) -> bytes:
     for default in (x for x in body.initializer if x.name in inner):
         wide = numpy_helper.to_array(default).astype(np.float32)
         default.CopyFrom(numpy_helper.from_array(wide, default.name))
-    for names in (names for node in body.node for names in (node.input, node.output)):
-        names[:] = [inner.get(name, name) for name in names]
-    inputs, outputs = ([x.name for x in xs if x.name in inner] for xs in (body.input, body.output))
+    for node in body.node:
+        for names in (node.input, node.output):
+            names[:] = [inner.get(name, name) for name in names]
+    inputs = [value.name for value in body.input if value.name in inner]
+    outputs = [value.name for value in body.output if value.name in inner]
     nodes = [
         *(helper.make_node("Cast", [x], [inner[x]], to=TensorProto.BFLOAT16) for x in inputs),
         *body.node,
@@ -86,8 +94,10 @@ def _with_float32_ends(graph: bytes) -> bytes:
     return bytes(model.SerializeToString())
 
 
-def run_session(session: Any, feeds: Mapping[str, Array], outputs: Mapping[str, Array]) -> None:
-    """Fill row-major `outputs`. By address, since `run` takes no bfloat16 arrays."""
+def run_session(
+    session: "InferenceSession", feeds: Mapping[str, Array], outputs: Mapping[str, Array]
+) -> None:
+    """Run a session into row-major `outputs`, by address, since `run` takes no bfloat16 arrays."""
     import onnx
 
     def bindable(array: Array) -> Array:
@@ -95,7 +105,8 @@ def run_session(session: Any, feeds: Mapping[str, Array], outputs: Mapping[str, 
         return np.asarray(array, np.float32 if is_widened else None, order="C")
 
     binding = session.io_binding()
-    given, results = ({name: bindable(x) for name, x in xs.items()} for xs in (feeds, outputs))
+    given = {name: bindable(array) for name, array in feeds.items()}
+    results = {name: bindable(array) for name, array in outputs.items()}
     for bind, arrays in ((binding.bind_input, given), (binding.bind_output, results)):
         for name, array in arrays.items():
             # Every release takes NumPy's types, and only the later ones take ONNX's numbers.
@@ -108,6 +119,8 @@ def run_session(session: Any, feeds: Mapping[str, Array], outputs: Mapping[str, 
 
 
 class OnnxruntimeBackend:
+    """The back end that needs no kernels: it feeds the whole state to a session at each step."""
+
     is_one_call = False
 
     def __init__(self, spec: Spec, graph: bytes, arrays: Mapping[str, Array], threads: int) -> None:
@@ -138,8 +151,8 @@ class OnnxruntimeBackend:
             self._arrays[name.removeprefix(contract.NEXT)][...] = result
 
     @functools.cached_property
-    def _wide_session(self) -> Any:
-        """For 16-bit gradients that were summed in float32. The graph's first act is to widen."""
+    def _wide_session(self) -> "InferenceSession":
+        """A session that takes float32 sums of 16-bit gradients, which the graph widens anyway."""
         import onnx
 
         model = onnx.ModelProto.FromString(self._graph)

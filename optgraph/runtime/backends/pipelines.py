@@ -3,7 +3,14 @@
 Tensors go in waves. Those of a wave run each phase together, and the next wave reuses their memory.
 
 Of a sharded tensor, each rank runs the stages that touch its own part. One rank, its owner, runs
-all the others, so it is sent what those read and sends back what they make.
+all the others, so it is sent what those read and sends back what they make. For Muon on two ranks,
+with rank 0 as the owner:
+
+    both ranks   update the momentum of their own rows, into scratch memory
+    transfer     rank 1 sends its rows to rank 0
+    rank 0       runs the Newton-Schulz products on the whole matrix
+    transfer     rank 0 sends rank 1 its rows of the result
+    both ranks   update their own rows of the weight
 """
 
 import functools
@@ -29,7 +36,7 @@ from optgraph.format.plan import (
 from optgraph.format.spec import Parameter
 from optgraph.runtime.arrays.layout import ALIGNMENT
 from optgraph.runtime.backends.backend import Transfer
-from optgraph.runtime.backends.division import Division, StageShape
+from optgraph.runtime.backends.division import Division, StageShape, count_of
 
 # The ranks must agree on the waves, whatever their devices and threads.
 _SHARDED = Division(wave_bytes=64 << 20)
@@ -47,7 +54,8 @@ class Placed(NamedTuple):
 
 @dataclass
 class Phase:
-    # They come before its stages.
+    """Stages that may run at the same time, and the transfers that must come before them."""
+
     transfers: list[Transfer] = field(default_factory=list)
     stages: list[Placed] = field(default_factory=list)
 
@@ -60,38 +68,46 @@ def lay_out(
     for tensor in itertools.starmap(_Tensor, tensors):
         if tensor.size:
             by_ranks.setdefault(tensor.shards.ranks, []).append(tensor)
-    phases, most = list[Phase](), 0
+    phases: list[Phase] = []
+    scratch_bytes = 0
     for ranks, members in by_ranks.items():
         for wave in _waves(members, len(ranks), division if len(ranks) == 1 else _SHARDED):
-            own, used = [Phase() for _ in range(max(len(x.pipeline.phases) for x, _ in wave))], 0
+            length = max(len(tensor.pipeline.phases) for tensor, _ in wave)
+            wave_phases, used = [Phase() for _ in range(length)], 0
             for tensor, owner in wave:
-                used = tensor.place(own, owner, used)
-            phases, most = [*phases, *own], max(most, used)
-    return phases, most
+                used = tensor.place(wave_phases, owner, used)
+            phases += wave_phases
+            scratch_bytes = max(scratch_bytes, used)
+    return phases, scratch_bytes
 
 
 def _waves(
     tensors: list["_Tensor"], ranks: int, division: Division
 ) -> Iterator[list[tuple["_Tensor", int]]]:
-    """Each tensor with its owner.
+    """Group tensors into waves, and give each tensor the least loaded rank as its owner.
 
     Like sizes go together, so that the owners end together and a library can batch the products.
     """
 
-    def weight_of(tensor: _Tensor) -> int:
-        return tensor.scratch_bytes + 8 * tensor.size * division.caches_waves
+    def bytes_of(tensor: _Tensor) -> int:
+        own_bytes = 8 * tensor.size if division.caches_waves else 0
+        return tensor.scratch_bytes + own_bytes
 
-    wave, loads = list[tuple[_Tensor, int]](), [0] * ranks
-    for tensor in sorted(tensors, key=lambda x: (-weight_of(x), x.rows)):
-        if min(loads) and min(loads) + weight_of(tensor) > division.wave_bytes:
+    wave: list[tuple[_Tensor, int]] = []
+    loads = [0] * ranks
+    for tensor in sorted(tensors, key=lambda x: (-bytes_of(x), x.rows)):
+        if min(loads) and min(loads) + bytes_of(tensor) > division.wave_bytes:
             yield wave
             wave, loads = [], [0] * ranks
-        wave.append((tensor, owner := loads.index(min(loads))))
-        loads[owner] += weight_of(tensor)
+        owner = loads.index(min(loads))
+        wave.append((tensor, owner))
+        loads[owner] += bytes_of(tensor)
     yield wave
 
 
 class _Tensor:
+    """A matrix rule's tensor: the lengths of each rank's shard, and those of the whole."""
+
     def __init__(self, parameter: Parameter, call: Call, pipeline: Pipeline) -> None:
         assert parameter.matrices
         self._name, self._call, self.pipeline = parameter.name, call, pipeline
@@ -99,11 +115,11 @@ class _Tensor:
         seen = (parameter.matrices.seen((n, *parameter.shape[1:])) for n in self.shards.lengths)
         self._parts = [_lengths(math.prod(x[:-2]), *x[-2:]) for x in seen]
         self._is_by_batch = parameter.matrices.batch_axes > 0
+        # The lengths that the ranks divide among them.
         self._divided = (BATCH,) if self._is_by_batch else (ROWS, OWN_BANDS)
         whole = self._parts[0] | {x: sum(part[x] for part in self._parts) for x in self._divided}
-        self._whole = _lengths(whole[BATCH], whole[ROWS], whole[COLUMNS]) | {
-            OWN_BANDS: whole[OWN_BANDS]
-        }
+        self._whole = _lengths(whole[BATCH], whole[ROWS], whole[COLUMNS])
+        self._whole[OWN_BANDS] = whole[OWN_BANDS]
         self.size = _product((BATCH, ROWS, COLUMNS), self._whole)
         self.rows = self._whole[ROWS]
 
@@ -113,74 +129,97 @@ class _Tensor:
         return sum(_bytes(x, self._whole) for x in places.values())
 
     def place(self, phases: list[Phase], owner: int, used: int) -> int:
-        """Adds its stages to a wave's phases. Returns the scratch memory that is then in use."""
-        buffers, own = self.pipeline.buffers, self.shards.own
+        """Add this rank's stages and transfers to a wave's phases.
+
+        `used` counts the scratch memory that the wave has taken. Returns that with this tensor's.
+        """
         stages = [
-            (number, stage, self._is_everyones(stage))
-            for number, phase in enumerate(self.pipeline.phases)
-            for stage in phase
+            (number, stage) for number, phase in enumerate(self.pipeline.phases) for stage in phase
         ]
+        is_owner = self.shards.own == owner
+        own_stages = [(n, stage) for n, stage in stages if is_owner or self._is_local(stage)]
+        # By a buffer's place, its offset in scratch memory. The owner has room for the whole.
         starts: dict[int, int] = {}
-        for _, stage, is_everyones in stages:
-            for buffer in map(
-                buffers.__getitem__, _buffers_of(stage) if is_everyones or own == owner else ()
-            ):
+        for _, stage in own_stages:
+            for buffer in (self.pipeline.buffers[index] for index in _buffers_of(stage)):
                 if buffer.place not in starts:
-                    size = _bytes(buffer, self._whole if own == owner else self._parts[own])
-                    starts[buffer.place], used = used, used + -(-size // ALIGNMENT) * ALIGNMENT
-
-        def part(buffer: Buffer, rank: int) -> tuple[int, int]:
-            """Where this rank has that one's part."""
-            earlier = self._parts[:rank] if own == owner and self._is_divided(buffer) else ()
-            start = starts[buffer.place] + sum(_bytes(buffer, x) for x in earlier)
-            return start, start + _bytes(buffer, self._parts[rank])
-
-        made = {x: (number, side) for number, stage, side in stages for x in stage.writes}
-        for number, stage, is_everyones in stages:
-            for index in _buffers_of(stage) if len(self._parts) > 1 else ():
-                when, is_everywhere = made[index]
-                if is_everywhere != is_everyones and when >= 0:
-                    made[index] = -1, is_everywhere
-                    if is_everyones or self._is_divided(buffers[index]):
-                        others = {*range(len(self._parts))} - {owner} if own == owner else {own}
-                        for rank in sorted(others):
-                            peer = self.shards.ranks[rank if own == owner else owner]
-                            is_sent, span = (
-                                is_everyones == (own == owner),
-                                part(buffers[index], rank),
-                            )
-                            if span[0] < span[1]:
-                                phases[when + 1].transfers.append(
-                                    Transfer(self._name, peer, is_sent, *span)
-                                )
-            if is_everyones or own == owner:
-                lengths = self._parts[own] if is_everyones else self._whole
-                numbers = tuple(
-                    _product(x.length, self._whole)
-                    if x.kind != "buffer"
-                    else part(buffers[x.index], own if is_everyones else 0)[0]
-                    for x in stage.operands
-                )
-                batch, rows, columns, depth = (
-                    _product(x, lengths) for x in (*stage.shape, stage.depth)
-                )
-                phases[number].stages.append(
-                    Placed(stage, self._call, (batch, rows, columns, depth), numbers)
-                )
+                    size = _bytes(buffer, self._whole if is_owner else self._parts[self.shards.own])
+                    starts[buffer.place] = used
+                    used += count_of(size, ALIGNMENT) * ALIGNMENT
+        for number, stage in own_stages:
+            phases[number].stages.append(self._placed(stage, starts, owner))
+        if len(self._parts) > 1:
+            self._add_transfers(phases, stages, starts, owner)
         return used
 
-    def _is_everyones(self, stage: Stage) -> bool:
-        if self._is_by_batch:  # each matrix is whole on some rank
+    def _placed(self, stage: Stage, starts: dict[int, int], owner: int) -> Placed:
+        """A stage with the lengths and the offsets that it has on this rank."""
+        own, is_local = self.shards.own, self._is_local(stage)
+        numbers = []
+        for operand in stage.operands:
+            if operand.kind == "buffer":
+                buffer = self.pipeline.buffers[operand.index]
+                numbers.append(self._span(buffer, own if is_local else 0, starts, owner)[0])
+            else:
+                numbers.append(_product(operand.length, self._whole))
+        lengths = self._parts[own] if is_local else self._whole
+        batch, rows, columns, depth = (_product(x, lengths) for x in (*stage.shape, stage.depth))
+        return Placed(stage, self._call, (batch, rows, columns, depth), tuple(numbers))
+
+    def _add_transfers(
+        self,
+        phases: list[Phase],
+        stages: list[tuple[int, Stage]],
+        starts: dict[int, int],
+        owner: int,
+    ) -> None:
+        """Send each buffer that passes between local stages and the owner's, once it is made."""
+        own, is_owner = self.shards.own, self.shards.own == owner
+        # The ranks whose parts this one sends or receives.
+        ranks = [rank for rank in range(len(self._parts)) if rank != owner] if is_owner else [own]
+        makers = {index: (number, stage) for number, stage in stages for index in stage.writes}
+        crossed = set()
+        for _, stage in stages:
+            is_read_locally = self._is_local(stage)
+            for index in _buffers_of(stage):
+                (made_in, maker), buffer = makers[index], self.pipeline.buffers[index]
+                if index in crossed or self._is_local(maker) == is_read_locally:
+                    continue
+                crossed.add(index)
+                if not is_read_locally and not self._is_divided(buffer):
+                    continue  # Every rank has made all of it, the owner too.
+                is_sent = is_owner if is_read_locally else not is_owner
+                for rank in ranks:
+                    peer = self.shards.ranks[rank if is_owner else owner]
+                    start, end = self._span(buffer, rank, starts, owner)
+                    if start < end:
+                        transfer = Transfer(self._name, peer, is_sent, start, end)
+                        phases[made_in + 1].transfers.append(transfer)
+
+    def _span(
+        self, buffer: Buffer, rank: int, starts: dict[int, int], owner: int
+    ) -> tuple[int, int]:
+        """Where in this rank's scratch memory another rank's part of a buffer starts and ends."""
+        start = starts[buffer.place]
+        if self.shards.own == owner and self._is_divided(buffer):
+            start += sum(_bytes(buffer, earlier) for earlier in self._parts[:rank])
+        return start, start + _bytes(buffer, self._parts[rank])
+
+    def _is_local(self, stage: Stage) -> bool:
+        """Whether every rank runs this stage on its own shard. If not, only the owner runs it."""
+        if self._is_by_batch:  # Each matrix is whole on some rank.
             return stage.shape[0] == (BATCH,)
         return any(operand.kind == "tensor" for operand in stage.operands)
 
     def _is_divided(self, buffer: Buffer) -> bool:
+        """Whether each rank has only its own part of a buffer."""
         return buffer.shape[0 if self._is_by_batch else 1] in self._divided
 
 
 def _lengths(batch: int, rows: int, columns: int) -> dict[str, int]:
+    """The value of each named length in which a pipeline gives its shapes."""
     lengths = {ROWS: rows, COLUMNS: columns, ONE: 1}
-    bands = {BANDS + name: -(-length // BAND) for name, length in lengths.items()}
+    bands = {BANDS + name: count_of(length, BAND) for name, length in lengths.items()}
     return lengths | bands | {BATCH: batch, OWN_BANDS: bands[BANDS + ROWS]}
 
 

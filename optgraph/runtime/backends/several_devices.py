@@ -30,8 +30,8 @@ from optgraph.runtime.backends.backend import (
 
 
 @dataclass(frozen=True)
-class _Meeting:
-    """A device's sums at one point of the step."""
+class _AllReducePoint:
+    """A device's sums at a point where all devices share theirs. A call shares them with ranks."""
 
     phase: Sequence[Sums]
     among_ranks: Callable[[], None] | None
@@ -48,8 +48,10 @@ class _Peers:
     ranks: Ranks | None
     is_cpu: bool
 
-    def combine(self, phase: Sequence[Sums]) -> _Meeting:
-        return _Meeting(phase, self.ranks.combine(phase) if self.ranks and self.is_cpu else None)
+    def combine(self, phase: Sequence[Sums]) -> _AllReducePoint:
+        return _AllReducePoint(
+            phase, self.ranks.combine(phase) if self.ranks and self.is_cpu else None
+        )
 
     def exchange(self, scratch: Array, transfers: Sequence[Transfer]) -> Callable[[], None]:
         assert self.ranks
@@ -57,6 +59,8 @@ class _Peers:
 
 
 class SeveralDevices:
+    """A back end that keeps one back end for each device in step with the others."""
+
     is_one_call = False
 
     def __init__(
@@ -66,11 +70,13 @@ class SeveralDevices:
         arrays: Mapping[str, Array],
         threads: int,
     ) -> None:
+        # The device of each parameter and running state.
         self._homes = {
             owner_of(n): device_of(x) for n, x in arrays.items() if role_of(n) in WEIGHTS
         }
         counters = {name: arrays[name] for name in contract.counters(spec)}
         self._backends: dict[Device, Compiled] = {}
+        # Each GPU's copy of a counter, and the counter itself.
         self._counters: list[tuple[Array, Array]] = []
         # The CPU last, so that the GPUs are at work while it is.
         for device in [*dict.fromkeys(x for x in self._homes.values() if x is not CPU), CPU]:
@@ -92,24 +98,27 @@ class SeveralDevices:
         run_through(self.stages(batch))
 
     def stages(self, batch: Batch) -> Stages:
-        for copy, counter in self._counters if not batch.part or batch.part.has_scalars else ():
-            copy[...] = counter
+        if batch.has_scalars:
+            for copy, counter in self._counters:
+                copy[...] = counter
         runs = [
             backend.stages(replace(batch, addresses=batch.addresses * self._masks[device]))
             for device, backend in self._backends.items()
         ]
-        while meetings := list(filter(None, map(_next_meeting, runs))):
-            *others, on_cpu = meetings
+        while True:
+            points = [point for point in map(_run_to_all_reduce, runs) if point]
+            if not points:
+                return None
+            *on_gpus, on_cpu = points
             for number, sums in enumerate(on_cpu.phase):
-                _set_totals(sums, np.sum([_totals(x.phase[number]) for x in meetings], axis=0))
+                _set_totals(sums, np.sum([_totals(x.phase[number]) for x in points], axis=0))
             yield on_cpu
-            for meeting in others:
-                for sums, agreed in zip(meeting.phase, on_cpu.phase, strict=True):
+            for point in on_gpus:
+                for sums, agreed in zip(point.phase, on_cpu.phase, strict=True):
                     _set_totals(sums, np.add.reduceat(agreed.chunks, agreed.bounds[:-1]))
-        return None
 
     def adder(self, sizes: Sequence[int], kinds: Sequence[tuple[str, str]]) -> None:
-        """Each device adds its own."""
+        """Leave the sums of gradients to each tensor's device."""
 
     def prepare_addends(self) -> bool:
         return False
@@ -129,25 +138,29 @@ class SeveralDevices:
         return self._homes[owner_of(name)] is device
 
     def _spec_on(self, spec: Spec, device: Device) -> Spec:
+        """The spec with the tensors of all other devices empty."""
         here = {name for name, home in self._homes.items() if home is device}
         parameters = (p if p.name in here else p.emptied() for p in spec.parameters)
         running = (r if r.name in here else replace(r, shape=(0,)) for r in spec.running)
         return replace(spec, parameters=tuple(parameters), running=tuple(running))
 
 
-def _next_meeting(stages: Stages) -> _Meeting | None:
+def _run_to_all_reduce(stages: Stages) -> _AllReducePoint | None:
+    """Run one device's step until it must share its sums. None if it has ended instead."""
     for pause in stages:
-        if isinstance(pause, _Meeting):
+        if isinstance(pause, _AllReducePoint):
             return pause
         pause()
     return None
 
 
 def _totals(sums: Sums) -> Array:
+    """Each tensor's sum over its chunks."""
     return np.where(sums.is_empty, 0, np.add.reduceat(np.asarray(sums.chunks), sums.bounds[:-1]))
 
 
 def _set_totals(sums: Sums, totals: Array) -> None:
+    """Put each tensor's total in its first chunk, and zeros in its others."""
     chunks = np.zeros(len(sums.chunks))
     chunks[sums.bounds[:-1]] = totals
     sums.chunks[...] = chunks

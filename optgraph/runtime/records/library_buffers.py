@@ -1,8 +1,8 @@
 """The two buffers by which an exported library knows what a record says in its metadata.
 
 A C host saves and loads named arrays and nothing else, so a state's record has these too. Both hold
-ids, which are hashes of names. `TENSORS` has the id of each entry of the counters. Each row of
-`SETTINGS` has the id and the value of a setting that was changed, or zeros.
+ids, which are hashes of names. `TENSORS` has the id of each entry of the counters, negated in eval
+mode. Each row of `SETTINGS` has the id and the value of a setting that was changed, or zeros.
 """
 
 import json
@@ -33,9 +33,11 @@ def buffers_of(info: Info) -> dict[str, Array]:
     settings = np.zeros((len(_settings(info)) + len(info.running) + 1, 2))
     for row, change in zip(settings, info.changes, strict=False):
         row[:] = id_of(change.key, change.group), change.value
-    # A library has no eval(), no summed micro-batches to load, and only row-major blocks.
-    is_usable = not (info.is_evaluating or info.micro_batches or info.orders)
-    return {TENSORS: np.array([*_tensors(info)], np.int64) * is_usable, SETTINGS: settings}
+    ids = np.array([*_tensors(info)], np.int64)
+    # A library has no summed micro-batches to load, and only row-major blocks.
+    if info.micro_batches or info.orders:
+        ids[:] = 0
+    return {TENSORS: -ids if info.is_evaluating else ids, SETTINGS: settings}
 
 
 def described(assumed: Info, buffers: Mapping[str, Array], label: str) -> Info:
@@ -43,6 +45,8 @@ def described(assumed: Info, buffers: Mapping[str, Array], label: str) -> Info:
     info = assumed
     if TENSORS in buffers:
         known, ids = _tensors(info), buffers[TENSORS].ravel().tolist()
+        if ids and ids[0] < 0:
+            info, ids = replace(info, is_evaluating=True), [-x for x in ids]
         if sorted(ids) != sorted(known):
             raise OptgraphError(f"{label}: does not fit, since it has other tensors or optimizers")
         names, count = [known[x] for x in ids], len(info.tensors)

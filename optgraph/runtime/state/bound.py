@@ -49,7 +49,7 @@ class BoundState(Stepper):
         super().__init__(spec, arrays, device, backends(device)(arrays, threads))
         self.given = binding.given
         self.torch_tensors = TorchTensors(spec, self.given)
-        self.hyper = Hyperparameters(spec, self.arrays)
+        self.hyper = Hyperparameters(spec, self.arrays, self.protocol)
         self.lock, self.swap = new_lock(), Swap()
         self._default_group = spec.default_group
         self.metadata: dict[str, str] = {}
@@ -133,7 +133,7 @@ class BoundState(Stepper):
         step = OpenStep(
             self, self._grad_scale(grad_scale), self.checked_loss(loss), self.lr_factor(lr)
         )
-        self.open_step, self.hyper.is_in_use = step, True
+        self.open_step = step
         return step
 
     def finish(self, step: OpenStep, stats: Mapping[str, list[Array]]) -> StepReport:
@@ -149,7 +149,8 @@ class BoundState(Stepper):
             self.close_step()
 
     def close_step(self) -> None:
-        self.open_step, self.hyper.is_in_use = None, False
+        self.protocol.commit()
+        self.open_step = None
 
     def describe_open_step(self) -> str:
         assert self.open_step

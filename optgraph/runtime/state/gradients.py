@@ -1,11 +1,10 @@
-"""Find each step's gradients in memory, and sum those that a kernel cannot read where they are.
+"""Find each step's gradients in memory, and keep the sums of their micro-batches.
 
 The fast path is the locator's one native call, which accepts only an array that is exactly as
-expected. All others, and all errors, take the general path, `_find_others`.
+expected. All others, and all errors, take the general path, `_find_others`. A gradient that no
+kernel can read where it lies goes through its parameter's sum, like a micro-batch.
 """
 
-import functools
-import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,13 +16,14 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.base.names import require_mapping, unknown
 from optgraph.format import contract
-from optgraph.format.contract import Role
 from optgraph.format.spec import Spec, Tensor
+from optgraph.native.runtime import SCATTERED
 from optgraph.runtime.arrays.devices import device_of
 from optgraph.runtime.arrays.layout import axis_order, is_dense, same_view
 from optgraph.runtime.arrays.locator import Locator
 from optgraph.runtime.arrays.views import checked_array, view_like
-from optgraph.runtime.backends.backend import Adder, Backend, Compiled
+from optgraph.runtime.backends.backend import Adder, Compiled
+from optgraph.runtime.state.protocol import StepProtocol, has_unbound_parameters
 
 
 @dataclass
@@ -37,41 +37,59 @@ class LocatedGradients:
     # Whatever keeps those addresses valid.
     owners: list[object]
 
+    def for_protocol(self) -> Array:
+        """The addresses, with a mark for each scattered gradient."""
+        if not self.scattered:
+            return self.addresses
+        marked = self.addresses.copy()
+        marked[list(self.scattered)] = SCATTERED
+        return marked
+
 
 class Gradients:
-    def __init__(self, spec: Spec, arrays: Mapping[str, Array], backend: Backend) -> None:
-        self._spec = spec
-        self._backend = backend if isinstance(backend, Compiled) else None
-        self._adder: Adder | None = None
-        self._leaves_addends = False
-        # An average that has no parameters bound is given those at each step instead.
-        is_unbound = any(Role.PARAM.of(p.name) not in arrays for p in spec.parameters[:1])
-        self._what, like = ("the parameter", "ema") if is_unbound else ("the gradient of", "param")
-        self._parameters = [p for p in spec.parameters if p.grad_dtype or is_unbound]
+    """Checks and locates a step's gradients, and makes the additions that the protocol asks for."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        arrays: Mapping[str, Array],
+        backend: Compiled | None,
+        protocol: StepProtocol,
+    ) -> None:
+        """Without a compiled `backend`, each tensor's device does the additions."""
+        self._spec, self._backend, self._protocol = spec, backend, protocol
+        self._parameters = protocol.parameters
         self._dtypes = [p.grad_dtype or p.dtype for p in self._parameters]
-        self._buffer_dtypes = [x if is_unbound else dtypes.arithmetic_type(x) for x in self._dtypes]
-        self._views = [arrays[contract.tensor_name(like, p.name)] for p in self._parameters]
-        self._devices = list(map(device_of, self._views))
-        self._orders = [axis_order(view) for view in self._views]
+        if has_unbound_parameters(spec, arrays):
+            self._noun, layout_slot, self._sum_dtypes = "the parameter", "ema", self._dtypes
+        else:
+            self._noun, layout_slot = "the gradient of", "param"
+            self._sum_dtypes = [dtypes.arithmetic_type(dtype) for dtype in self._dtypes]
+        # For each gradient, the array that it must be laid out like.
+        self._layouts = [
+            arrays[contract.tensor_name(layout_slot, p.name)] for p in self._parameters
+        ]
+        self._devices = [device_of(array) for array in self._layouts]
+        self._orders = [axis_order(array) for array in self._layouts]
         self._indices = spec.with_ties({p.name: n for n, p in enumerate(self._parameters)})
-        self._ignored = spec.with_ties({tensor.name: tensor for tensor in spec.frozen})
-        self._narrow = np.array(list(map(operator.ne, self._dtypes, self._buffer_dtypes)), bool)
+        self._frozen = spec.with_ties({tensor.name: tensor for tensor in spec.frozen})
 
         # A gradient that is part of the state would change while the step reads it.
         written = (arrays[t.name] for t in contract.state_tensors(spec) if t.name in arrays)
         spans = sorted((a.ctypes.data, a.ctypes.data + a.nbytes) for a in written if a.size)
-        self._spans = np.array(spans, np.int64).reshape(-1, 2)
+        self._state_spans = np.array(spans, np.int64).reshape(-1, 2)
         names = (parameter.name for parameter in self._parameters)
-        expected = list(zip(names, self._views, self._dtypes, strict=True))
-        self._locator = Locator(expected, self._spans)
+        expected = list(zip(names, self._layouts, self._dtypes, strict=True))
+        self._locator = Locator(expected, self._state_spans)
 
-        # Made when first needed, and kept, so that later steps allocate nothing.
-        self._buffers: dict[int, Array] = {}
-        self._buffer_addresses = np.zeros(len(self._parameters), np.int64)
-        # Which buffers hold a sum for the coming step.
-        self.pending = np.zeros(len(self._parameters), np.bool_)
-        self._any_pending = False
-        self.micro_batches = 0
+        # These are made when first needed, and kept, so that later steps allocate nothing.
+        self._sums: dict[int, Array] = {}
+        self._adder: Adder | None = None
+
+    @property
+    def micro_batches(self) -> int:
+        """How many have been accumulated for the coming step."""
+        return self._protocol.native.micro_batches
 
     def find(self, grads: Mapping[str, Any], accumulating: bool) -> LocatedGradients:
         """Check the gradients and make room for them, so that nothing fails after this."""
@@ -80,114 +98,112 @@ class Gradients:
         found = LocatedGradients(self._locator.addresses, {}, [given])
         if settled < len(given):
             self._find_others(given, found)
-        if accumulating or found.scattered:
-            lacking = (found.addresses != 0) & (self._buffer_addresses == 0) & accumulating
-            self.reserve([*np.flatnonzero(lacking).tolist(), *found.scattered])
-        if self.micro_batches and not accumulating and self._backend:
-            self._leaves_addends = self._backend.prepare_addends()
+        if found.scattered:
+            self.reserve(list(found.scattered))
+        if accumulating:
+            lacks_sum = (found.addresses != 0) & (self._protocol.sums == 0)
+            self.reserve(np.flatnonzero(lacks_sum).tolist())
+        elif self._backend and self._protocol.native.micro_batches:
+            self._protocol.native.fuses_addends = self._backend.prepare_addends()
         return found
 
     def keep_out_of(self, spans: Array) -> None:
-        """The sorted (start, end) of the state's tensors that are not empty, once they move."""
-        self._spans[...] = spans
+        """Follow a move of the state. `spans` are the sorted (start, end) of its tensors."""
+        self._state_spans[...] = spans
 
     def reserve(self, indices: list[int]) -> list[Array]:
-        missing = [index for index in indices if index not in self._buffers]
-        if missing and self._backend and not self._buffers:
-            kinds = list(zip(self._dtypes, self._buffer_dtypes, strict=True))
+        """The arrays for these parameters' sums, which are allocated if they are new."""
+        missing = [index for index in indices if index not in self._sums]
+        if missing and self._backend and not self._sums:
+            kinds = list(zip(self._dtypes, self._sum_dtypes, strict=True))
             self._adder = self._backend.adder([p.size for p in self._parameters], kinds)
         for device in dict.fromkeys(self._devices[index] for index in missing):
-            own = [index for index in missing if self._devices[index] is device]
-            tensors = [Tensor("", self._parameters[i].shape, self._buffer_dtypes[i]) for i in own]
-            made = device.allocate(tensors, [self._orders[index] for index in own])
-            self._buffers.update(zip(own, made, strict=True))
-            self._buffer_addresses[own] = [buffer.ctypes.data for buffer in made]
-        return [self._buffers[index] for index in indices]
+            on_device = [index for index in missing if self._devices[index] is device]
+            made = device.allocate(
+                [Tensor("", self._parameters[i].shape, self._sum_dtypes[i]) for i in on_device],
+                [self._orders[i] for i in on_device],
+            )
+            self._sums.update(zip(on_device, made, strict=True))
+        sums = [self._sums[index] for index in indices]
+        for index, array in zip(indices, sums, strict=True):
+            if not self._protocol.sums[index]:
+                self._protocol.sums[index] = array.ctypes.data
+        return sums
 
     def sums(self) -> dict[int, Array]:
-        return {index: self._buffers[index] for index in np.flatnonzero(self.pending).tolist()}
+        """The sums for the coming step, by their parameters' numbers."""
+        summed = np.flatnonzero(self._protocol.is_summed).tolist()
+        return {index: self._sums[index] for index in summed}
 
     def resume(self, indices: list[int], micro_batches: int) -> None:
-        """Go on accumulating from what these parameters' buffers now hold."""
-        self.pending[:] = False
-        self.pending[indices] = self._any_pending = True
-        self.micro_batches = micro_batches
+        """Go on accumulating from what these parameters' sums now hold. Ends any open step."""
+        self._protocol.resume(indices, micro_batches)
 
     def accumulate(self, found: LocatedGradients) -> None:
-        self._add_in_place(found.addresses)
-        self._add_scattered(found)
-        self.micro_batches += 1
+        """Add a micro-batch. The caller holds signals back."""
+        self._protocol.accumulate(found.for_protocol())
+        self.add_to_sums(found)
 
-    def take(self, found: LocatedGradients | None) -> tuple[Array, Array, Array | None]:
-        """A `Batch`'s addresses, which of them are widened sums, and its addends."""
-        addresses = np.zeros_like(self._buffer_addresses) if found is None else found.addresses
-        if found is not None and found.scattered:
-            self._add_scattered(found)
-        if not self._any_pending:
-            return addresses, self.pending, None
-        addends = addresses * self.pending
-        if not self._leaves_addends:
-            self._add_in_place(addends)
-        addresses = np.where(self.pending, self._buffer_addresses, addresses)
-        return addresses, self.pending & self._narrow, addends if self._leaves_addends else None
+    def add_to_sums(self, found: LocatedGradients) -> None:
+        """Make the additions that the protocol asked for, when it was given these gradients."""
+        protocol = self._protocol
+        in_place = np.where(protocol.to_add == SCATTERED, 0, protocol.to_add)
+        if self._adder and in_place.any():
+            self._adder.add(protocol.sums, in_place, protocol.adds)
+        else:
+            for index in np.flatnonzero(in_place).tolist():
+                self._add(index, self._view_at(index, in_place[index]), protocol.adds[index])
+        for index, (first, *others) in found.scattered.items():
+            self._add(index, first, protocol.adds[index])
+            for part in others:
+                self._add(index, part, adds=True)
 
-    def clear(self) -> None:
-        if self._any_pending:
-            self.pending[:] = self._any_pending = False
-        self.micro_batches = 0
+    def _add(self, index: int, gradient: Array, adds: bool) -> None:
+        """Add a gradient of any strides to its sum, or start the sum with it."""
+        if self._adder:
+            self._adder.gather(index, self._sums[index], gradient, bool(adds))
+        else:
+            self._devices[index].write(self._sums[index], gradient, bool(adds))
 
     def _find_others(self, given: dict[Any, Any], found: LocatedGradients) -> None:
+        """Check the gradients that the locator did not accept, and enter them in `found`."""
         located = found.addresses.tolist()
-        views: dict[int, list[Array]] = {}
+        # Tied names can give one parameter several gradients.
+        parts_of: dict[int, list[Array]] = {}
         for name, value in given.items():
-            index = self._indices.get(name)
-            if index is None and name not in self._ignored:
-                if not self._spec.optimizer:
-                    raise OptgraphError(f"a gradient for {name!r}, but there is no optimizer")
-                raise unknown("parameter", name, self._indices)
+            index = self._index_of(name)
             if index is None or value is None:
                 continue
             parameter = self._parameters[index]
             if located[index] and name == parameter.name:
                 continue
-            what, device = f"{self._what} {name!r}", self._devices[index]
+            what, device = f"{self._noun} {name!r}", self._devices[index]
             view = checked_array(value, what, parameter.shape, self._dtypes[index], device)
-            parts = views.setdefault(
-                index, [self._in_place(index, located[index])] if located[index] else []
-            )
-            if not any(same_view(view, other) for other in parts):
-                parts.append(view)
-        for index, parts in views.items():
+            if index not in parts_of:
+                parts_of[index] = [self._view_at(index, located[index])] if located[index] else []
+            if not any(same_view(view, other) for other in parts_of[index]):
+                parts_of[index].append(view)
+        for index, parts in parts_of.items():
             if len(parts) == 1 and self._is_readable_in_place(index, parts[0]):
                 found.addresses[index] = parts[0].ctypes.data
                 found.owners.append(parts[0])
             else:
                 found.addresses[index], found.scattered[index] = 0, parts
 
+    def _index_of(self, name: str) -> int | None:
+        """The number of the parameter with this name, or None if it is frozen."""
+        if name in self._indices or name in self._frozen:
+            return self._indices.get(name)
+        if not self._spec.optimizer:
+            raise OptgraphError(f"a gradient for {name!r}, but there is no optimizer")
+        raise unknown("parameter", name, self._indices)
+
     def _is_readable_in_place(self, index: int, view: Array) -> bool:
-        start = view.ctypes.data
-        before = np.searchsorted(self._spans[:, 0], start + view.nbytes)
-        in_state = before > 0 and self._spans[before - 1, 1] > start
-        return is_dense(view, self._orders[index]) and not in_state
+        start, spans = view.ctypes.data, self._state_spans
+        before = np.searchsorted(spans[:, 0], start + view.nbytes)
+        is_in_state = before > 0 and spans[before - 1, 1] > start
+        return is_dense(view, self._orders[index]) and not is_in_state
 
-    def _in_place(self, index: int, address: int) -> Array:
-        return view_like(self._views[index], int(address), self._dtypes[index])
-
-    def _add_in_place(self, addresses: Array) -> None:
-        if self._adder and addresses.any():
-            self._adder.add(self._buffer_addresses, addresses, self.pending)
-            self.pending[addresses != 0] = self._any_pending = True
-            return
-        for index in np.flatnonzero(addresses).tolist():
-            self._add(index, self._in_place(index, addresses[index]))
-
-    def _add_scattered(self, found: LocatedGradients) -> None:
-        for index, parts in found.scattered.items():
-            for part in parts:
-                self._add(index, part)
-
-    def _add(self, index: int, gradient: Array) -> None:
-        adder = self._adder
-        write = functools.partial(adder.gather, index) if adder else self._devices[index].write
-        write(self._buffers[index], gradient, bool(self.pending[index]))
-        self.pending[index] = self._any_pending = True
+    def _view_at(self, index: int, address: int) -> Array:
+        """The gradient that lies at an address, laid out like its parameter."""
+        return view_like(self._layouts[index], int(address), self._dtypes[index])

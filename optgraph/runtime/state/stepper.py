@@ -1,128 +1,152 @@
-"""Takes steps on arrays that someone else keeps: a `TrainState`, or a framework's optimizer."""
+"""Takes steps on arrays that someone else keeps: a `TrainState`, or a framework's optimizer.
 
-import functools
+The protocol decides what each call has to run. A `Stepper` has the back end run that.
+"""
+
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
-
-import numpy as np
+from contextlib import AbstractContextManager
+from typing import Any, SupportsFloat, cast
 
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, brief
 from optgraph.base.signals import uninterrupted_if
-from optgraph.format import contract, values
-from optgraph.format.contract import HAS_GRAD, Hyper
+from optgraph.format import contract
+from optgraph.format.contract import Hyper
 from optgraph.format.spec import Spec
 from optgraph.runtime.arrays.cuda import CudaDevice
-from optgraph.runtime.arrays.devices import CPU, Device, copies_on
+from optgraph.runtime.arrays.devices import CPU, Device
 from optgraph.runtime.backends.backend import Backend, Batch, Compiled, NumberOnDevice, Part
 from optgraph.runtime.report import History, StepReport
 from optgraph.runtime.state.gradients import Gradients, LocatedGradients
+from optgraph.runtime.state.protocol import StepProtocol
 from optgraph.runtime.state.statistics import Statistics
 
 
 class Stepper:
+    """One state's step: its protocol, its inputs, and the back end that runs it."""
+
     def __init__(
         self, spec: Spec, arrays: dict[str, Array], device: Device, backend: Backend
     ) -> None:
         """`arrays` has the graph's state, options and reports, by their names there."""
         self.spec, self.arrays, self.device, self.backend = spec, arrays, device, backend
-        self.gradients = Gradients(spec, arrays, backend)
+        compiled = backend if isinstance(backend, Compiled) else None
+        self.protocol = StepProtocol(spec, arrays, bool(compiled and compiled.has_reductions))
+        self.gradients = Gradients(spec, arrays, compiled, self.protocol)
         self.statistics = Statistics(spec.running, arrays)
         self.history = History(spec.default_group)
-        #: For a host to set.
+        #: The hyperparameters that a host keeps on the GPU.
         self.numbers: Sequence[NumberOnDevice] = ()
-        self._common = spec.common_numbers()
 
-    @functools.cached_property
-    def counter_copies(self) -> list[tuple[Array, Array]]:
-        """Each counter, and room for a copy."""
-        counters = {name: self.arrays[name] for name in contract.counters(self.spec)}
-        return list(zip(counters.values(), copies_on(self.device, counters).values(), strict=True))
+    @property
+    def is_evaluating(self) -> bool:
+        """Whether the weights are those to evaluate, from which no step may be taken."""
+        return self.protocol.native.is_evaluating
 
-    def set_options(self, scale: float, loss: Any, lr_factor: float) -> None:
-        if self.spec.optimizer:
-            self.arrays[Hyper.LR_FACTOR][()] = lr_factor
-            self.arrays[Hyper.GRAD_SCALE][()] = scale
-        if Hyper.LOSS in self.arrays:
-            self.arrays[Hyper.LOSS][()] = float(loss or 0)
+    @is_evaluating.setter
+    def is_evaluating(self, value: bool) -> None:
+        self.protocol.native.is_evaluating = value
 
     def checked_loss(self, loss: Any) -> Any:
+        """A user's loss as a float, as a tensor of our own if it is on a GPU, or as None."""
         if loss is None:
-            if self.spec.reads_loss:
-                raise OptgraphError("the optimizer's rule reads the loss, so give step() loss=")
             return None
         if getattr(loss, "is_cuda", False) and loss.numel() == 1:
-            return loss.detach().clone()  # to read it now would be to wait for the GPU
+            return loss.detach().clone()  # To read it now would be to wait for the GPU.
         try:
             return float(loss.detach() if hasattr(loss, "detach") else loss)
         except (TypeError, ValueError, OverflowError, RuntimeError):
             raise OptgraphError(f"loss: expected a number, got {brief(loss)}") from None
+
+    def loss_for_rule(self, loss: SupportsFloat | None) -> float | None:
+        """The graph's input `loss`. None if the graph has no such input, or no loss was given."""
+        if Hyper.LOSS not in self.arrays:
+            return None
+        if any(number.name == Hyper.LOSS for number in self.numbers):
+            return 0.0  # The GPU overwrites it.
+        return None if loss is None else float(loss)
 
     def run(
         self,
         found: LocatedGradients | None,
         scale: float,
         stats: Mapping[str, list[Array]],
-        loss: Any,
+        loss: SupportsFloat | None,
         mark_written: Callable[[], None],
         lr_factor: float = contract.FOLLOW_SCHEDULE,
-        stepped: Array | None = None,
     ) -> StepReport:
-        """Takes only what has been checked. An interrupt finds the step done or not begun.
+        """Take a whole step. An interrupt finds it done or not begun.
 
-        Most steps change the state in one native call. Signals are held back only for those that
-        also use up something on this side: summed gradients or queued statistics.
-
-        `stepped` tells which parameters an `OpenStep` has updated already.
+        Args:
+            found: The last micro-batch, or None if the sums hold them all.
+            scale: What the loss was multiplied by.
+            stats: What `Statistics.check` gave.
+            loss: What `checked_loss` gave.
+            mark_written: Called if the step may have changed the tensors.
+            lr_factor: In the place of the schedule's factor.
         """
-        for (kind, key), groups in self._common.items():
-            if np.ptp(self.arrays[contract.Role.HYPER.of(key)][groups]):
-                raise OptgraphError(values.uncommon(kind, key))
-        has_sums = self.gradients.micro_batches or (found and found.scattered)
-        with uninterrupted_if(has_sums or self.statistics.queued() or not self.backend.is_one_call):
-            try:
-                report = self._step(found, scale, stats, loss, lr_factor, stepped)
-                # To read a GPU's report would be to wait for it.
-                if self.device is not CPU or report.applied:
-                    mark_written()
-                return report
-            except BaseException:
-                mark_written()
-                raise
-            finally:
-                self.gradients.clear()
+        with self._all_or_nothing(found):
+            addresses = None if found is None else found.for_protocol()
+            self.protocol.whole_step(addresses, scale, lr_factor, self.loss_for_rule(loss))
+            return self.run_last_work(found, None, stats, loss, mark_written)
 
-    def _step(
+    def run_early_work(self, found: LocatedGradients) -> None:
+        """Run what the protocol's `apply` chose."""
+        self.backend.step(self._batch(found, self.protocol.part(), {}))
+
+    def run_last_work(
         self,
         found: LocatedGradients | None,
-        scale: float,
+        part: Part | None,
         stats: Mapping[str, list[Array]],
-        loss: Any,
-        lr_factor: float,
-        stepped: Array | None,
+        loss: SupportsFloat | None,
+        mark_written: Callable[[], None],
     ) -> StepReport:
-        arrays, history = self.arrays, self.history
-        micro_batches = max(self.gradients.micro_batches + (found is not None), 1)
-        self.set_options(scale * micro_batches, loss, lr_factor)
-        (addresses, widened, addends), part = self.gradients.take(found), None
-        if self.spec.optimizer:
-            arrays[HAS_GRAD][:] = addresses
-        if stepped is not None:
-            arrays[HAS_GRAD][stepped] = True
-            is_left = np.concatenate([~stepped, np.ones(len(self.spec.running), np.bool_)])
-            part = Part(tuple(np.flatnonzero(is_left).tolist()), has_scalars=True, is_last=True)
-        stacked = self.statistics.take(stats) if self.spec.running else {}
-        if self.backend.is_one_call:
-            history.expect(arrays, loss)
-        pending = self.backend.step(Batch(addresses, widened, stacked, addends, part, self.numbers))
-        if pending and pending.is_captured:  # the graph uses our buffers too
-            cast(CudaDevice, self.device).context.captured.append(self)
-        return history.add_pending(pending, loss) if pending else history.add(arrays, loss)
+        """Run what the protocol's `finish` chose: this part, or with None the whole step."""
+        try:
+            stacked = self.statistics.take(stats) if self.spec.running else {}
+            report = self._run_and_report(self._batch(found, part, stacked), loss)
+            # To read a GPU's report would be to wait for it.
+            if self.device is not CPU or report.applied:
+                mark_written()
+            return report
+        except BaseException:
+            mark_written()
+            raise
 
     def relocate(self, addresses: Mapping[str, int], spans: Array) -> None:
-        """These tensors now lie elsewhere, laid out as before. `spans` covers all of the state.
+        """Follow tensors that now lie elsewhere, laid out as before. `spans` covers the state.
 
         Their `arrays` then give only their layout, and must not be read.
         """
         cast(Compiled, self.backend).relocate(addresses)
         self.gradients.keep_out_of(spans)
+
+    def _all_or_nothing(self, found: LocatedGradients | None) -> AbstractContextManager[None]:
+        """Hold signals back, unless the step is one native call and uses up nothing in Python."""
+        return uninterrupted_if(
+            self.protocol.native.micro_batches
+            or (found and found.scattered)
+            or self.statistics.queued()
+            or not self.backend.is_one_call
+        )
+
+    def _batch(
+        self, found: LocatedGradients | None, part: Part | None, stats: Mapping[str, Array]
+    ) -> Batch:
+        """Make the protocol's additions to the sums, and describe the rest of its work."""
+        protocol = self.protocol
+        if found and protocol.native.has_additions:
+            self.gradients.add_to_sums(found)
+        addends = protocol.addends if protocol.native.has_addends else None
+        return Batch(protocol.addresses, protocol.is_widened, stats, addends, part, self.numbers)
+
+    def _run_and_report(self, batch: Batch, loss: SupportsFloat | None) -> StepReport:
+        if self.backend.is_one_call:
+            self.history.expect(self.arrays, loss)
+        pending = self.backend.step(batch)
+        if pending is None:
+            return self.history.add(self.arrays, loss)
+        if pending.is_captured:  # The CUDA graph uses our buffers too.
+            cast(CudaDevice, self.device).context.captured.append(self)
+        return self.history.add_pending(pending, loss)

@@ -1,4 +1,4 @@
-"""What `TrainState.stepping` gives."""
+"""A `TrainState`'s step in parts, as `TrainState.stepping` gives it to users."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -21,15 +21,25 @@ class Stepping:
             self._step = state.begin(lr, grad_scale, loss)
 
     def apply(self, grads: Mapping[str, Any]) -> None:
-        """Update these parameters now. Their gradients may be freed when it returns."""
-        with (state := self._state).lock:
+        """Update some parameters now.
+
+        Args:
+            grads: Their whole gradients, by name, which may be freed when this returns.
+        """
+        state = self._state
+        with state.lock:
             self._require_open()
             found = state.gradients.find(grads, accumulating=False)
             self._step.apply(found, state.torch_tensors.mark_written)
 
     def finish(self, *, stats: Mapping[str, Any] | None = None) -> StepReport:
-        """End the step, as leaving its `with` block does. `stats` is as for `TrainState.step`."""
-        with (state := self._state).lock:
+        """End the step, as leaving its `with` block does.
+
+        Args:
+            stats: For each running state, an array or a list with one for each replica.
+        """
+        state = self._state
+        with state.lock:
             self._require_open()
             given = {} if stats is None else state.statistics.check(stats)
             self.report = state.finish(self._step, given)
@@ -39,7 +49,8 @@ class Stepping:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with (state := self._state).lock:
+        state = self._state
+        with state.lock:
             if state.open_step is not self._step:
                 return
             if error is None:

@@ -13,6 +13,7 @@ from tvm import tirx
 
 from optgraph.compiler.codegen.arithmetic import subnormal
 from optgraph.compiler.codegen.cpu import fission
+from optgraph.compiler.codegen.cpu.float16 import SoftFloat16
 from optgraph.compiler.codegen.cpu.gather import emit_gather
 from optgraph.compiler.codegen.cpu.loops import prefetch_lines
 from optgraph.compiler.codegen.cpu.matrices import emit_product, emit_rows
@@ -53,7 +54,7 @@ _BASELINE = ("64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2")
 
 def build(body: Body, kernel: Kernel, cpu: Cpu, schedule: Schedule) -> Any:
     """A TVM module with one plain C function, which needs nothing of TVM's runtime."""
-    emitter, target = _OneThread(), _target(cpu)
+    emitter, target = _OneThread(cpu), _target(cpu)
     pointer = tirx.Var("task", tvm.ir.PointerType(tvm.ir.PrimType("int64"), "global"))
     task = Memory(emitter, tirx.reinterpret("int64", pointer), "int64", "task")
     # Two of the machine's vectors, whose long chains of operations then overlap.
@@ -127,9 +128,16 @@ def _x86_extensions(triple: str, model: str) -> list[str]:
 
 
 class _OneThread(Emitter):
+    def __init__(self, cpu: Cpu) -> None:
+        super().__init__()
+        self._lacks_f16c = cpu.platform.startswith("x86_64") and "f16c" not in cpu.features
+
     def math(self, name: str, *operands: Expr) -> Expr:
         x = operands[0]
         lanes = "".join(str(x.ty).partition("x")[1:])
+        if self._lacks_f16c and name in ("widen_half", "round_half"):
+            soft = SoftFloat16(self, int(lanes.removeprefix("x") or 1))
+            return soft.widen(x) if name == "widen_half" else soft.round(x)
         if name == "widen_half":
             return tirx.Cast(f"float32{lanes}", tirx.reinterpret(f"float16{lanes}", x))
         if name == "round_half":

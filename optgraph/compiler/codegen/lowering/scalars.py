@@ -1,5 +1,7 @@
 """The scalar work of a step, which every thread does but for the loops over small vectors."""
 
+from tvm import tirx
+
 from optgraph.compiler.codegen.lowering import operators
 from optgraph.compiler.codegen.lowering.emitter import (
     Accumulator,
@@ -16,7 +18,8 @@ from optgraph.format.plan import Kernel
 def emit_scalars(emitter: Emitter, body: Body, kernel: Kernel, addresses: Memory) -> None:
     """`addresses` holds two words for each argument: its data and, for sums, their bounds.
 
-    The data of sums is room for their totals, then the sums of the chunks.
+    The data of sums is room for their totals, then the sums of the chunks. One more word
+    follows, which is not 0 in an early part of a step. That leaves the counters as they are.
     """
     _Scalars(emitter, body, kernel, addresses).emit()
 
@@ -37,6 +40,7 @@ class _Scalars:
             if kernel.arguments[place].role == "sums"
         }
         self.singles: dict[str, Value] = {}
+        self.is_last_part = tirx.EQ(addresses[2 * len(kernel.arguments)], i64(0))
 
     def emit(self) -> None:
         for name, bounds in self.bounds.items():
@@ -64,7 +68,10 @@ class _Scalars:
         self.emitter.barrier()
         for name, place in zip(self.body.outputs, self.kernel.writes, strict=True):
             if place is not None:
-                with self.emitter.share(i64(self._count(name))) as index:
+                with (
+                    self.emitter.when(self.is_last_part),
+                    self.emitter.share(i64(self._count(name))) as index,
+                ):
                     value = self.results[name].load(index)
                     self.inputs[self.body.inputs[place]].store(index, value)
 
