@@ -30,7 +30,11 @@ _File = bytes | onnx.ModelProto | Checkpoint
 def embed(
     manifest: Path, artifacts: Path | None, output: Path, kernel: str, force: bool, target: Target
 ) -> list[str]:
-    """Returns the names of the files that it wrote."""
+    """Write a step for onnxruntime into `output`, and return the names of the files.
+
+    With `artifacts`, the step goes into copies of those. Without, only the custom operator and a
+    model of it are written. `kernel` is "native", "portable" or "stock".
+    """
     if artifacts is None:
         if kernel != "native":
             raise OptgraphError(f"--kernel {kernel} needs --artifacts")
@@ -44,9 +48,10 @@ def embed(
 
 
 def _embeddable(spec: Spec) -> Spec:
-    for kind in (x.kind for x in optimizers.in_use(spec) if x.has_modes):
+    """The same spec. Raises if it needs something that an embedded step lacks."""
+    if with_modes := [x.kind for x in optimizers.in_use(spec) if x.has_modes]:
         raise OptgraphError(
-            f"an embedded step cannot give {kind}'s weights for evaluation; "
+            f"an embedded step cannot give {with_modes[0]}'s weights for evaluation; "
             "optgraph.ort.Optimizer can, with state.eval()"
         )
     if spec.is_packed:
@@ -60,6 +65,7 @@ def _embeddable(spec: Spec) -> Spec:
 def _embedded_files(
     manifest: Path, artifacts: Path, kernel: str, target: Target
 ) -> dict[str, _File]:
+    """The artifacts with the step in them, by their files' names."""
     checkpoint = read_checkpoint(artifacts / CHECKPOINT)
     if embedded_info(checkpoint):
         raise OptgraphError(
@@ -74,16 +80,17 @@ def _embedded_files(
         raise OptgraphError(f"the checkpoint lacks the running state {listing(unfed)}")
     # BatchNorm updates its statistics itself.
     spec = replace(spec, running=())
-    names = [TRAINING, *([EVAL] if (artifacts / EVAL).exists() else [])]
+    names = [TRAINING, EVAL] if (artifacts / EVAL).exists() else [TRAINING]
     models = {name: read_graph(artifacts / name) for name in names}
     wiring.check_pair(models[TRAINING], checkpoint.trainable, checkpoint.frozen)
     if kernel == "stock":
         return models | _stock_files(spec, checkpoint)
 
     training, state = models[TRAINING], initial_state(spec, checkpoint)
-    for name in wiring.batch_norm_statistics(training.graph) if spec.skip_nonfinite else ():
-        if name in checkpoint.frozen and checkpoint.frozen[name].dtype.name == "float32":
-            state[LAST_FINITE + name] = checkpoint.frozen[name]
+    if spec.skip_nonfinite:
+        for name in wiring.batch_norm_statistics(training.graph):
+            if name in checkpoint.frozen and checkpoint.frozen[name].dtype.name == "float32":
+                state[LAST_FINITE + name] = checkpoint.frozen[name]
     files: dict[str, _File] = {}
     if kernel == "native":
         operator, files = _native_files(spec, target)
@@ -100,6 +107,7 @@ def _embedded_files(
 
 
 def _native_files(spec: Spec, target: Target) -> tuple[native.Operator, dict[str, _File]]:
+    """The step as a custom operator, with its library and a model of it alone."""
     program = compile_spec(spec)
     operator = native.Operator(spec, program.model)
     name = LIBRARY + target.shared_suffix
@@ -110,11 +118,13 @@ def _native_files(spec: Spec, target: Target) -> tuple[native.Operator, dict[str
 
 
 def _stock_files(spec: Spec, checkpoint: Checkpoint) -> dict[str, _File]:
+    """A model for onnxruntime's own optimizer, and the checkpoint as it is."""
     if frozen := [tensor.name for tensor in spec.frozen if tensor.name in checkpoint.trainable]:
         raise OptgraphError(
             f"the stock optimizer cannot freeze {listing(frozen)}, which have gradients"
         )
-    if (lr := spec.groups[spec.parameters[0].group].hyper["lr"]) != stock.STARTING_RATE:
+    lr = spec.groups[spec.parameters[0].group].hyper["lr"]
+    if lr != stock.STARTING_RATE:
         warn(
             f"the stock optimizer starts at a rate of {stock.STARTING_RATE} whatever its "
             f"files say, so the host must call set_learning_rate({lr})"
@@ -123,15 +133,17 @@ def _stock_files(spec: Spec, checkpoint: Checkpoint) -> dict[str, _File]:
 
 
 def _write(folder: Path, files: Mapping[str, _File], force: bool) -> None:
-    # Even our own: a checkpoint there may hold a run by now.
-    if not force and (present := [name for name in files if (folder / name).exists()]):
+    # Even files of our own are kept, since a checkpoint there may hold a run by now.
+    present = [name for name in files if (folder / name).exists()]
+    if present and not force:
         raise OptgraphError(
             f"{folder}: already has {listing(present)}; choose another, or use --force"
         )
     make_folder(folder)
-    # A library from an earlier call would no longer fit the models.
-    for name in {f"{LIBRARY}.so", f"{LIBRARY}.dylib", IN_PLACE} - files.keys() if force else ():
-        (folder / name).unlink(missing_ok=True)
+    if force:
+        # A library from an earlier call would no longer fit the models.
+        for name in {f"{LIBRARY}.so", f"{LIBRARY}.dylib", IN_PLACE} - files.keys():
+            (folder / name).unlink(missing_ok=True)
     for name, content in files.items():
         if isinstance(content, Checkpoint):
             write_checkpoint(folder / name, content)

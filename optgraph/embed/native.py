@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import math
 from collections.abc import Mapping
 
 import onnx
@@ -24,7 +25,7 @@ _SOURCES = ("onnxruntime.c", "tasks.c", "cpu.c")
 
 
 class Operator:
-    """Its inputs are those of `step.onnx`, which it overwrites; its outputs are the reports."""
+    """A custom operator that overwrites the inputs of `step.onnx`, and outputs its reports."""
 
     def __init__(self, spec: Spec, step: onnx.ModelProto) -> None:
         self._spec, self._step = spec, step
@@ -32,6 +33,7 @@ class Operator:
         self.name = f"Step_{hashlib.sha256(step.SerializeToString()).hexdigest()[:16]}"
 
     def add(self, nodes: Nodes, sources: Mapping[str, str]) -> list[str]:
+        """Add a call of the operator to a training graph. It is an `AddStep`."""
         inputs = [sources[value.name] for value in self._step.graph.input]
         return nodes.add_many(
             f"{contract.DOMAIN}.{self.name}", inputs, len(contract.reports(self._spec))
@@ -55,6 +57,7 @@ class Operator:
         return model
 
     def library(self, step: CompiledStep, target: Target, name: str) -> bytes:
+        """Build the shared library that registers the operator."""
         plan = step.plan()
         objects, kernels = kernel_objects(step, list(plan.kernels.values()), target)
         header = f"{kernels}\n{self._header(plan)}\n".encode()
@@ -64,6 +67,7 @@ class Operator:
             )
 
     def _header(self, plan: Plan) -> str:
+        """The tables that native/onnxruntime.c includes."""
         tables, reports = Tables(self._spec, plan, Division()), contract.reports(self._spec)
         names = [value.name for value in self._step.graph.input]
         symbols = [
@@ -104,7 +108,7 @@ class Operator:
 
 
 def _as_numpy_holds(value: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
-    """A session takes no bfloat16 array, so such an input is its bits."""
+    """An input as a session can take it from NumPy, which for bfloat16 is as its bits."""
     value = copy.deepcopy(value)
     if value.type.tensor_type.elem_type == onnx.TensorProto.BFLOAT16:
         value.type.tensor_type.elem_type = onnx.TensorProto.UINT16
@@ -112,9 +116,10 @@ def _as_numpy_holds(value: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
 
 
 def _input(value: onnx.ValueInfoProto) -> str:
-    tensor, is_stacked, size = value.type.tensor_type, role_of(value.name) is Role.STAT, 1
-    for dim in tensor.shape.dim[is_stacked:]:
-        size *= dim.dim_value
+    """The initialiser of C's `Input`."""
+    tensor, is_stacked = value.type.tensor_type, role_of(value.name) is Role.STAT
+    lengths = [dim.dim_value for dim in tensor.shape.dim]
+    size = math.prod(lengths[1:] if is_stacked else lengths)
     name = string(ascii(value.name))
     dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
     stored_type = helper.np_dtype_to_tensor_dtype(BITS.get(dtype, dtype))

@@ -18,8 +18,10 @@ OLDEST_OPSET = 15
 
 
 def check_portable(spec: Spec, opset: int) -> None:
+    """Raise unless standard operators can run this step in a model of this opset."""
     other = [t.name for t in contract.state_tensors(spec) if t.dtype != "float32"]
-    if other := other + list(contract.scalar_states(spec)):
+    other += contract.scalar_states(spec)
+    if other:
         raise OptgraphError(
             f"--kernel portable can store only float32, and so not {listing(other)}; "
             "use --kernel native"
@@ -34,6 +36,11 @@ def check_portable(spec: Spec, opset: int) -> None:
 def add_portable_step(
     spec: Spec, model: onnx.ModelProto, nodes: Nodes, sources: Mapping[str, str]
 ) -> list[str]:
+    """Add the nodes of the step's `model`, and assignments of its results. It is an `AddStep`.
+
+    The runtime can assign only float32, so each counter is stored as two float32 digits.
+    """
+    # `names` has, for each value of the step's graph, the name of its copy among `nodes`.
     graph, names = onnx.inliner.inline_local_functions(model).graph, dict(sources)
     counters = contract.counters(spec)
     limb, zero, one = (nodes.constant(number, np.int64) for number in (LIMB, 0, 1))
@@ -45,7 +52,7 @@ def add_portable_step(
         if tensor.name not in names:
             names[tensor.name] = nodes.add("Constant", value=tensor)
     for node in graph.node:
-        inputs = [name and names[name] for name in node.input]
+        inputs = [names[name] if name else "" for name in node.input]
         outputs = nodes.add_many(node.op_type, inputs, len(node.output))
         nodes.nodes[-1].attribute.extend(node.attribute)
         names.update(zip(node.output, outputs, strict=True))
@@ -61,9 +68,13 @@ def add_portable_step(
         )
 
     # A branch starts only when all that it reads is there, so no write overtakes a read.
-    writes, nothing, flag = Nodes("writes"), Nodes("no writes"), [np.zeros(1, np.bool_)]
+    writes, nothing, false = Nodes("writes"), Nodes("no writes"), np.zeros(1, np.bool_)
     written = writes.all_true([writes.assign(sources[name], x) for name, x in values.items()])
-    branches = writes.graph([written], flag), nothing.graph([nothing.constant(flag[0])], flag)
-    is_written = nodes.add("If", DO_STEP, then_branch=branches[0], else_branch=branches[1])
+    is_written = nodes.add(
+        "If",
+        DO_STEP,
+        then_branch=writes.graph([written], [false]),
+        else_branch=nothing.graph([nothing.constant(false)], [false]),
+    )
     names["applied"] = nodes.add("And", names["applied"], nodes.add("Squeeze", is_written))
     return [nodes.add("Identity", names[name]) for name in contract.reports(spec)]

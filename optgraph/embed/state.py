@@ -48,7 +48,7 @@ def stepped_stock(spec: Spec, checkpoint: Checkpoint) -> StockState | None:
 
 
 def stock_record(spec: Spec, stock: StockState) -> tuple[dict[str, Array], Info]:
-    """The moments and the counters, with all other state left out."""
+    """The stock optimizer's moments and counters as a record, which has no other state."""
     arrays = {
         tensor_name(slot, p.name): stock.moments[p.name][key]
         for p in spec.parameters
@@ -62,34 +62,36 @@ def stock_record(spec: Spec, stock: StockState) -> tuple[dict[str, Array], Info]
 
 
 def initial_state(spec: Spec, checkpoint: Checkpoint) -> dict[str, Array]:
-    """By the graph's names. Goes on from the stock optimizer's state if the checkpoint has it."""
+    """A new step's state, by the graph's names. It goes on from a stock optimizer's state."""
     state = contract.counters(spec)
     state |= {name: x for name, x in contract.options(spec).items() if name != HAS_GRAD}
     stock = stepped_stock(spec, checkpoint)
     for p in spec.parameters:
         for slot, dtype in p.slots.items():
-            array = state[tensor_name(slot, p.name)] = np.zeros(
-                p.shape_of(slot), dtypes.NUMPY[dtype]
-            )
+            array = np.zeros(p.shape_of(slot), dtypes.NUMPY[dtype])
+            state[tensor_name(slot, p.name)] = array
             if codecs.is_copy(slot):
                 array[...] = checkpoint.trainable[p.name]
             elif stock and slot in MOMENTS:
                 array[...] = stock.moments[p.name][MOMENTS[slot]]
-    for name in (Count.STEPS, Count.APPLIED) if stock else ():
-        assert stock
-        state[name][...] = stock.step
+    if stock:
+        for name in (Count.STEPS, Count.APPLIED):
+            state[name][...] = stock.step
     return state
 
 
 def as_limbs(count: Array) -> Array:
+    """A counter as two float32 digits, the high one first."""
     return np.stack([count // LIMB, count % LIMB]).astype(np.float32)
 
 
 def as_stored(state: Mapping[str, Array]) -> dict[str, Array]:
+    """The state under the names and in the dtypes that it has in a checkpoint."""
     return {PREFIX + name: x.view(BITS.get(x.dtype, x.dtype)) for name, x in state.items()}
 
 
 def with_state(checkpoint: Checkpoint, state: Mapping[str, Array], spec: Spec) -> Checkpoint:
+    """A checkpoint with a step's state and description in the place of the stock optimizer's."""
     frozen = checkpoint.frozen | as_stored(state)
     properties = checkpoint.properties | {_INFO: json.dumps(describe(spec).as_json())}
     return Checkpoint(
@@ -98,31 +100,32 @@ def with_state(checkpoint: Checkpoint, state: Mapping[str, Array], spec: Spec) -
 
 
 def embedded_info(checkpoint: Checkpoint) -> Info | None:
+    """The description of the step that a checkpoint has, or None if it has none."""
     text = checkpoint.properties.get(_INFO)
-    return None if text is None else Info.from_json(json.loads(text))
+    return None if text is None else Info.from_json(json.loads(str(text)))
 
 
 def embedded_record(checkpoint: Checkpoint, info: Info) -> tuple[dict[str, Array], Info]:
-    """`info` is from `embedded_info`."""
+    """An embedded step's weights and state as a record. `info` is from `embedded_info`."""
     state = embedded_state(checkpoint)
     arrays = {name: x for name, x in state.items() if role_of(name) is not Role.HYPER}
     arrays |= {Role.PARAM.of(name): checkpoint.trainable[name] for name in info.tensors}
     places: list[tuple[str | None, dict[str, float], int]] = [(None, info.hyper, 0)]
     places += [(group.name, group.hyper, index) for index, group in enumerate(info.groups)]
-    changes = tuple(
-        Change(key, owner, now)
-        for owner, hyper, index in places
-        for key, then in hyper.items()
-        if (now := float(state[Role.HYPER.of(key)].flat[index])) != then
-    )
+    changes = []
+    for group_name, in_manifest, index in places:
+        for key, initial in in_manifest.items():
+            value = float(state[Role.HYPER.of(key)].flat[index])
+            if value != initial:
+                changes.append(Change(key, group_name, value))
     rate = float(state[Hyper.LR_FACTOR] * state[Role.HYPER.of("lr")][-1])
     metadata = {FIXED_RATE: repr(rate)} if state[Hyper.LR_FACTOR] >= 0 else {}
     omits = ("running", Count.RUNNING)
-    return arrays, replace(info, changes=changes, omits=omits, metadata=metadata)
+    return arrays, replace(info, changes=tuple(changes), omits=omits, metadata=metadata)
 
 
 def embedded_state(checkpoint: Checkpoint) -> dict[str, Array]:
-    """By the graph's names, with whole counters."""
+    """An embedded step's state by the graph's names, with int64 counters and 16-bit floats."""
     state = {}
     for key, array in checkpoint.frozen.items():
         if key.startswith(PREFIX) and not key.startswith((BATCHES, PREFIX + LAST_FINITE)):

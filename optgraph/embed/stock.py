@@ -34,6 +34,7 @@ def _only_group(spec: Spec) -> Group:
 
 
 def _beyond_stock(spec: Spec) -> Iterator[str]:
+    """The features of a manifest that the stock optimizer lacks."""
     group = _only_group(spec)
     rule, decays = group.rule, bool(group.hyper.get("weight_decay"))
     assert rule
@@ -64,6 +65,7 @@ def _beyond_stock(spec: Spec) -> Iterator[str]:
 
 
 def stock_model(spec: Spec) -> onnx.ModelProto:
+    """The schedule, the skip and the clip, and then onnxruntime's own AdamW or SGD operator."""
     if beyond := list(_beyond_stock(spec)):
         raise OptgraphError(
             f"the stock optimizer cannot express: {'; '.join(beyond)}. Use --kernel native"
@@ -73,6 +75,7 @@ def stock_model(spec: Spec) -> onnx.ModelProto:
     assert rule
     switches = rule.as_json()
     rate = _scheduled_rate(spec, nodes) if spec.schedule else "learning_rate"
+    # The operator's optional last input, which says whether to step.
     signal, gradients = [], "gradients"
     if spec.skip_nonfinite:
         true, count = nodes.constant(True), nodes.add("SequenceLength", gradients)
@@ -114,7 +117,7 @@ def stock_model(spec: Spec) -> onnx.ModelProto:
 
 
 def _scheduled_rate(spec: Spec, nodes: Nodes) -> str:
-    """The manifest's own schedule, on the stock optimizer's rate and step."""
+    """Add the manifest's schedule, on the stock optimizer's rate and step. Returns its output."""
     assert spec.schedule
     builder = Builder()
     rate, step = builder.input("learning_rate", "float32", [1]), builder.input("step", "int64", [1])

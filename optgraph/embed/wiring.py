@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
+from numpy.typing import ArrayLike, DTypeLike
 from onnx import TensorProto, helper, numpy_helper
 
 from optgraph.base.dtypes import Array
@@ -27,20 +28,22 @@ class Nodes:
         self.scope = f"{_INNER}{scope}:"
 
     def add(self, op: str, *inputs: str, **attributes: Any) -> str:
+        """Add a node with one output, and return the name of that."""
         return self.add_many(op, inputs, 1, **attributes)[0]
 
     def add_many(self, op: str, inputs: Sequence[str], count: int, **attributes: Any) -> list[str]:
+        """Add a node with `count` outputs. `op` may start with a domain and a dot."""
         domain, _, op = op.rpartition(".")
         name = f"{self.scope}{len(self.nodes)}"
         outputs = [f"{name}.{number}" for number in range(count)]
         self.nodes.append(helper.make_node(op, inputs, outputs, name, domain=domain, **attributes))
         return outputs
 
-    def constant(self, value: Any, dtype: Any = None) -> str:
+    def constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> str:
         return self.add("Constant", value=numpy_helper.from_array(np.array(value, dtype)))
 
     def assign(self, target: str, value: str) -> str:
-        """The one operator that writes to an input. It takes float32 only."""
+        """Overwrite a float32 input, by the one operator that can. Returns a flag for "done"."""
         return self.add("com.microsoft.InPlaceAccumulatorV2", target, value, self.constant([True]))
 
     def all_true(self, flags: Sequence[str]) -> str:
@@ -48,6 +51,7 @@ class Nodes:
         return self.add("Cast", self.add("ReduceMin", numbers), to=TensorProto.BOOL)
 
     def graph(self, outputs: Sequence[str], like: Sequence[Array]) -> onnx.GraphProto:
+        """The nodes as a branch, whose outputs have the dtypes and shapes of `like`."""
         described = [value_info(name, array) for name, array in zip(outputs, like, strict=True)]
         return helper.make_graph(self.nodes, self.scope, [], described)
 
@@ -63,7 +67,7 @@ def value_info(name: str, like: Array) -> onnx.ValueInfoProto:
 
 
 def add_state_inputs(model: onnx.ModelProto, state: Mapping[str, Array]) -> None:
-    """Both models must list every parameter of the checkpoint, in one order."""
+    """Give a model the state as inputs: both must list all of the checkpoint, in one order."""
     model.graph.input.extend(value_info(name, array) for name, array in as_stored(state).items())
     model.graph.input.append(value_info(BATCHES, np.zeros(1, np.float32)))
 
@@ -71,6 +75,7 @@ def add_state_inputs(model: onnx.ModelProto, state: Mapping[str, Array]) -> None
 def check_pair(
     model: onnx.ModelProto, trainable: Mapping[str, Array], frozen: Mapping[str, Array]
 ) -> None:
+    """Raise unless a training model and a checkpoint have the same tensors."""
     shapes = {
         x.name: tuple(d.dim_value for d in x.type.tensor_type.shape.dim) for x in model.graph.input
     }
@@ -78,13 +83,15 @@ def check_pair(
     unlike = {
         name for name, x in {**trainable, **frozen}.items() if shapes.get(name, x.shape) != x.shape
     }
-    if unlike := unlike | (trained ^ trainable.keys()):
+    unlike |= trained ^ trainable.keys()
+    if unlike:
         raise OptgraphError(
             f"the training model and the checkpoint differ in {listing(sorted(unlike))}"
         )
 
 
 def add_step(model: onnx.ModelProto, spec: Spec, state: Mapping[str, Array], step: AddStep) -> None:
+    """Make a training model take the step after backward, whenever its input `do_step` is true."""
     graph = model.graph
     inputs = {value.name for value in graph.input}
     if DO_STEP in inputs:
@@ -144,7 +151,10 @@ def add_step(model: onnx.ModelProto, spec: Spec, state: Mapping[str, Array], ste
 def _keep_statistics_finite(
     graph: onnx.GraphProto, state: Mapping[str, Array], nodes: Nodes
 ) -> list[str]:
-    """BatchNorm writes to its statistics in every call, so one NaN would stay there for good."""
+    """Put back the last finite value of BatchNorm's statistics. Returns the assignments' flags.
+
+    BatchNorm writes to its statistics in every call, so one NaN would stay there for good.
+    """
     flags = []
     for name, updated in batch_norm_statistics(graph).items():
         if (kept := LAST_FINITE + name) in state:
@@ -163,13 +173,14 @@ def batch_norm_statistics(graph: onnx.GraphProto) -> dict[str, str]:
 
 
 def _when_ready(nodes: Nodes, name: str) -> str:
-    """True, but only once `name` has been computed."""
+    """Add a flag that is always true, but is there only once `name` has been computed."""
     total = nodes.add("ReduceSum", nodes.add("Cast", name, to=TensorProto.FLOAT))
     either = nodes.add("IsNaN", nodes.add("Reshape", total, nodes.constant([1], np.int64)))
     return nodes.add("Or", either, nodes.add("Not", either))
 
 
 def _sources(nodes: Nodes, spec: Spec, state: Mapping[str, Array], batches: str) -> dict[str, str]:
+    """For each input of the step's graph, the training graph's value that feeds it."""
     sources = {name: PREFIX + name for name in state}
     for p in spec.parameters:
         sources |= {Role.PARAM.of(p.name): p.name, Role.GRAD.of(p.name): p.name + _BUFFER}

@@ -25,7 +25,7 @@ def array(declaration: str, items: Iterable[object]) -> str:
 
 
 def table(declaration: str, rows: Iterable[Iterable[object]]) -> str:
-    """A constant array of structs, such as `Link links`. It ends in zeros, and so is never empty."""
+    """A constant array of structs, such as `Link links`. It ends in a row of zeros."""
     return array(f"const {declaration}[]", [*map(braced, rows), "{0}"])
 
 

@@ -5,9 +5,9 @@ of its slots, z. Either change of mode is one sweep,
 
     p = p + share (z - p)
 
-in float64, with the share that the optimizer's `change_of_mode` gives. The sweep is an ONNX function,
-which the code generator lowers like any other. It rounds as `Codec.nearest` does, and so gives the
-bits of Python's `eval()` and `train()`.
+in float64, with the share that the optimizer's `change_of_mode` gives. The sweep is an ONNX
+function, which the code generator lowers like any other. It rounds as `Codec.nearest` does, and so
+gives the bits of Python's `eval()` and `train()`.
 """
 
 import functools
@@ -56,12 +56,12 @@ class ModeChange:
 
 def mode_changes(spec: Spec) -> list[ModeChange]:
     """One for each parameter whose rule has two modes."""
+    if not spec.optimizer:
+        return []
     storages = codecs.storages(spec)
     dtype_of = {tensor.name: tensor.dtype for tensor in contract.state_tensors(spec)}
     changes = []
     for index, parameter in enumerate(spec.parameters):
-        if not spec.optimizer:
-            break
         group = spec.groups[parameter.group]
         optimizer = optimizers.of_group(group)
         if not optimizer.has_modes:
@@ -146,7 +146,7 @@ def _split_to_nearest(value: Symbol, rest_dtype: str) -> tuple[Symbol, ...]:
     """A float32 as the bfloat16 that a cast gives, and the nearest rest."""
     upper = value.astype("bfloat16")
     wide = upper.astype("float32")
-    # The primitive takes a tie away from zero and the cast takes it to even, so the signs can differ.
+    # The primitive takes a tie away from zero and the cast to even, so the signs can differ.
     low_bits = primitives.call("lower_half_int16", value).astype("float32")
     rest = where(abs(wide) < abs(value), abs(low_bits), low_bits)
     rest = where(is_finite(wide) & (abs(wide) > 0), rest, 0)

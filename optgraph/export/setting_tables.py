@@ -1,4 +1,4 @@
-"""The tables of `step.h` by which a C host names a step's settings, and the protocol checks them."""
+"""The tables of `step.h` by which a C host names settings, and the protocol checks them."""
 
 from collections.abc import Iterator, Mapping
 

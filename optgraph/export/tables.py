@@ -216,7 +216,7 @@ class StepTables:
         return braced(self._symbols.get(name, (0, 0)))
 
     def _twins(self, kernel: Kernel) -> _Row:
-        """The numbers of a kernel's wide and summed forms. One that it lacks is the kernel itself."""
+        """The numbers of a kernel's wide and summed forms. It stands in for one that it lacks."""
         summed = summing.summed(kernel) if kernel.gradients else kernel
         own = self._number(kernel)
         return self._numbers[kernel.wide or kernel.name], self._numbers.get(summed.name, own)

@@ -69,12 +69,15 @@ void optgraph_cpu_name(char name[static 49]) { name[0] = 0; }
 
 #endif
 
+/* Whether this CPU has every extension in a list of names between spaces. */
 static bool has_all(const char *list) {
-  for (size_t length; (length = strcspn(list, " ")); list += length + !!list[length]) {
+  while (*list) {
+    size_t length = strcspn(list, " ");
     const char *name;
     for (size_t index = 0; (name = optgraph_cpu_feature(index)); index++)
       if (strlen(name) == length && !memcmp(name, list, length)) break;
     if (!name) return false;
+    list += length + strspn(list + length, " ");
   }
   return true;
 }

@@ -12,6 +12,7 @@ typedef struct { int64_t start, end; } Span;
 /* aoti_torch_get_storage_size and aoti_torch_get_storage_offset. */
 typedef int32_t TensorNumber(void *handle, int64_t *number);
 
+/* What one array must be like. */
 typedef struct {
   PyObject *key, *dtype;
   /* With a device_type of 0, no array is accepted. */
@@ -30,13 +31,15 @@ typedef struct {
   PyArrayObject *forbidden, *addresses;
 } Locator;
 
+/* How to read torch's tensors. Without `api`, the function `ask_python` finds an address. */
 typedef struct {
   PyObject *tensor_type, *parameter_type, *ask_python;
   const DLPackExchangeAPI *api;
   TensorNumber *storage_size, *storage_offset;
 } Torch;
 
-/* Strides count in bytes when `unit` is the item size, and in items when it is 1. */
+/* Whether an array has the wanted shape and strides.
+ * Strides count in bytes when `unit` is the item size, and in items when it is 1. */
 static bool has_layout(const Expected *wanted, int rank, const void *shape, const void *strides,
                        int64_t unit) {
   const int64_t *sizes = shape, *steps = strides;
@@ -48,6 +51,7 @@ static bool has_layout(const Expected *wanted, int rank, const void *shape, cons
   return true;
 }
 
+/* The address of a NumPy array's data, or 0 unless the array is as expected. */
 static int64_t from_numpy(const Expected *wanted, PyArrayObject *array) {
   bool fits = (PyObject *)PyArray_DESCR(array) == wanted->dtype &&
               has_layout(wanted, PyArray_NDIM(array), PyArray_DIMS(array), PyArray_STRIDES(array),
@@ -63,6 +67,7 @@ static bool is_tensor(const Torch *torch, PyObject *object) {
 /* torch_abi.py has checked that an at::Tensor follows the Python object's header. */
 static void **handle_of(PyObject *tensor) { return (void **)(tensor + 1); }
 
+/* The address of a tensor's data, or 0 unless the tensor is as expected. */
 static int64_t from_torch(const Locator *self, const Torch *torch, Py_ssize_t index,
                           PyObject *object) {
   const Expected *wanted = &self->expected[index];
@@ -100,6 +105,7 @@ static void prefetch(PyObject *tensor) {
   __builtin_prefetch((void *)((uintptr_t)impl[2] + 64));
 }
 
+/* Whether some of these bytes lie in one of the sorted spans in which no array may. */
 static bool is_forbidden(const Locator *self, int64_t start, int64_t end) {
   const Span *spans = PyArray_DATA(self->forbidden);
   for (npy_intp low = 0, high = PyArray_DIM(self->forbidden, 0); low < high;) {
@@ -154,6 +160,7 @@ static PyObject *locate(PyObject *object, PyObject *arguments) {
   return Py_BuildValue("nn", tensors, settled);
 }
 
+/* Reads the constructor's arguments. Returns -1 after an error. */
 static int describe(Locator *self, PyObject *arguments) {
   PyObject *rows;
   if (!PyArg_ParseTuple(arguments, "O!OOO", &PyTuple_Type, &rows, &self->numpy_type,

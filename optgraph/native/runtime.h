@@ -29,6 +29,7 @@ struct Task {
 
 /* tasks.c */
 
+/* Tasks that are being run: how many have been taken, and how many have finished. */
 typedef struct {
   const Task *tasks;
   int64_t count;
@@ -41,6 +42,7 @@ INTERNAL void optgraph_prepare(Job *, const Task *tasks, int64_t count);
 /* Take tasks until none is left, in the floating-point mode of the thread that prepared the job.
  * Any number of threads may join, at any time. */
 INTERNAL void optgraph_join(void *job);
+/* Spin, and after a while yield, until the counter has reached the target. */
 INTERNAL void optgraph_wait(_Atomic int64_t *counter, int64_t target);
 
 /* threads.c */
@@ -64,7 +66,7 @@ INTERNAL bool optgraph_run_in_openmp(const Task *tasks, int64_t count, Parallel 
 INTERNAL const char *optgraph_cpu_feature(size_t index);
 /* Of lists of such names between spaces, the first that this CPU has all of, or -1. */
 INTERNAL int optgraph_first_that_runs(const char *const *lists, int count);
-/* Empty where the CPU does not tell. */
+/* The CPU's brand, which is empty where the CPU does not tell. */
 INTERNAL void optgraph_cpu_name(char name[static 49]);
 
 /* quota.c */

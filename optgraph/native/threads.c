@@ -29,6 +29,7 @@ static Job last_job;
 /* A product's kernel holds its tiles there, which is more than musl and macOS give a thread. */
 enum { STACK_BYTES = 2 << 20 };
 
+/* In a forked child, which has none of its parent's threads. */
 static void forget_workers(void) {
   pthread_mutex_init(&idle_mutex, NULL);
   idle = NULL;
@@ -37,6 +38,7 @@ static void forget_workers(void) {
 
 void optgraph_watch_forks(void) { pthread_atfork(NULL, NULL, forget_workers); }
 
+/* A worker's thread: it sleeps until a job is offered, and then helps with its tasks. */
 static void *serve(void *data) {
   for (Worker *worker = data;;) {
     Job *job;
@@ -50,7 +52,7 @@ static void *serve(void *data) {
   }
 }
 
-/* NULL if the system has no thread to give. The others then do its share. */
+/* Returns NULL if the system has no thread to give. The other threads then do its share. */
 static Worker *start_worker(void) {
   Worker *worker = malloc(sizeof *worker);
   if (!worker) return NULL;
@@ -90,8 +92,8 @@ static void make_idle(Worker *worker) {
   pthread_mutex_unlock(&idle_mutex);
 }
 
-/* While other threads spin, as torch's do after each operator, no core looks idle, and Linux
- * wakes a worker on the core of its waker, where it is of no help. */
+/* Keeps a worker off the caller's core. While other threads spin, as torch's do after each operator,
+ * no core looks idle, and Linux wakes a worker on the core of its waker, where it is of no help. */
 static void avoid_this_core(Worker *worker) {
 #ifdef __linux__
   int core = sched_getcpu();
@@ -112,6 +114,7 @@ static void offer(Worker *worker, Job *job) {
   pthread_cond_signal(&worker->wake);
 }
 
+/* Takes an offer back, or waits for the worker to leave the job if it took the offer first. */
 static void dismiss(Worker *worker) {
   if (!atomic_exchange(&worker->offer, NULL)) optgraph_wait(&worker->has_left, 1);
   make_idle(worker);

@@ -5,7 +5,7 @@ a broken installation says what to install.
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from optgraph.ort._artifacts import make_artifacts
@@ -13,11 +13,16 @@ if TYPE_CHECKING:
     from optgraph.ort._training import CheckpointState, Module
 
 __all__ = ["CheckpointState", "Module", "Optimizer", "make_artifacts"]
-_HOMES = dict(zip(__all__, ("_training", "_training", "_optimizer", "_artifacts"), strict=True))
+_HOMES = {
+    "CheckpointState": "_training",
+    "Module": "_training",
+    "Optimizer": "_optimizer",
+    "make_artifacts": "_artifacts",
+}
 
 if not TYPE_CHECKING:
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'optgraph.ort' has no attribute {name!r}")
         return getattr(importlib.import_module(f"optgraph.ort.{_HOMES[name]}"), name)

@@ -1,10 +1,9 @@
-"""`optgraph.ort.make_artifacts`."""
+"""Make onnxruntime-training's artifacts from a forward model, mended where its tools fail."""
 
 import os
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import onnx
 from onnx import numpy_helper
@@ -20,6 +19,7 @@ from optgraph.ort._installation import import_training
 _NEWEST_IR, _NEWEST_OPSET, _USUAL_OPSET = 10, 21, 17
 # The gradients of these read outputs that are optional, and so mostly left out.
 _OUTPUTS = {"LayerNormalization": 3, "Dropout": 2}
+# Of these, only the first input gets a gradient. The others are settings.
 _SETTINGS_AFTER_FIRST = ("Resize", "Upsample", "Clip", "Pad", "Dropout")
 
 
@@ -28,28 +28,30 @@ def make_artifacts(
     manifest: ManifestSource,
     folder: str | os.PathLike[str],
     *,
-    loss: Any = None,
+    loss: object = None,
     force: bool = False,
-    **options: Any,
+    **options: object,
 ) -> list[str]:
     """Write the training model, the eval model and the checkpoint for a forward model.
 
     Returns the names of the tensors that will be trained.
 
     Args:
+        model: The forward model, or the path of its file.
         manifest: Says what is trained. If it names no tensors: every floating-point initializer
             but scalars, BatchNorm statistics and those that no gradient reaches.
+        folder: Where the files go.
         loss: A `LossType` or its name, a `Block`, or None if the first output is the loss.
         force: Overwrite the files of an earlier call.
         options: For onnxruntime's `generate_artifacts`, such as `additional_output_names`.
     """
     artifacts, target = import_training("artifacts"), as_path(folder)
     if isinstance(loss, str):
-        if loss not in (names := list(artifacts.LossType.__members__)):
+        names = list(artifacts.LossType.__members__)
+        if loss not in names:
             raise OptgraphError(f"loss: expected one of {', '.join(names)}, got {loss!r}")
         loss = artifacts.LossType[loss]
-    is_model = isinstance(model, onnx.ModelProto)
-    forward = _mended(model if is_model else read_graph(as_path(model)))  # type: ignore[arg-type]
+    forward = _mended(model if isinstance(model, onnx.ModelProto) else read_graph(as_path(model)))
 
     weights = {x.name: numpy_helper.to_array(x) for x in forward.graph.initializer}
     floats = {name: x for name, x in weights.items() if x.dtype.name in dtypes.FLOATS}
@@ -62,11 +64,11 @@ def make_artifacts(
         if name in floats
     }
     candidates = {name: x for name, x in floats.items() if name not in statistics}
-    unlikely = _constants(forward.graph)
+    constants = _constants(forward.graph)
     host = host_tensors(
-        {name: x for name, x in candidates.items() if name not in unlikely}, statistics
+        {name: x for name, x in candidates.items() if name not in constants}, statistics
     )
-    optional = host_tensors({name: x for name, x in candidates.items() if name in unlikely}, {})
+    optional = host_tensors({name: x for name, x in candidates.items() if name in constants}, {})
     spec = read_manifest(manifest, replace(host, optional=optional.trainable))
     trained = [parameter.name for parameter in spec.parameters]
     frozen = [*dict.fromkeys([*(t.name for t in spec.frozen if t.name in floats), *statistics])]
@@ -76,12 +78,13 @@ def make_artifacts(
             artifacts.generate_artifacts(
                 forward, trained, frozen, loss, artifact_directory=str(scratch), **options
             )
-        except Exception as error:  # its C++ half raises several kinds
+        except Exception as error:  # Its C++ half raises several kinds.
             raise OptgraphError(
                 f"onnxruntime cannot train this model: {_cause(error, loss)}"
             ) from error
         files = {path.name: _readable(path) for path in Path(scratch).iterdir()}
-    if not force and (present := [name for name in files if (target / name).exists()]):
+    present = [name for name in files if (target / name).exists()]
+    if present and not force:
         raise OptgraphError(
             f"{target}: already has {listing(present)}; pass force=True to replace them"
         )
@@ -93,10 +96,12 @@ def make_artifacts(
 
 
 def _mended(original: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy of a forward model in the form that `generate_artifacts` can train."""
     model = onnx.ModelProto()
     model.CopyFrom(original)
     opset = max((x.version for x in model.opset_import if x.domain in ("", "ai.onnx")), default=0)
-    if (wanted := min(max(opset, _USUAL_OPSET), _NEWEST_OPSET)) != opset:
+    wanted = min(max(opset, _USUAL_OPSET), _NEWEST_OPSET)
+    if wanted != opset:
         try:
             model = onnx.version_converter.convert_version(model, wanted)
         except (RuntimeError, onnx.version_converter.ConvertError) as error:
@@ -116,19 +121,22 @@ def _mended(original: onnx.ModelProto) -> onnx.ModelProto:
             for attribute in node.attribute:
                 if attribute.name == "training_mode":
                     attribute.i = 0
-        count = _OUTPUTS.get(node.op_type, len(node.output))
-        names = [*node.output, *[""] * (count - len(node.output))]
         if node.op_type in _OUTPUTS:
+            names = list(node.output) + [""] * (_OUTPUTS[node.op_type] - len(node.output))
             node.output[:] = [name or f"{names[0]}.optional{n}" for n, name in enumerate(names)]
     return model
 
 
 def _separate_initializers(graph: onnx.GraphProto) -> None:
-    """torch's exporter makes equal tensors one, so BatchNorm would write into its own gain."""
+    """Give each use of a shared initializer that training would write a copy of its own.
+
+    torch's exporter makes equal tensors one, so BatchNorm would write into its own gain.
+    """
     stored = {tensor.name: tensor for tensor in graph.initializer}
 
     def copy(name: str, new_name: str) -> str:
-        (made := stored.setdefault(new_name, graph.initializer.add())).CopyFrom(stored[name])
+        made = stored.setdefault(new_name, graph.initializer.add())
+        made.CopyFrom(stored[name])
         made.name = new_name
         return new_name
 
@@ -138,8 +146,9 @@ def _separate_initializers(graph: onnx.GraphProto) -> None:
             graph.node.remove(node)
     uses = Counter(name for node in graph.node for name in node.input)
     for node in (node for node in graph.node if node.op_type == "BatchNormalization"):
-        for place in (3, 4):
-            if (name := node.input[place]) in stored and uses[name] > 1:
+        for place in (3, 4):  # The running mean and variance.
+            name = node.input[place]
+            if name in stored and uses[name] > 1:
                 uses[name] -= 1
                 node.input[place] = copy(name, f"{name}.{uses[name]}")
 
@@ -154,8 +163,8 @@ def _constants(graph: onnx.GraphProto) -> set[str]:
     return {x.name for x in graph.initializer if not x.dims or x.name not in learning}
 
 
-def _cause(error: Exception, loss: Any) -> str:
-    """Without the C++ signatures before it."""
+def _cause(error: Exception, loss: object) -> str:
+    """The message of onnxruntime's error, without the C++ signatures before it."""
     text = " ".join(str(error).split())
     start = max(text.rfind("The gradient builder"), text.rfind("was false. "), 0)
     hint = "; unless the model's first output is its loss, pass loss=" if loss is None else ""
@@ -163,7 +172,7 @@ def _cause(error: Exception, loss: Any) -> str:
 
 
 def _readable(path: Path) -> bytes:
-    """With today's onnx, the optimizer's model gets an IR version that its own loader refuses."""
+    """An artifact's bytes, with an IR version that onnxruntime-training's own loader accepts."""
     if path.suffix != ".onnx":
         return path.read_bytes()
     model = onnx.load(path)

@@ -5,7 +5,6 @@ import importlib.metadata
 import importlib.util
 import sys
 import types
-from typing import Any
 
 from optgraph.base.errors import OptgraphError
 
@@ -13,7 +12,8 @@ _INSTALL = "pip install onnxruntime-training-cpu==1.19.2"
 _NEWEST_PYTHON = (3, 12)
 
 
-def import_training(module: str) -> Any:
+def import_training(module: str) -> types.ModuleType:
+    """Import a module of `onnxruntime.training`, such as "api"."""
     names = {str(found.name).replace("_", "-") for found in importlib.metadata.distributions()}
     packages = sorted(
         n for n in names if n in ("onnxruntime", "onnxruntime-gpu") or "onnxruntime-training" in n
@@ -31,8 +31,9 @@ def import_training(module: str) -> Any:
             f"pip uninstall -y {' '.join(packages)} && {_INSTALL}"
         )
     if not importlib.util.find_spec("torch"):
-        # The one part that imports torch, and one that the training API never uses.
-        sys.modules.setdefault(name := "onnxruntime.training.optim", types.ModuleType(name))
+        # This is the one part that imports torch, and the training API never uses it.
+        unused = "onnxruntime.training.optim"
+        sys.modules.setdefault(unused, types.ModuleType(unused))
     try:
         return importlib.import_module(f"onnxruntime.training.{module}")
     except ImportError as error:

@@ -1,9 +1,8 @@
-"""`optgraph.ort.Optimizer`."""
+"""The optimizer that steps an onnxruntime-training module's buffers in place, from Python."""
 
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -43,7 +42,11 @@ class Optimizer:
     """
 
     def __init__(
-        self, manifest: ManifestSource, checkpoint_state: Any, *, threads: int | None = None
+        self,
+        manifest: ManifestSource,
+        checkpoint_state: CheckpointState,
+        *,
+        threads: int | None = None,
     ) -> None:
         if not isinstance(checkpoint_state, CheckpointState):
             raise OptgraphError(f"expected a CheckpointState, got {brief(checkpoint_state)}")
@@ -66,6 +69,7 @@ class Optimizer:
 
     @property
     def state(self) -> TrainState:
+        """The state behind the steps: to save and load it, change settings or read the EMA."""
         return self._state
 
     def step(
@@ -73,10 +77,17 @@ class Optimizer:
         batches: int = 1,
         *,
         grad_scale: float = 1.0,
-        stats: Mapping[str, Any] | None = None,
+        stats: Mapping[str, object] | None = None,
         loss: float | None = None,
     ) -> StepReport:
-        """One step on the module's gradients, which are the sum over this many `batches`."""
+        """Take one step on the module's gradients.
+
+        Args:
+            batches: How many calls of the module have been summed in its gradients.
+            grad_scale: What the loss was multiplied by.
+            stats: For each running state, an array or a list with one for each replica.
+            loss: Kept as `state.loss`, and given to a custom rule that reads it.
+        """
         count = int(checked("batches", batches, values.POSITIVE_COUNT))
         # Each new Module brings new gradient buffers.
         grads = {name: parameter.grad for name, parameter in self._trained.items()}
@@ -100,15 +111,22 @@ class Optimizer:
         return float(state.groups["default"].lr * factor)
 
     def set_learning_rate(self, learning_rate: float | None) -> None:
-        """From now on, in place of the schedule; the groups keep their ratios. None undoes it."""
+        """Replace the schedule's rate from now on.
+
+        Args:
+            learning_rate: The rate of the group `default`, to which the other groups keep their
+                ratios. None gives the rate back to the schedule.
+        """
         if learning_rate is None:
             self._state.metadata.pop(FIXED_RATE, None)
         else:
-            self._bound.lr_factor(learning_rate)
+            self._bound.lr_factor(learning_rate)  # It raises for a rate that no step could take.
             self._state.metadata[FIXED_RATE] = repr(values.number(learning_rate))
 
     def _go_on_from(self, checkpoint: Checkpoint) -> None:
-        if (info := embedded_info(checkpoint)) and embedded_state(checkpoint)[Count.APPLIED]:
+        """Load the state of an embedded step or of the stock optimizer, if one has stepped."""
+        info = embedded_info(checkpoint)
+        if info and embedded_state(checkpoint)[Count.APPLIED]:
             record, is_whole = MemoryRecord(*embedded_record(checkpoint, info)), True
         elif stock := stepped_stock(self._spec, checkpoint):
             record, is_whole = MemoryRecord(*stock_record(self._spec, stock)), False
@@ -123,7 +141,7 @@ class Optimizer:
 
 
 def _contents(checkpoint_state: CheckpointState) -> Checkpoint:
-    """onnxruntime shows its optimizer's state only by saving it."""
+    """All that a `CheckpointState` holds. It shows its optimizer's state only by saving it."""
     with tempfile.TemporaryDirectory(prefix="optgraph-") as folder:
         path = Path(folder, "checkpoint")
         CheckpointState.save_checkpoint(checkpoint_state, path, include_optimizer_state=True)

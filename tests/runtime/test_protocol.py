@@ -23,6 +23,7 @@ MANIFEST = {
     "parameters": {"a": [70], "b": {"shape": [45], "dtype": "bfloat16"}, "c": [5]},
     "optimizer": "nadam",
     "clip": {"norm": 1, "scope": "tensor"},
+    "skip_nonfinite": "tensor",
     "ema": {},
 }
 
