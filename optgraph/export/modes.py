@@ -11,6 +11,7 @@ gives the bits of Python's `eval()` and `train()`.
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -70,15 +71,15 @@ def mode_changes(spec: Spec) -> list[ModeChange]:
         word, _ = optimizer.change_of_mode(group.hyper, is_training=False)
         tensors = [*stored, contract.tensor_name(contract.slot_name(word), parameter.name)]
         types, keys = tuple(dtype_of[name] for name in tensors), tuple(group.hyper)
-        to_train = _kernel(optimizer, codec, types, keys, is_training=True)
-        to_eval = _kernel(optimizer, codec, types, keys, is_training=False)
+        to_train = _kernel(optimizer.change_of_mode, codec, types, keys, is_training=True)
+        to_eval = _kernel(optimizer.change_of_mode, codec, types, keys, is_training=False)
         changes.append(ModeChange(index, to_train, to_eval, tensors, keys))
     return changes
 
 
 @functools.cache
 def _kernel(
-    optimizer: optimizers.Optimizer,
+    change_of_mode: Callable[..., tuple[str, Symbol | float]],
     codec: codecs.Codec,
     types: tuple[str, ...],
     keys: tuple[str, ...],
@@ -95,7 +96,7 @@ def _kernel(
 
     *stored, towards = (new_input(dtype, is_tensor=True) for dtype in types)
     numbers = {key: new_input("float64", is_tensor=False) for key in keys}
-    _, share = optimizer.change_of_mode(numbers, is_training)
+    _, share = change_of_mode(numbers, is_training)
 
     old = codec.decode(*stored).astype("float64")
     # An infinite weight stays as it is.

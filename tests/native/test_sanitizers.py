@@ -78,6 +78,14 @@ def test_the_python_front(tmp_path):
                 continue
             sys.exit("accepted")
 
+        summing = optgraph.compile({"parameters": {"a": [3], "b": [2, 2]}, "optimizer": "adamw"})
+        summing = summing.bind({"a": np.ones(3, "f"), "b": np.ones((2, 2), "f")})
+        summing.groups["default"].betas = 0.5, 0.6
+        summing.accumulate({"a": np.ones(3, "f")})
+        with summing.stepping() as step:
+            step.apply({"a": np.ones(3, "f"), "b": np.ones((2, 2), "f").T})
+        assert step.report.applied and runtime.cpu_quota(b"/proc/self") >= 0
+
         listed = [torch.ones(4) for _ in range(9)]
         finder = locator.Locator([(None, x.numpy(), "float32") for x in listed])
         for functions in (locator.tensor_functions, tuple):
