@@ -1,8 +1,8 @@
 """The two buffers by which an exported library knows what a record says in its metadata.
 
 A C host saves and loads named arrays and nothing else, so a state's record has these too. Both hold
-ids, which are hashes of names. `TENSORS` has the id of each entry of the counters. Each row of
-`SETTINGS` has the id and the value of a setting that was changed, or zeros.
+ids, which are hashes of names. `TENSORS` has the id of each entry of the counters, negated in eval
+mode. Each row of `SETTINGS` has the id and the value of a setting that was changed, or zeros.
 """
 
 import json
@@ -34,11 +34,13 @@ def buffers_of(info: Info) -> dict[str, Array]:
     settings = np.zeros((len(_settings_by_id(info)) + len(info.running) + 1, 2))
     for row, change in zip(settings, info.changes, strict=False):
         row[:] = id_of(change.key, change.group), change.value
-    # A library has no eval(), no summed micro-batches to load, and only row-major blocks. Ids of
-    # zero make it refuse such a record.
-    is_usable = not (info.is_evaluating or info.micro_batches or info.orders)
     ids = np.array(list(_tensors_by_id(info)), np.int64)
-    return {TENSORS: ids if is_usable else np.zeros_like(ids), SETTINGS: settings}
+    # A library has no summed micro-batches to load, and only row-major blocks. Ids of zero make
+    # it refuse such a record.
+    if info.micro_batches or info.orders:
+        ids[:] = 0
+    # Negative ids say that the weights are those of eval().
+    return {TENSORS: -ids if info.is_evaluating else ids, SETTINGS: settings}
 
 
 def described(assumed: Info, buffers: Mapping[str, Array], label: str) -> Info:
@@ -49,6 +51,8 @@ def described(assumed: Info, buffers: Mapping[str, Array], label: str) -> Info:
     info = assumed
     if TENSORS in buffers:
         known, ids = _tensors_by_id(info), buffers[TENSORS].ravel().tolist()
+        if ids and ids[0] < 0:
+            info, ids = replace(info, is_evaluating=True), [-x for x in ids]
         if sorted(ids) != sorted(known):
             raise OptgraphError(f"{label}: does not fit, since it has other tensors or optimizers")
         names, count = [known[x] for x in ids], len(info.tensors)

@@ -7,7 +7,7 @@ of its mesh. A matrix of 5 rows on 3 ranks has shards of 2, 2 and 1 rows.
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -26,7 +26,7 @@ _DTENSOR_MODULE = "torch.distributed.tensor"
 
 def as_dtensor(tensor: torch.Tensor) -> DTensor | None:
     """Returns the tensor itself if it is a DTensor, and otherwise None."""
-    return cast("DTensor", tensor) if is_sharded(tensor) else None
+    return tensor if is_sharded(tensor) else None
 
 
 def shard_group(tensor: torch.Tensor) -> dist.ProcessGroup | None:

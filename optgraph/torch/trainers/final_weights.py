@@ -95,5 +95,7 @@ def _digest(model: nn.Module, names: Iterable[str]) -> int | None:
     for name in names:
         if name not in tensors or tensors[name].is_meta:
             return None
-        digest.update(local(tensors[name]).detach().cpu().reshape(-1).view(torch.uint8).numpy())
+        digest.update(
+            local(tensors[name]).detach().cpu().reshape(-1).view(torch.uint8).numpy().data
+        )
     return digest.intdigest()

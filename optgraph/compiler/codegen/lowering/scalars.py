@@ -3,6 +3,8 @@
 Every thread computes the single numbers. The threads share only the loops over small vectors.
 """
 
+from tvm import tirx
+
 from optgraph.compiler.codegen.emitter import (
     Accumulator,
     Emitter,
@@ -21,6 +23,7 @@ def emit_scalars(emitter: Emitter, body: Body, kernel: Kernel, addresses: Memory
 
     `addresses` holds two words for each argument: the address of its data and, for sums, that of
     their bounds. The data of sums is room for their totals, followed by the sums of the chunks.
+    One more word follows, which is not 0 in an early part of a step. That part leaves the counters.
     """
     _Scalars(emitter, body, kernel, addresses).emit()
 
@@ -41,6 +44,7 @@ class _Scalars:
             if kernel.arguments[place].role == "sums"
         }
         self.single_numbers: dict[str, Value] = {}
+        self.is_last_part = tirx.EQ(addresses[2 * len(kernel.arguments)], i64(0))
 
     def emit(self) -> None:
         for name, bounds in self.bounds.items():
@@ -68,7 +72,10 @@ class _Scalars:
         self.emitter.barrier()
         for name, place in zip(self.body.outputs, self.kernel.writes, strict=True):
             if place is not None:
-                with self.emitter.share(i64(self._count(name))) as index:
+                with (
+                    self.emitter.when(self.is_last_part),
+                    self.emitter.share(i64(self._count(name))) as index,
+                ):
                     value = self.results[name].load(index)
                     self.inputs[self.body.inputs[place]].store(index, value)
 
