@@ -3,18 +3,36 @@ BIN := .venv/bin
 TRAINING := .venv-training
 OLDEST := .venv-oldest
 ROWS := build/figures.md
+# The tests start hundreds of Python processes, which would each compile all that they import.
+unexport PYTHONDONTWRITEBYTECODE
+# Follows the reason for leaving a part out. It fails where no part may be left out.
+MAY_SKIP := test -z "$$OPTGRAPH_TEST_EVERYTHING"
 
-.PHONY: demo test test-slow test-huge test-cross test-oldest lint format wheel-check bench gpu
+.PHONY: test test-host test-emulated test-training test-slow test-huge test-cross test-oldest
+.PHONY: demo lint format wheel-check bench gpu
 
 demo: .venv/installed
 	$(BIN)/optgraph compile tools/workloads/minilm.yaml
 	$(BIN)/optgraph inspect build/minilm
 	$(BIN)/optgraph bench build/minilm --peer torch-fused
 
-test: .venv/installed $(TRAINING)/installed
+# The three parts run side by side, so that no core is idle, and share one new cache of kernels.
+test: .venv/installed
+	@$(MAKE) --no-print-directory $(TRAINING)/installed || $(MAY_SKIP)
+	@echo 'Testing. Each of three parts prints its results when it ends.'
+	@cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && OPTGRAPH_TEST_CACHE=$$cache \
+		$(MAKE) --no-print-directory -j3 --keep-going --output-sync test-host test-emulated test-training
+
+test-host: .venv/installed
 	$(BIN)/pytest -n 2 --dist worksteal -q
-	$(BIN)/python tests/cuda/emulate.py $(BIN)/pytest -m 'gpu and not slow' -n 2 --dist worksteal -q
-	$(TRAINING)/bin/pytest -q tests/training
+
+test-emulated: .venv/installed
+	$(BIN)/python tests/cuda/emulate.py $(BIN)/pytest -m 'gpu and not slow' -q
+
+test-training:
+	@if [ -e $(TRAINING)/installed ]; then $(TRAINING)/bin/pytest -q tests/training; else \
+		echo 'Skipped tests/training: `make $(TRAINING)/installed` has not installed onnxruntime-training.'; \
+		$(MAY_SKIP); fi
 
 test-slow: .venv/installed
 	$(BIN)/pytest -m slow -n 2 -q
@@ -72,10 +90,11 @@ bench: .venv/installed $(TRAINING)/installed
 	$(BIN)/python tools/benchmark_compiling.py >> $(ROWS)
 	$(BIN)/python tools/publish_figures.py $(ROWS)
 
-# Installing builds the C runtime.
+# Installing builds the C runtime. Not every platform has CUDA's wheels.
 .venv/installed: pyproject.toml hatch_build.py $(wildcard optgraph/native/*.[ch])
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[dev,cuda]' || \
+		{ echo 'Trying again without CUDA.'; $(MAY_SKIP) && $(BIN)/pip install --quiet --editable '.[dev]'; }
 	touch $@
 
 $(OLDEST)/installed: pyproject.toml

@@ -1,18 +1,19 @@
+import gc
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import environment  # noqa: F401
 from tests.cuda import mirror
+from tests.needs import require
 from tests.support import BACKENDS, HAS_A_CARD
+from tests.warm import keep_the_compiler
 
 _NEED_A_CARD = """on_a_card optimizers device_memory products coalescing waiting backward_streams
     shards gpu_commands bundle"""
 collect_ignore = [] if HAS_A_CARD else [f"cuda/test_{name}.py" for name in _NEED_A_CARD.split()]
 collect_ignore += ["cuda/test_with_frameworks.py"] * ("EMULATED_CUDA" not in os.environ)
-
-# onnxruntime's telemetry thread would reach for the network, and hangs a forked child's exit.
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 settings.register_profile(
     "seeded",
@@ -24,6 +25,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of objects that stay. The garbage collector need never visit them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -31,14 +43,28 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
 
 
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("needs"):
+        require(*marker.args)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """One cache for the whole run, shared by its workers, and never the user's own."""
+    """One cache for the whole run, shared by its workers, and never the user's own.
+
+    Several runs share the one that OPTGRAPH_TEST_CACHE names.
+    """
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    folder = os.environ.get("OPTGRAPH_TEST_CACHE", str(shared / "cache"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OPTGRAPH_CACHE_DIR", str(shared / "cache"))
+        patch.setenv("OPTGRAPH_CACHE_DIR", folder)
         yield
+
+
+@pytest.fixture(autouse=True)
+def warm_compiler(private_cache):
+    keep_the_compiler()
 
 
 @pytest.fixture(params=[pytest.param(b, marks=[pytest.mark.gpu] * (b == "cuda")) for b in BACKENDS])

@@ -1,17 +1,76 @@
-"""Random manifests that are valid."""
+"""Random manifests that between them have every optimizer, storage format and kind of setting.
 
-from hypothesis import strategies as st
+Compiling is what a random manifest costs, so all properties share `COVERING`, and its kernels.
+Each choice is dealt from a shuffled deck, which gives every value once before it repeats any.
+"""
 
+import random
+
+import pytest
+
+from optgraph import OptgraphError
 from optgraph.compiler.optimizers import OPTIMIZERS
-from optgraph.compiler.optimizers.definition import SettingError
+from optgraph.manifest.resolve import read_manifest
 
+BUILT_IN = [kind for kind in OPTIMIZERS if kind != "custom"]
 # Large enough that no tensor is one number, which can cancel and leave no scale to judge by.
-SHAPES = st.sampled_from([[15], [16], [17], [0], [3, 0], [5, 7], [2, 1, 3, 4], [32769]])
-DTYPES = st.sampled_from(["float32", "float32", "float64", "float16", "bfloat16"])
+SHAPES = [[15], [16], [17], [5, 7], [2, 1, 3, 4], [32769]]
+EMPTY_SHAPES = [[0], [3, 0]]
+# Large enough for 8-bit moments, and each ends within a block.
+LARGE_SHAPES = [[67, 71], [4099], [32769]]
+DTYPES = ["float32", "float32", "float64", "float16", "bfloat16"]
+# The parameters' dtype, and the precision.
+NARROW_STATES = [
+    ("bfloat16", {"moments": "bfloat16", "ema": "bfloat16", "master": False}),
+    ("float16", {"moments": "bfloat16", "ema": "float16", "master": False}),
+    ("float32", {"moments": "bfloat16", "ema": "bfloat16"}),
+    ("bfloat16", {"master": "split16"}),
+    ("bfloat16", {"master": "split8", "grads": "float32"}),
+    ("bfloat16", {"master": "split8", "moments": "8bit"}),
+    ("float32", {"moments": "8bit"}),
+]
+SECTIONS = {
+    "schedule": [
+        None,
+        {"kind": "constant", "warmup_steps": 2},
+        {"kind": "linear", "warmup_steps": 1, "total_steps": 4, "min_factor": 0.1},
+        {"kind": "cosine", "total_steps": 5},
+        {"kind": "wsd", "warmup_steps": 1, "decay_steps": 2, "total_steps": 4},
+        {"kind": "multi_step", "milestones": [1, 3]},
+    ],
+    "clip": [None, {"norm": 1.5}, {"norm": 0.7, "scope": "tensor"}, {"value": 0.3}],
+    "skip_nonfinite": [None, False, True, "tensor"],
+    "running_state": [
+        None,
+        None,
+        {"r": [33]},
+        {"r": {"shape": [4, 5], "momentum": "cumulative"}, "s": [17]},
+    ],
+}
+EMA_SCHEDULES = ["constant", "ratio", "warm", "power", "debiased", "swa"]
+EMA_SETTINGS = {
+    "decay": [0.7],
+    "min_decay": [0.3],
+    "update_after_step": [0, 1, 2],
+    "update_every": [1, 2, 3],
+}
 
 
-def optional(**keys):
-    return st.fixed_dictionaries({}, optional=keys)
+class Dealer:
+    """Deals from a deck for each name, and shuffles a new deck when one runs out."""
+
+    def __init__(self, seed):
+        self._random, self._decks = random.Random(seed), {}
+
+    def one(self, name, values):
+        if not self._decks.get(name):
+            self._decks[name] = self._random.sample(list(values), len(values))
+        return self._decks[name].pop()
+
+    def some(self, name, choices):
+        """A value for most keys of `choices`. The others are left to their defaults."""
+        dealt = {key: self.one((name, key), [None, *values]) for key, values in choices.items()}
+        return {key: value for key, value in dealt.items() if value is not None}
 
 
 def examples(optimizer):
@@ -20,66 +79,73 @@ def examples(optimizer):
     return {"convention": list(optimizer.conventions)} | numbers | optimizer.choices()
 
 
-def is_valid(optimizer, given):
-    try:
-        optimizer.resolve(given)
-    except SettingError:
-        return False
-    return True
+def _settings(dealer, kind):
+    dealt = dealer.some(kind, examples(OPTIMIZERS[kind]))
+    return {key: False if value == "off" else value for key, value in dealt.items()}
 
 
-def settings_of(optimizer, inherited):
-    keys = {key: st.sampled_from(values) for key, values in examples(optimizer).items()}
-    # An "off" is false in a manifest.
-    drawn = optional(**keys).map(lambda own: {k: x != "off" and x for k, x in own.items()})
-    return drawn.filter(lambda own: is_valid(optimizer, inherited | own))
-
-
-BUILT_IN = [kind for kind in OPTIMIZERS if kind != "custom"]
-EMA = st.builds(
-    lambda schedule, more: {"schedule": schedule, **more},
-    st.sampled_from(["constant", "ratio", "warm", "power", "debiased", "swa"]),
-    optional(
-        decay=st.just(0.7),
-        min_decay=st.just(0.3),
-        update_after_step=st.integers(0, 2),
-        update_every=st.integers(1, 3),
-    ),
-)
-REST = optional(
-    schedule=st.sampled_from(
-        [
-            {"kind": "constant", "warmup_steps": 2},
-            {"kind": "linear", "warmup_steps": 1, "total_steps": 4, "min_factor": 0.1},
-            {"kind": "cosine", "total_steps": 5},
-            {"kind": "wsd", "warmup_steps": 1, "decay_steps": 2, "total_steps": 4},
-            {"kind": "multi_step", "milestones": [1, 3]},
-        ]
-    ),
-    clip=st.sampled_from([{"norm": 1.5}, {"norm": 0.7, "scope": "tensor"}, {"value": 0.3}]),
-    skip_nonfinite=st.sampled_from([False, True, "tensor"]),
-    ema=EMA,
-    running_state=st.sampled_from(
-        [{"r": [33]}, {"r": {"shape": [4, 5], "momentum": "cumulative"}, "s": [17]}]
-    ),
-    precision=optional(grads=st.just("float32")),
-)
-
-
-@st.composite
-def manifests(draw):
-    tensors = st.fixed_dictionaries({"shape": SHAPES, "dtype": DTYPES})
+def _candidate(dealer, kind, is_narrow):
+    """A manifest whose parts may not go together."""
+    first_shapes = LARGE_SHAPES if is_narrow else SHAPES
+    if kind in ("muon", "adafactor"):
+        first_shapes = [shape for shape in first_shapes if len(shape) > 1]
+    shapes = [dealer.one(repr(first_shapes), first_shapes)]
+    for _ in range(dealer.one("more tensors", [0, 1, 2])):
+        shapes.append(dealer.one("shape", SHAPES + EMPTY_SHAPES))
+    if is_narrow:
+        dtype, precision = dealer.one("state", NARROW_STATES)
+        dtypes = [dtype]
+    else:
+        precision = dealer.one("precision", [{}, {}, {"grads": "float32"}])
+        dtypes = [dealer.one("dtype", DTYPES) for _ in shapes[:2]]
     parameters = {
-        f"t{n}": tensor for n, tensor in enumerate(draw(st.lists(tensors, min_size=1, max_size=3)))
+        f"t{n}": {"shape": shape, "dtype": dtypes[n % len(dtypes)]}
+        for n, shape in enumerate(shapes)
     }
-    kind = draw(st.sampled_from(BUILT_IN))
-    shared = draw(settings_of(OPTIMIZERS[kind], {}))
-    manifest = {"parameters": parameters, "optimizer": {"kind": kind, **shared}}
-    if not OPTIMIZERS[kind].sums_all and draw(st.booleans()):
-        manifest["groups"] = [{"match": "t0", **draw(settings_of(OPTIMIZERS[kind], shared))}]
-    rest = draw(REST)
-    if "warmup_steps" in OPTIMIZERS[kind].settings:  # which no schedule may go with
-        rest.pop("schedule", None)
-    if rest.get("skip_nonfinite") == "tensor" and "norm" in rest.get("clip", {}):
-        rest["clip"] = rest["clip"] | {"scope": "tensor"}
-    return manifest | rest
+    optimizer = {"kind": kind, **_settings(dealer, kind)}
+    manifest = {"parameters": parameters, "optimizer": optimizer, "precision": precision}
+    if not OPTIMIZERS[kind].sums_all and dealer.one("has a group", [False, True]):
+        manifest["groups"] = [{"match": "t0", **_settings(dealer, kind)}]
+    for section, values in SECTIONS.items():
+        if (value := dealer.one(section, values)) is not None:
+            manifest[section] = value
+    if "ema" in precision or dealer.one("has an ema", [False, True]):
+        manifest["ema"] = dealer.some("ema", EMA_SETTINGS)
+        manifest["ema"]["schedule"] = dealer.one("ema schedule", EMA_SCHEDULES)
+    return manifest
+
+
+def _valid(dealer, kind, is_narrow):
+    for _ in range(100):
+        manifest = _candidate(dealer, kind, is_narrow)
+        try:
+            read_manifest(manifest)
+        except OptgraphError:
+            continue
+        return manifest
+    raise AssertionError(f"every manifest of {kind} was refused")
+
+
+def random_manifests(seed):
+    """By name, two for each optimizer, of which one has narrow state. Adam has more switches."""
+    dealer, manifests = Dealer(seed), {}
+    for kind in BUILT_IN:
+        for number in range(4 if kind in ("adam", "adamw") else 2):
+            manifests[f"{kind}-{number}"] = _valid(dealer, kind, is_narrow=number % 2 == 1)
+    return manifests
+
+
+COVERING = random_manifests(seed=0)
+
+
+def for_covering_manifests(chosen=lambda manifest: True, every=1):
+    """Parametrizes a test's `manifest` by those that `chosen` accepts.
+
+    With `every=3`, each third one is quick, and the others are left to `make test-slow`.
+    """
+    named = [(name, manifest) for name, manifest in COVERING.items() if chosen(manifest)]
+    cases = [
+        pytest.param(manifest, id=name, marks=[pytest.mark.slow] if number % every else [])
+        for number, (name, manifest) in enumerate(named)
+    ]
+    return pytest.mark.parametrize("manifest", cases)

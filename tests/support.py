@@ -16,9 +16,11 @@ from optgraph.api.program import compiled_step
 from optgraph.base import dtypes
 from optgraph.cli import main
 from optgraph.runtime.arrays.devices import find_device
-from optgraph.verify.tolerances import TOLERANCES
 
 ROOT = Path(__file__).parent.parent
+# The tests' own, so that loosening those of `verify` loosens no test. Each is relative to a
+# tensor's largest value: a few dozen roundings, or one last place of 16 bits. Others must be equal.
+TOLERANCES = {"float64": 1e-12, "float32": 4e-6, "float16": 2**-10, "bfloat16": 2**-7}
 
 
 def _has_a_card():
@@ -129,6 +131,23 @@ def assert_close(actual, expected, name="", dtype=None, factor=1):
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
     np.testing.assert_allclose(
         actual.astype(np.float64), expected, rtol=0, atol=tolerance * scale, err_msg=name
+    )
+
+
+def assert_same_update(actual, expected, start, steps, name="", factor=1):
+    """Compares what `steps` steps did to a weight, which is far less than the weight itself.
+
+    The tolerance is relative to the largest update. Beyond it, an element may be off only by the
+    rounding of its own value, once in each step.
+    """
+    assert_close(actual, expected, name, factor=factor)
+    dtype = np.asarray(actual).dtype
+    actual, expected, start = (np.asarray(x).astype(np.float64) for x in (actual, expected, start))
+    largest = np.abs(expected - start).max(initial=0)
+    rounding = steps * float(ml_dtypes.finfo(dtype).eps) * np.maximum(abs(start), abs(expected))
+    excess = (np.abs(actual - expected) - rounding).max(initial=0)
+    assert excess <= factor * TOLERANCES[dtype.name] * largest, (
+        f"{name}: an update of {largest:.3g} is off by {excess:.3g}"
     )
 
 

@@ -1,37 +1,42 @@
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given, settings
 
-from tests.strategies import manifests
-from tests.support import (
-    assert_close,
-    assert_identical,
-    assert_states_close,
-    bound,
-    compiled,
-    contents,
-    random_params,
-    train,
-)
+from tests import strategies
+from tests.reference import assert_follows_the_reference
+from tests.strategies import COVERING, for_covering_manifests, random_manifests
+from tests.support import assert_identical, bound, compiled, contents, random_params, train
 
 
-@settings(max_examples=40)
-@given(manifests())
-def test_on_random_manifests(manifest):
+def assert_back_ends_agree(manifest):
     program = compiled(manifest)
     onnx.checker.check_model(program.model, full_check=True)
-    results = {}
-    for backend in ("reference", "tvm", "onnxruntime"):
+    for backend in ("tvm", "onnxruntime"):
         state = program.bind(random_params(program), backend=backend)
-        results[backend] = train(program, state, range(6)), contents(state)
-    expected_reports, expected = results.pop("reference")
-    for reports, arrays in results.values():
-        assert_states_close(arrays, expected)
-        for report, wanted in zip(reports, expected_reports, strict=True):
-            assert report.applied == wanted.applied
-            assert_close(report.lr, wanted.lr)
-            assert_close(report.grad_norm or 0.0, wanted.grad_norm or 0.0)
+        assert_follows_the_reference(manifest, program, state)
+
+
+@for_covering_manifests()
+def test_on_random_manifests(manifest):
+    assert_back_ends_agree(manifest)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 2])
+def test_on_more_random_manifests(seed):
+    for manifest in random_manifests(seed).values():
+        assert_back_ends_agree(manifest)
+
+
+def test_the_random_manifests_leave_nothing_out():
+    """They are drawn until they are valid, so a wrong refusal could thin them unseen."""
+    manifests = COVERING.values()
+    for section, values in strategies.SECTIONS.items():
+        assert all(value in [x.get(section) for x in manifests] for value in values), section
+    states = [(p["dtype"], x["precision"]) for x in manifests for p in x["parameters"].values()]
+    assert all(state in states for state in strategies.NARROW_STATES)
+    assert all((dtype, {}) in states for dtype in strategies.DTYPES)
+    assert {x["ema"]["schedule"] for x in manifests if "ema" in x} == {*strategies.EMA_SCHEDULES}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

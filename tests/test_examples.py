@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from optgraph.manifest import schema
+from tests.needs import require
 from tests.support import ROOT, compiled, run_example, run_page
 from tools import optimizer_tables
 
@@ -50,6 +51,8 @@ def test_the_graph_trains_in_plain_onnxruntime(tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_on_each_page_runs(page, tmp_path, monkeypatch):
+    if page.name == "cuda.md":
+        require("NVRTC")
     monkeypatch.chdir(tmp_path)
     shapes = {"fc.weight": (4, 3), "fc.bias": (4,)}
     if page.name != "README.md":  # which runs in an empty folder

@@ -20,6 +20,8 @@ from optgraph.format.artifact import compiler_identity, digest
 
 LARGEST_SIZE = 256 << 20
 _ENTRY = re.compile(r"(graph|plan|object|kernel|cuda|image)-[0-9a-f]{64}")
+# For each folder, its size when this process last measured it, and what it has written there since.
+_sizes: dict[Path, int] = {}
 
 
 def cache_folder() -> Path:
@@ -78,13 +80,17 @@ def _write(path: Path, data: bytes) -> bytes:
             OptgraphWarning,
             stacklevel=1,
         )
-    with contextlib.suppress(OSError):  # as when another process is trimming too
-        _trim(path.parent)
+    # Measuring a large folder takes longer than building a kernel, so it is not done every time.
+    folder = path.parent
+    _sizes[folder] = _sizes.get(folder, LARGEST_SIZE) + len(data)
+    if _sizes[folder] > LARGEST_SIZE:
+        with contextlib.suppress(OSError):  # as when another process is trimming too
+            _sizes[folder] = _trim(folder)
     return data
 
 
-def _trim(folder: Path) -> None:
-    """Keep the entries that were used last, up to the size. Other files are not ours."""
+def _trim(folder: Path) -> int:
+    """Keep the entries that were used last, and return their size. Other files are not ours."""
     with os.scandir(folder) as files:
         entries = [(x.stat(), x.path) for x in files if _ENTRY.fullmatch(x.name)]
     size = 0
@@ -92,3 +98,4 @@ def _trim(folder: Path) -> None:
         size += status.st_size
         if size > LARGEST_SIZE:
             Path(path).unlink()
+    return min(size, LARGEST_SIZE)

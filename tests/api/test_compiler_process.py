@@ -14,6 +14,7 @@ from optgraph import OptgraphError
 from optgraph.api import build, cache
 from optgraph.compiler import process
 from tests.support import ROOT, run_python
+from tests.warm import run_with_torch, set_idle_seconds
 
 MANIFEST = {"parameters": {"w": [9]}, "optimizer": "sgd"}
 
@@ -62,7 +63,7 @@ def test_a_training_process_imports_no_compiler_cold_or_warm(folder):
         assert not {"tvm", "tvm_ffi", "onnx", "onnx_ir", "z3", "rich"} & sys.modules.keys()
         print(len(sys.modules["optgraph.compiler.process"]._idle))
     """
-    assert [run_python(code), run_python(code)] == ["1\n", "0\n"]
+    assert [run_with_torch(code), run_with_torch(code)] == ["1\n", "0\n"]
 
 
 def test_a_new_manifest_with_known_kernels_builds_none(folder, jobs):
@@ -103,10 +104,26 @@ def test_the_cache_keeps_what_was_used_last_and_what_is_not_its_own(folder, monk
     assert len(list(folder.iterdir())) == 4 and (folder / "graph-notes").exists()
 
 
+def test_a_cache_with_room_is_measured_once(folder, monkeypatch):
+    scans, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: scans.append(path) or scandir(path))
+    for key in range(5):
+        cache.cached("graph", key, lambda: bytes(1000))
+    assert scans == [folder]
+
+
 def test_one_child_serves_many_jobs_and_is_replaced_when_it_has_gone():
     first = process.in_child(own_id)
     assert process.in_child(own_id) == first != own_id()
     os.kill(int(first), signal.SIGKILL)
+    assert process.in_child(own_id) != first
+
+
+def test_an_idle_child_ends_and_the_next_job_gets_a_new_one():
+    first = process.in_child(own_id)
+    process.in_child(set_idle_seconds, 0.01)
+    ending = os.waitid(os.P_PID, int(first), os.WEXITED | os.WNOWAIT)
+    assert (ending.si_code, ending.si_status) == (os.CLD_EXITED, 0)
     assert process.in_child(own_id) != first
 
 

@@ -1,10 +1,12 @@
 """`kill -9` before each file-system call in turn, while a compiled folder is written."""
 
 import itertools
+import multiprocessing
 import os
 import shutil
 import signal
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -29,7 +31,14 @@ def artifacts():
     return {"kernels": first, "other kernels": second, "graph": replace(second, kernels=None)}
 
 
-def is_killed(call, folder, artifact):
+@pytest.fixture(scope="module")
+def is_killed():
+    """`write_until_call` in a new process, which forks far faster than one that holds torch."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield lambda *arguments: pool.submit(write_until_call, *arguments).result()
+
+
+def write_until_call(call, folder, artifact):
     """Write in a child that dies before its call of this number, if it makes so many."""
     if (child := os.fork()) == 0:
         calls, status = itertools.count(), 1
@@ -80,7 +89,7 @@ def held_by(folder):
     ("old", "new"),
     [("kernels", "other kernels"), ("kernels", "graph"), ("graph", "kernels"), (None, "kernels")],
 )
-def test_the_old_folder_or_the_new(tmp_path, artifacts, old, new, users):
+def test_the_old_folder_or_the_new(tmp_path, artifacts, is_killed, old, new, users):
     last = artifacts["graph"]
     expected = tree(start(tmp_path / "clean", last, users).parent)
     outcomes = [held_by(start(tmp_path / "clean", artifacts.get(x), {})) for x in (old, new)]
@@ -97,7 +106,7 @@ def test_the_old_folder_or_the_new(tmp_path, artifacts, old, new, users):
 
 
 @pytest.mark.parametrize("has_moved", [False, True])
-def test_a_kill_while_tidying_up_after_a_kill(tmp_path, artifacts, has_moved):
+def test_a_kill_while_tidying_up_after_a_kill(tmp_path, artifacts, is_killed, has_moved):
     old, new, last = artifacts["kernels"], artifacts["other kernels"], artifacts["graph"]
     expected = tree(start(tmp_path / "clean", last, USERS).parent)
     for call in itertools.count():

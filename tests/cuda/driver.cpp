@@ -4,11 +4,15 @@
 // and no stream waits for another. Freeing poisons memory at once. A card's memory is unreadable to
 // the host and to the other card's kernels. threads.h runs the blocks.
 #include <dlfcn.h>
+#include <errno.h>
 #include <sanitizer/asan_interface.h>
+#include <spawn.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <deque>
 #include <functional>
@@ -24,8 +28,9 @@ enum { INVALID = 1, NO_MEMORY = 2, NO_CONTEXT = 201, NO_BINARY = 209, WRONG_HAND
        NOT_READY = 600, CAPTURING = 900 };
 const size_t ARENA = size_t(1) << 34, LARGEST = 1 << 30, PAGE = 4096, MOST_QUEUED = 256;
 const int CARDS = 2, NO_CARD = -1, RELAXED = 2;
-struct Module { int card; void *library; };
-struct Function { int card; void (*start)(void *); size_t size; };
+struct Module { int card; std::string image; };
+// `path` lacks the suffix of its source or its library. `start` is null until the first launch.
+struct Function { int card; std::string path; void (*start)(void *); size_t size; };
 // `card` is the one whose memory it may touch.
 struct Work { int card; std::function<void()> run; };
 struct Stream {
@@ -92,6 +97,23 @@ static int enqueue(int64_t handle, Work work) {
   stream.queue.push_back(work);
   stream.given++;
   return stream.queue.size() > MOST_QUEUED ? run_until(stream, stream.given - MOST_QUEUED / 2) : 0;
+}
+
+// Opens a kernel's library, which the script of emulate.py builds if no process has yet.
+static bool load(Function &function) {
+  std::string library = function.path + ".so";
+  if (access(library.c_str(), F_OK)) {
+    std::string script = function.path.substr(0, function.path.rfind('/')) + "/build";
+    char *arguments[] = {script.data(), function.path.data(), nullptr}, *no_environment[] = {nullptr};
+    pid_t builder;
+    if (posix_spawn(&builder, script.c_str(), nullptr, nullptr, arguments, no_environment)) return false;
+    while (waitpid(builder, nullptr, 0) < 0 && errno == EINTR) continue;
+  }
+  void *opened = dlopen(library.c_str(), RTLD_NOW);
+  if (!opened) return false;
+  function.start = (void (*)(void *))dlsym(opened, "kernel_start");
+  function.size = *(size_t *)dlsym(opened, "kernel_size");
+  return true;
 }
 
 #define ENTER std::lock_guard<std::recursive_mutex> guard(mutex); if (!depth) return NO_CONTEXT
@@ -202,20 +224,20 @@ int cuThreadExchangeStreamCaptureMode(int *mode) { std::swap(*mode, capture_mode
 int cuGraphInstantiateWithFlags(void **runnable, void *graph, uint64_t) { *runnable = graph; return 0; }
 int cuGraphLaunch(std::vector<Work> *graph, int64_t stream) { ENTER; for (auto &work : *graph) enqueue(stream, work); return 0; }
 
-// An image is an architecture and the path of a library, as the stand-in for nvcc writes it.
+// An image is text, as the stand-in for nvcc writes it.
 int cuModuleLoadData(Module **module, const char *image) {
   ENTER;
-  const char *path = strchr(image, ' ');
-  if (!path || (strncmp(image, "sm_90", 5) && strncmp(image, "compute_", 8))) return NO_BINARY;
-  *module = new Module{current(), dlopen(path + 1, RTLD_NOW)};
-  return (*module)->library ? 0 : INVALID;
+  if (strncmp(image, "sm_90\n", 6) && strncmp(image, "compute_", 8)) return NO_BINARY;
+  *module = new Module{current(), image};
+  return 0;
 }
 int cuModuleGetFunction(Function **function, Module *module, const char *name) {
   ENTER;
-  void *start = dlsym(module->library, (name + std::string("_start")).c_str());
-  if (!start) return NOT_FOUND;
-  size_t size = *(size_t *)dlsym(module->library, (name + std::string("_size")).c_str());
-  *function = new Function{module->card, (void (*)(void *))start, size};
+  std::string &image = module->image, heading = std::string("\n") + name + " ";
+  size_t line = image.find(heading);
+  if (line == image.npos) return NOT_FOUND;
+  size_t path = line + heading.size();
+  *function = new Function{module->card, image.substr(path, image.find('\n', path) - path)};
   return 0;
 }
 int cuLaunchKernel(Function *function, unsigned blocks, unsigned by, unsigned bz, unsigned threads, unsigned ty,
@@ -223,6 +245,7 @@ int cuLaunchKernel(Function *function, unsigned blocks, unsigned by, unsigned bz
   ENTER;
   if (!blocks || threads > 1024 || by * bz * ty * tz != 1 || shared || extra) return INVALID;
   if (function->card != current()) return WRONG_HANDLE;
+  if (!function->start && !load(*function)) return NO_BINARY;
   launches++;
   std::vector<char> copy(*parameters, *parameters + function->size);
   return enqueue(last_stream = stream, {current(), [=]() mutable {

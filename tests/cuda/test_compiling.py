@@ -25,10 +25,13 @@ MANIFEST = {
 
 @pytest.fixture(scope="module")
 def cuda():
-    return compiled_step(optgraph.compile(MANIFEST, target="cuda")).artifact.cuda
+    """float16 uses all of the prelude. NVRTC gets the other dtypes in the test of accesses."""
+    manifest = MANIFEST | {"parameters": {"w": {"shape": [9], "dtype": "float16"}}}
+    return compiled_step(optgraph.compile(manifest, target="cuda")).artifact.cuda
 
 
 @pytest.mark.parametrize("precision", [{}, LEAN])
+@pytest.mark.needs("NVRTC")
 def test_accesses_are_wide_and_global_and_arithmetic_is_exact(precision):
     program = optgraph.compile(MANIFEST | {"precision": precision}, target="cuda", arch="sm_80")
     ptx = compiled_step(program).artifact.cuda.images["compute_80"]
@@ -49,6 +52,7 @@ def test_accesses_are_wide_and_global_and_arithmetic_is_exact(precision):
             assert "div.rn" in code and "sqrt.rn" in code, name
 
 
+@pytest.mark.needs("NVRTC")
 def test_an_nvcc_on_the_path_serves_only_by_name_or_without_nvrtc(tmp_path, monkeypatch):
     (tmp_path / "nvcc").touch(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
@@ -61,10 +65,12 @@ def test_an_nvcc_on_the_path_serves_only_by_name_or_without_nvrtc(tmp_path, monk
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit")
+@pytest.mark.needs("NVRTC")
 def test_nvcc_compiles_the_same_source(cuda):
     assert Nvcc("nvcc").compile(cuda.source, "sm_80").startswith(b"\x7fELF")
 
 
+@pytest.mark.needs("NVRTC")
 def test_cubins_and_what_to_do_for_an_older_card(cuda):
     assert list(cuda.images) == ["sm_80", "sm_90", "compute_80"]
     assert all(cuda.images[name].startswith(b"\x7fELF") for name in ("sm_80", "sm_90"))
@@ -75,6 +81,7 @@ def test_cubins_and_what_to_do_for_an_older_card(cuda):
 
 
 @pytest.mark.usefixtures("in_scratch_folder")
+@pytest.mark.needs("NVRTC")
 def test_the_command_writes_a_folder_that_opens_without_tvm(tmp_path):
     (tmp_path / "m.yaml").write_text("parameters: {w: [4]}\noptimizer: sgd")
     assert "sm_75, compute_75" in run_command("compile", "m.yaml", "--target=cuda", "--arch=sm_75")
@@ -94,6 +101,7 @@ def test_the_command_writes_a_folder_that_opens_without_tvm(tmp_path):
 
 
 @pytest.mark.skipif(HAS_A_CARD, reason="is about machines without one")
+@pytest.mark.needs("NVRTC")
 def test_no_driver_is_a_clear_error():
     _, state = bound(MANIFEST)
     with pytest.raises(OptgraphError, match="no CUDA driver|starting the driver"):

@@ -8,7 +8,6 @@ import sys
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
 
 import optgraph
 from optgraph import OptgraphError
@@ -16,7 +15,8 @@ from optgraph.runtime.arrays import cuda_frameworks
 from optgraph.runtime.arrays.devices import find_device
 from tests.cuda.mirror import Foreign, upload, uploads
 from tests.cuda.streams import capture, new_stream
-from tests.strategies import manifests
+from tests.reference import assert_follows_the_reference
+from tests.strategies import for_covering_manifests
 from tests.support import (
     ROOT,
     assert_close,
@@ -74,10 +74,11 @@ def follows_the_reference(manifest, steps):
 
 
 @pytest.mark.slow
-@settings(max_examples=20)
-@given(manifests())
+@for_covering_manifests()
 def test_on_random_manifests(manifest):
-    follows_the_reference(manifest, 6)
+    manifest = manifest | {"precision": manifest["precision"] | {"products": "float32"}}
+    program, state = bound(manifest)
+    assert_follows_the_reference(manifest, program, state.to("cuda"), train)
 
 
 def test_more_tensors_than_a_block_has_threads():

@@ -3,7 +3,6 @@
 import re
 
 import pytest
-from cuda.bindings import nvrtc
 
 from optgraph.api import build
 from optgraph.api.program import compiled_step
@@ -11,6 +10,7 @@ from optgraph.compiler.codegen.cuda.compiler import _FLAGS
 from tests.rules.oracles import KINDS
 from tests.support import LEAN, compiled
 
+pytestmark = pytest.mark.needs("NVRTC")
 # With this many, 20 warps fit on a multiprocessor.
 MOST_REGISTERS = 96
 FORMS = {
@@ -24,6 +24,8 @@ FORMS = {
 
 def resources(source, architecture):
     """For each kernel, its registers and its bytes of stack."""
+    from cuda.bindings import nvrtc
+
     flags = [flag.encode() for flag in (f"-arch={architecture}", "--ptxas-options=-v", *_FLAGS)]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
     assert not nvrtc.nvrtcCompileProgram(program, len(flags), flags)[0]

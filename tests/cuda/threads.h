@@ -6,15 +6,17 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
+#include <vector>
 
 const unsigned WARP = 32, MOST_THREADS = 1024;
 const size_t STACK = 1 << 21, GUARD = 4096, SECTOR = 32;
 
 struct Index { unsigned x; };
 enum State { READY, AT_SHUFFLE, AT_BARRIER, FINISHED };
+// Where a fiber has stopped, as __builtin_setjmp stores it.
+typedef void *Place[5];
 struct Thread {
-  ucontext_t context;
+  Place place;
   State state;
   // What it gives to a shuffle, and from which lane it takes. Then what it has taken.
   uint64_t given, taken;
@@ -31,39 +33,65 @@ int64_t bytes_wanted, bytes_touched;
 }
 
 static bool is_on_a_card(void *address);
-// By an instruction and the number of a visit to it, the addresses that this warp has given there.
-static std::map<std::pair<void *, int>, std::set<uintptr_t>> accesses;
+struct Span { uintptr_t start, end; };
+// By an instruction and the number of a visit to it, the bytes that this warp has asked for there.
+static std::map<std::pair<void *, int>, std::vector<Span>> accesses;
 
-static ucontext_t scheduler;
+static Place scheduler;
 static Thread threads[MOST_THREADS];
 static void (*running)(void *);
 static void *running_parameter;
 
-static char *make_stacks() {
-  int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-  char *stacks = (char *)mmap(0, MOST_THREADS * STACK, PROT_READ | PROT_WRITE, flags, -1, 0);
-  // Unoptimised, a long rule has a large frame. One that is too large must fault.
-  for (unsigned t = 0; t < MOST_THREADS; t++) mprotect(stacks + t * STACK, GUARD, PROT_NONE);
-  return stacks;
+// swapcontext would do, but it makes a system call at every switch.
+#define SWITCHES_STACKS __attribute__((noinline, no_sanitize("address", "undefined")))
+SWITCHES_STACKS static void jump(Place to) { __builtin_longjmp(to, 1); }
+SWITCHES_STACKS static void switch_fiber(Place from, Place to) {
+  if (!__builtin_setjmp(from)) jump(to);
 }
 
 static void wait_as(State state) {
   threads[threadIdx.x].state = state;
-  swapcontext(&threads[threadIdx.x].context, &scheduler);
+  switch_fiber(threads[threadIdx.x].place, scheduler);
 }
 
+// A fiber never ends. It serves the thread of its number in every block.
 static void fiber() {
-  running(running_parameter);
-  threads[threadIdx.x].state = FINISHED;
+  for (;;) {
+    wait_as(FINISHED);
+    running(running_parameter);
+  }
+}
+
+SWITCHES_STACKS static void start_fiber() {
+  int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  char *stack = (char *)mmap(0, STACK, PROT_READ | PROT_WRITE, flags, -1, 0);
+  // Unoptimised, a long rule has a large frame. One that is too large must fault.
+  mprotect(stack, GUARD, PROT_NONE);
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {stack, 0, STACK};
+  makecontext(&context, fiber, 0);
+  if (!__builtin_setjmp(scheduler)) setcontext(&context);
+}
+
+// The bytes in all units of this size that the spans touch. They must be sorted.
+static int64_t bytes_covered(const std::vector<Span> &spans, size_t unit) {
+  uintptr_t covered = 0, reached = 0;
+  for (Span span : spans) {
+    uintptr_t start = std::max(span.start / unit * unit, reached);
+    reached = std::max((span.end + unit - 1) / unit * unit, reached);
+    covered += reached - start;
+  }
+  return covered;
 }
 
 static void count_accesses(Thread *warp) {
-  for (auto &[visit, bytes] : accesses) {
+  if (accesses.empty()) return;
+  for (auto &[visit, spans] : accesses) {
+    std::sort(spans.begin(), spans.end(), [](Span a, Span b) { return a.start < b.start; });
+    int64_t wanted = bytes_covered(spans, 1);
     // A number that the whole warp shares, such as a word of its task, is no part of a tensor.
-    if (bytes.size() <= sizeof(int64_t)) continue;
-    std::set<uintptr_t> sectors;
-    for (uintptr_t byte : bytes) sectors.insert(byte / SECTOR);
-    bytes_wanted += bytes.size(), bytes_touched += SECTOR * sectors.size();
+    if (wanted > sizeof(int64_t)) bytes_wanted += wanted, bytes_touched += bytes_covered(spans, SECTOR);
   }
   accesses.clear();
   for (unsigned lane = 0; lane < WARP; lane++) warp[lane].visits.clear();
@@ -74,7 +102,7 @@ static State run_warp(unsigned first) {
   Thread *warp = threads + first;
   for (;;) {
     for (threadIdx.x = first; threadIdx.x < first + WARP; threadIdx.x++)
-      swapcontext(&scheduler, &threads[threadIdx.x].context);
+      switch_fiber(scheduler, threads[threadIdx.x].place);
     if (!std::all_of(warp, warp + WARP, [=](Thread &x) { return x.state == warp->state; })) abort();
     count_accesses(warp);
     if (warp->state != AT_SHUFFLE) return warp->state;
@@ -84,15 +112,6 @@ static State run_warp(unsigned first) {
 
 // Each warp runs as far ahead of the next as it may, which is the worst order for a missing barrier.
 static void run_block() {
-  static char *stacks = make_stacks();
-  for (unsigned t = 0; t < blockDim.x; t++) {
-    ucontext_t &context = threads[t].context;
-    getcontext(&context);
-    context.uc_stack = {stacks + t * STACK, 0, STACK};
-    context.uc_link = &scheduler;
-    makecontext(&context, fiber, 0);
-    context.uc_stack = {};  // or ASan would clear the stack's shadow at every switch
-  }
   for (State state = READY; state != FINISHED;) {
     state = run_warp(0);
     for (unsigned first = WARP; first < blockDim.x; first += WARP)
@@ -102,6 +121,8 @@ static void run_block() {
 
 static void run_grid(void (*kernel)(void *), void *parameter, unsigned blocks, unsigned size) {
   running = kernel, running_parameter = parameter, blockDim.x = size;
+  static unsigned fibers;
+  for (; fibers < size; fibers++) threadIdx.x = fibers, start_fiber();
   // A GPU runs blocks in any order.
   for (blockIdx.x = blocks; blockIdx.x--;) run_block();
 }
@@ -112,8 +133,9 @@ void __syncthreads() { wait_as(AT_BARRIER); }
 // Only kernels that were built with COUNT_ACCESSES call it.
 void note_access(void *address, size_t size, void *instruction) {
   if (!is_on_a_card(address)) return;
-  auto &bytes = accesses[{instruction, threads[threadIdx.x].visits[instruction]++}];
-  for (size_t n = 0; n < size; n++) bytes.insert((uintptr_t)address + n);
+  auto &spans = accesses[{instruction, threads[threadIdx.x].visits[instruction]++}];
+  spans.reserve(WARP);
+  spans.push_back({(uintptr_t)address, (uintptr_t)address + size});
 }
 
 uint64_t exchange_bits(uint64_t bits, unsigned distance) {

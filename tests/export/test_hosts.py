@@ -46,6 +46,7 @@ def assert_trains_as_python(*program):
 
 
 @pytest.mark.parametrize("cpu", [[], ["--cpu", "sandybridge"]])
+@pytest.mark.needs("gcc")
 def test_c_trains_saves_and_resumes_with_pythons_bits(cpu):
     export_example(*cpu)
     run("gcc", "-O2", *C)
@@ -61,6 +62,7 @@ def test_the_manuals_program_runs():
     assert run("./a.out") == "norm 2, weight 0.9899\naverage 0.9899\n"
 
 
+@pytest.mark.needs("rustc")
 def test_rust_does_too():
     export_example()
     run(
@@ -75,6 +77,7 @@ def test_rust_does_too():
     assert_trains_as_python("./train")
 
 
+@pytest.mark.needs("gcc's sanitizers", "setarch")
 def test_it_is_clean_under_the_sanitizers_and_a_step_allocates_nothing(monkeypatch):
     monkeypatch.setenv("CC", " ".join(["gcc", *MEMORY, *STRICT]))
     export(MIXED, "step", "--cpu", "native")

@@ -293,6 +293,7 @@ def test_threads_come_and_go_with_the_state(small):
         del host
 
 
+@pytest.mark.needs("readelf", "nm")
 def test_it_needs_only_the_c_library_and_shows_only_its_own_names(small):
     def output(*command):
         return subprocess.check_output([*command, small / "liboptgraph.so"], text=True)
@@ -309,6 +310,7 @@ def test_it_needs_only_the_c_library_and_shows_only_its_own_names(small):
     )
 
 
+@pytest.mark.needs("cmake", "pkg-config", "g++")
 def test_two_libraries_in_one_program_by_cmake_and_pkg_config(small):
     export(SMALL, "second", *NATIVE, "--prefix", "second")
     Path("main.cpp").write_text("""

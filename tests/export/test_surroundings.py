@@ -1,5 +1,6 @@
 """`optgraph export` with no home to write to, and when it is killed."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from optgraph.api.cache import cache_folder
+from optgraph.export import toolchain
 from tests.support import ROOT, run_command
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")
@@ -30,6 +33,11 @@ def wait_until(holds):
 
 @pytest.mark.parametrize("has_a_cache", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_home_that_cannot_be_written(has_a_cache, monkeypatch, tmp_path):
+    # Our cache starts with what zig has built in its own, or zig would build its C library anew.
+    with contextlib.suppress(FileExistsError):
+        usual = toolchain._zig_cache()
+        cache_folder().mkdir(exist_ok=True)
+        (cache_folder() / "zig").symlink_to(usual)
     (home := tmp_path / "home").touch()  # not even root can make a folder in a file
     monkeypatch.setenv("HOME", str(home))
     unset = ["XDG_CACHE_HOME", "ZIG_GLOBAL_CACHE_DIR", *["OPTGRAPH_CACHE_DIR"] * (not has_a_cache)]

@@ -5,7 +5,6 @@ import json
 import os
 import pickle
 import re
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -19,6 +18,7 @@ from optgraph.compiler.graph.step import build_step
 from optgraph.format import contract
 from optgraph.format.contract import Role
 from optgraph.verify.steps import compare_steps
+from tests.needs import TRAINING_PYTHON
 from tests.support import (
     LEAN,
     ROOT,
@@ -65,7 +65,6 @@ MANIFESTS = [
     },
     {"parameters": {"w": [9]}, "ema": {"schedule": "debiased"}},
 ]
-OLD_PYTHON = Path(os.environ.get("OPTGRAPH_ORT_1_19_PYTHON", ROOT / ".venv-training/bin/python"))
 
 
 def names(values):
@@ -154,6 +153,7 @@ def test_runs_in_onnx_reference(manifest):
 
 
 @pytest.mark.parametrize("manifest", MANIFESTS)
+@pytest.mark.needs("onnxruntime-training")
 def test_runs_in_onnxruntime_1_19(manifest, tmp_path):
     """That version takes no bfloat16 array, so those cross the graph's edge as float32."""
     program, state, steps, expected = host_loop_case(manifest)
@@ -184,8 +184,7 @@ def test_runs_in_onnxruntime_1_19(manifest, tmp_path):
             state = dict(zip(state, session.run([f"next_{n}" for n in state], state | given)))
         path.write_bytes(pickle.dumps(state))
     """
-    assert OLD_PYTHON.exists(), "`make test` makes the environment for onnxruntime 1.19.2"
-    run_python(code, path, python=OLD_PYTHON)
+    run_python(code, path, python=TRAINING_PYTHON)
     for name, array in pickle.loads(path.read_bytes()).items():
         wanted = expected[name.removesuffix(":wide")]
         assert_close(array, wanted, name, wanted.dtype.name)

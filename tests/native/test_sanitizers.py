@@ -12,6 +12,7 @@ from optgraph.format.plan import Task
 from optgraph.runtime.backends.library import host_cpu
 from tests.support import ROOT, run_command, run_python
 
+pytestmark = pytest.mark.needs("gcc's sanitizers", "setarch")
 NATIVE = ROOT / "optgraph/native"
 MEMORY = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 STRICT = ["-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"]

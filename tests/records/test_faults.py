@@ -6,6 +6,7 @@ import json
 import os
 import random
 import resource
+import shutil
 import subprocess
 import sys
 import threading
@@ -20,20 +21,10 @@ import optgraph
 import optgraph.torch
 from optgraph import OptgraphError
 from optgraph.runtime.records import record as records
+from tests.records.counting import ONES, assert_whole, counting
 from tests.support import ROOT, assert_identical, bound, compiled, contents, run_python, train
 
 SMALL = {"parameters": {"a": [3, 5], "b": [4]}, "optimizer": "adamw", "ema": {}}
-# Each step lowers every weight by 1, so a torn state shows.
-COUNTING = {"parameters": {"{a,b,c}": [1 << 18]}, "optimizer": {"kind": "sgd", "lr": 1}, "ema": {}}
-ONES = dict.fromkeys("abc", np.ones(1 << 18, "f"))
-
-
-def counting(backend="tvm"):
-    return compiled(COUNTING).bind({n: np.zeros(1 << 18, "f") for n in "abc"}, backend=backend)
-
-
-def assert_whole(state):
-    assert all((p == -state.step_count).all() for p in state.params.values())
 
 
 @pytest.fixture
@@ -105,7 +96,7 @@ def test_a_killed_save_leaves_a_whole_record_and_no_scraps(tmp_path):
     """One parent forks each victim, which saves an import for every kill."""
     code = """
 import os, random, signal, sys, time
-from tests.records.test_faults import ONES, assert_whole, counting
+from tests.records.counting import ONES, assert_whole, counting
 state, check, rng = counting("reference"), counting("reference"), random.Random(0)
 state.save(path := sys.argv[1])
 for _ in range(40):
@@ -148,7 +139,8 @@ def test_running_out_of_room_leaves_the_previous_record(room, tmp_path):
 def test_a_full_disk_leaves_the_previous_record(tmp_path):
     code = """
 import os, pytest
-from tests.records.test_faults import ONES, OptgraphError, assert_whole, counting
+from optgraph import OptgraphError
+from tests.records.counting import ONES, assert_whole, counting
 (state := counting("reference")).save(path := os.environ["DISK"] + "/record")
 state.step(ONES)
 with pytest.raises(OptgraphError, match="No space left"):
@@ -159,7 +151,7 @@ assert state.step_count == 0 and os.listdir(os.environ["DISK"]) == ["record"]
 """
     mounted = ["unshare", "-Urm", "sh", "-c", 'mount -t tmpfs -o size=9m none "$DISK" && "$@"', "-"]
     options = {"env": os.environ | {"DISK": str(tmp_path)}, "cwd": ROOT}
-    if subprocess.run([*mounted, "true"], **options).returncode:
+    if not shutil.which("unshare") or subprocess.run([*mounted, "true"], **options).returncode:
         pytest.skip("a small disk needs user namespaces, which this system forbids")
     subprocess.run([*mounted, sys.executable, "-c", code], check=True, **options)
 
@@ -229,7 +221,7 @@ def test_a_signal_at_any_moment_tears_nothing():
     """In a process of its own, since only a main thread is interrupted."""
     code = """
 import contextlib, random, signal
-from tests.records.test_faults import ONES, assert_whole, counting
+from tests.records.counting import ONES, assert_whole, counting
 state, rng = counting(), random.Random(0)
 state.accumulate(ONES)  # which builds kernels
 state.step(ONES)

@@ -6,12 +6,10 @@ import tracemalloc
 import numpy as np
 import pytest
 import safetensors
-from hypothesis import given, settings
 
 import optgraph
 from optgraph import OptgraphError, OptgraphWarning
-from optgraph.compiler.optimizers.adam import Adam
-from tests.strategies import manifests
+from tests.strategies import COVERING, for_covering_manifests
 from tests.support import (
     ROOT,
     assert_identical,
@@ -24,19 +22,6 @@ from tests.support import (
     train,
 )
 
-TENSORS = {
-    dtype: {"shape": [5, 7], "dtype": dtype}
-    for dtype in ("float32", "float64", "float16", "bfloat16")
-}
-RULES = [
-    *({"kind": "adamw", "convention": name, "weight_decay": 0.1} for name in Adam.conventions),
-    {"kind": "adam", "amsgrad": True, "weight_decay": 0.1},
-    {"kind": "adamw", "amsgrad": "corrected", "cautious": True, "maximize": True},
-    {"kind": "sgd"},
-    {"kind": "sgd", "momentum": 0.9, "dampening": 0.2},
-    {"kind": "sgd", "momentum": 0.9, "nesterov": True},
-]
-SCHEDULES = ["constant", "ratio", "warm", "power", "debiased", "swa"]
 FULL = {
     "parameters": {
         "a": [3, 5],
@@ -59,9 +44,7 @@ def fresh(program, **options):
 
 def test_every_rule_dtype_and_schedule_resumes_in_a_new_process(tmp_path):
     finished = []
-    for number, rule in enumerate(RULES):
-        ema = {"schedule": SCHEDULES[number % 6], "update_every": 1 + number // 6}
-        manifest = FULL | {"parameters": TENSORS, "optimizer": rule, "ema": ema, "groups": []}
+    for number, manifest in enumerate(COVERING.values()):
         program, state = bound(manifest)
         (tmp_path / f"{number}.json").write_text(json.dumps(manifest))
         train(program, state, range(5))
@@ -85,8 +68,7 @@ def test_every_rule_dtype_and_schedule_resumes_in_a_new_process(tmp_path):
         assert_identical(contents(state), expected)
 
 
-@settings(max_examples=15)
-@given(manifests())
+@for_covering_manifests()
 def test_a_state_dict_resumes_any_manifest(manifest):
     program, state = bound(manifest, "reference")
     train(program, state, range(3))

@@ -8,6 +8,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from tests.support import (
     BACKENDS,
     assert_close,
+    assert_same_update,
     compiled,
     one_tensor,
     random_grads,
@@ -37,8 +38,15 @@ def wide(array):
     return torch.tensor(array.astype(np.float64))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("case", range(len(OPTIMIZERS)))
+def cases():
+    """The quick half has each optimizer in 16 bits and in more, and each dtype with each clip."""
+    for case in range(len(OPTIMIZERS)):
+        for number, dtype in enumerate(DTYPES):
+            is_quick = (case + case // len(CLIPS) + number) % 2 == 0
+            yield pytest.param(case, dtype, marks=[] if is_quick else [pytest.mark.slow])
+
+
+@pytest.mark.parametrize(("case", "dtype"), list(cases()))
 def test_follows_torch(case, dtype):
     kind, options = OPTIMIZERS[case]
     clip = CLIPS[(case + DTYPES.index(dtype)) % len(CLIPS)]
@@ -83,9 +91,12 @@ def test_follows_torch(case, dtype):
         """Judged together, since a lone number can cancel to nearly 0."""
         return np.concatenate([np.asarray(array).ravel() for array in arrays])
 
+    start = joined(random_params(program)[name] for name in model)
     for state in states:
         weights = joined(p.detach() for p in model.values())
         assert_close(joined(state.params[name] for name in model), weights)
+        widest = joined(state.slots[name].get("master", state.params[name]) for name in model)
+        assert_same_update(widest, weights, start, 8)
         expected = {"ema": joined(p.detach() for p in average.module.values())}
         if dtype in ("float16", "bfloat16"):
             expected["master"] = weights
@@ -108,7 +119,7 @@ def test_follows_torchs_own_float32_for_a_hundred_steps():
         weight.grad = torch.tensor(grads["w"])
         optimizer.step()
         state.step(grads)
-    assert_close(state.params["w"], weight)
+    assert_same_update(state.params["w"], weight, random_params(program)["w"], 100)
 
 
 @pytest.mark.parametrize("every", [1, 3])

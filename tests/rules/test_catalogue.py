@@ -20,6 +20,7 @@ from tests.rules import oracles
 from tests.support import (
     assert_close,
     assert_identical,
+    assert_same_update,
     bound,
     compiled,
     contents,
@@ -73,9 +74,9 @@ def test_each_equals_its_oracle(backend, kind, request):
     for step in range(len(oracles.SCALES)):
         state.step(in_each_group(step))
     for n, expected in enumerate(results):
-        # `vector` starts as zeros, so its whole value is the change.
         for name, p in expected.items():
-            assert_close(params[f"{n}.{name}"], p, f"{name} with {groups[n]}")
+            start, label = oracles.tensors(None)[name], f"{name} with {groups[n]}"
+            assert_same_update(params[f"{n}.{name}"], p, start, len(oracles.SCALES), label)
 
 
 def test_kinds_share_one_clip_skip_and_average(backend):
@@ -102,8 +103,8 @@ def test_kinds_share_one_clip_skip_and_average(backend):
                 evaluated.eval()
             weights = evaluated.params[name]
             averages[name] = 0.9 * averages.get(name, weights) + 0.1 * weights
-    for name, p in params.items():
-        assert_close(state.params[name], p, name)
+    for name, start in random_params(program).items():
+        assert_same_update(state.params[name], params[name], start, 4, name)
         assert_close(state.slots[name]["ema"], averages[name], name)
 
 

@@ -19,6 +19,7 @@ from tests.support import (
     HAS_A_CARD,
     assert_close,
     assert_identical,
+    assert_same_update,
     assert_states_close,
     bound,
     compiled,
@@ -57,7 +58,7 @@ def test_the_examples_agree_with_numpy(name, backend):
     for step in range(1, 8):
         state.step(grads := random_grads(program, step), loss=1 / step)
         p = numpy_rule(p, grads["w"].astype(float), slots, step, 1 / step)
-    assert_close(state.params["w"], p)
+    assert_same_update(state.params["w"], p, random_params(program)["w"], step)
     assert state.slots["w"].keys() == slots.keys()
     for slot, expected in slots.items():
         assert_close(state.slots["w"][slot], expected, slot)

@@ -12,6 +12,7 @@ from optgraph import OptgraphError, custom
 from tests.support import (
     assert_close,
     assert_identical,
+    assert_same_update,
     bound,
     compiled,
     contents,
@@ -109,7 +110,8 @@ def test_states_of_rows_and_columns(backend):
         columns = 0.99 * columns + 0.01 * (g**2).mean(0, keepdims=True)
         v = rows * columns / rows.mean() / (1 - 0.99 ** (step + 1))
         p = p - 0.01 * g / np.sqrt(v)
-    assert_close(state.params["conv"], p.reshape(SHAPES["conv"]))
+    start = random_params(program)["conv"]
+    assert_same_update(state.params["conv"], p.reshape(start.shape), start, step + 1)
     assert_close(state.slots["conv"]["rows"], rows)
     assert_close(state.slots["conv"]["columns"], columns)
 
@@ -128,7 +130,7 @@ def test_a_sum_over_all_tensors_and_a_state_that_starts_as_the_parameter(backend
         squares += np.sum(flat(grads) ** 2)
         p = p - distance / np.sqrt(squares) * flat(grads)
     assert distance > 0.2
-    assert_close(flat(state.params).astype("f"), p)
+    assert_same_update(flat(state.params).astype("f"), p, start, step + 1)
 
 
 def test_a_scalar_state_of_each_tensor(backend):

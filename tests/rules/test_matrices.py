@@ -10,12 +10,12 @@ import torch
 
 from optgraph import OptgraphError
 from optgraph.testing import assert_equivalent
-from optgraph.verify.tolerances import PRODUCT_FACTOR
 from tests.rules import oracles
 from tests.support import (
     PACKED,
     assert_close,
     assert_identical,
+    assert_same_update,
     bound,
     compiled,
     contents,
@@ -29,6 +29,8 @@ from tests.support import (
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")
 # Past a tile, a band and a block of a product's sum, each way, and with every kind of tail.
 EDGES = {"wide": [201, 403], "tall": [390, 197], "row": [1, 37], "column": [37, 1], "e": [0, 4]}
+# Muon's five iterations make what is small in a matrix 485 times larger, and its rounding with it.
+PRODUCT_FACTOR = 128
 EVERY = {
     "parameters": {"m": [70, 67], "a": [3, 9, 20], "b": [20], "p": [4, 6], "q": [5]},
     "optimizer": {"kind": "muon", "lr": 0.02},
@@ -81,7 +83,7 @@ def test_muon_is_torchs_in_float64_and_near_it_in_bfloat16(backend, settings, mo
     exact |= by_pytorch(lambda x: torch.optim.AdamW(x, **rest), lambda x: x if x.ndim < 2 else None)
     assert len(exact) == 4
     for name, p in exact.items():
-        assert_close(found[name], p, name)
+        assert_same_update(found[name], p, start[name], len(oracles.SCALES), name)
 
 
 @pytest.mark.parametrize("kind", ["muon", "adafactor"])
@@ -155,7 +157,7 @@ def test_adafactor_follows_transformers(backend, settings):
 
     found = stepped({"kind": "adafactor", "convention": "transformers", **settings}, backend)
     for name, p in by_pytorch(lambda x: Adafactor(x, **settings)).items():
-        assert_close(found[name], p, name)
+        assert_same_update(found[name], p, oracles.tensors(None)[name], len(oracles.SCALES), name)
 
 
 def prodigy_settings():
@@ -192,7 +194,12 @@ def test_prodigy_follows_its_package(backend, settings):
 
 
 @pytest.mark.parametrize(
-    "precision", [{}, {"moments": "bfloat16", "master": False}, {"master": "split16"}]
+    "precision",
+    [
+        {"moments": "bfloat16", "master": False},
+        pytest.param({}, marks=pytest.mark.slow),
+        pytest.param({"master": "split16"}, marks=pytest.mark.slow),
+    ],
 )
 @pytest.mark.slow_on_cuda
 def test_absent_and_summed_gradients_in_16_bits(backend, precision):
@@ -252,7 +259,11 @@ def test_adafactor_holds_nothing_of_a_tensors_size():
 
 @pytest.mark.parametrize(
     "manifest",
-    [EVERY, PACKED | {"optimizer": "muon"}, EVERY | {"precision": {"moments": "bfloat16"}}],
+    [
+        EVERY,
+        PACKED | {"optimizer": "muon"},
+        pytest.param(EVERY | {"precision": {"moments": "bfloat16"}}, marks=pytest.mark.slow),
+    ],
 )
 def test_the_commands(manifest):
     Path("m.json").write_text(json.dumps(manifest))

@@ -138,7 +138,10 @@ def test_an_average_of_rounded_weights_is_not_drawn_along_with_them():
 @pytest.mark.parametrize("rule", [None, "lamb", "lstm"])
 @pytest.mark.slow_on_cuda
 def test_back_ends_draw_the_same_bits_and_resume_exactly(rule, backend, tmp_path):
-    manifest = MANIFEST | ({"optimizer": RULES[rule][0]} if rule else {})
+    manifest = MANIFEST
+    if rule:  # whose kernels are long, and would be built for each dtype
+        parameters = {name: MANIFEST["parameters"][name] for name in "as"}
+        manifest = MANIFEST | {"optimizer": RULES[rule][0], "parameters": parameters}
     (program, state), (_, expected) = bound(manifest, backend), bound(manifest, "reference")
     for run in (state, expected):
         train(program, run, range(3))

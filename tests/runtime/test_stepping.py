@@ -5,11 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
 
 from optgraph import OptgraphError
 from tests.cuda.mirror import uploads
-from tests.strategies import manifests
+from tests.strategies import for_covering_manifests
 from tests.support import (
     HAS_A_CARD,
     PACKED,
@@ -70,13 +69,15 @@ def test_it_has_the_bits_of_an_ordinary_step(manifest, device):
     assert_stepping_is_a_step(manifest, device)
 
 
-@settings(max_examples=12)
-@given(manifests())
+def can_step_in_parts(manifest):
+    """Whether no tensor's step depends on another's gradient."""
+    has_global_norm = manifest.get("clip", {}).keys() == {"norm"}
+    skips_all = manifest.get("skip_nonfinite") is True
+    return not (has_global_norm or skips_all or manifest["optimizer"]["kind"] == "prodigy")
+
+
+@for_covering_manifests(can_step_in_parts)
 def test_on_random_manifests(manifest):
-    assume(manifest["optimizer"]["kind"] != "prodigy")
-    manifest["skip_nonfinite"] = manifest.get("skip_nonfinite", False) and "tensor"
-    if "norm" in manifest.get("clip", {}):
-        manifest["clip"] = manifest["clip"] | {"scope": "tensor"}
     assert_stepping_is_a_step(manifest, "cpu")
 
 

@@ -13,7 +13,7 @@ from optgraph import OptgraphError
 from optgraph.compiler.optimizers import OPTIMIZERS
 from optgraph.torch import AdamW, AdEMAMix, Lion, Optimizer, StableAdamW
 from tests.rules.oracles import IN_OPTAX, oracle_of
-from tests.support import assert_close
+from tests.support import assert_same_update
 from tests.torch_optimizer.models import assert_models_close, assert_models_equal, network, run
 from tests.torch_optimizer.test_loading import resume
 
@@ -45,8 +45,10 @@ def take_steps(steps, *optimizers):
 
 
 def assert_alike(a, b):
+    """Both have taken at most eight steps from `weights()`."""
+    generator = torch.Generator().manual_seed(0)
     for x, y in zip(members(a), members(b), strict=True):
-        assert_close(x.detach(), y.detach())
+        assert_same_update(x.detach(), y.detach(), torch.randn(x.shape, generator=generator), 8)
 
 
 def entry_of(kind):

@@ -23,8 +23,9 @@ from optgraph.api import hosting
 from optgraph.runtime.arrays import locator
 from optgraph.runtime.backends import cpu
 from optgraph.torch import SGD, AdamW, Optimizer
-from tests.support import ROOT, assert_close, compiled, run_python
+from tests.support import ROOT, assert_close, compiled
 from tests.torch_optimizer.models import assert_models_close, network, run
+from tests.warm import run_with_torch
 
 LIBRARIES = (optgraph.torch, torch.optim)
 
@@ -210,7 +211,7 @@ def test_workers_count_in_shared_state():
             os.waitpid(child, 0)
         assert (p.item(), optimizer.ema.get_params()["0"].item()) == (-2, -1.5)
     """
-    run_python(code)
+    run_with_torch(code)
 
 
 @pytest.mark.parametrize("looked_at", [False, True])
@@ -435,7 +436,7 @@ def test_a_load_holds_one_copy_of_the_state_beside_the_callers():
         optimizer.step()
         assert saved["state"][0]["exp_avg"][0] < optimizer.state[weights[0]]["exp_avg"][0]
     """
-    run_python(code)
+    run_with_torch(code)
 
 
 def test_a_load_leaves_an_earlier_state_dict_as_it_was():

@@ -1,9 +1,6 @@
 """Real processes, on gloo over loopback."""
 
 import os
-import socket
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -14,17 +11,11 @@ from optgraph import OptgraphError
 from optgraph.torch import Optimizer
 from tests.support import ROOT, assert_close
 from tests.torch_optimizer import matrix_ranks, packed_ranks, ranks, stage_ranks
+from tests.warm import run_ranks
 
 
 def torchrun(count, folder, *jobs, script=ranks.__file__):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={port}", script, folder, *jobs]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    return subprocess.run(
-        command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=400
-    )
+    return run_ranks(count, script, folder, *jobs)
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,6 @@
 """The step on torch's own threads."""
 
-from tests.support import run_python
+from tests.warm import run_with_torch
 
 START = """
         import os, signal, sys, threading
@@ -29,7 +29,7 @@ def test_it_starts_no_threads_and_their_number_changes_no_result():
         assert not torch.equal(results[0], made()[0])
         assert all(torch.equal(results[0], other) for other in results)
     """
-    run_python(START + code)
+    run_with_torch(START + code)
 
 
 def test_it_works_from_another_thread_and_in_a_forked_child():
@@ -45,7 +45,7 @@ def test_it_works_from_another_thread_and_in_a_forked_child():
             os._exit(int(optimizer.state[weight]["step"]))
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
     """
-    run_python(START + code)
+    run_with_torch(START + code)
 
 
 def test_a_forked_child_keeps_to_torchs_number_of_threads():
@@ -58,7 +58,7 @@ def test_a_forked_child_keeps_to_torchs_number_of_threads():
             os._exit(len(threads() - before))
         assert os.waitpid(child, 0)[1] == 0
     """
-    run_python(START + code)
+    run_with_torch(START + code)
 
 
 def test_the_threads_take_the_callers_floating_point_mode_and_get_their_own_back():
@@ -74,7 +74,7 @@ def test_the_threads_take_the_callers_floating_point_mode_and_get_their_own_back
         assert not weight.detach().view(torch.int32).bitwise_and(0x7FFFFFFF).any()
         assert (tiny * 2).view(torch.int32).all()
     """
-    run_python(START + code)
+    run_with_torch(START + code)
 
 
 def test_a_launchers_single_thread_does_not_hold_the_step_back():
@@ -88,4 +88,4 @@ def test_a_launchers_single_thread_does_not_hold_the_step_back():
         optimizer.step()
         assert len(threads() - before) == 2
     """
-    run_python(START + code)
+    run_with_torch(START + code)

@@ -5,15 +5,14 @@ from pathlib import Path
 
 import onnx
 import pytest
-from hypothesis import given, settings
 
 from optgraph.cli import main
-from tests.strategies import manifests
+from tests.reference import assert_follows_the_reference
+from tests.strategies import for_covering_manifests
 from tests.support import (
     LEAN,
     PACKED,
     assert_identical,
-    assert_states_close,
     bound,
     contents,
     run_command,
@@ -75,10 +74,9 @@ def trained(manifest, backend):
     return contents(state)
 
 
-@settings(max_examples=15)
-@given(manifests())
+@for_covering_manifests()
 def test_the_onnxruntime_back_end_follows_the_reference(manifest):
-    assert_states_close(trained(manifest, "onnxruntime"), trained(manifest, "reference"))
+    assert_follows_the_reference(manifest, *bound(manifest, "onnxruntime"))
 
 
 @pytest.mark.parametrize("precision", [{}, {"master": False}, LEAN])

@@ -8,7 +8,6 @@ from xml.etree import ElementTree
 
 import onnx
 import pytest
-from hypothesis import given, settings
 
 import optgraph
 from optgraph.api.program import compiled_step
@@ -20,7 +19,7 @@ from optgraph.format.folder import write_folder
 from optgraph.format.plan import Schedule
 from optgraph.verify.graphs.shrinking import in_proportion
 from optgraph.verify.steps import check_step
-from tests.strategies import manifests
+from tests.strategies import for_covering_manifests
 from tests.support import run_command
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")
@@ -48,8 +47,7 @@ def report():
     return ElementTree.parse("r.xml").find("testsuite")
 
 
-@settings(max_examples=10)
-@given(manifests())
+@for_covering_manifests(every=3)
 def test_sound_steps_pass(manifest):
     Path("m.json").write_text(json.dumps(manifest))
     check = check_step(Path("m.json"))

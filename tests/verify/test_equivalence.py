@@ -9,7 +9,6 @@ import onnx
 import onnx.inliner
 import onnx_ir as ir
 import pytest
-from hypothesis import given, settings
 
 from optgraph import OptgraphError
 from optgraph.compiler.graph import step as step_graph
@@ -21,7 +20,7 @@ from optgraph.verify.graphs.interface import Interface
 from optgraph.verify.running.execution import onnxruntime_runner
 from optgraph.verify.steps import compare_steps
 from optgraph_passes import step_pipeline
-from tests.strategies import manifests
+from tests.strategies import for_covering_manifests
 from tests.support import LEAN, ROOT, compiled, run_command, spec_of
 from tools import mutate
 
@@ -263,8 +262,7 @@ def test_a_graph_outside_the_contract_is_refused(old, new, cause):
         compare_steps(BASE, edited(BASE, old, new))
 
 
-@settings(max_examples=12)
-@given(manifests())
+@for_covering_manifests(every=3)
 def test_each_pass_is_proved_to_keep_the_meaning(manifest):
     model = plain_graph(manifest)
     for one_pass in step_pipeline(contract.is_tensor).passes:

@@ -18,10 +18,11 @@ from optgraph.compiler.codegen.cpu import schedule as cpu
 from optgraph.compiler.codegen.cpu.linker import link
 from optgraph.compiler.graph.step import build_step
 from optgraph.format.plan import Schedule
-from optgraph.verify import equivalence, steps
-from optgraph.verify.progress import MANY_TENSORS
+from optgraph.verify import equivalence, progress, steps
 from tests.support import compiled
 
+# Fewer than `verify` takes for many. test_planted.py has a step with as many as that.
+MANY_TENSORS = 80
 MANIFEST = {
     "parameters": {
         f"a{{1..{MANY_TENSORS // 2}}}": [3, 4],
@@ -35,6 +36,12 @@ MANIFEST = {
     "precision": {"moments": "8bit"},
 }
 PLAIN = {"parameters": {f"t{{1..{MANY_TENSORS}}}": [3]}, "optimizer": "adam", "clip": {"norm": 1}}
+
+
+@pytest.fixture(autouse=True)
+def few_are_many(monkeypatch):
+    for module in (equivalence, progress, steps):
+        monkeypatch.setattr(module, "MANY_TENSORS", MANY_TENSORS)
 
 
 @pytest.mark.parametrize("manifest", [PLAIN, pytest.param(MANIFEST, marks=pytest.mark.slow)])
