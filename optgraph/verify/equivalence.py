@@ -326,9 +326,7 @@ class _Search:
             yield place
 
     def _differs(self, output: _Output, fixed: Mapping[str, float] = {}) -> bool:
-        """Whether an output differs in any case, with the inputs in `fixed` held at
-        those values.
-        """
+        """Whether an output differs in any case, with the inputs in `fixed` held constant."""
 
         def draw(expr: Expr) -> Array:
             value = fixed.get(expr.payload.input)

@@ -43,9 +43,7 @@ def suiting(codec: Codec, holds: str) -> Codec:
 
 
 def storage(name: str, dtype: str, among: Container[str]) -> Storage:
-    """How the value `name` is stored, which shows in the names of the tensors `among`
-    which it is.
-    """
+    """How the value `name` is stored, which shows in the other tensors' names in `among`."""
     owner = contract.owner_of(name)
     for codec in CODECS.values():
         parts = [tensor_name(x, owner) for x in codec.beside(name.removesuffix(f"/{owner}"))]

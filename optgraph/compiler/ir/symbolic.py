@@ -200,9 +200,7 @@ def require_number(value: object) -> None:
 
 
 def _promote(*operands: Operand) -> list[Symbol]:
-    """The operands as symbols of one dtype, which the tensors among them decide if
-    there are any.
-    """
+    """The operands as symbols of one dtype. If any are tensors, those decide it."""
     for operand in operands:
         if not isinstance(operand, Symbol):
             require_number(operand)

@@ -236,9 +236,7 @@ class Optimizer:
 
     @property
     def saves_kind(self) -> bool:
-        """Whether its `state_dict` names it. torch's own rules use the same keys for
-        other things.
-        """
+        """Whether its `state_dict` must name it, since torch's own rules use the same keys."""
         return bool(self.oracle) and not self.is_in_torch
 
     def settle(self, settings: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -305,9 +303,7 @@ class Optimizer:
         return Matrices(batch_axes, rows, columns)
 
     def tuples(self, numbers: Collection[str]) -> dict[str, tuple[str, ...]]:
-        """The settings, such as `betas`, that hold several of a group's numbers, with
-        their parts.
-        """
+        """The settings such as `betas` that hold several of these numbers, with their parts."""
         settings = ((key, x) for key, x in self.settings.items() if isinstance(x, Number))
         return {key: x.parts for key, x in settings if any(part in numbers for part in x.parts)}
 
@@ -344,9 +340,7 @@ class Optimizer:
                 continue
 
     def describe(self, rule: Mapping[str, Any]) -> list[str]:
-        """Words for `inspect`: the flags that are not at their defaults, then the other
-        switches.
-        """
+        """Words for `inspect`: the flags that were changed, then the other switches."""
         usual = {
             k: x.default for k, x in self.settings.items() if isinstance(x, Switch) and k in rule
         }

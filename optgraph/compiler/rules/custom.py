@@ -183,6 +183,7 @@ class _Tracer:
                 raise OptgraphError(f"the rule's node {name!r} ({node.op_type}): {cause}") from None
 
     def _run(self, node: _Node) -> Sequence[Array]:
+        """The cells of each output of one node."""
         (proto, given, attributes), op = node, node.proto.op_type
         if op == "Identity":
             return given

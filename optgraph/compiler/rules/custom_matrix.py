@@ -52,6 +52,7 @@ class _Tracer:
         self._all_axes = (0, 1) if rule.switches.get("batch_axes") else None
 
     def run(self, op: str, given: list[Any], attributes: dict[str, Any]) -> Any:
+        """The result of one operator, from its inputs. An input that was left out is None."""
         if op == "Constant":
             ((kind, value),) = attributes.items()
             return numpy_helper.to_array(value) if kind == "value" else np.array(value)

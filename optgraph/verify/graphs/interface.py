@@ -151,6 +151,7 @@ class Interface:
         raise OptgraphError(f"{self.label}: not a step graph: {reason}")
 
     def _read_metadata(self) -> None:
+        """Read the lists of tensors, groups and running states that the graph carries."""
         stored = {entry.key: entry.value for entry in self.model.metadata_props}
         if not any(key.startswith(contract.DOMAIN) for key in stored):
             self._refuse("if it is a model, `optgraph init` writes a manifest for it")

@@ -259,9 +259,7 @@ class Trace:
         return _tensor(expr, shape, work.result)
 
     def _apply(self, op: str, *args: Expr) -> Expr:
-        """An operator on single expressions, written with the few that have intervals
-        and proofs.
-        """
+        """An operator on single expressions, written with the few that `verify` knows."""
         x, dtype = args[0], args[1 if op == "Where" else 0].dtype
         apply, constant = self._apply, self._table.constant
         if op.startswith("Cast "):

@@ -317,6 +317,7 @@ class Elements:
             self._operands.tensors[target].store(self._index, broadcast_lanes(value, self._lanes))
 
     def _emit(self, name: str) -> Value:
+        """Emit the load or the operator of one value, whose operands have been emitted."""
         body = self._case.body
         if name in self._operands.tensors:
             return self._operands.tensors[name].load(self._index, self._lanes)

@@ -43,6 +43,7 @@ class _Scalars:
         self.single_numbers: dict[str, Value] = {}
 
     def emit(self) -> None:
+        """Add up the chunks' sums, compute every result, and then advance the counters."""
         for name, bounds in self.bounds.items():
             with self.emitter.share(i64(self._count(name))) as index:
                 first, end = (bounds.load(index + offset).expr for offset in (0, 1))

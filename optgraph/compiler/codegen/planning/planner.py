@@ -79,6 +79,7 @@ class _Planner:
         self.advanced: set[str] = set()
 
     def plan(self) -> Plan:
+        """Sort each node into the plan. A node that fits no part of it is an error."""
         reductions: list[Call] = []
         sweeps: list[Call] = []
         reduced: dict[str, int] = {}
