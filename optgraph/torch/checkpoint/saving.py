@@ -43,7 +43,7 @@ class Saving(Grouped):
             if self._ema_swap.is_on and self._deepspeed.find(self.param_groups) is not None:
                 # DeepSpeed saves its own copies of the weights beside this, and resumes from them.
                 self._ema_swap.refuse("save a checkpoint of DeepSpeed's")
-            if will_shard(self._parameters()):
+            if self._is_new and will_shard(self._parameters()):
                 self._described()
             elif self._completed() is None:
                 for name, parameter in zip(
