@@ -26,7 +26,8 @@ def make_state_dict(core: Core, torch_state_dict: Callable[[], StateDict]) -> St
         if core.swap.is_on and core.wrapper is not None:
             # DeepSpeed saves its own copies of the weights beside this, and resumes from them.
             core.swap.refuse("save a checkpoint of DeepSpeed's")
-        if will_shard(core.parameters()):
+        if core.progress.is_unmade and will_shard(core.parameters()):
+            # accelerate saves and loads the state to move it, before it shards the model.
             core.describe()
         elif core.complete() is None:
             for name, parameter in zip(
