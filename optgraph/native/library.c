@@ -128,7 +128,8 @@ static int check_between_steps(State *state) {
 
 /* Running tasks. */
 
-/* Writes an address into all of a symbol's cells. */
+/* Gives the kernels a new address for one tensor. `block` holds the arguments of all their calls,
+ * `image` holds those as offsets, and a symbol's cells are the places of its own among them. */
 static void relink(State *state, Symbol symbol, intptr_t address) {
   for (int32_t n = symbol.first; n < symbol.end; n++)
     state->block[cells[n]] = (int64_t)(image[cells[n]] + (uint64_t)address);
@@ -409,7 +410,7 @@ static Refusal change_settings(State *state, int64_t count) {
   return protocol_change_settings(&state->protocol, rules, state->changes, count);
 }
 
-static bool is_saved_as(double id) {
+static bool is_known_setting_id(double id) {
   for (int n = 0; n < SETTINGS; n++)
     if ((double)setting_names[n].id == id) return true;
   return false;
@@ -428,7 +429,7 @@ static int take_loaded_settings(State *state) {
   if (!memcmp(loaded, state->saved_changes, sizeof state->saved_changes)) return 0;
   bool are_known = true;
   for (int row = 0; row < MOST_CHANGES; row++)
-    if (loaded[row].id != 0 && !is_saved_as(loaded[row].id)) are_known = false;
+    if (loaded[row].id != 0 && !is_known_setting_id(loaded[row].id)) are_known = false;
   int64_t count = 0;
   for (int n = 0; n < SETTINGS; n++)
     if (setting_names[n].id) state->changes[count++] = (Change){n, loaded_value(loaded, n)};

@@ -88,7 +88,11 @@ class Core:
     @property
     def optimizer(self) -> torch.optim.Optimizer:
         optimizer = self._optimizer()
-        assert optimizer is not None
+        if optimizer is None:
+            raise OptgraphError(
+                "this object has the attributes of an optimizer that no longer exists; keep a "
+                "reference to that optimizer, or copy it with copy.copy"
+            )
         return optimizer
 
     @property

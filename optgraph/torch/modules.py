@@ -39,7 +39,7 @@ def watch_for_model(parameter: torch.Tensor, owner: object) -> None:
     A global forward hook slows every module and makes `torch.compile` warn, so this one is there
     only until it has found the model, and at most for as long as `owner` lives.
     """
-    if not isinstance(parameter, nn.Parameter) or _has_known_module(parameter):
+    if not isinstance(parameter, nn.Parameter) or has_known_module(parameter):
         return
     wanted, calls = id(parameter), 0
 
@@ -59,7 +59,8 @@ def watch_for_model(parameter: torch.Tensor, owner: object) -> None:
     weakref.finalize(owner, handle.remove)
 
 
-def _has_known_module(parameter: nn.Parameter) -> bool:
+def has_known_module(parameter: nn.Parameter) -> bool:
+    """Whether any noted module holds the parameter."""
     candidates = known_modules()
     if any(_holds(module, parameter, recurse=False) for module in candidates):
         return True

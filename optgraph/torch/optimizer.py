@@ -114,9 +114,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         core.swap.refuse("change the parameters")
         core.refuse_midway("change the parameters")
         unwanted = core.recipe.prepare_group(param_group, self.param_groups, self.defaults)
-        super().add_param_group(param_group)
-        for key in unwanted:
-            param_group.pop(key, None)
+        try:
+            super().add_param_group(param_group)
+        finally:
+            for key in unwanted:
+                param_group.pop(key, None)
         try:
             core.settle_group(len(self.param_groups) - 1)
         except OptgraphError:
@@ -164,6 +166,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         core = self._core
         torch_load = super(FusedOptimizer, self._unwrapped).load_state_dict
         load_state_dict(core, torch_load, state_dict, keep_settings)
+        if "param_groups" in vars(self):
+            # A wrapper that has copied the optimizer's attributes needs the new groups too.
+            self.param_groups = core.groups
 
     @property
     def report(self) -> StepReport | None:
@@ -267,15 +272,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().__init_subclass__(**options)
         note_optimizer_subclass(cls)
 
-    def __dir__(self) -> list[str]:
-        return [name for name in super().__dir__() if name != hosts.SCALER_QUESTION]
-
     @property
-    def _step_supports_amp_scaling(self) -> bool:
+    def _step_supports_amp_scaling(self) -> hosts.LazyAnswer | bool:
         """GradScaler's question: whether it may leave the unscaling and the skip to `step`."""
         core = self._core
-        # A wrapper that passes for one of us would keep the scale to itself.
-        return self is core.optimizer and core.scaler.takes_scale(self, core.scaler_conflict())
+        if self is not core.optimizer:
+            return False  # A wrapper that passes for one of us would keep the scale to itself.
+        return hosts.LazyAnswer(lambda: core.scaler.takes_scale(self, core.scaler_conflict()))
 
     def _unpickled_recipe(self, settings: dict[str, Any]) -> Recipe:
         """The recipe whose `pickled()` gave these settings."""

@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import functools
 import gc
 import inspect
 import warnings
@@ -20,7 +21,7 @@ from torch import nn
 from torch.nn.modules.module import _global_forward_pre_hooks
 from torch.nn.parallel import DistributedDataParallel
 
-from optgraph import OptgraphError
+from optgraph import OptgraphError, OptgraphWarning
 from optgraph.torch import SGD, AdamW, Optimizer
 from optgraph.torch.backward import early_step
 from optgraph.torch.lightning import OptgraphCallback
@@ -136,6 +137,14 @@ def test_a_slice_of_the_model_does_not_pass_for_it(tmp_path):
     assert load_file(tmp_path / "m").keys() == model.state_dict().keys()
 
 
+def test_two_models_under_prefixes_are_exported_without_buffers(tmp_path):
+    first, second = nn.Linear(2, 2), nn.Linear(2, 2)
+    named = dict([*first.named_parameters(prefix="a"), *second.named_parameters(prefix="b")])
+    with pytest.warns(OptgraphWarning, match="not those of one model"):
+        AdamW(named.items(), ema_decay=0.5).ema.export(tmp_path / "m")
+    assert load_file(tmp_path / "m").keys() == named.keys()
+
+
 def test_named_tensors_that_no_module_can_hold_are_exported_alone(tmp_path):
     optimizer = AdamW([("w", torch.ones(2, requires_grad=True))], ema_decay=0.5)
     optimizer.ema.export(tmp_path / "m")
@@ -196,10 +205,13 @@ def test_the_step_unscales_beside_a_scheduler_and_after_lightning_ran_another_op
     assert scaled_step(optimizer)
 
 
-def test_a_replaced_step_sees_unscaled_gradients():
+@pytest.mark.parametrize("has_scheduler", [False, True])
+def test_a_replaced_step_sees_unscaled_gradients(has_scheduler):
     optimizer = descent()
+    if has_scheduler:
+        torch.optim.lr_scheduler.StepLR(optimizer, 1)
     step = optimizer.step
-    optimizer.step = lambda: step()
+    optimizer.step = functools.wraps(step)(lambda: step())
     assert not scaled_step(optimizer)
 
 
@@ -227,6 +239,33 @@ def test_a_wrapper_that_would_keep_the_scale_is_refused_until_it_declines_it():
     assert not scaled_step(optimizer, wrapper)
 
 
+def test_a_wrapper_that_makes_the_gradients_in_its_step_gets_them_unscaled():
+    optimizer, weight = descent(), nn.Parameter(torch.zeros(1))
+    (master,) = optimizer.param_groups[0]["params"]
+
+    class WithMasters:
+        param_groups = [{"params": [weight]}]
+
+        def __getattr__(self, name):
+            return getattr(optimizer, name)
+
+        def step(self):
+            master.grad = weight.grad
+            optimizer.step()
+
+    scaler = torch.amp.GradScaler("cpu", 8.0)
+    scaler.scale(weight.sum()).backward()
+    scaler.step(WithMasters())
+    assert master.tolist() == [-1]
+
+
+def test_a_wrapper_that_copies_the_attributes_has_the_loaded_groups():
+    optimizer, wrapper = descent(), SGD.__new__(SGD)
+    vars(wrapper).update(vars(optimizer))
+    wrapper.load_state_dict(wrapper.state_dict())
+    assert wrapper.param_groups is optimizer.param_groups
+
+
 @pytest.mark.parametrize("has_hook", [False, True])
 def test_looking_at_the_optimizer_as_a_debugger_does_changes_nothing(has_hook):
     optimizer = descent()
@@ -234,6 +273,7 @@ def test_looking_at_the_optimizer_as_a_debugger_does_changes_nothing(has_hook):
         optimizer.register_step_pre_hook(lambda *_: None)
     optimizer.param_groups[0]["params"][0].sum().backward()
     for _ in range(2):
+        inspect.getmembers(optimizer)
         optimizer.step()
         inspect.getmembers(optimizer)
         assert optimizer.report.applied

@@ -88,6 +88,7 @@ class Uploads:
         """Return the cells of entries that the caller overwrites, and mark them as changed."""
         first = self._options.starts[option]
         cells = slice(first + rows.start, first + rows.stop)
+        # Any word but the option's own makes the next upload send it.
         self._on_device[cells] = ~self._option_words[cells]
         return cells
 

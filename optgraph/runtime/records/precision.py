@@ -34,7 +34,7 @@ def converted(record: StoredRecord, spec: Spec, orders: Orders | None = None) ->
 
 
 def migrated(record: StoredRecord, spec: Spec) -> Record:
-    """With the linear code for each direction that an earlier release stored as other moments."""
+    """The record with Muon's 8-bit momentum in the linear code, if 0.1 stored it in Adam's."""
     stored = record.tensors
     wanted = {name: tensor.dtype for name, tensor in stored.items()}
     outdated = False

@@ -41,7 +41,10 @@ def require_same_kind(algorithm: Algorithm, loaded: ParamGroup) -> None:
 
 
 def _would_mislead(algorithm: Algorithm, foreign: Sequence[str]) -> bool:
-    """Whether a group with these foreign settings has states that could pass for `algorithm`'s."""
+    """Whether a group with these foreign settings has states that could pass for `algorithm`'s.
+
+    An algorithm's marks are the settings that all its groups have, the most distinctive last.
+    """
     for other in OPTIMIZERS.values():
         marks = [key for key in other.torch_marks if key in foreign]
         if any(owners_of(key) == [other.kind] for key in marks):

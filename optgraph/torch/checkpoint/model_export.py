@@ -89,13 +89,19 @@ def of_optimizer(
             "the optimizer was given no names, so no model could load the file; say "
             "ema.export(path, model=model), or make the optimizer from model.named_parameters()"
         )
-    if any(isinstance(tensor, nn.Parameter) for tensor in named.values()):
+    # Plain tensors are no module's parameters, so with those there are no buffers to miss.
+    parameters = [tensor for tensor in named.values() if isinstance(tensor, nn.Parameter)]
+    if parameters and not modules.has_known_module(parameters[0]):
         raise OptgraphError(
-            "no model is known that has the optimizer's parameters under these names, so the file "
-            "could lack its buffers; say ema.export(path, model=model), or save ema.get_params() "
-            "for the parameters alone"
+            "no model is known that has the optimizer's parameters, so the file could lack its "
+            "buffers; say ema.export(path, model=model), or save ema.get_params() for the "
+            "parameters alone"
         )
-    # Plain tensors are no module's parameters, so there are no buffers to miss.
+    if parameters:
+        warn(
+            "the optimizer's names are not those of one model, so the file has no buffers; for a "
+            "whole model, say ema.export(path, model=model)"
+        )
     return _with_averages(_without_wrapper_names(tensors), averages)
 
 

@@ -15,7 +15,7 @@ only when the step comes without one, which is then refused.
 """
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -27,12 +27,23 @@ from optgraph.torch.trainers import lightning_private
 
 #: The report of a step that GradScaler has rejected.
 REJECTED = StepReport(False, None, None)
-#: An optimizer leaves this out of its `dir()`, so that a debugger is not taken for GradScaler.
-SCALER_QUESTION = "_step_supports_amp_scaling"
 _SCALE_WENT_ELSEWHERE = (
     "GradScaler has left the unscaling to this optimizer, but gave the scale to a wrapper around "
-    f"it; set `{SCALER_QUESTION} = False` on that wrapper, so that GradScaler does it itself"
+    "it; set `_step_supports_amp_scaling = False` on that wrapper, so that GradScaler unscales"
 )
+
+
+class LazyAnswer:
+    """A truth value that is worked out when it is tested.
+
+    To answer is to promise something of the next step, which a mere `hasattr` must not cause.
+    """
+
+    def __init__(self, answer: Callable[[], bool]) -> None:
+        self._answer = answer
+
+    def __bool__(self) -> bool:
+        return self._answer()
 
 
 class ScalerState:
@@ -59,14 +70,15 @@ class ScalerState:
         """
         if conflict:
             answer = True  # Only then is `step` sure to be called, and can refuse.
+        elif all(parameter.grad is None for parameter in _parameters(optimizer)):
+            # No step is at hand, or a wrapper has yet to make the gradients from others.
+            return False
         elif self._may_be_under_lightning() and not self._is_lightning_done:
             answer = False
         else:
             # GradScaler refuses to unscale float16 gradients itself.
             answer = _is_step_called_directly(optimizer) or _has_float16_parameter(optimizer)
-        # Without gradients it is a program that looks at the optimizer, and no step is at hand.
-        if conflict or any(parameter.grad is not None for parameter in _parameters(optimizer)):
-            self.answer = answer
+        self.answer = answer
         return answer
 
     def begin_step(self, optimizer: torch.optim.Optimizer, conflict: str | None) -> None:
@@ -128,7 +140,8 @@ def _is_step_called_directly(optimizer: torch.optim.Optimizer) -> bool:
     step = optimizer.step
     if inspect.ismethod(step):
         return step.__func__ is class_step
-    return private.is_scheduler_wrapper(step)
+    # A user's wrapper around a scheduler's has that one's attributes too, but wraps another thing.
+    return private.is_scheduler_wrapper(step) and getattr(step, "__wrapped__", None) is class_step
 
 
 def _has_float16_parameter(optimizer: torch.optim.Optimizer) -> bool:

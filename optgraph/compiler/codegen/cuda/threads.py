@@ -42,16 +42,18 @@ class Threads(Emitter):
         return tirx.call_pure_extern("int32", "abs", integer)
 
     def largest_below(self, numbers: list[Expr], limit: Expr) -> Expr:
-        """As the base class's, in one instruction for each number instead of three."""
+        """The largest of the numbers that is under `limit`, or 0. Each takes one instruction."""
         best = tirx.const(0, "int32")
         for number in numbers:
             best = self.opaque(tirx.call_pure_extern("int32", "larger_below", best, number, limit))
         return best
 
     def pointer(self, kind: Expr, address: Expr) -> Expr:
+        """An address as a pointer to global memory."""
         return tirx.call_pure_extern(kind, "global_pointer", address)
 
     def share(self, count: Expr) -> contextlib.AbstractContextManager[Expr]:
+        """A loop over `range(count)` whose turns the block's threads share."""
         return self.stride(self.thread, count, self.count)
 
     def turns(self, first: Expr, end: Expr, step: Expr) -> Expr:
