@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.strategies import is_narrow
 from tests.support import (
     TOLERANCES,
     assert_close,
@@ -28,17 +29,16 @@ def assert_follows_the_reference(manifest, program, state, train=train):
     narrow, each step starts from the reference's state.
     """
     reference = program.bind(random_params(program), backend="reference")
-    precision, start = manifest.get("precision", {}), contents(reference)
-    is_narrow = bool(precision.keys() - {"grads", "products"})
+    start = contents(reference)
     for step in range(STEPS):
         (report,), (wanted,) = (train(program, run, [step]) for run in (state, reference))
         assert report.applied == wanted.applied
         assert_close(report.lr, wanted.lr)
         assert_close(report.grad_norm or 0.0, wanted.grad_norm or 0.0)
-        if is_narrow:
-            _assert_rounded_alike(state, reference, precision)
+        if is_narrow(manifest):
+            _assert_rounded_alike(state, reference, manifest["precision"])
             state.load_state_dict(reference.state_dict())
-    if not is_narrow:
+    if not is_narrow(manifest):
         found, expected = contents(state), contents(reference)
         assert_states_close(found, expected)
         for p in spec_of(program).parameters:

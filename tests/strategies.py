@@ -4,6 +4,7 @@ Compiling is what a random manifest costs, so all properties share `COVERING`, a
 Each choice is dealt from a shuffled deck, which gives every value once before it repeats any.
 """
 
+import math
 import random
 
 import pytest
@@ -81,23 +82,27 @@ def examples(optimizer):
 
 def _settings(dealer, kind):
     dealt = dealer.some(kind, examples(OPTIMIZERS[kind]))
-    return {key: False if value == "off" else value for key, value in dealt.items()}
+    # A manifest says "off" with false, and has no word for infinity, which is a default.
+    return {key: False if x == "off" else x for key, x in dealt.items() if x != math.inf}
 
 
-def _candidate(dealer, kind, is_narrow):
-    """A manifest whose parts may not go together."""
-    first_shapes = LARGE_SHAPES if is_narrow else SHAPES
+def _candidate(dealer, kind, narrow_states):
+    """A manifest whose parts may not go together, with one of `narrow_states` if any are given."""
+    first_shapes = LARGE_SHAPES if narrow_states else SHAPES
     if kind in ("muon", "adafactor"):
         first_shapes = [shape for shape in first_shapes if len(shape) > 1]
     shapes = [dealer.one(repr(first_shapes), first_shapes)]
     for _ in range(dealer.one("more tensors", [0, 1, 2])):
         shapes.append(dealer.one("shape", SHAPES + EMPTY_SHAPES))
-    if is_narrow:
-        dtype, precision = dealer.one("state", NARROW_STATES)
+    if narrow_states:
+        dtype, precision = dealer.one(repr(narrow_states), narrow_states)
         dtypes = [dtype]
     else:
         precision = dealer.one("precision", [{}, {}, {"grads": "float32"}])
         dtypes = [dealer.one("dtype", DTYPES) for _ in shapes[:2]]
+    if kind == "prodigy" and not narrow_states:
+        # It sums how far the weights have moved, which float32 knows to only a few digits.
+        dtypes = ["float64"]
     parameters = {
         f"t{n}": {"shape": shape, "dtype": dtypes[n % len(dtypes)]}
         for n, shape in enumerate(shapes)
@@ -112,12 +117,15 @@ def _candidate(dealer, kind, is_narrow):
     if "ema" in precision or dealer.one("has an ema", [False, True]):
         manifest["ema"] = dealer.some("ema", EMA_SETTINGS)
         manifest["ema"]["schedule"] = dealer.one("ema schedule", EMA_SCHEDULES)
+    if kind == "lion" or any(x.get("cautious") for x in (optimizer, *manifest.get("groups", ()))):
+        # These go by a sign, which rounding decides where 16-bit gradients cancel exactly.
+        manifest["precision"] = precision | {"grads": "float32"}
     return manifest
 
 
-def _valid(dealer, kind, is_narrow):
+def _valid(dealer, kind, narrow_states):
     for _ in range(100):
-        manifest = _candidate(dealer, kind, is_narrow)
+        manifest = _candidate(dealer, kind, narrow_states)
         try:
             read_manifest(manifest)
         except OptgraphError:
@@ -131,8 +139,23 @@ def random_manifests(seed):
     dealer, manifests = Dealer(seed), {}
     for kind in BUILT_IN:
         for number in range(4 if kind in ("adam", "adamw") else 2):
-            manifests[f"{kind}-{number}"] = _valid(dealer, kind, is_narrow=number % 2 == 1)
+            narrow_states = NARROW_STATES if number % 2 else []
+            manifests[f"{kind}-{number}"] = _valid(dealer, kind, narrow_states)
+    # Many optimizers refuse packed state, so a deal may have missed some. AdamW takes any.
+    for number, state in enumerate(NARROW_STATES):
+        if not any(has_state(manifest, *state) for manifest in manifests.values()):
+            manifests[f"adamw-state{number}"] = _valid(dealer, "adamw", [state])
     return manifests
+
+
+def has_state(manifest, dtype, precision):
+    has_dtype = any(p["dtype"] == dtype for p in manifest["parameters"].values())
+    return has_dtype and manifest["precision"] == precision
+
+
+def is_narrow(manifest):
+    """Whether it asks for state in fewer bits than float32 has."""
+    return bool(manifest["precision"].keys() - {"grads", "products"})
 
 
 COVERING = random_manifests(seed=0)

@@ -33,9 +33,8 @@ def test_the_random_manifests_leave_nothing_out():
     manifests = COVERING.values()
     for section, values in strategies.SECTIONS.items():
         assert all(value in [x.get(section) for x in manifests] for value in values), section
-    states = [(p["dtype"], x["precision"]) for x in manifests for p in x["parameters"].values()]
-    assert all(state in states for state in strategies.NARROW_STATES)
-    assert all((dtype, {}) in states for dtype in strategies.DTYPES)
+    for state in [*strategies.NARROW_STATES, *((dtype, {}) for dtype in strategies.DTYPES)]:
+        assert any(strategies.has_state(manifest, *state) for manifest in manifests), state
     assert {x["ema"]["schedule"] for x in manifests if "ema" in x} == {*strategies.EMA_SCHEDULES}
 
 

@@ -32,9 +32,11 @@ def artifacts():
 
 
 @pytest.fixture(scope="module")
-def is_killed():
+def is_killed(artifacts, tmp_path_factory):
     """`write_until_call` in a new process, which forks far faster than one that holds torch."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        # A first write does slow work that later ones reuse, and that each fork would repeat.
+        pool.submit(write_folder, tmp_path_factory.mktemp("first"), artifacts["kernels"]).result()
         yield lambda *arguments: pool.submit(write_until_call, *arguments).result()
 
 

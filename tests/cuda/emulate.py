@@ -30,6 +30,7 @@ COUNT += ["-Wl,-Bsymbolic"]  # or ASan's own library would take the calls
 # libraries, and a kernel finds them through it.
 BARE = ["-pipe", "-nostdinc++", "-nodefaultlibs", "-include", str(HERE / "device.h")]
 KERNEL = re.compile(r'^(extern "C" __global__ [^\n]*?)(\w+)(\(\w+ \w+\) {.*?^}\n)', re.M | re.S)
+DECLARATION = re.compile(r'^extern "C" __global__ .*\);$', re.M)
 
 
 def nvcc(arguments):
@@ -40,12 +41,12 @@ def nvcc(arguments):
         source, count = re.subn(*fault.split(" -> "), source)
         assert count, "the fault was not planted"
     source = re.sub(r"__shared__ (alignas\(\d+\))", r"\1 static", source)
-    prelude = KERNEL.sub("", source)
+    prelude = DECLARATION.sub("", KERNEL.sub("", source)).strip()
     assert "__global__" not in prelude, "a kernel was not recognised"
 
     lines = [x.removeprefix("-arch=") for x in arguments if x.startswith("-arch=")]
     for before, name, after in KERNEL.findall(source):
-        code = f"{prelude}{before}kernel{after}EXPORT(kernel)\n"
+        code = f"{prelude}\n{before}kernel{after}EXPORT(kernel)\n"
         path = folder / hashlib.sha256(repr((code, checks)).encode()).hexdigest()
         if not path.with_suffix(".cpp").exists():
             write_whole(path.with_suffix(".flags"), " ".join(checks))

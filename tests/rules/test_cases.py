@@ -43,6 +43,7 @@ def test_the_graph_holds_no_weights(size):
     assert compiled({"parameters": {"p": [size]}, "optimizer": ADAM}).model.ByteSize() < 8192
 
 
+@pytest.mark.slow_on_cuda
 def test_small_decay_of_a_bfloat16_parameter_adds_up(backend):
     p, state = one_tensor(1, backend, "bfloat16", optimizer={"kind": "adamw", "weight_decay": 0.1})
     for _ in range(1000):

@@ -23,6 +23,7 @@ def onnx_node_tests():
 
 
 @pytest.mark.parametrize("name", ["test_adam", "test_adam_multiple"])
+@pytest.mark.slow_on_cuda
 def test_onnx_node_tests(backend, name):
     case = onnx_node_tests()[name]
     attributes = {"epsilon": 1e-6} | {a.name: a.f for a in case.model.graph.node[0].attribute}

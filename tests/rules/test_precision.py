@@ -102,6 +102,7 @@ def assert_mean(array, expected):
     assert abs(values.mean() - expected) < 4 * error < 0.01 * expected
 
 
+@pytest.mark.slow_on_cuda
 def test_a_bfloat16_average_moves_in_the_mean(backend):
     size = 1024
     p, state = one_tensor(np.full(size, 2), backend, "bfloat16", ema={}, precision=LEAN)
@@ -114,6 +115,7 @@ def test_a_bfloat16_average_moves_in_the_mean(backend):
 
 
 @each_dtype
+@pytest.mark.slow_on_cuda
 def test_small_decay_adds_up_in_the_mean_with_no_master(backend, dtype):
     optimizer = {"kind": "adamw", "weight_decay": 0.1}
     p, state = one_tensor(np.ones(1024), backend, dtype, optimizer=optimizer, precision=LEAN)
@@ -135,7 +137,7 @@ def test_an_average_of_rounded_weights_is_not_drawn_along_with_them():
     assert len(np.unique(p)) == 2
 
 
-@pytest.mark.parametrize("rule", [None, "lamb", "lstm"])
+@pytest.mark.parametrize("rule", [None, "lamb", pytest.param("lstm", marks=pytest.mark.slow)])
 @pytest.mark.slow_on_cuda
 def test_back_ends_draw_the_same_bits_and_resume_exactly(rule, backend, tmp_path):
     manifest = MANIFEST

@@ -71,8 +71,9 @@ def test_it_has_the_bits_of_an_ordinary_step(manifest, device):
 
 def can_step_in_parts(manifest):
     """Whether no tensor's step depends on another's gradient."""
-    has_global_norm = manifest.get("clip", {}).keys() == {"norm"}
-    skips_all = manifest.get("skip_nonfinite") is True
+    clip = manifest.get("clip", {})
+    has_global_norm = clip.keys() == {"norm"}
+    skips_all = manifest.get("skip_nonfinite", "norm" in clip) is True
     return not (has_global_norm or skips_all or manifest["optimizer"]["kind"] == "prodigy")
 
 

@@ -235,7 +235,7 @@ def assert_near(ours, theirs):
     )
 
 
-@pytest.mark.parametrize("kind", OPTIONS)
+@pytest.mark.parametrize("kind", ["AdamW", "SGD", pytest.param("Adam", marks=pytest.mark.slow)])
 def test_the_drop_in_agrees_with_torch_through_random_events(kind):
     machine = type("Machine", (Events,), {"kind": kind})
     run_state_machine_as_test(machine, settings=settings(max_examples=20, stateful_step_count=30))

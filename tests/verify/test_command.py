@@ -19,7 +19,7 @@ from optgraph.format.folder import write_folder
 from optgraph.format.plan import Schedule
 from optgraph.verify.graphs.shrinking import in_proportion
 from optgraph.verify.steps import check_step
-from tests.strategies import for_covering_manifests
+from tests.strategies import for_covering_manifests, is_narrow
 from tests.support import run_command
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")
@@ -47,7 +47,12 @@ def report():
     return ElementTree.parse("r.xml").find("testsuite")
 
 
-@for_covering_manifests(every=3)
+def has_a_proof(manifest):
+    """Muon with narrow state is only run. tests/rules/test_matrices.py verifies it."""
+    return not (manifest["optimizer"]["kind"] == "muon" and is_narrow(manifest))
+
+
+@for_covering_manifests(has_a_proof, every=3)
 def test_sound_steps_pass(manifest):
     Path("m.json").write_text(json.dumps(manifest))
     check = check_step(Path("m.json"))

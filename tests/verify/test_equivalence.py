@@ -20,7 +20,7 @@ from optgraph.verify.graphs.interface import Interface
 from optgraph.verify.running.execution import onnxruntime_runner
 from optgraph.verify.steps import compare_steps
 from optgraph_passes import step_pipeline
-from tests.strategies import for_covering_manifests
+from tests.strategies import for_covering_manifests, is_narrow
 from tests.support import LEAN, ROOT, compiled, run_command, spec_of
 from tools import mutate
 
@@ -262,7 +262,8 @@ def test_a_graph_outside_the_contract_is_refused(old, new, cause):
         compare_steps(BASE, edited(BASE, old, new))
 
 
-@for_covering_manifests(every=3)
+# The pipeline would need to be told of the codecs' functions. test_command.py proves it with them.
+@for_covering_manifests(lambda manifest: not is_narrow(manifest))
 def test_each_pass_is_proved_to_keep_the_meaning(manifest):
     model = plain_graph(manifest)
     for one_pass in step_pipeline(contract.is_tensor).passes:
