@@ -12,9 +12,11 @@ import onnx_ir as ir
 
 from optgraph.base.errors import OptgraphError
 from optgraph.compiler.graph.builder import Builder
-from optgraph.compiler.ir import mistakes, sums, symbolic
-from optgraph.compiler.ir.sums import Axes, overall
-from optgraph.compiler.ir.symbolic import (
+from optgraph.format.contract import DOMAIN
+from optgraph.format.matrices import COLUMN, ELEMENT, ONE, ROW, broadcast, shown
+from optgraph.language import mistakes, sums, symbolic
+from optgraph.language.sums import Axes, overall
+from optgraph.language.symbolic import (
     Symbol,
     clamp,
     equal,
@@ -28,8 +30,6 @@ from optgraph.compiler.ir.symbolic import (
     tanh,
     where,
 )
-from optgraph.format.contract import DOMAIN
-from optgraph.format.matrices import COLUMN, ELEMENT, ONE, ROW, broadcast, shown
 
 __all__ = [
     "clamp",

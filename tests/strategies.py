@@ -9,8 +9,8 @@ import random
 import pytest
 
 from optgraph import OptgraphError
-from optgraph.compiler.optimizers import OPTIMIZERS
 from optgraph.manifest.resolve import read_manifest
+from optgraph.optimizers import OPTIMIZERS
 
 BUILT_IN = [kind for kind in OPTIMIZERS if kind != "custom"]
 # Large enough that no tensor is one number, which can cancel and leave no scale to judge by.

@@ -14,6 +14,8 @@ FLOORS = """
     native
     base
     format
+    language
+    optimizers
     compiler
     manifest custom
     runtime.arrays
@@ -32,7 +34,7 @@ FLOOR = {room: n for n, line in enumerate(FLOORS.split("\n")) for room in line.s
 # Where a room may use less than all that is below it.
 ONLY = {
     "native": [],
-    "runtime": ["native", "base", "format", "runtime", "compiler.optimizers", "compiler.codecs"],
+    "runtime": ["native", "base", "format", "runtime", "language", "optimizers", "compiler.codecs"],
 }
 # No other room builds on an integration.
 UNUSED_BY_OTHERS = {"torch", "ort"}

@@ -19,7 +19,7 @@ from optgraph.api.program import compiled_step
 from optgraph.base.cores import available_cores
 from optgraph.bench.floor import floor_step
 from optgraph.bench.measure import interleave, sample_data
-from optgraph.compiler.optimizers import OPTIMIZERS
+from optgraph.optimizers import OPTIMIZERS
 
 WORKLOADS = Path(__file__).parent / "workloads"
 # Other scripts time these.

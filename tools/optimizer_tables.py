@@ -8,8 +8,8 @@ from pathlib import Path
 
 from optgraph import OptgraphError
 from optgraph.base.dtypes import NUMPY
-from optgraph.compiler.optimizers import OPTIMIZERS
 from optgraph.manifest.resolve import read_manifest
+from optgraph.optimizers import OPTIMIZERS
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/reference/optimizers.md"
 BUILT_IN = {kind: x for kind, x in OPTIMIZERS.items() if x.oracle}

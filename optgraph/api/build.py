@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from optgraph.api.cache import cached
+from optgraph.base import extensions
 from optgraph.base.cores import available_cores
-from optgraph.compiler import extensions, jobs
+from optgraph.compiler import jobs
 from optgraph.compiler.codegen.cpu.linker import link
 from optgraph.compiler.codegen.cuda.compiler import find_compiler
 from optgraph.compiler.process import in_child, keep_only_preloaded, start_preloading

@@ -11,12 +11,12 @@ from typing import TypeVar
 
 import numpy as np
 
+from optgraph import optimizers
 from optgraph.api.program import Program, compiled_step
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.bench.floor import floor_step
-from optgraph.compiler import optimizers
 from optgraph.format.spec import Parameter, Spec
 
 OURS, FLOOR = "optgraph", "floor"

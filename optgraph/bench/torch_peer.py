@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from optgraph import optimizers
 from optgraph.base.dtypes import Array
-from optgraph.compiler import optimizers
 from optgraph.format.spec import Group, Rule, Spec
 
 

@@ -119,7 +119,7 @@ def _settings(hyper: dict[str, float]) -> str:
 
 
 def _group_settings(group: dict[str, Any], with_kind: bool) -> str:
-    from optgraph.compiler import optimizers
+    from optgraph import optimizers
 
     rule = group["rule"]
     if rule is None:

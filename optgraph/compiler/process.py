@@ -18,8 +18,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
+from optgraph.base import extensions
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler import extensions
 
 _IDLE_SECONDS = 15
 _MAIN = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as m; m.serve(int(sys.argv[1]))"

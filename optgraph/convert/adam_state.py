@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from optgraph import optimizers
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing, suggestion, warn
-from optgraph.compiler import optimizers
 from optgraph.format import contract
 from optgraph.format.contract import Count, tensor_name
 from optgraph.format.spec import Group, Parameter, Spec

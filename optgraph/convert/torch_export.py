@@ -10,12 +10,12 @@ from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.compiler.graph.schedule import factor_after
-from optgraph.compiler.optimizers.adam import Adam
 from optgraph.convert.torch_state import ADAM_KEYS, COPIES, COUNTERS
 from optgraph.format import contract
 from optgraph.format.contract import AVERAGED, SHARED, Count, slot_of
 from optgraph.format.spec import DEFAULT_GROUP, Group, Spec
 from optgraph.manifest.torch_names import match_names
+from optgraph.optimizers.adam import Adam
 from optgraph.runtime.records.info import Info
 from optgraph.runtime.records.matching import require_adam
 from optgraph.runtime.records.record import Record, read_arrays, require_kind

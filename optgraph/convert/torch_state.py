@@ -12,13 +12,13 @@ from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, brief, listing, warn
 from optgraph.compiler.graph.schedule import factor_after
-from optgraph.compiler.optimizers.adam import Adam
 from optgraph.convert import torch_naming
 from optgraph.convert.adam_state import AdamState, Moments
 from optgraph.convert.unpickling import Unread
 from optgraph.format import packages, values
 from optgraph.format.contract import AVERAGED, SHARED, Count, is_tensor, split_name, tensor_name
 from optgraph.format.spec import SCALES, Group, Spec
+from optgraph.optimizers.adam import Adam
 
 ADAM_KEYS = {name: slot.torch_name for name, slot in Adam.slots.items()}
 # What optgraph's own optimizers add to a parameter's state, and to the first group.

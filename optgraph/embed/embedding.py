@@ -7,11 +7,11 @@ from pathlib import Path
 
 import onnx
 
+from optgraph import optimizers
 from optgraph.api.loading import compile_spec
 from optgraph.api.program import compiled_step
 from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.base.files import make_folder, read_graph, writing
-from optgraph.compiler import optimizers
 from optgraph.embed import native, portable, stock, wiring
 from optgraph.embed.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from optgraph.embed.state import LAST_FINITE, as_limbs, embedded_info, initial_state, with_state

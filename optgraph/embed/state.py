@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from optgraph import optimizers
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler import codecs, optimizers
+from optgraph.compiler import codecs
 from optgraph.embed.checkpoint import Checkpoint, StockState
 from optgraph.format import contract
 from optgraph.format.contract import HAS_GRAD, Count, Hyper, Role, role_of, tensor_name

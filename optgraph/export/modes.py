@@ -17,17 +17,18 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from optgraph import optimizers
 from optgraph.base import dtypes
-from optgraph.compiler import codecs, optimizers
+from optgraph.compiler import codecs
 from optgraph.compiler.codecs.split import Split16
 from optgraph.compiler.graph.builder import IR_VERSION, empty_graph
 from optgraph.compiler.ir import halves, primitives
-from optgraph.compiler.ir.symbolic import Symbol, clamp, equal, is_finite, where
 from optgraph.format import contract
 from optgraph.format.artifact import digest
 from optgraph.format.contract import Role
 from optgraph.format.plan import Argument, Kernel
 from optgraph.format.spec import Spec
+from optgraph.language.symbolic import Symbol, clamp, equal, is_finite, where
 
 _FUNCTION = "change_mode"
 # Added to a small float32 and taken away again, it rounds that to a whole number, ties to even.

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from optgraph.base import files
 from optgraph.base.errors import OptgraphError, listing, suggestion
-from optgraph.compiler.optimizers.definition import LR
 from optgraph.format import values
 from optgraph.format.contract import CUSTOM_SLOT, DOMAIN, OVERALL, TERM
 from optgraph.format.spec import Rule
+from optgraph.language.definition import LR
 from optgraph.manifest import schema
 from optgraph.manifest.document import Document, Location
 

@@ -3,10 +3,10 @@
 import functools
 from typing import Any
 
+from optgraph import optimizers
 from optgraph.base.errors import listing, suggestion, warn
-from optgraph.compiler import optimizers
-from optgraph.compiler.optimizers.definition import SettingError
 from optgraph.format.spec import DEFAULT_GROUP, Group, Rule
+from optgraph.language.definition import SettingError
 from optgraph.manifest import custom, patterns, schema
 from optgraph.manifest.document import Document, Location
 from optgraph.manifest.tensors import Tensors

@@ -6,13 +6,14 @@ from typing import Any
 
 import ml_dtypes
 
+from optgraph import optimizers
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, warn
-from optgraph.compiler import codecs, optimizers
-from optgraph.compiler.optimizers.definition import Slot
+from optgraph.compiler import codecs
 from optgraph.format.contract import CUSTOM_SLOT
 from optgraph.format.matrices import ELEMENT
 from optgraph.format.spec import Group, Parameter, Rule, Spec, Tensor
+from optgraph.language.definition import Slot
 from optgraph.manifest import schema
 from optgraph.manifest.document import Document
 

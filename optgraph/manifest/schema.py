@@ -14,10 +14,10 @@ from typing import Annotated, Any, ClassVar, TypeAlias
 
 from optgraph.base.errors import OptgraphError, brief, suggestion
 from optgraph.compiler.codecs import CODECS
-from optgraph.compiler.optimizers import OPTIMIZERS, owners_of
 from optgraph.format import limits, values
 from optgraph.format.values import RANGES
 from optgraph.manifest.document import Document, Location
+from optgraph.optimizers import OPTIMIZERS, owners_of
 
 _MOST_ERRORS_SHOWN = 8
 _ROWS = values.Range(1, limits.MAX_ROWS, whole=True)

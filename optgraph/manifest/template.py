@@ -7,8 +7,8 @@ from pathlib import Path
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, warn
-from optgraph.compiler.optimizers import OPTIMIZERS
 from optgraph.manifest.model_files import VARIANCE_NAMES, StoredTensor, read_all
+from optgraph.optimizers import OPTIMIZERS
 
 # Constants that transformers saves among the weights: causal masks and rotary frequencies.
 _BUFFERS = ("attn.bias", "attn.masked_bias", "attention.masked_bias", "rotary_emb.inv_freq")

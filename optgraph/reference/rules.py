@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from optgraph import optimizers
 from optgraph.base.dtypes import Array
-from optgraph.compiler import optimizers
 from optgraph.format.contract import CUSTOM_SLOT, OVERALL, TERM, Count, Role, slot_name
 from optgraph.format.matrices import ELEMENT
 from optgraph.format.spec import Rule, Spec

@@ -11,7 +11,7 @@ from optgraph.torch import versions as _versions
 # Before the imports that an older torch would fail in.
 _versions.require("torch")
 
-from optgraph.compiler import optimizers as _optimizers
+from optgraph import optimizers as _optimizers
 from optgraph.runtime import earlier_releases as _earlier_releases
 from optgraph.torch.drop_in import class_named as __getattr__
 from optgraph.torch.from_manifest import Optimizer

@@ -6,7 +6,7 @@ Their values are `Any`, since programs keep whatever they like in them.
 from collections.abc import MutableMapping
 from typing import Any, TypeAlias
 
-from optgraph.compiler.optimizers.definition import Optimizer
+from optgraph.language.definition import Optimizer
 
 # One entry of `optimizer.param_groups`.
 ParamGroup: TypeAlias = dict[str, Any]

@@ -7,8 +7,8 @@ from torch.optim.optimizer import ParamsT
 
 from optgraph.base import dtypes
 from optgraph.base.errors import warn
-from optgraph.compiler.optimizers import OPTIMIZERS
 from optgraph.manifest.precision import idle_master
+from optgraph.optimizers import OPTIMIZERS
 from optgraph.torch.aliases import Algorithm
 from optgraph.torch.groups import hyperparameters, kinds
 from optgraph.torch.groups.description import merged_precision

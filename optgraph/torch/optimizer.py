@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 import torch
 from torch.optim.optimizer import ParamsT
 
+from optgraph import optimizers
 from optgraph.api.loading import compile_spec
 from optgraph.api.program import Program
 from optgraph.base.errors import OptgraphError, checked
-from optgraph.compiler import optimizers
 from optgraph.format import values
 from optgraph.format.spec import Group
 from optgraph.runtime.report import StepReport

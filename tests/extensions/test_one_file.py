@@ -16,8 +16,9 @@ import torch
 
 import optgraph
 import optgraph.torch
-from optgraph import OptgraphError
-from optgraph.compiler import codecs, extensions, optimizers
+from optgraph import OptgraphError, optimizers
+from optgraph.base import extensions
+from optgraph.compiler import codecs
 from optgraph.manifest.resolve import read_manifest
 from tests.support import (
     BFLOAT16,

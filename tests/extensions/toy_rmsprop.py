@@ -7,11 +7,11 @@ p = p - lr b
 
 import numpy as np
 
-from optgraph.compiler import optimizers
-from optgraph.compiler.ir.symbolic import sqrt
-from optgraph.compiler.optimizers import definition
-from optgraph.compiler.optimizers.definition import Number, Optimizer, Slot
+from optgraph import optimizers
 from optgraph.format import values
+from optgraph.language import definition
+from optgraph.language.definition import Number, Optimizer, Slot
+from optgraph.language.symbolic import sqrt
 
 
 def rmsprop(rule, *, p, g, t, s, b=None, lr, alpha, eps, momentum):

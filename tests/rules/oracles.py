@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from optgraph.compiler.optimizers import OPTIMIZERS
-from optgraph.compiler.optimizers.definition import Number
+from optgraph.language.definition import Number
+from optgraph.optimizers import OPTIMIZERS
 
 KINDS = [kind for kind in OPTIMIZERS if kind not in ("adam", "adamw", "sgd", "custom")]
 IN_OPTAX = [kind for kind in KINDS if OPTIMIZERS[kind].oracle.startswith("optax")]

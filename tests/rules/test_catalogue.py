@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from optgraph import OptgraphError, custom
-from optgraph.compiler.optimizers import OPTIMIZERS, common_range
 from optgraph.format import values
 from optgraph.manifest.resolve import read_manifest
+from optgraph.optimizers import OPTIMIZERS, common_range
 from optgraph.testing import assert_equivalent
 from optgraph.verify.symbolic.expressions import Expressions, Leaf
 from optgraph.verify.symbolic.smt import Formula

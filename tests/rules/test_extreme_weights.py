@@ -9,7 +9,7 @@ import torch
 import optgraph
 import optgraph.torch
 from optgraph.base import dtypes
-from optgraph.compiler.optimizers import OPTIMIZERS
+from optgraph.optimizers import OPTIMIZERS
 from tests.support import LEAN, ROOT, compiled, spec_of
 
 INF, LARGEST = np.inf, float(np.finfo("f").max)

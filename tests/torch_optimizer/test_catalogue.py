@@ -10,7 +10,7 @@ import torch
 
 import optgraph.torch
 from optgraph import OptgraphError
-from optgraph.compiler.optimizers import OPTIMIZERS
+from optgraph.optimizers import OPTIMIZERS
 from optgraph.torch import AdamW, AdEMAMix, Lion, Optimizer, StableAdamW
 from tests.rules.oracles import IN_OPTAX, oracle_of
 from tests.support import assert_same_update

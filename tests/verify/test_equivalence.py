@@ -12,9 +12,9 @@ import pytest
 
 from optgraph import OptgraphError
 from optgraph.compiler.graph import step as step_graph
-from optgraph.compiler.ir.symbolic import equal, sqrt, where
-from optgraph.compiler.optimizers.adam import Adam
 from optgraph.format import contract
+from optgraph.language.symbolic import equal, sqrt, where
+from optgraph.optimizers.adam import Adam
 from optgraph.testing import assert_equivalent
 from optgraph.verify.graphs.interface import Interface
 from optgraph.verify.running.execution import onnxruntime_runner

@@ -14,9 +14,9 @@ from onnx.numpy_helper import from_array
 
 from optgraph import custom
 from optgraph.compiler.graph.step import build_step
-from optgraph.compiler.ir import sums
-from optgraph.compiler.ir.symbolic import equal, is_finite, where
-from optgraph.compiler.optimizers import OPTIMIZERS
+from optgraph.language import sums
+from optgraph.language.symbolic import equal, is_finite, where
+from optgraph.optimizers import OPTIMIZERS
 from optgraph.testing import assert_equivalent
 from optgraph.verify.graphs.interface import Interface
 from optgraph.verify.graphs.repetition import alike_tensors, repeats

@@ -4,9 +4,8 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from optgraph.base import dtypes
+from optgraph.base import dtypes, extensions
 from optgraph.base.errors import OptgraphError, listing
-from optgraph.compiler import extensions
 from optgraph.compiler.codecs import eight_bit, linear, master, plain, split, stochastic
 from optgraph.compiler.codecs.definition import Codec as Codec
 from optgraph.format import contract

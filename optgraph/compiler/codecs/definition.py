@@ -5,9 +5,9 @@ from typing import ClassVar, TypeAlias
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
-from optgraph.compiler.ir.symbolic import Symbol
 from optgraph.format.contract import CUSTOM_SLOT
 from optgraph.format.spec import SCALES
+from optgraph.language.symbolic import Symbol
 
 # A function that rounds a value stochastically to one of `rounding.GRIDS`, which is named.
 RoundSymbol: TypeAlias = Callable[[Symbol, str], Symbol]

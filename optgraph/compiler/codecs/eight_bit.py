@@ -9,7 +9,7 @@ from optgraph.compiler.codecs.definition import Codec, RoundArray, RoundSymbol
 from optgraph.compiler.ir import primitives
 from optgraph.compiler.ir.bits import infinite_level
 from optgraph.compiler.ir.blocks import DIGITS, LARGEST
-from optgraph.compiler.ir.symbolic import Symbol
+from optgraph.language.symbolic import Symbol
 
 # The least positive number that has a level.
 SMALLEST = 2.0 ** -(126 + DIGITS)

@@ -15,7 +15,7 @@ from optgraph.compiler.codecs.definition import Codec, RoundArray, RoundSymbol
 from optgraph.compiler.codecs.eight_bit import EightBit
 from optgraph.compiler.ir import primitives
 from optgraph.compiler.ir.linear_blocks import DIGITS, STEPS
-from optgraph.compiler.ir.symbolic import Symbol
+from optgraph.language.symbolic import Symbol
 
 _BFLOAT16 = dtypes.NUMPY["bfloat16"]
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.compiler.codecs.definition import Codec, RoundArray, RoundSymbol
-from optgraph.compiler.ir.symbolic import Symbol, equal, where
 from optgraph.format.contract import WEIGHTS
+from optgraph.language.symbolic import Symbol, equal, where
 
 
 class Master(Codec):

@@ -9,7 +9,7 @@ from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.compiler.codecs.definition import Codec, RoundArray, RoundSymbol
 from optgraph.compiler.ir import halves, primitives
-from optgraph.compiler.ir.symbolic import Symbol
+from optgraph.language.symbolic import Symbol
 
 _BFLOAT16 = dtypes.NUMPY["bfloat16"]
 _HALF_GAP = 1 << 15

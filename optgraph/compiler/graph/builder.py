@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from optgraph.base.dtypes import Array
 from optgraph.compiler.ir import primitives
-from optgraph.compiler.ir.symbolic import Symbol, apply, onnx_type
 from optgraph.format import contract
+from optgraph.language.symbolic import Symbol, apply, onnx_type
 
 # The newest that onnxruntime 1.19.2 reads is IR 10 and opset 21.
 IR_VERSION = 10

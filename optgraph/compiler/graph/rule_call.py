@@ -6,13 +6,13 @@ from typing import NoReturn
 
 import onnx_ir as ir
 
+from optgraph import optimizers
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler import optimizers
 from optgraph.compiler.graph.builder import empty_graph
-from optgraph.compiler.ir.symbolic import Symbol, apply
 from optgraph.format.contract import CUSTOM_SLOT, OVERALL, TERM
 from optgraph.format.matrices import ELEMENT, Extent
 from optgraph.format.spec import Parameter, Rule
+from optgraph.language.symbolic import Symbol, apply
 
 
 def argument_name(rule: Rule, key: str) -> str:

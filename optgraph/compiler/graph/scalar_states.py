@@ -8,10 +8,10 @@ from optgraph.base.errors import OptgraphError
 from optgraph.compiler import codecs
 from optgraph.compiler.graph.builder import Builder
 from optgraph.compiler.graph.rule_call import SplitRule, argument_name, extents_of
-from optgraph.compiler.ir.symbolic import Symbol, as_vector, concat, gather, total, unstack, where
 from optgraph.compiler.rules.clip import scale_gradient
 from optgraph.format.contract import Role, key_of, tensor_name
 from optgraph.format.spec import Parameter, Rule, Spec
+from optgraph.language.symbolic import Symbol, as_vector, concat, gather, total, unstack, where
 
 
 class _Stored(NamedTuple):

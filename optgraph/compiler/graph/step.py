@@ -13,27 +13,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from optgraph import optimizers
 from optgraph.base import dtypes
-from optgraph.compiler import codecs, optimizers
+from optgraph.compiler import codecs
 from optgraph.compiler.graph.builder import Builder
 from optgraph.compiler.graph.rule_call import OnMatrices, argument_name, rule_for
 from optgraph.compiler.graph.scalar_states import ScalarStates
 from optgraph.compiler.ir import primitives, rounding
 from optgraph.compiler.ir.rounding import number_of
-from optgraph.compiler.ir.symbolic import (
-    Symbol,
-    concat,
-    constant,
-    count_rows,
-    gather,
-    is_finite,
-    minimum,
-    sqrt,
-    stack,
-    total,
-    unstack,
-    where,
-)
 from optgraph.compiler.rules.clip import norm_factor, scale_gradient, sum_of_squares
 from optgraph.compiler.rules.ema import ema, ema_schedule, evaluated
 from optgraph.compiler.rules.running import replica_squares, running_average
@@ -60,6 +47,20 @@ from optgraph.format.contract import (
     tensor_name,
 )
 from optgraph.format.spec import Parameter, Spec
+from optgraph.language.symbolic import (
+    Symbol,
+    concat,
+    constant,
+    count_rows,
+    gather,
+    is_finite,
+    minimum,
+    sqrt,
+    stack,
+    total,
+    unstack,
+    where,
+)
 
 # How a slot is written back, by what it holds. Each flushes subnormal numbers in its own way.
 _FLUSHES: dict[str, Callable[..., dict[str, Symbol]]] = {

@@ -1,1 +1,1 @@
-"""Symbols that trace arithmetic as ONNX, and primitives such as stochastic rounding."""
+"""Primitives of the step graph, such as stochastic rounding and packing."""

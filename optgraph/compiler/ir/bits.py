@@ -7,7 +7,7 @@ numbers from 0 upwards. Levels are held in float64, which is exact for them.
 
 import math
 
-from optgraph.compiler.ir.symbolic import Symbol, floor, log, maximum, where
+from optgraph.language.symbolic import Symbol, floor, log, maximum, where
 
 _SMALLEST_NORMAL, _BEYOND = 2.0**-126, 2.0**128
 # It keeps a power of two from falling short of its exponent.

@@ -12,7 +12,8 @@ number's sign, and 0 means 0. An unsigned 0 means the base, so a square is never
 """
 
 from optgraph.compiler.ir.bits import infinite_level, level_of, value_of, with_sign_of
-from optgraph.compiler.ir.symbolic import (
+from optgraph.format.spec import BLOCK
+from optgraph.language.symbolic import (
     Symbol,
     apply,
     as_vector,
@@ -24,7 +25,6 @@ from optgraph.compiler.ir.symbolic import (
     quotient,
     where,
 )
-from optgraph.format.spec import BLOCK
 
 DIGITS = 3
 LARGEST = {"int8": 127, "uint8": 255}

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from optgraph.compiler.ir import blocks, halves, linear_blocks, rounding
-from optgraph.compiler.ir.symbolic import Symbol
 from optgraph.format.contract import DOMAIN
+from optgraph.language.symbolic import Symbol
 
 if TYPE_CHECKING:
     import onnx

@@ -5,7 +5,7 @@ g = g min(1, limit / (N + eps))         by the norm N, of all gradients or of th
 g = clamp(g, -limit, limit)             by value
 """
 
-from optgraph.compiler.ir.symbolic import Symbol, as_vector, clamp, total
+from optgraph.language.symbolic import Symbol, as_vector, clamp, total
 
 
 def sum_of_squares(*, x: Symbol) -> dict[str, Symbol]:

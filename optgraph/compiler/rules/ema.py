@@ -6,7 +6,7 @@ and always on the first update, d is 0 and s is a copy of p.
 
 from collections.abc import Mapping
 
-from optgraph.compiler.ir.symbolic import Symbol, clamp, equal, is_finite, quotient, where
+from optgraph.language.symbolic import Symbol, clamp, equal, is_finite, quotient, where
 
 
 def ema_schedule(kind: str, done: Symbol, hyper: Mapping[str, Symbol]) -> tuple[Symbol, Symbol]:

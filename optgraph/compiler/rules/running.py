@@ -3,9 +3,9 @@
 `a` is the momentum, or 1 / n on the nth update for the cumulative average.
 """
 
-from optgraph.compiler.ir.symbolic import Symbol, clamp, is_finite, sum_rows, where
 from optgraph.compiler.rules.clip import sum_of_squares
 from optgraph.compiler.rules.ema import blend
+from optgraph.language.symbolic import Symbol, clamp, is_finite, sum_rows, where
 
 # More than there can be replicas, and a power of two, by which scaling is exact.
 _HEADROOM = 2.0**32

@@ -7,8 +7,8 @@ They equal the schedules of transformers, and `multi_step` PyTorch's. Those with
 import math
 from collections.abc import Mapping
 
-from optgraph.compiler.ir.symbolic import Symbol, clamp, sin, sqrt, where
 from optgraph.format.values import MILESTONE
+from optgraph.language.symbolic import Symbol, clamp, sin, sqrt, where
 
 
 def schedule_factor(kind: str, done: Symbol, hyper: Mapping[str, Symbol]) -> Symbol:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from optgraph import optimizers
 from optgraph.base.dtypes import Array
-from optgraph.compiler import optimizers
 from optgraph.format.contract import Role, slot_name, tensor_name
 from optgraph.format.spec import Parameter
 from optgraph.runtime.arrays.recoding import StoredValue, elements_of, types_of

@@ -10,10 +10,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, TypeAlias
 
 from optgraph import __version__
-from optgraph.compiler.optimizers import find, of_group
-from optgraph.compiler.optimizers.definition import Optimizer
 from optgraph.format.contract import owner_of
 from optgraph.format.spec import Group, Spec
+from optgraph.language.definition import Optimizer
+from optgraph.optimizers import find, of_group
 
 Orders: TypeAlias = dict[str, tuple[int, ...]]
 

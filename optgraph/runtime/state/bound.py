@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from optgraph import optimizers
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, checked
 from optgraph.base.locks import new_lock
 from optgraph.base.signals import uninterrupted
-from optgraph.compiler import optimizers
 from optgraph.format import contract, values
 from optgraph.format.contract import Count, Role
 from optgraph.format.spec import Spec

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
+from optgraph import optimizers
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, brief, suggestion
 from optgraph.base.names import unknown
-from optgraph.compiler import optimizers
 from optgraph.format.contract import Role
 from optgraph.format.values import IN_WORDS
 from optgraph.runtime.state.bound import BoundState

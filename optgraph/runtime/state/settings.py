@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
+from optgraph import optimizers
 from optgraph.base.dtypes import Array
-from optgraph.compiler import optimizers
 from optgraph.format import values
 from optgraph.format.contract import Role
 from optgraph.format.spec import Spec

@@ -8,9 +8,9 @@ import torch
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.compiler import codecs
-from optgraph.compiler.optimizers import OPTIMIZERS, owners_of
 from optgraph.format.contract import SHARED, Count
 from optgraph.format.spec import SCALES
+from optgraph.optimizers import OPTIMIZERS, owners_of
 from optgraph.runtime.state.starting import follows_weights
 from optgraph.torch.aliases import Algorithm, ParamGroup, SharedState, States
 from optgraph.torch.checkpoint.saving import count_averages

@@ -6,9 +6,9 @@ from typing import TypeAlias
 import torch
 
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler.optimizers.prodigy import LEFT_OUT
 from optgraph.format import packages
 from optgraph.format.contract import SHARED, Role
+from optgraph.optimizers.prodigy import LEFT_OUT
 from optgraph.torch.aliases import Algorithm, ParamGroup, State, States
 from optgraph.torch.state.sampling import spread
 

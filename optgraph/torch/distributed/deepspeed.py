@@ -24,8 +24,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 
+from optgraph import optimizers
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler import optimizers
 from optgraph.format.spec import Spec
 from optgraph.torch import versions
 

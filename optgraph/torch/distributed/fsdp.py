@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import torch
 
+from optgraph import optimizers
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler import optimizers
 from optgraph.torch import private
 from optgraph.torch.groups.description import Description
 from optgraph.torch.memory.tensors import is_sharded

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from optgraph import optimizers
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, brief
-from optgraph.compiler import codecs, optimizers
+from optgraph.compiler import codecs
 from optgraph.format.contract import tensor_name
 from optgraph.format.spec import Parameter, Spec, Tensor
 from optgraph.torch.aliases import Algorithm

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from optgraph import optimizers
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler import optimizers
-from optgraph.compiler.optimizers.definition import Number
 from optgraph.format.spec import Group, Spec
+from optgraph.language.definition import Number
 from optgraph.manifest.document import Document
 from optgraph.manifest.host import host_tensors
 from optgraph.manifest.resolve import read_manifest

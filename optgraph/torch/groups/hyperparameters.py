@@ -8,8 +8,8 @@ import torch
 
 from optgraph.base import errors
 from optgraph.base.errors import OptgraphError, brief
-from optgraph.compiler.optimizers.definition import Number, stays_off
 from optgraph.format import values
+from optgraph.language.definition import Number, stays_off
 from optgraph.torch.aliases import Algorithm, ParamGroup
 from optgraph.torch.private import write_count
 

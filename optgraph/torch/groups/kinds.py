@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Mapping
 
 from optgraph.base.errors import OptgraphError, brief, listing, suggestion, warn
-from optgraph.compiler.optimizers import OPTIMIZERS, owners_of
-from optgraph.compiler.optimizers.definition import SettingError
+from optgraph.language.definition import SettingError
+from optgraph.optimizers import OPTIMIZERS, owners_of
 from optgraph.torch.aliases import Algorithm, ParamGroup
 
 # Arguments of the optimizer itself, which no group holds.

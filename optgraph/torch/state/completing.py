@@ -7,10 +7,10 @@ import torch
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.compiler import codecs
-from optgraph.compiler.optimizers.prodigy import SAMPLED
 from optgraph.format import contract
 from optgraph.format.contract import Count, Role, owner_of, slot_of
 from optgraph.format.spec import SCALES, Parameter
+from optgraph.optimizers.prodigy import SAMPLED
 from optgraph.runtime.arrays.layout import overlaps
 from optgraph.runtime.state.starting import follows_weights, give_starting_values
 from optgraph.torch.aliases import SharedState, State, States

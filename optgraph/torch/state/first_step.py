@@ -7,7 +7,7 @@ where we know it by a "step" of 0. These functions translate between the two.
 from collections.abc import Iterator, Sequence
 
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler.optimizers import OPTIMIZERS
+from optgraph.optimizers import OPTIMIZERS
 from optgraph.torch.aliases import ParamGroup, StateDict, States
 from optgraph.torch.memory.tensors import is_sharded
 from optgraph.torch.state.keys import CODES

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from optgraph import optimizers
 from optgraph.base.signals import uninterrupted
-from optgraph.compiler import optimizers
 from optgraph.runtime.averages.modes import WeightMove, plan_moves
 from optgraph.torch.aliases import ParamGroup, States
 from optgraph.torch.distributed.fsdp import reshard

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import torch
 
+from optgraph import optimizers
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, brief
-from optgraph.compiler import codecs, optimizers
+from optgraph.compiler import codecs
 from optgraph.format import contract
 from optgraph.format.contract import tensor_name
 from optgraph.format.spec import SCALES, Parameter, Spec, Tensor

@@ -8,7 +8,7 @@ import torch
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler.optimizers.prodigy import LEFT_OUT
+from optgraph.optimizers.prodigy import LEFT_OUT
 from optgraph.torch.memory.tensors import is_sharded, local
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from optgraph import optimizers
 from optgraph.base.dtypes import Array
-from optgraph.compiler import optimizers
 from optgraph.format import values
 from optgraph.format.contract import Role
 from optgraph.format.spec import Group

@@ -5,8 +5,9 @@ from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
+from optgraph import optimizers
 from optgraph.base.dtypes import Array
-from optgraph.compiler import codecs, optimizers
+from optgraph.compiler import codecs
 from optgraph.format import contract
 from optgraph.format.contract import GIVEN, HAS_GRAD, NEXT, Role, role_of, slot_of, tensor_name
 from optgraph.format.spec import Spec

@@ -12,9 +12,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from optgraph import optimizers
 from optgraph.base import dtypes
 from optgraph.base.dtypes import LIMITS, Array
-from optgraph.compiler import codecs, optimizers
+from optgraph.compiler import codecs
 from optgraph.format import contract
 from optgraph.format.contract import HAS_GRAD, Role, owner_of, role_of, slot_of
 from optgraph.format.values import MILESTONE

@@ -7,11 +7,11 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.compiler import codecs
-from optgraph.compiler.optimizers import OPTIMIZERS, is_square
-from optgraph.compiler.optimizers.definition import Switch
 from optgraph.format import contract
 from optgraph.format.contract import NEXT, Role, owner_of, role_of, tensor_name
 from optgraph.format.spec import Rule
+from optgraph.language.definition import Switch
+from optgraph.optimizers import OPTIMIZERS, is_square
 from optgraph.verify.symbolic.expressions import Expr, Leaf
 from optgraph.verify.symbolic.intervals import Evaluation
 from optgraph.verify.symbolic.tracing import Trace

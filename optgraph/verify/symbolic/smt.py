@@ -8,7 +8,7 @@ import math
 from collections.abc import Container
 from fractions import Fraction
 
-from optgraph.compiler import optimizers
+from optgraph import optimizers
 from optgraph.format import values
 from optgraph.format.contract import CUSTOM_SLOT, split_name
 from optgraph.verify.symbolic.expressions import Expr, Leaf, dependencies

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import TypeAlias
 
-from optgraph.compiler.ir.symbolic import Operand, Symbol, apply, filled, sqrt, total
 from optgraph.format.contract import OVERALL, TERM
 from optgraph.format.matrices import ONE
+from optgraph.language.symbolic import Operand, Symbol, apply, filled, sqrt, total
 
 # 0 runs down a column and 1 along a row, whatever axes count matrices before them.
 Axes: TypeAlias = int | tuple[int, ...]

@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from optgraph.base.dtypes import Array
-from optgraph.compiler.ir.symbolic import Symbol, equal, where
-from optgraph.compiler.optimizers import definition
-from optgraph.compiler.optimizers.definition import Number, Optimizer, SettingError, Slot, Switch
-from optgraph.compiler.rules.decay import array_with_l2_decay, with_l2_decay
 from optgraph.format import values
 from optgraph.format.spec import Rule
+from optgraph.language import definition
+from optgraph.language.decay import array_with_l2_decay, with_l2_decay
+from optgraph.language.definition import Number, Optimizer, SettingError, Slot, Switch
+from optgraph.language.symbolic import Symbol, equal, where
 
 
 def sgd(

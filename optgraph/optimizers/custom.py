@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from optgraph.base.dtypes import Array
-from optgraph.compiler.ir.symbolic import Symbol
-from optgraph.compiler.optimizers.definition import LR, Guards, Optimizer, Slot
 from optgraph.format.matrices import Matrices
 from optgraph.format.spec import Rule
+from optgraph.language.definition import LR, Guards, Optimizer, Slot
+from optgraph.language.symbolic import Symbol
 
 
 def custom(rule: Rule, **given: Symbol) -> dict[str, Symbol]:
-    from optgraph.compiler.rules.custom import retrace  # needs ONNX
+    from optgraph.language.graphs.flat import retrace  # needs ONNX
 
     return retrace(rule, **given)
 
@@ -20,7 +20,7 @@ def custom(rule: Rule, **given: Symbol) -> dict[str, Symbol]:
 def _reference(
     rule: Rule, p: Array, g: Array, slots: dict[str, Array], numbers: dict[str, float]
 ) -> Array:
-    from optgraph.compiler.rules.custom_reference import run_custom  # needs ONNX
+    from optgraph.language.graphs.reference import run_custom  # needs ONNX
 
     return run_custom(rule, p, g, slots, numbers)
 
@@ -35,7 +35,7 @@ class Custom(Optimizer):
         return iter(())
 
     def guards(self, rule: Rule, numbers: Collection[str]) -> Guards:
-        from optgraph.compiler.rules.guards import guards_of  # needs ONNX
+        from optgraph.language.graphs.guards import guards_of  # needs ONNX
 
         found, named = guards_of(rule, tuple(numbers)), super().guards(rule, numbers) or ()
         return None if found is None else tuple(dict.fromkeys((*named, *found)))

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.compiler.ir.symbolic import Symbol, clamp, sqrt, where
-from optgraph.compiler.optimizers import definition
-from optgraph.compiler.optimizers.definition import Optimizer
-from optgraph.compiler.rules.decay import array_with_l2_decay, finite_part, with_l2_decay
 from optgraph.format.spec import Rule
+from optgraph.language import definition
+from optgraph.language.decay import array_with_l2_decay, finite_part, with_l2_decay
+from optgraph.language.definition import Optimizer
+from optgraph.language.symbolic import Symbol, clamp, sqrt, where
 
 
 def radam(

@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.compiler.ir.symbolic import Symbol, clamp, equal, sqrt, where
-from optgraph.compiler.optimizers import definition
-from optgraph.compiler.optimizers.definition import Number, Optimizer, Real, Scalar, Slot
-from optgraph.compiler.rules.decay import array_finite_part, finite_part, if_finite
 from optgraph.format import values
 from optgraph.format.spec import Rule
+from optgraph.language import definition
+from optgraph.language.decay import array_finite_part, finite_part, if_finite
+from optgraph.language.definition import Number, Optimizer, Real, Scalar, Slot
+from optgraph.language.symbolic import Symbol, clamp, equal, sqrt, where
 
 # With 0, p would be z, and x could not be found from them.
 _BETA1 = values.Range(0, 1, open_low=True, open_high=True)

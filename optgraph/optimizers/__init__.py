@@ -1,8 +1,11 @@
 """The optimizers, a file each, and their registry."""
 
+from optgraph.base import extensions
 from optgraph.base.errors import OptgraphError, listing
-from optgraph.compiler import extensions
-from optgraph.compiler.optimizers import (
+from optgraph.format.spec import Group, Spec
+from optgraph.format.values import Range
+from optgraph.language.definition import Optimizer
+from optgraph.optimizers import (
     adadelta,
     adafactor,
     adagrad,
@@ -21,9 +24,6 @@ from optgraph.compiler.optimizers import (
     sgd,
     stable_adamw,
 )
-from optgraph.compiler.optimizers.definition import Optimizer
-from optgraph.format.spec import Group, Spec
-from optgraph.format.values import Range
 
 OPTIMIZERS: dict[str, Optimizer] = {}
 

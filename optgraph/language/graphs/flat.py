@@ -23,13 +23,13 @@ from onnx.reference import ReferenceEvaluator
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler.ir.sums import give_term, overall_sum
-from optgraph.compiler.ir.symbolic import Symbol, equal, filled, total, where
-from optgraph.compiler.rules.custom_matrix import run_on_matrices
-from optgraph.compiler.rules.elementwise import elementwise, kind_of
 from optgraph.format.contract import CUSTOM_SLOT, OVERALL, TERM
 from optgraph.format.matrices import ONE, shown
 from optgraph.format.spec import Rule
+from optgraph.language.graphs.elementwise import elementwise, kind_of
+from optgraph.language.graphs.matrix import run_on_matrices
+from optgraph.language.sums import give_term, overall_sum
+from optgraph.language.symbolic import Symbol, equal, filled, total, where
 
 # The number of elements in the probe.
 _PROBE = 5

@@ -21,19 +21,19 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import checked
-from optgraph.compiler.ir.sums import overall, wide_total
-from optgraph.compiler.ir.symbolic import Symbol, clamp, equal, sqrt, where
-from optgraph.compiler.optimizers import definition
-from optgraph.compiler.optimizers.definition import Number, Optimizer, Scalar, Slot, Switch
-from optgraph.compiler.rules.decay import (
+from optgraph.format import values
+from optgraph.format.contract import OVERALL, TERM
+from optgraph.format.spec import Rule
+from optgraph.language import definition
+from optgraph.language.decay import (
     array_with_l2_decay,
     finite_part,
     if_finite,
     with_l2_decay,
 )
-from optgraph.format import values
-from optgraph.format.contract import OVERALL, TERM
-from optgraph.format.spec import Rule
+from optgraph.language.definition import Number, Optimizer, Scalar, Slot, Switch
+from optgraph.language.sums import overall, wide_total
+from optgraph.language.symbolic import Symbol, clamp, equal, sqrt, where
 
 # With the switch `SAMPLED`, the sums pass over each element whose `p0` is this. Only the PyTorch
 # class sets that switch, for `slice_p`.

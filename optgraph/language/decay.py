@@ -6,7 +6,7 @@ Written as p - k p, a decay would make inf - inf of such a weight, and with k = 
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.compiler.ir.symbolic import Symbol, equal, is_finite, where
+from optgraph.language.symbolic import Symbol, equal, is_finite, where
 
 
 def if_finite(p: Symbol, term: Symbol) -> Symbol:

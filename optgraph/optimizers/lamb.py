@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.compiler.ir.sums import norm
-from optgraph.compiler.ir.symbolic import Symbol, equal, sqrt, where
-from optgraph.compiler.optimizers import definition
-from optgraph.compiler.optimizers.definition import Optimizer
-from optgraph.compiler.rules.decay import array_finite_part, finite_part
 from optgraph.format.spec import Rule
+from optgraph.language import definition
+from optgraph.language.decay import array_finite_part, finite_part
+from optgraph.language.definition import Optimizer
+from optgraph.language.sums import norm
+from optgraph.language.symbolic import Symbol, equal, sqrt, where
 
 
 def lamb(

@@ -21,10 +21,12 @@ import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
-from optgraph.compiler.ir.sums import count, mean, norm
-from optgraph.compiler.ir.symbolic import Symbol, clamp, sqrt
-from optgraph.compiler.optimizers import definition
-from optgraph.compiler.optimizers.definition import (
+from optgraph.format import values
+from optgraph.format.matrices import COLUMN, ROW
+from optgraph.format.spec import Rule
+from optgraph.language import definition
+from optgraph.language.decay import array_finite_part, finite_part
+from optgraph.language.definition import (
     Guards,
     Number,
     Optimizer,
@@ -32,10 +34,8 @@ from optgraph.compiler.optimizers.definition import (
     Slot,
     Switch,
 )
-from optgraph.compiler.rules.decay import array_finite_part, finite_part
-from optgraph.format import values
-from optgraph.format.matrices import COLUMN, ROW
-from optgraph.format.spec import Rule
+from optgraph.language.sums import count, mean, norm
+from optgraph.language.symbolic import Symbol, clamp, sqrt
 
 
 def adafactor(

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.compiler.ir.symbolic import Symbol, sqrt
-from optgraph.compiler.optimizers import definition
-from optgraph.compiler.optimizers.definition import Number, Optimizer, Slot
-from optgraph.compiler.rules.decay import finite_part
 from optgraph.format import values
 from optgraph.format.spec import Rule
+from optgraph.language import definition
+from optgraph.language.decay import finite_part
+from optgraph.language.definition import Number, Optimizer, Slot
+from optgraph.language.symbolic import Symbol, sqrt
 
 
 def ademamix(

@@ -18,14 +18,14 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler.ir.sums import length, norm
-from optgraph.compiler.ir.symbolic import Symbol, clamp, sqrt
-from optgraph.compiler.optimizers import definition
-from optgraph.compiler.optimizers.adam import AdamW
-from optgraph.compiler.optimizers.definition import Number, Optimizer, Slot, Switch
-from optgraph.compiler.rules.decay import finite_part
 from optgraph.format import values
 from optgraph.format.spec import Rule
+from optgraph.language import definition
+from optgraph.language.decay import finite_part
+from optgraph.language.definition import Number, Optimizer, Slot, Switch
+from optgraph.language.sums import length, norm
+from optgraph.language.symbolic import Symbol, clamp, sqrt
+from optgraph.optimizers.adam import AdamW
 
 _ADAMW, _ADAMW_NUMBERS = AdamW().resolve({})
 # In more iterations on one Gram matrix, float32 would lose its small eigenvalues.

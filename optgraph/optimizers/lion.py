@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.compiler.ir.symbolic import Symbol, sign
-from optgraph.compiler.optimizers import definition
-from optgraph.compiler.optimizers.definition import Guards, Optimizer, Slot
-from optgraph.compiler.rules.decay import finite_part
 from optgraph.format.spec import Rule
+from optgraph.language import definition
+from optgraph.language.decay import finite_part
+from optgraph.language.definition import Guards, Optimizer, Slot
+from optgraph.language.symbolic import Symbol, sign
 
 
 def lion(

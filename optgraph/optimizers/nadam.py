@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.compiler.ir.symbolic import Symbol, equal, sqrt, where
-from optgraph.compiler.optimizers import definition
-from optgraph.compiler.optimizers.definition import Number, Optimizer, Scalar
-from optgraph.compiler.rules.decay import array_with_l2_decay, finite_part, with_l2_decay
 from optgraph.format import values
 from optgraph.format.spec import Rule
+from optgraph.language import definition
+from optgraph.language.decay import array_with_l2_decay, finite_part, with_l2_decay
+from optgraph.language.definition import Number, Optimizer, Scalar
+from optgraph.language.symbolic import Symbol, equal, sqrt, where
 
 
 def nadam(

@@ -10,10 +10,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler.ir import sums
-from optgraph.compiler.ir.symbolic import Symbol, filled, sqrt
-from optgraph.compiler.rules.elementwise import elementwise, kind_of
 from optgraph.format.spec import Rule
+from optgraph.language import sums
+from optgraph.language.graphs.elementwise import elementwise, kind_of
+from optgraph.language.symbolic import Symbol, filled, sqrt
 
 _SUMS = ("ReduceSum", "ReduceMean", "ReduceSumSquare", "ReduceL1", "ReduceL2")
 

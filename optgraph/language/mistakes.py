@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler.ir.symbolic import Symbol
+from optgraph.language.symbolic import Symbol
 
 _PACKAGE = Path(__file__).parents[2]
 _WHAT_THERE_IS = """\

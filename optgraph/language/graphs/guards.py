@@ -18,9 +18,9 @@ import onnx.inliner
 from onnx import helper, numpy_helper
 
 from optgraph.base import dtypes
-from optgraph.compiler.optimizers.definition import Guards
 from optgraph.format.contract import CUSTOM_SLOT, OVERALL
 from optgraph.format.spec import Rule
+from optgraph.language.definition import Guards
 
 # A hyperparameter's name, or a constant.
 Guard = str | float

@@ -11,8 +11,8 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 from optgraph.base import dtypes
-from optgraph.compiler.ir import symbolic
-from optgraph.compiler.ir.symbolic import Symbol
+from optgraph.language import symbolic
+from optgraph.language.symbolic import Symbol
 
 
 def _divide(a: Symbol, b: Symbol) -> Symbol:

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.compiler.ir.sums import mean
-from optgraph.compiler.ir.symbolic import Symbol, clamp, sqrt, where
-from optgraph.compiler.optimizers import definition
-from optgraph.compiler.optimizers.definition import Number, Optimizer
-from optgraph.compiler.rules.decay import finite_part
 from optgraph.format import values
 from optgraph.format.spec import Rule
+from optgraph.language import definition
+from optgraph.language.decay import finite_part
+from optgraph.language.definition import Number, Optimizer
+from optgraph.language.sums import mean
+from optgraph.language.symbolic import Symbol, clamp, sqrt, where
 
 
 def stable_adamw(

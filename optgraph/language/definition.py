@@ -13,10 +13,10 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, brief
-from optgraph.compiler.ir.symbolic import Symbol
 from optgraph.format import contract, limits, values
 from optgraph.format.matrices import COLUMN, ELEMENT, ROW, Extent, Matrices
 from optgraph.format.spec import Rule
+from optgraph.language.symbolic import Symbol
 
 # The settings that keep a rule from magnifying a subnormal state, which is stored as 0 while none
 # of them is tiny. None if nothing does, so that such a state is always kept.
