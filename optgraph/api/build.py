@@ -22,15 +22,23 @@ def build_graph(spec: Spec, for_kernels: bool = False) -> bytes:
 
     With `for_kernels`, TVM is imported meanwhile, which takes as long as building the graph.
     """
+    return _graph_from(jobs.graph, spec, for_kernels)
 
+
+def build_sample_graph(sample: Spec) -> bytes:
+    """The graph of a few tensors, whose kernels serve any number of tensors of their kinds."""
+    return _graph_from(jobs.sample_graph, sample, for_kernels=True)
+
+
+def _graph_from(job: Callable[[Spec], bytes], spec: Spec, for_kernels: bool) -> bytes:
     def make() -> bytes:
         if for_kernels and available_cores() > 1:
             start_preloading(jobs.load_tvm)
-        return in_child(jobs.graph, spec)
+        return in_child(job, spec)
 
     # An extension's source decides the graph too.
     sources = [Path(sys.modules[name].__file__ or "").read_bytes() for name in extensions.modules()]
-    return cached("graph", (spec, sources), make)
+    return cached("graph", (job.__name__, spec, sources), make)
 
 
 def build_plan(graph: bytes, narrow: Sequence[str] = ()) -> Plan:

@@ -1,69 +1,52 @@
 """Compiled steps for a framework's optimizer, whose tensors come, go and change at any time.
 
-Kernels hold no shapes, and a graph's names and groups only say where its inputs are. So the step
-is compiled for anonymous places, a group for each and some to spare, and then serves any tensors
-of the same kinds in the same order. A spare place is empty and never has a gradient.
+No kernel holds a name, a shape or the number of tensors. So the step is compiled for a *sample*,
+with one anonymous tensor of each kind, and its plan then serves any tensors of those kinds:
+
+    tensors        w1 (float32)   w2 (bfloat16)   w3 (float32)
+    sample         "0" (bfloat16)   "1" (float32)
+    tensor_kinds   1, 0, 1
 """
 
 import functools
 import itertools
-import math
-from collections.abc import Mapping
+from collections.abc import Hashable
 from dataclasses import replace
+from typing import NamedTuple
 
-from optgraph.api.build import build_graph
+from optgraph.api.build import build_sample_graph
 from optgraph.api.step import CompiledStep
-from optgraph.compiler import codecs
+from optgraph.compiler.graph.listings import Listings, members_of_split_rules
 from optgraph.format.artifact import Artifact
-from optgraph.format.contract import owner_of, with_owner
-from optgraph.format.plan import Call, Plan
-from optgraph.format.spec import DEFAULT_GROUP, Group, Parameter, Spec
+from optgraph.format.plan import Plan
+from optgraph.format.spec import Group, Parameter, Running, Spec
 from optgraph.runtime.arrays.devices import CPU, Device
 from optgraph.runtime.backends.backend import BackendFactory
 from optgraph.runtime.backends.several_devices import SeveralDevices
 
-_FEWEST_PLACES = 32
 _MOST_STEPS_KEPT = 32
 _steps: dict[str, CompiledStep] = {}
 
 
-def with_room(spec: Spec, reported: int, least_spare: int = 0) -> Spec:
-    """The same step with a group for each parameter, and with empty spare parameters.
+class Sample(NamedTuple):
+    """A manifest with one tensor of each kind that another has, and with no names or numbers."""
 
-    The last group is a copy of the group with the index `reported`, whose rate the reports give.
-    """
-    count = len(spec.parameters) + least_spare
-    taken = {t.name for t in (*spec.parameters, *spec.running)}
-    spare = _places_for(count) - len(spec.parameters)
-    candidates = (f"spare {number}" for number in itertools.count())
-    names = (name for name in candidates if name not in taken)
-    empty = spec.parameters[-1].emptied()
-    places = [*spec.parameters, *(replace(empty, name=next(names)) for _ in range(spare))]
-    groups = [replace(spec.groups[p.group], name=p.name + " alone") for p in places]
-    return replace(
-        spec,
-        parameters=tuple(replace(p, group=index) for index, p in enumerate(places)),
-        groups=(*groups, replace(spec.groups[reported], name=DEFAULT_GROUP)),
-    )
-
-
-def _places_for(count: int) -> int:
-    """`count`, rounded up so that a step with a few more tensors needs no new graph."""
-    bits = (count - 1).bit_length()
-    # A small graph is cheap, so its size doubles. A large one grows by at most a quarter.
-    unit = 2 ** (bits - 3) if count > 128 else 2**bits
-    return max(math.ceil(count / unit) * unit, _FEWEST_PLACES)
+    spec: Spec
+    # For each of the other's parameters and then running states, the number of the one like it.
+    stand_ins: list[int]
 
 
 def backends_for(spec: Spec, *devices: Device) -> BackendFactory:
-    """A factory of back ends for a `spec` from `with_room`, whose tensors are on `devices`."""
-    anonymous = _anonymous(spec)
-    step = _compiled(anonymous)
-    names = {a.name: p.name for a, p in zip(anonymous.parameters, spec.parameters, strict=True)}
-    plan = _renamed(step.plan(), names)
+    """A factory of back ends for a `spec` whose tensors are on `devices`.
+
+    Each of its groups must have a parameter.
+    """
+    sample = sample_of(spec)
+    step = _compiled(sample.spec)
+    plan = plan_for_all(step.plan(), sample, spec)
     kernels = step.kernels() if CPU in devices or len(devices) > 1 else None
     has_gpu = any(device is not CPU for device in devices)
-    cuda_plan = _renamed(step.cuda_plan(), names) if has_gpu else None
+    cuda_plan = plan_for_all(step.cuda_plan(), sample, spec) if has_gpu else None
 
     def backend_on(own: Spec, device: Device) -> BackendFactory:
         artifact = Artifact(own, step.graph, plan, kernels, cuda_plan)
@@ -74,70 +57,113 @@ def backends_for(spec: Spec, *devices: Device) -> BackendFactory:
     return backend_on(spec, devices[0])
 
 
-def _compiled(anonymous: Spec) -> CompiledStep:
-    """The step of an anonymous manifest. The most recently used ones are kept in memory."""
-    key = repr(anonymous)
+def plan_for_all(plan: Plan, sample: Sample, spec: Spec) -> Plan:
+    """The plan of `spec`, from that of its sample."""
+    read = set(itertools.chain(*plan.scalar_arrays.values()))
+    listings = Listings(spec).by_name()
+    return replace(
+        plan,
+        tensor_kinds=tuple(plan.tensor_kinds[number] for number in sample.stand_ins),
+        constants={name: tuple(x.ravel().tolist()) for name, x in listings.items() if name in read},
+    )
+
+
+def _compiled(sample: Spec) -> CompiledStep:
+    """The step of a sample. The most recently used ones are kept in memory."""
+    key = repr(sample)
     step = _steps.pop(key, None)
     if step is None:
-        step = CompiledStep(Artifact(anonymous, build_graph(anonymous, for_kernels=True)))
+        step = CompiledStep(Artifact(sample, build_sample_graph(sample)))
     _steps[key] = step
     for oldest in list(_steps)[:-_MOST_STEPS_KEPT]:
         _steps.pop(oldest, None)
     return step
 
 
-def _anonymous(spec: Spec) -> Spec:
-    """The manifest without the names, shapes and numbers that a plan does not depend on."""
-    # A name seeds its tensor's stochastic rounding, and must not meet a running state's.
-    keeps_names = spec.running or codecs.rounded(spec.parameters)
-    return replace(
+def sample_of(spec: Spec) -> Sample:
+    """The sample of a manifest, which is the same however many tensors each kind has."""
+    parameters, groups, stand_ins = _sample_parameters(spec)
+    running = [_anonymous_running(x) for x in spec.running]
+    kinds = sorted(set(running), key=repr)
+    stand_ins += [len(parameters) + kinds.index(x) for x in running]
+    sample = replace(
         spec,
-        parameters=tuple(
-            _shapeless(replace(p, name=p.name if keeps_names else str(p.group)))
-            for p in spec.parameters
-        ),
-        groups=tuple(
-            Group(str(index), group.rule, dict.fromkeys(group.hyper, 0.0))
-            for index, group in enumerate(spec.groups)
-        ),
+        parameters=parameters,
+        groups=groups,
+        running=tuple(replace(x, name=f"running {n}") for n, x in enumerate(kinds)),
         frozen=(),
         ties={},
-        running=tuple(replace(running, shape=(1,)) for running in spec.running),
         hyper=dict.fromkeys(spec.hyper, 0.0),
         excluded=(),
     )
+    return Sample(sample, stand_ins)
+
+
+def _sample_parameters(spec: Spec) -> tuple[tuple[Parameter, ...], tuple[Group, ...], list[int]]:
+    """A parameter and a group of each kind, and for each of `spec`'s the parameter like it."""
+    group_kinds: dict[Hashable, int] = {}
+    # For each group, the index of the first that has the same rule and keys.
+    alike = [group_kinds.setdefault((x.rule, *x.hyper), n) for n, x in enumerate(spec.groups)]
+    kinds: dict[Hashable, int] = {}
+    firsts = [
+        kinds.setdefault((alike[p.group], _kind_of(p)), index)
+        for index, p in enumerate(spec.parameters)
+    ]
+
+    def described(index: int) -> str:
+        parameter = spec.parameters[index]
+        return repr((_anonymous_group(spec.groups[parameter.group]), _kind_of(parameter)))
+
+    # The order of the kinds must not depend on that of the tensors. Only a split rule's first
+    # tensor stays its first, since the rule's scalar states are traced for that one.
+    leaders = [members[0] for members in members_of_split_rules(spec).values()]
+    chosen = list(dict.fromkeys([*leaders, *sorted(kinds.values(), key=described)]))
+    groups = list(dict.fromkeys(alike[spec.parameters[index].group] for index in chosen))
+    parameters = tuple(
+        replace(_shapeless(p), name=str(number), group=groups.index(alike[p.group]))
+        for number, p in enumerate(spec.parameters[index] for index in chosen)
+    )
+    numbers = {index: number for number, index in enumerate(chosen)}
+    return (
+        parameters,
+        tuple(_anonymous_group(spec.groups[index], str(n)) for n, index in enumerate(groups)),
+        [numbers[first] for first in firsts],
+    )
+
+
+def _kind_of(p: Parameter) -> Hashable:
+    """All that decides a parameter's kernels, besides its group."""
+    matrices = p.matrices and (p.matrices.row_states, p.matrices.column_states, _is_tall(p))
+    return (
+        p.dtype,
+        p.grad_dtype,
+        (*p.slots.items(),),
+        (*p.rows.items(),),
+        matrices,
+        p.narrow_products,
+    )
+
+
+def _anonymous_group(group: Group, name: str = "") -> Group:
+    return Group(name, group.rule, dict.fromkeys(group.hyper, 0.0))
+
+
+def _anonymous_running(running: Running) -> Running:
+    momentum = None if running.momentum is None else 0.0
+    return replace(running, name="", shape=(1,), momentum=momentum, initial=0.0)
 
 
 def _shapeless(parameter: Parameter) -> Parameter:
     """The parameter with the smallest shape that gets the same kernels."""
-    matrices = parameter.matrices
-    if matrices is None:
+    if parameter.matrices is None:
         return replace(parameter, shape=(1,))
-    shape = (2 if matrices.is_tall(_whole_shape(parameter)) else 1, 1)
-    return replace(parameter, shape=shape, matrices=replace(matrices, batch_axes=0), shards=None)
+    shape = (2 if _is_tall(parameter) else 1, 1)
+    matrices = replace(parameter.matrices, batch_axes=0)
+    return replace(parameter, shape=shape, matrices=matrices, shards=None)
 
 
-def _whole_shape(parameter: Parameter) -> tuple[int, ...]:
-    shards = parameter.shards
-    return (sum(shards.lengths), *parameter.shape[1:]) if shards else parameter.shape
-
-
-def _renamed(plan: Plan, names: Mapping[str, str]) -> Plan:
-    """The plan with each tensor under the name that `names` maps it to."""
-
-    def tensor(name: str) -> str:
-        return with_owner(name, names[owner_of(name)])
-
-    def calls(old: tuple[Call, ...]) -> tuple[Call, ...]:
-        return tuple(Call(c.kernel, tuple(map(tensor, c.tensors)), c.scalars) for c in old)
-
-    if all(old == new for old, new in names.items()):
-        return plan
-    rounds = {name: calls(members) for name, members in plan.rounds.items()}
-    return replace(
-        plan,
-        reductions=calls(plan.reductions),
-        sweeps=calls(plan.sweeps),
-        rounds=rounds,
-        staged=calls(plan.staged),
-    )
+def _is_tall(parameter: Parameter) -> bool:
+    """Whether a matrix rule sees more rows than columns, in all of the tensor's shards together."""
+    assert parameter.matrices
+    shards, shape = parameter.shards, parameter.shape
+    return parameter.matrices.is_tall((sum(shards.lengths), *shape[1:]) if shards else shape)

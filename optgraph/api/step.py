@@ -107,7 +107,7 @@ class CompiledStep:
             schedule = schedule if tuned_threads else replace(schedule, threads=None)
             library = functools.partial(self._library, kernels, schedule)
             factory = functools.partial(CpuBackend, spec, plan, library, schedule)
-        return functools.partial(with_copies, spec, device, factory) if plan.staged else factory
+        return functools.partial(with_copies, spec, device, factory) if plan.pipelines else factory
 
     def interpreted_backend(self, name: str, device: Device) -> BackendFactory:
         """A factory of the back end "onnxruntime" or "reference", which is imported only now."""

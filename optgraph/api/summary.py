@@ -10,45 +10,47 @@ from optgraph.api.program import Program, compiled_step
 from optgraph.base import dtypes
 from optgraph.compiler import codecs
 from optgraph.format import contract
-from optgraph.format.contract import owner_of, slot_of
-from optgraph.format.plan import Kernel, Plan
-from optgraph.format.spec import Spec
+from optgraph.format.contract import slot_of
+from optgraph.format.plan import Kernel, Kind, Plan, TensorValue
+from optgraph.format.spec import Parameter, Spec
 from optgraph.runtime.backends.division import Division
 from optgraph.runtime.backends.tables import Tables
 
 
-def _calls(plan: Plan) -> Iterator[tuple[Kernel, Sequence[str]]]:
-    """Each call's kernel, and the names of its tensors. Scratch memory has an empty name."""
-    for call in (*plan.reductions, *itertools.chain(*plan.rounds.values()), *plan.sweeps):
+def _calls(plan: Plan, kind: Kind) -> Iterator[tuple[Kernel, Sequence[TensorValue | None]]]:
+    """Each of a kind's calls: its kernel, and its tensors, with None for scratch memory."""
+    for call in (*kind.reductions.values(), *itertools.chain(*kind.rounds.values()), *kind.sweeps):
         yield plan.kernels[call.kernel], call.tensors
-    for call in plan.staged:
+    for call in kind.staged:
         for stage in itertools.chain(*plan.pipelines[call.kernel].phases):
             kernel = plan.kernels[stage.kernel]
             held = stage.operands[: sum(x.role == "tensor" for x in kernel.arguments)]
-            yield kernel, [call.tensors[x.index] if x.kind == "tensor" else "" for x in held]
+            yield kernel, [call.tensors[x.index] if x.kind == "tensor" else None for x in held]
 
 
 def count_kernels(plan: Plan) -> int:
     """The number of kernels that work on tensors, which are those that `summarize` lists."""
-    return len({kernel.name for kernel, _ in _calls(plan)})
+    return len({kernel.name for kind in plan.kinds for kernel, _ in _calls(plan, kind)})
 
 
 def _kernel_summaries(spec: Spec, plan: Plan) -> list[dict[str, Any]]:
     """For each kernel: its operands' dtypes, its number of tensors and the bytes that it moves."""
-    sizes = {tensor.name: tensor.size for tensor in (*spec.parameters, *spec.running)}
-    parameters = {p.name: p for p in spec.parameters}
+    calls = (
+        (tensor, kernel, values)
+        for tensor, place in zip((*spec.parameters, *spec.running), plan.tensor_kinds, strict=True)
+        for kernel, values in _calls(plan, plan.kinds[place])
+    )
     kernels: dict[str, dict[str, Any]] = {}
-    for kernel, names in _calls(plan):
+    for tensor, kernel, values in calls:
         places = [n for n, x in enumerate(kernel.arguments) if x.role in ("tensor", "stacked")]
         dtype_by_slot, moved = {}, 0.0
-        for name, place in zip(names, places, strict=True):
-            if not name:
+        for value, place in zip(values, places, strict=True):
+            if value is None:
                 continue
-            argument, parameter = kernel.arguments[place], parameters.get(owner_of(name))
-            dtype_by_slot[slot_of(name)] = argument.dtype
-            size = sizes[owner_of(name)]
-            if parameter and parameter.matrices and argument.block == 1:
-                size = math.prod(parameter.shape_of(contract.key_of(name)))
+            argument, size = kernel.arguments[place], tensor.size
+            dtype_by_slot[value.slot.removeprefix(contract.CUSTOM_SLOT)] = argument.dtype
+            if isinstance(tensor, Parameter) and tensor.matrices and argument.block == 1:
+                size = math.prod(tensor.shape_of(value.slot))
             is_written = kernel.kind != "reduce" and place in kernel.writes
             passes = 2 if is_written else 1
             rows = argument.length or 1
@@ -57,7 +59,7 @@ def _kernel_summaries(spec: Spec, plan: Plan) -> list[dict[str, Any]]:
         entry = kernels.setdefault(kernel.name, described | {"tensors": 0, "bytes_moved": 0})
         entry["tensors"] += 1
         entry["bytes_moved"] += round(moved)
-    return list(kernels.values())
+    return [kernels[name] for name in plan.kernels if name in kernels]
 
 
 def summarize(program: Program) -> dict[str, Any]:
@@ -69,7 +71,7 @@ def summarize(program: Program) -> dict[str, Any]:
     memory: Counter[str] = Counter()
     for tensor in contract.state_tensors(spec):
         memory[slot_of(tensor.name)] += tensor.size * dtypes.itemsize(tensor.dtype)
-    if plan.staged:
+    if plan.pipelines:
         memory["scratch"] = Tables(spec, plan, Division()).scratch_bytes
     members: list[list[str]] = [[] for _ in spec.groups]
     for parameter in spec.parameters:

@@ -100,7 +100,7 @@ def benchmark(
     contenders = {OURS: through_step("tvm")}
     is_plain = not any(p.rows or p.has_blocks for p in spec.parameters)
     plan = compiled_step(program).plan()
-    if is_plain and not (plan.rounds or plan.staged or len(plan.scalar_arrays) > 1):
+    if is_plain and not (plan.rounds or plan.pipelines or len(plan.scalar_arrays) > 1):
         contenders[FLOOR] = floor_step(program, *sample_data(spec), threads)
     for peer in peers:
         if peer == "onnxruntime":

@@ -15,25 +15,42 @@ from optgraph.format.spec import Spec
 
 if TYPE_CHECKING:
     import onnx
+    import onnx_ir as ir
 
     from optgraph.compiler.codegen.planning.function import Bodies
 
 
 def graph(spec: Spec) -> bytes:
     """The bytes of `step.onnx`: the plain graph, after the passes."""
+    from optgraph.compiler.graph.kinds import kinds_of, repeat_for_all
+    from optgraph.compiler.graph.step import build_step
+
+    kinds = kinds_of(spec)
+    whole = repeat_for_all(_optimised(build_step(spec, kinds)), spec, kinds)
+    return bytes(whole.SerializeToString(deterministic=True))
+
+
+def sample_graph(sample: Spec) -> bytes:
+    """The graph of a few tensors, whose functions serve any number of tensors of their kinds."""
+    from optgraph.compiler.graph.kinds import require_any_count
+    from optgraph.compiler.graph.step import build_step
+
+    model = _optimised(build_step(sample, for_any_count=True), whole_vectors=True)
+    require_any_count(model)
+    return bytes(model.SerializeToString(deterministic=True))
+
+
+def _optimised(plain: "ir.Model", whole_vectors: bool = False) -> "onnx.ModelProto":
+    """A plain graph after the passes."""
     import onnx_ir as ir
 
     from optgraph.compiler.graph.builder import restore_primitives
-    from optgraph.compiler.graph.kinds import kinds_of, repeat_for_all
-    from optgraph.compiler.graph.step import build_step
     from optgraph.compiler.ir import primitives
     from optgraph_passes import step_pipeline
 
-    kinds = kinds_of(spec)
-    model = step_pipeline(contract.is_tensor, primitives.NAMES)(build_step(spec, kinds)).model
+    model = step_pipeline(contract.is_tensor, primitives.NAMES, whole_vectors)(plain).model
     restore_primitives(model)
-    whole = repeat_for_all(ir.to_proto(model), spec, kinds)
-    return bytes(whole.SerializeToString(deterministic=True))
+    return ir.to_proto(model)
 
 
 def plan(graph: bytes, narrow: Collection[str]) -> bytes:

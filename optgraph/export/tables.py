@@ -186,7 +186,7 @@ class StepTables:
             not_in_parts = ""
         except OptgraphError as error:
             not_in_parts = str(error)
-        work = sum(sizes) * (_COST_OF_STAGES if self._plan.staged else 1)
+        work = sum(sizes) * (_COST_OF_STAGES if self._plan.pipelines else 1)
         named = {macro: places.get(name, NO_PLACE) for macro, name in _NAMED_PLACES.items()}
         named["LR"] = places["lr"] + 8 * self._spec.default_group if "lr" in places else NO_PLACE
         return {macro: f"({place})" for macro, place in named.items()} | {
@@ -199,7 +199,7 @@ class StepTables:
             "WHOLE_TENSOR_CHUNK": _LARGEST_CHUNK,
             "WHOLE_TENSOR_TASKS": sum(count_of(size, _LARGEST_CHUNK) for size in sizes),
             "USEFUL_THREADS": min(max(work // ELEMENTS_PER_THREAD, 1), _MOST_THREADS),
-            "HAS_REDUCTIONS": int(bool(self._plan.reductions)),
+            "HAS_REDUCTIONS": int(self._plan.has_reductions),
             "HAS_MODES": int(bool(self._mode_changes)),
             "NOT_IN_PARTS": string(not_in_parts),
         }

@@ -4,6 +4,9 @@ A step has *reductions*, which sum the gradients' squares; *scalars*, which comp
 the clip factor; and *sweeps*, which update each element in place. A matrix rule has a *pipeline* of
 stages in the place of a sweep.
 
+Tensors that get the same calls are of one *kind*. A plan lists the calls once for each kind, and the
+runtime's tables repeat them for the tensors. No kernel holds a shape, or the number of tensors.
+
 Every kernel takes one argument, the address of its task. A *task* is a row of int64 that names a
 chunk of a call. A *call* is a row of int64 that holds one tensor's addresses.
 """
@@ -11,6 +14,8 @@ chunk of a call. A *call* is a row of int64 that holds one tensor's addresses.
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TypeAlias
+
+from optgraph.format.contract import Role
 
 # The elements of a task. In a reduction this is fixed, so that no sum depends on the threads.
 CHUNK = 1 << 15
@@ -60,6 +65,18 @@ class CallRow(IntEnum):
     ADDRESSES = 2  # the first address: tensors, then scalars, then a stage's depth or team
 
 
+class ScalarsRow(IntEnum):
+    """The positions of an argument's words in the call of a kernel of scalars.
+
+    The call has these for each argument in turn, and then one word that is not 0 in an early part
+    of a step.
+    """
+
+    DATA = 0  # its address. For sums, that of room for their totals and then of their chunks' sums
+    BOUNDS = 1  # for sums, the address of the list of where each one's chunks start
+    LENGTH = 2  # its number of entries
+
+
 @dataclass(frozen=True)
 class Argument:
     """One input of a kernel's function, or one result of the scalars."""
@@ -68,7 +85,7 @@ class Argument:
     # has no address: its kernel computes it.
     role: str
     dtype: str
-    # The length of a small vector, or the rows of a memory buffer.
+    # The rows of a memory buffer.
     length: int | None = None
     # How many elements share each entry of a tensor.
     block: int = 1
@@ -78,6 +95,8 @@ class Argument:
     layout: str = "whole"
     # For a gradient in a `summing.summed` kernel, the dtype of its last micro-batch.
     addend: str | None = None
+    # For a small vector of the scalars, the place of the first argument that must be as long.
+    as_long_as: int | None = None
 
 
 @dataclass(frozen=True)
@@ -114,13 +133,45 @@ TOTAL_KERNEL = Kernel(TOTAL, TOTAL, "", (), (), TOTAL)
 
 
 @dataclass(frozen=True)
+class TensorValue:
+    """One of the values that each tensor of a kind has, such as its gradient or a moment."""
+
+    role: Role
+    # A key of `Parameter.slots`, or the word of any other role.
+    slot: str
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One number in a small array."""
+
+    array: str
+    # None for the entry that belongs to the call's own tensor.
+    index: int | None
+
+
+@dataclass(frozen=True)
 class Call:
-    """One use of a kernel, with the graph's names for its tensors."""
+    """One use of a kernel, which each tensor of a kind makes with its own values."""
 
     kernel: str
-    tensors: tuple[str, ...]
-    # The name of a small array, and the index in it, for each scalar.
-    scalars: tuple[tuple[str, int], ...] = ()
+    tensors: tuple[TensorValue, ...]
+    scalars: tuple[Entry, ...] = ()
+    # The sums of the whole tensor that it reads: a round, and a place among the kind's calls in it.
+    totals: tuple[tuple[str, int], ...] = ()
+
+
+@dataclass(frozen=True)
+class Kind:
+    """The calls that a step makes for each tensor of one kind."""
+
+    # The reductions that the scalars read, by the name of the vector that gathers their sums.
+    reductions: dict[str, Call] = field(default_factory=dict)
+    # The reductions between the scalars and the sweeps, each round under the name of its totals.
+    rounds: dict[str, tuple[Call, ...]] = field(default_factory=dict)
+    sweeps: tuple[Call, ...] = ()
+    # The calls of matrix rules, each with the name of a pipeline in the place of a kernel's.
+    staged: tuple[Call, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -168,23 +219,37 @@ class Pipeline:
 
 @dataclass(frozen=True)
 class Plan:
-    """The kernels of a step, and all their calls."""
+    """The kernels of a step, and their calls for each kind of tensor.
+
+    Only `tensor_kinds` and `constants` depend on how many tensors there are.
+    """
 
     kernels: dict[str, Kernel]
-    reductions: tuple[Call, ...]
-    sweeps: tuple[Call, ...]
+    kinds: tuple[Kind, ...]
+    # For each parameter and then each running state, the place of its kind in `kinds`.
+    tensor_kinds: tuple[int, ...]
     # For each kernel of scalars, in turn: the small arrays that it reads, then those that it makes.
     # There is a second where reductions need the first one's results.
     scalar_arrays: dict[str, tuple[str, ...]]
-    # Which of them are fixed, hold the sums of reductions, or count the rows of stacked tensors.
+    # Those of them that are fixed, and those that count the replicas of each running statistic.
     constants: dict[str, tuple[bool | int | float, ...]] = field(default_factory=dict)
-    sums: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    row_counts: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    # The reductions between the scalars and the sweeps, each round under the name of its totals.
-    rounds: dict[str, tuple[Call, ...]] = field(default_factory=dict)
-    # The calls of matrix rules, each with the name of a pipeline in the place of a kernel's.
-    staged: tuple[Call, ...] = ()
+    row_counts: tuple[str, ...] = ()
     pipelines: dict[str, Pipeline] = field(default_factory=dict)
+
+    @property
+    def has_reductions(self) -> bool:
+        """Whether the scalars depend on sums of tensors."""
+        return any(kind.reductions for kind in self.kinds)
+
+    @property
+    def rounds(self) -> list[str]:
+        """The names of the rounds, in the order in which they run."""
+        return sorted({name for kind in self.kinds for name in kind.rounds})
+
+    @property
+    def sweeps(self) -> list[Call]:
+        """The sweeps of all kinds."""
+        return [call for kind in self.kinds for call in kind.sweeps]
 
 
 @dataclass(frozen=True)

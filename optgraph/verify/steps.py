@@ -17,7 +17,7 @@ from optgraph.base.cores import available_cores
 from optgraph.base.errors import OptgraphError
 from optgraph.base.files import as_path, read_graph
 from optgraph.compiler.graph.step import build_step
-from optgraph.format.contract import Role, owner_of
+from optgraph.format.contract import Role
 from optgraph.format.folder import GRAPH, read_folder
 from optgraph.format.spec import Spec, Tensor
 from optgraph.manifest.model_files import refuse_model_folder
@@ -248,7 +248,7 @@ def _declares_shapes_of(spec: Spec, interface: Interface) -> bool:
 def _with_kernels_of(whole: CompiledStep, sample: CompiledStep) -> Program:
     """The sample's program, with the whole step's own machine code for each kernel that they share.
 
-    They share all but the kernels that loop over the tensors' scalars.
+    They share all, unless the passes have merged or folded constants of just one of them.
     """
     libraries, own = whole.kernels().libraries, sample.kernels()
     by_digest = {
@@ -268,7 +268,12 @@ def _with_kernels_of(whole: CompiledStep, sample: CompiledStep) -> Program:
 def _tensors_by_kind(step: CompiledStep) -> list[list[Tensor]]:
     """The step's tensors, in lists that share a kernel and a group or a way of averaging."""
     plan = step.plan()
-    kernel_of = {owner_of(call.tensors[0]): call.kernel for call in (*plan.sweeps, *plan.staged)}
+    tensors = (*step.spec.parameters, *step.spec.running)
+    kernel_of = {
+        tensor.name: call.kernel
+        for tensor, place in zip(tensors, plan.tensor_kinds, strict=True)
+        for call in (*plan.kinds[place].sweeps, *plan.kinds[place].staged)
+    }
     kinds: dict[object, list[Tensor]] = {}
     for parameter in step.spec.parameters:
         kinds.setdefault((kernel_of.get(parameter.name), parameter.group), []).append(parameter)

@@ -46,10 +46,16 @@ class HoistScalars(ir.passes.InPlacePass):
     2. its scalar part is not element-wise;
     3. another node reads the result of one of its calls;
     4. one of its calls takes entries at different places.
+
+    Args:
+        is_tensor: Says, by name, which inputs of the graph are tensors of the model.
+        whole_vectors: Compute all entries, and not just those up to the last that a call reads.
+            The graph then holds no count of tensors, but the vectors that one function takes must
+            be equally long.
     """
 
-    def __init__(self, is_tensor: IsTensor) -> None:
-        self._is_tensor = is_tensor
+    def __init__(self, is_tensor: IsTensor, whole_vectors: bool = False) -> None:
+        self._is_tensor, self._whole_vectors = is_tensor, whole_vectors
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         tensors = Tensors(model, self._is_tensor)
@@ -60,7 +66,9 @@ class HoistScalars(ir.passes.InPlacePass):
         successors: dict[ir.Value, ir.Value] = {}
         replaced: list[ir.Node] = []
         for identifier, old_calls in calls.items():
-            new_calls = _hoist(model, model.functions[identifier], old_calls, tensors)
+            new_calls = _hoist(
+                model, model.functions[identifier], old_calls, tensors, self._whole_vectors
+            )
             for old, new in zip(old_calls, new_calls, strict=False):
                 successors.update(zip(old.outputs, new.outputs, strict=True))
                 replaced.append(old)
@@ -70,7 +78,11 @@ class HoistScalars(ir.passes.InPlacePass):
 
 
 def _hoist(
-    model: ir.Model, function: ir.Function, calls: list[ir.Node], tensors: Tensors
+    model: ir.Model,
+    function: ir.Function,
+    calls: list[ir.Node],
+    tensors: Tensors,
+    whole_vectors: bool,
 ) -> list[ir.Node]:
     """Append a function's scalar part to the graph, and the calls that replace `calls`.
 
@@ -100,7 +112,8 @@ def _hoist(
         return []
 
     rows = places.pop() if places else (0,) * len(calls)
-    outer, by_row = _append_scalar_part(model.graph, columns, scalar_part, max(rows) + 1)
+    length = None if whole_vectors else max(rows) + 1
+    outer, by_row = _append_scalar_part(model.graph, columns, scalar_part, length)
     varying = _dependents(set(columns), scalar_part)
     needed = list(dict.fromkeys(v for node in sweep for v in inputs_of(node) if v in varying))
 
@@ -151,17 +164,26 @@ def _entry(value: ir.Value) -> tuple[ir.Value, int] | None:
 
 
 def _append_scalar_part(
-    graph: ir.Graph, columns: dict[ir.Value, _Column], nodes: list[ir.Node], length: int
+    graph: ir.Graph, columns: dict[ir.Value, _Column], nodes: list[ir.Node], length: int | None
 ) -> tuple[dict[ir.Value, ir.Value], set[ir.Value]]:
-    """Each scalar's counterpart in the graph, and which of them are vectors of `length`."""
+    """Each scalar's counterpart in the graph, and which of them are vectors.
+
+    Those have `length` entries, or with None as many as the vectors that they come from.
+    """
     outer: dict[ir.Value, ir.Value] = {}
-    every = constant_node(np.arange(length, dtype=np.int64))
-    graph.append(every)
+    every = None if length is None else constant_node(np.arange(length, dtype=np.int64))
+    if every:
+        graph.append(every)
     for formal, column in columns.items():
         outer[formal] = column.source
-        if column.indices:
+        if column.indices is None:
+            continue
+        if every:
             graph.append(ir.node("Gather", [column.source, every.outputs[0]]))
-            outer[formal] = graph[-1].outputs[0]
+        else:
+            # A copy that stays, unlike an Identity: the vector itself may advance before the calls.
+            graph.append(ir.node("Concat", [column.source], {"axis": 0}))
+        outer[formal] = graph[-1].outputs[0]
     graph.extend([clone(node, outer) for node in nodes])
     return outer, _dependents({f for f, column in columns.items() if column.indices}, nodes)
 

@@ -14,16 +14,19 @@ from optgraph_passes.hoisting import HoistScalars
 from optgraph_passes.outlining import OutlineScalars
 
 
-def step_pipeline(is_tensor: IsTensor, primitives: Collection[str] = ()) -> ir.passes.Sequential:
+def step_pipeline(
+    is_tensor: IsTensor, primitives: Collection[str] = (), whole_vectors: bool = False
+) -> ir.passes.Sequential:
     """All the passes, in order.
 
     Args:
         is_tensor: Says, by name, which inputs of the graph are tensors of the model.
         primitives: The names of the element-wise functions that are to stay calls.
+        whole_vectors: As for `HoistScalars`.
     """
     return ir.passes.Sequential(
         FuseTensorWork(is_tensor, primitives),
-        HoistScalars(is_tensor),
+        HoistScalars(is_tensor, whole_vectors),
         FoldConstants(),
         EliminateDeadCode(),
         EliminateCommonSubexpressions(),

@@ -1,9 +1,9 @@
-"""The step of a framework's optimizer: compiled with room to spare, on memory that moves."""
+"""The step of a framework's optimizer: compiled for a sample, on memory that moves."""
 
 import numpy as np
 import pytest
 
-from optgraph.api.hosting import backends_for, with_room
+from optgraph.api.hosting import backends_for
 from optgraph.format import contract
 from optgraph.runtime.arrays.devices import copies_on, find_device
 from optgraph.runtime.arrays.layout import span
@@ -25,7 +25,7 @@ MANIFEST = {
 )
 def test_it_gives_what_the_manifests_own_program_does(place):
     (program, expected), device = bound(MANIFEST), find_device(place)
-    spec = with_room(spec_of(program), reported=1)
+    spec = spec_of(program)
     params = {p.name: np.zeros(p.shape, p.dtype) for p in spec.parameters} | random_params(program)
     arrays = bind_arrays(spec, copies_on(device, params), device).arrays
     stepper = Stepper(spec, arrays, device, backends_for(spec, device)(arrays, 2))

@@ -12,7 +12,7 @@ import optgraph.torch
 
 
 def layers(numbers):
-    """Unlike each other, and one fills the step's spare places."""
+    """Unlike each other, in their shapes and in their number of tensors."""
     model = nn.ModuleDict()
     for number in numbers:
         torch.manual_seed(number)

@@ -51,7 +51,7 @@ def assert_follows_torch(scenario):
 @pytest.fixture
 def work(monkeypatch):
     """Counts the graphs that are compiled and the tables that are made."""
-    counts = {"build_graph": 0, "Tables": 0}
+    counts = {"build_sample_graph": 0, "Tables": 0}
 
     def count(module, name):
         real = getattr(module, name)
@@ -62,7 +62,7 @@ def work(monkeypatch):
 
         monkeypatch.setattr(module, name, counted)
 
-    count(hosting, "build_graph")
+    count(hosting, "build_sample_graph")
     count(cpu, "Tables")
     monkeypatch.setattr(hosting, "_steps", {})
     return counts
@@ -245,7 +245,7 @@ def test_a_trained_parameter_is_resized_with_its_state(work):
         optimizer.state[p][key] = optimizer.state[p][key][:3]
     with pytest.warns(OptgraphWarning, match="average restarts"):
         optimizer.step()
-    assert optimizer.state[p]["step"] == 2 and work["build_graph"] == 1
+    assert optimizer.state[p]["step"] == 2 and work["build_sample_graph"] == 1
 
 
 @pytest.mark.parametrize(
@@ -349,7 +349,7 @@ def test_new_addresses_need_no_new_tables(work):
         return parameters
 
     assert_follows_torch(scenario)
-    assert work == {"build_graph": 1, "Tables": 1}
+    assert work == {"build_sample_graph": 1, "Tables": 1}
 
 
 def test_a_gradient_in_the_new_memory_of_a_parameter_is_read_before_the_step():
@@ -361,7 +361,7 @@ def test_a_gradient_in_the_new_memory_of_a_parameter_is_read_before_the_step():
     assert not a.any() and not b.any()
 
 
-def test_new_groups_need_no_compile_while_there_is_room(work):
+def test_new_groups_need_no_compile(work):
     def scenario(library):
         optimizer = library.AdamW([{"params": []}])
         optimizer.step()
@@ -374,7 +374,7 @@ def test_new_groups_need_no_compile_while_there_is_room(work):
         return [p for group in optimizer.param_groups for p in group["params"]]
 
     assert_follows_torch(scenario)
-    assert work["build_graph"] == 3  # for 32, 64 and 128 tensors
+    assert work["build_sample_graph"] == 1
 
 
 def test_nothing_is_held_of_what_the_model_has_let_go():

@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from optgraph.base.dtypes import Array
+from optgraph.compiler.graph.listings import Listing, Listings
 from optgraph.compiler.ir import primitives
 from optgraph.format import contract
-from optgraph.language.symbolic import Symbol, apply, onnx_type
+from optgraph.format.spec import Rule
+from optgraph.language.symbolic import Symbol, apply, constant, onnx_type
 
 # The newest that onnxruntime 1.19.2 reads is IR 10 and opset 21.
 IR_VERSION = 10
@@ -27,9 +29,16 @@ class _Traced:
 
 
 class Builder:
-    """Collects a graph's inputs, outputs and calls."""
+    """Collects a graph's inputs, outputs and calls.
 
-    def __init__(self) -> None:
+    Args:
+        listings: Those of the manifest, if the graph is a step's.
+        for_any_count: Make each listing an input, and not a constant.
+    """
+
+    def __init__(self, listings: Listings | None = None, for_any_count: bool = False) -> None:
+        self._listings, self._for_any_count = listings, for_any_count
+        self._listing_inputs: dict[str, Symbol] = {}
         self.graph = empty_graph("step")
         self.graph.opset_imports[contract.DOMAIN] = 1
         self._traced: dict[Hashable, _Traced] = {}
@@ -45,6 +54,20 @@ class Builder:
             value.const_value = ir.tensor(default, name=name)
             self.graph.register_initializer(value)
         return Symbol(self.graph, value, dtype, contract.is_tensor(name))
+
+    def listing(self, listing: Listing, rule: Rule | None = None) -> Symbol:
+        """A small array that follows from the list of tensors, such as the group of each.
+
+        Nothing else in the graph's scalar work may depend on that list.
+        """
+        assert self._listings
+        array = self._listings.array(listing, rule)
+        if not self._for_any_count:
+            return constant(self.graph, array, array.dtype.name)
+        name = self._listings.name(listing, rule)
+        if name not in self._listing_inputs:
+            self._listing_inputs[name] = self.input(name, array.dtype.name, array.shape)
+        return self._listing_inputs[name]
 
     def output(self, name: str, symbol: Symbol, shape: Sequence[int | str]) -> None:
         if symbol.value.is_graph_input() or symbol.value.is_graph_output():

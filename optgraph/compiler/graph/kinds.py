@@ -12,8 +12,10 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from optgraph.base.errors import OptgraphError
 from optgraph.format import contract
 from optgraph.format.contract import NEXT, key_of, owner_of
+from optgraph.format.plan import SCALARS
 from optgraph.format.spec import Spec
 
 Item = TypeVar("Item")
@@ -44,6 +46,22 @@ def repeat_for_all(sample: onnx.ModelProto, spec: Spec, kinds: Kinds) -> onnx.Mo
         model.graph.ClearField(field)
     _Repeater(sample.graph, spec, kinds).fill(model.graph)
     return model
+
+
+def require_any_count(sample: onnx.ModelProto) -> None:
+    """Refuse a sample graph whose scalar work holds a vector, or one tensor's place in a vector.
+
+    Its kernels would be wrong for other tensors. Such a constant must be a `Listing`.
+    """
+    inputs = {value.name for value in sample.graph.input}
+    fixed = [x.name for x in sample.graph.initializer if x.dims and x.name not in inputs]
+    for function in sample.functions:
+        if function.name.startswith(SCALARS):
+            literals = {node.output[0] for node in function.node if node.op_type == "Constant"}
+            gathers = (node for node in function.node if node.op_type == "Gather")
+            fixed += [node.output[0] for node in gathers if node.input[1] in literals]
+    if fixed:
+        raise OptgraphError(f"cannot lower {fixed[0]!r}: it depends on the number of tensors")
 
 
 class _Repeater:

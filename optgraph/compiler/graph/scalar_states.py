@@ -7,6 +7,7 @@ from typing import NamedTuple
 from optgraph.base.errors import OptgraphError
 from optgraph.compiler import codecs
 from optgraph.compiler.graph.builder import Builder
+from optgraph.compiler.graph.listings import Listing, members_of_split_rules
 from optgraph.compiler.graph.rule_call import SplitRule, argument_name, extents_of
 from optgraph.compiler.rules.clip import scale_gradient
 from optgraph.format.contract import Role, key_of, tensor_name
@@ -64,11 +65,7 @@ class ScalarStates:
         #: The next value of each state, by its name in the graph.
         self.outputs: dict[str, Symbol] = {}
 
-        members: dict[Rule, list[int]] = {}
-        for index, parameter in enumerate(spec.parameters):
-            rule = spec.groups[parameter.group].rule
-            if rule and rule.is_split:
-                members.setdefault(rule, []).append(index)
+        members = members_of_split_rules(spec)
         joined = [rule.kind for rule in members if rule.overall or rule.sums_all]
         for kind in joined:
             if joined.count(kind) > 1:
@@ -113,9 +110,8 @@ class ScalarStates:
 
     def _advance(self, rule: Rule, indices: list[int]) -> None:
         """Add the sums and the next scalar states of one rule, whose tensors have these indices."""
-        parameters, t, members = self._spec.parameters, self._t, set(indices)
-        first, ones = parameters[indices[0]], t.constant([1] * len(parameters))
-        places = t.constant([p.group for p in parameters], "int64")
+        first, t, listing = self._spec.parameters[indices[0]], self._t, self._builder.listing
+        ones, places = listing(Listing.ONES), listing(Listing.GROUPS)
         given = {"t": t}
         for key in self._numbers(rule, first):
             number = self._hyper[key]
@@ -140,11 +136,8 @@ class ScalarStates:
                     if index in self._sample
                 ]
             )
-            numbers = {index: number for number, index in enumerate(indices)}
-            own[name] = gather(
-                sums, t.constant([numbers.get(n, 0) for n in range(len(parameters))], "int64")
-            )
-        is_own = self._active & t.constant([n in members for n in range(len(parameters))], "bool")
+            own[name] = gather(sums, listing(Listing.PLACES, rule))
+        is_own = self._active & listing(Listing.IS_MEMBER, rule)
         for name, term in split.terms(given | own).items():
             own[name] = total(where(is_own, term, 0)) * ones
         self._vectors[rule], new = own, split.states(given | own)
@@ -157,7 +150,9 @@ class ScalarStates:
             name = Role.OVERALL.of(word)
             if name in self.outputs:
                 raise OptgraphError(f"two rules have the overall state {word!r}; rename your own")
-            value = gather(new[argument_name(rule, word)] * ones, t.constant(indices[0], "int64"))
+            value = gather(
+                new[argument_name(rule, word)] * ones, listing(Listing.FIRST_MEMBER, rule)
+            )
             self.outputs[name] = where(total(is_own) > 0, value, self._inputs[name])
 
     def _sum(self, rule: Rule, index: int, name: str, vectors: Mapping[str, Symbol]) -> Symbol:

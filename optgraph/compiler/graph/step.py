@@ -17,10 +17,10 @@ from optgraph import optimizers
 from optgraph.base import dtypes
 from optgraph.compiler import codecs
 from optgraph.compiler.graph.builder import Builder
+from optgraph.compiler.graph.listings import Listing, Listings
 from optgraph.compiler.graph.rule_call import OnMatrices, argument_name, rule_for
 from optgraph.compiler.graph.scalar_states import ScalarStates
 from optgraph.compiler.ir import primitives, rounding
-from optgraph.compiler.ir.rounding import number_of
 from optgraph.compiler.rules.clip import norm_factor, scale_gradient, sum_of_squares
 from optgraph.compiler.rules.ema import ema, ema_schedule, evaluated
 from optgraph.compiler.rules.running import replica_squares, running_average
@@ -71,13 +71,16 @@ _FLUSHES: dict[str, Callable[..., dict[str, Symbol]]] = {
 }
 
 
-def build_step(spec: Spec, sample: Collection[int] | None = None) -> ir.Model:
+def build_step(
+    spec: Spec, sample: Collection[int] | None = None, for_any_count: bool = False
+) -> ir.Model:
     """The plain graph of a manifest.
 
     With `sample`, only the parameters with these indices get inputs and calls, for `kinds.py` to
-    repeat.
+    repeat. `for_any_count` is as for `Builder`.
     """
-    return _Step(spec, range(len(spec.parameters)) if sample is None else sorted(sample)).build()
+    indices = range(len(spec.parameters)) if sample is None else sorted(sample)
+    return _Step(spec, indices, Builder(Listings(spec), for_any_count)).build()
 
 
 @dataclass(frozen=True)
@@ -95,10 +98,10 @@ class _Update:
 
 
 class _Step:
-    def __init__(self, spec: Spec, sample: Sequence[int]) -> None:
+    def __init__(self, spec: Spec, sample: Sequence[int], builder: Builder) -> None:
         self.spec, self.sample = spec, {index: spec.parameters[index] for index in sample}
         sampled = replace(spec, parameters=tuple(self.sample.values()))
-        self.builder = builder = Builder()
+        self.builder = builder
         self.outputs: dict[str, Symbol] = {}
         self.storages = codecs.storages(sampled)
 
@@ -205,7 +208,7 @@ class _Step:
             active &= is_finite(squares + hyper["loss"] if spec.reads_loss else squares)
         self._count(Count.STEPS, active)
         vectors = hyper | {"lr": lr}
-        groups = lr.constant([p.group for p in spec.parameters], "int64")
+        groups = self.builder.listing(Listing.GROUPS)
         keys = dict.fromkeys(key for group in spec.groups for key in group.hyper)
         by_tensor = {key: gather(vectors[key], groups) for key in keys}
         t = self.inputs[Count.STEPS] + 1.0
@@ -344,7 +347,7 @@ class _Step:
     @functools.cached_property
     def _seed_and_tensors(self) -> tuple[Symbol, Symbol]:
         seed = self.hyper["seed"].astype("int64")
-        return seed, seed.constant([number_of(p.name) for p in self.spec.parameters])
+        return seed, self.builder.listing(Listing.SEEDS)
 
     def _running(self, applied: Symbol) -> None:
         """Add the update of every running statistic."""
@@ -355,7 +358,7 @@ class _Step:
         self._count(Count.RUNNING, due)
         a = 1 / (self.inputs[Count.RUNNING] + 1)
         if "running_momentum" in self.hyper:
-            cumulative = a.constant([r.momentum is None for r in self.spec.running], "bool")
+            cumulative = self.builder.listing(Listing.IS_CUMULATIVE)
             a = where(cumulative, a, self.hyper["running_momentum"])
         call = self.builder.call
         for index, (running, stat) in enumerate(zip(self.spec.running, self.stats, strict=True)):

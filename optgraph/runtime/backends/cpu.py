@@ -103,7 +103,7 @@ class CpuBackend:
     ) -> None:
         """`library` gives a kernel's machine code."""
         self._arrays, self._library = dict(arrays), library
-        self.has_reductions = bool(plan.reductions)
+        self.has_reductions = plan.has_reductions
         threads = min(threads, schedule.threads or threads)
         chunk = schedule.chunk or chunk_for(sum(p.size for p in spec.parameters), 32 * threads)
         division = Division(chunk, wave_bytes=_WAVE_BYTES * threads)

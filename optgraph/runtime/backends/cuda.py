@@ -87,7 +87,7 @@ class CudaBackend:
         self._device, self._context, self._arrays = device, device.context, dict(arrays)
         division = CudaDivision.fitting(spec)
         self._tables = tables = Tables(spec, plan, division)
-        self.has_reductions = bool(plan.reductions)
+        self.has_reductions = plan.has_reductions
         options = SmallArrays(contract.options(spec))
         self._reports = SmallArrays(contract.reports(spec))
         words = np.pad(tables.image, (options.words, self._reports.words))

@@ -1,6 +1,8 @@
 """Matrix rules' stages laid out for given shapes: their order, their scratch memory, their ranks.
 
 Tensors go in waves. Those of a wave run each phase together, and the next wave reuses their memory.
+Tensors of one kind and shape differ only in where their scratch memory starts, so their stages are
+laid out once for them all.
 
 Of a sharded tensor, each rank runs the stages that touch its own part. One rank, its owner, runs
 all the others, so it is sent what those read and sends back what they make. For Muon on two ranks,
@@ -14,9 +16,8 @@ with rank 0 as the owner:
 """
 
 import functools
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -46,56 +47,110 @@ class Placed(NamedTuple):
     """A stage of one tensor."""
 
     stage: Stage
-    call: Call
     shape: StageShape
     # For each operand: the offset of a buffer in scratch memory, or the value of a length.
     numbers: tuple[int, ...]
 
+    def moved(self, start: int) -> "Placed":
+        """The same stage, for a tensor whose scratch memory begins `start` bytes later."""
+        pairs = zip(self.stage.operands, self.numbers, strict=True)
+        return self._replace(
+            numbers=tuple(n + start if x.kind == "buffer" else n for x, n in pairs)
+        )
+
+
+class Member(NamedTuple):
+    """Where one tensor lies in the waves."""
+
+    # Its number among the parameters.
+    tensor: int
+    # Its place among all the tensors of all the waves, and the number of its wave's first phase.
+    place: int
+    first_phase: int
+    # The offset of its scratch memory.
+    start: int
+
 
 @dataclass
-class Phase:
-    """Stages that may run at the same time, and the transfers that must come before them."""
+class Layout:
+    """This rank's work on the tensors of one kind and shape that have one owner.
 
-    transfers: list[Transfer] = field(default_factory=list)
-    stages: list[Placed] = field(default_factory=list)
+    Its phases count from a member's first, and its offsets from the start of a member's memory.
+    """
+
+    call: Call
+    stages: list[tuple[int, Placed]]
+    # Each with the phase that it must precede, and without its tensor's name.
+    transfers: list[tuple[int, Transfer]]
+    scratch_bytes: int
+    members: list[Member] = field(default_factory=list)
 
 
-def lay_out(
-    tensors: Sequence[tuple[Parameter, Call, Pipeline]], division: Division
-) -> tuple[list[Phase], int]:
-    """The phases, and the bytes of scratch memory that they need."""
+class Waves(NamedTuple):
+    """All the work of a step's matrix rules."""
+
+    layouts: list[Layout]
+    # For each phase, the transfers that must come before it.
+    transfers: list[list[Transfer]]
+    scratch_bytes: int
+
+
+class _Tensor(NamedTuple):
+    number: int
+    name: str
+    shape: "_Shape"
+
+
+def lay_out(tensors: Iterable[tuple[int, Parameter, Call, Pipeline]], division: Division) -> Waves:
+    """Place the stages of these tensors, each of which comes with its number."""
+    shapes: dict[Hashable, _Shape] = {}
     by_ranks: dict[tuple[int, ...], list[_Tensor]] = {}
-    for tensor in itertools.starmap(_Tensor, tensors):
-        if tensor.size:
-            by_ranks.setdefault(tensor.shards.ranks, []).append(tensor)
-    phases: list[Phase] = []
-    scratch_bytes = 0
+    for number, parameter, call, pipeline in tensors:
+        # The tensors of a kind have one and the same call, which is slow to compare.
+        key = id(call), parameter.shape, parameter.matrices, parameter.shards
+        shape = shapes.get(key)
+        if shape is None:
+            shape = shapes[key] = _Shape(parameter, call, pipeline)
+        if shape.size:
+            tensor = _Tensor(number, parameter.name, shape)
+            by_ranks.setdefault(shape.shards.ranks, []).append(tensor)
+
+    layouts: dict[tuple[_Shape, int], Layout] = {}
+    transfers: list[list[Transfer]] = []
+    scratch_bytes = place = 0
     for ranks, members in by_ranks.items():
         for wave in _waves(members, len(ranks), division if len(ranks) == 1 else _SHARDED):
-            length = max(len(tensor.pipeline.phases) for tensor, _ in wave)
-            wave_phases, used = [Phase() for _ in range(length)], 0
-            for tensor, owner in wave:
-                used = tensor.place(wave_phases, owner, used)
-            phases += wave_phases
+            first_phase, used = len(transfers), 0
+            length = max(len(tensor.shape.pipeline.phases) for tensor, _ in wave)
+            transfers += [[] for _ in range(length)]
+            for (number, name, shape), owner in wave:
+                if (shape, owner) not in layouts:
+                    layouts[shape, owner] = shape.layout(owner)
+                layout = layouts[shape, owner]
+                layout.members.append(Member(number, place, first_phase, used))
+                for phase, x in layout.transfers:
+                    own = x._replace(tensor=name, start=used + x.start, end=used + x.end)
+                    transfers[first_phase + phase].append(own)
+                used, place = used + layout.scratch_bytes, place + 1
             scratch_bytes = max(scratch_bytes, used)
-    return phases, scratch_bytes
+    return Waves(list(layouts.values()), transfers, scratch_bytes)
 
 
 def _waves(
-    tensors: list["_Tensor"], ranks: int, division: Division
-) -> Iterator[list[tuple["_Tensor", int]]]:
+    tensors: list[_Tensor], ranks: int, division: Division
+) -> Iterator[list[tuple[_Tensor, int]]]:
     """Group tensors into waves, and give each tensor the least loaded rank as its owner.
 
     Like sizes go together, so that the owners end together and a library can batch the products.
     """
 
     def bytes_of(tensor: _Tensor) -> int:
-        own_bytes = 8 * tensor.size if division.caches_waves else 0
-        return tensor.scratch_bytes + own_bytes
+        own_bytes = 8 * tensor.shape.size if division.caches_waves else 0
+        return tensor.shape.scratch_bytes + own_bytes
 
     wave: list[tuple[_Tensor, int]] = []
     loads = [0] * ranks
-    for tensor in sorted(tensors, key=lambda x: (-bytes_of(x), x.rows)):
+    for tensor in sorted(tensors, key=lambda x: (-bytes_of(x), x.shape.rows)):
         if min(loads) and min(loads) + bytes_of(tensor) > division.wave_bytes:
             yield wave
             wave, loads = [], [0] * ranks
@@ -105,12 +160,12 @@ def _waves(
     yield wave
 
 
-class _Tensor:
-    """A matrix rule's tensor: the lengths of each rank's shard, and those of the whole."""
+class _Shape:
+    """The shape of a matrix rule's tensor: the lengths of each rank's shard, and of the whole."""
 
     def __init__(self, parameter: Parameter, call: Call, pipeline: Pipeline) -> None:
         assert parameter.matrices
-        self._name, self._call, self.pipeline = parameter.name, call, pipeline
+        self._call, self.pipeline = call, pipeline
         self.shards = parameter.shards or Shards((0,), (math.prod(parameter.shape[:1]),), 0)
         seen = (parameter.matrices.seen((n, *parameter.shape[1:])) for n in self.shards.lengths)
         self._parts = [_lengths(math.prod(x[:-2]), *x[-2:]) for x in seen]
@@ -128,11 +183,8 @@ class _Tensor:
         places = {buffer.place: buffer for buffer in self.pipeline.buffers}
         return sum(_bytes(x, self._whole) for x in places.values())
 
-    def place(self, phases: list[Phase], owner: int, used: int) -> int:
-        """Add this rank's stages and transfers to a wave's phases.
-
-        `used` counts the scratch memory that the wave has taken. Returns that with this tensor's.
-        """
+    def layout(self, owner: int) -> Layout:
+        """This rank's stages and transfers, for a tensor of this shape with this owner."""
         stages = [
             (number, stage) for number, phase in enumerate(self.pipeline.phases) for stage in phase
         ]
@@ -140,17 +192,16 @@ class _Tensor:
         own_stages = [(n, stage) for n, stage in stages if is_owner or self._is_local(stage)]
         # By a buffer's place, its offset in scratch memory. The owner has room for the whole.
         starts: dict[int, int] = {}
+        used = 0
         for _, stage in own_stages:
             for buffer in (self.pipeline.buffers[index] for index in _buffers_of(stage)):
                 if buffer.place not in starts:
                     size = _bytes(buffer, self._whole if is_owner else self._parts[self.shards.own])
                     starts[buffer.place] = used
                     used += count_of(size, ALIGNMENT) * ALIGNMENT
-        for number, stage in own_stages:
-            phases[number].stages.append(self._placed(stage, starts, owner))
-        if len(self._parts) > 1:
-            self._add_transfers(phases, stages, starts, owner)
-        return used
+        placed = [(number, self._placed(stage, starts, owner)) for number, stage in own_stages]
+        transfers = list(self._transfers(stages, starts, owner)) if len(self._parts) > 1 else []
+        return Layout(self._call, placed, transfers, used)
 
     def _placed(self, stage: Stage, starts: dict[int, int], owner: int) -> Placed:
         """A stage with the lengths and the offsets that it has on this rank."""
@@ -164,15 +215,11 @@ class _Tensor:
                 numbers.append(_product(operand.length, self._whole))
         lengths = self._parts[own] if is_local else self._whole
         batch, rows, columns, depth = (_product(x, lengths) for x in (*stage.shape, stage.depth))
-        return Placed(stage, self._call, (batch, rows, columns, depth), tuple(numbers))
+        return Placed(stage, (batch, rows, columns, depth), tuple(numbers))
 
-    def _add_transfers(
-        self,
-        phases: list[Phase],
-        stages: list[tuple[int, Stage]],
-        starts: dict[int, int],
-        owner: int,
-    ) -> None:
+    def _transfers(
+        self, stages: list[tuple[int, Stage]], starts: dict[int, int], owner: int
+    ) -> Iterator[tuple[int, Transfer]]:
         """Send each buffer that passes between local stages and the owner's, once it is made."""
         own, is_owner = self.shards.own, self.shards.own == owner
         # The ranks whose parts this one sends or receives.
@@ -193,8 +240,7 @@ class _Tensor:
                     peer = self.shards.ranks[rank if is_owner else owner]
                     start, end = self._span(buffer, rank, starts, owner)
                     if start < end:
-                        transfer = Transfer(self._name, peer, is_sent, start, end)
-                        phases[made_in + 1].transfers.append(transfer)
+                        yield made_in + 1, Transfer("", peer, is_sent, start, end)
 
     def _span(
         self, buffer: Buffer, rank: int, starts: dict[int, int], owner: int

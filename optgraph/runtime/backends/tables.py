@@ -12,23 +12,37 @@ For example, a sweep over a tensor "w" of 70,000 elements has one call and three
 
 Tasks come in phases, and `after` counts the tasks of all earlier phases. The reductions of the
 gradients come first, then the scalars, then a rule's own sums and stages, and last the sweeps.
+The plan has each call once for a kind of tensor, and its rows are made for all of that kind at once.
 """
 
 import itertools
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
+from optgraph.base.errors import OptgraphError
 from optgraph.format import contract
-from optgraph.format.contract import Role, owner_of, role_of
-from optgraph.format.plan import CHUNK, LIBRARY_PRODUCT, TOTAL, Call, CallRow, Plan, Task
+from optgraph.format.contract import Role, tensor_name
+from optgraph.format.plan import (
+    CHUNK,
+    LIBRARY_PRODUCT,
+    TOTAL,
+    Call,
+    CallRow,
+    Entry,
+    Plan,
+    ScalarsRow,
+    Task,
+    TensorValue,
+)
 from optgraph.format.spec import Spec
 from optgraph.runtime.backends.backend import Part, Ranks, Sums, Transfer
 from optgraph.runtime.backends.division import Division, count_of
-from optgraph.runtime.backends.pipelines import Placed, lay_out
+from optgraph.runtime.backends.image import WORD, Image, OfEachTensor, Word
+from optgraph.runtime.backends.pipelines import Layout, Placed, lay_out
 
 # The symbols besides the graph's inputs and reports. A row count is added like an address.
 BLOCK, ZEROS, SCRATCH, KERNEL, ROWS = "block", "zeros", "scratch", "kernel/", "rows/"
@@ -36,11 +50,14 @@ BLOCK, ZEROS, SCRATCH, KERNEL, ROWS = "block", "zeros", "scratch", "kernel/", "r
 IS_EARLY = "is early"
 # In the place of a tensor's number, for the tasks of the scalars.
 NO_TENSOR = -1
-_WORD = 8
 # While tasks are being made, each has one more column, for its tensor's number.
 _OWNER = len(Task)
-# A word of a call: a symbol or None, and the number that is added to its address.
-_Word: TypeAlias = tuple[str | None, int]
+# Calls that are yet to be divided into tasks. A unit is an element, or a stage's band or tile, and
+# the row is an offset in the block. A stage also has its phase, and its tensor's place in the waves.
+_WORK_FIELDS = ("units", "units_in_a_task", "row", "kernel", "tensor", "phase", "place")
+_WORK = np.dtype([(name, np.int64) for name in _WORK_FIELDS])
+# The symbol of the number of replicas in a running state's statistic.
+_REPLICAS = OfEachTensor(ROWS + Role.STAT.of(""))
 
 
 def owners_in(part: Part) -> list[int]:
@@ -54,16 +71,31 @@ class _SmallArray(NamedTuple):
     symbol: str
     offset: int
     itemsize: int
+    length: int
 
 
-class _Work(NamedTuple):
-    """A call, to be divided into tasks. A unit is an element, or a stage's band or tile."""
+class _Calls(NamedTuple):
+    """A list of calls in the order of their tensors, such as the reductions of one vector."""
 
-    units: int
-    units_in_a_task: int
-    row: int
-    kernel: int
-    tensor: int
+    # For each call, its tensor's number. For each tensor, the place of its first call.
+    tensors: Array
+    firsts: Array
+    # Each call of the plan that is among them, with the places that it takes in the list.
+    places: list[tuple[Call, Array]]
+
+
+class _Sums(NamedTuple):
+    """Reductions and their room in the block: a total for each, and then their chunks' sums."""
+
+    calls: _Calls
+    offset: int
+    # In words from the offset: where each call's chunks start, and then where the last end.
+    bounds: Array
+
+    @property
+    def chunk_offsets(self) -> Array:
+        """For each call, the offset in the block of its first chunk's sum."""
+        return self.offset + WORD * self.bounds[:-1]
 
 
 class Tables:
@@ -71,49 +103,47 @@ class Tables:
 
     def __init__(self, spec: Spec, plan: Plan, division: Division) -> None:
         self._plan, self._division = plan, division
-        self._sizes = {tensor.name: tensor.size for tensor in (*spec.parameters, *spec.running)}
+        tensors = (*spec.parameters, *spec.running)
+        self._names = [tensor.name for tensor in tensors]
+        self._sizes = np.array([tensor.size for tensor in tensors], np.int64)
+        self._running = np.arange(len(spec.parameters), len(tensors))
+        # For each tensor, its entry in the small vectors. Running states have vectors of their own.
+        self._entries = np.concatenate([np.arange(len(x)) for x in (spec.parameters, spec.running)])
+        self._tensor_kinds = np.array(plan.tensor_kinds, np.intp)
+        if len(self._tensor_kinds) != len(tensors):
+            raise OptgraphError("the step's graph is not for the tensors of its manifest")
+        self._members = _members_of_kinds(self._tensor_kinds, len(plan.kinds))
         self._kernels = {name: number for number, name in enumerate(plan.kernels)}
-        self._owners = {name: number for number, name in enumerate(self._sizes)}
-        self._pieces: list[Array] = []
-        self._length = 0
-        self._links: dict[str, list[Array]] = {}
-        self._small: dict[str, _SmallArray] = {}
-        # For each array of sums, where each tensor's chunks start in it.
-        self._bounds: dict[str, Array] = {}
+        self._image = Image(self._names)
+        outside = contract.counters(spec) | contract.options(spec) | contract.reports(spec)
+        self._small = {n: _SmallArray(n, 0, x.itemsize, x.size) for n, x in outside.items()}
+        self._sums: dict[str, _Sums] = {}
         self._phases: list[Array] = []
         # What ranks must do together before a phase, by its number: the sums, then the transfers.
-        self._sums_before: dict[int, dict[str, Sequence[Call]]] = {}
+        self._sums_before: dict[int, list[_Sums]] = {}
         self._transfers_before: dict[int, list[Transfer]] = {}
         #: The stages that a library runs, by the offset of their call in `image`.
         self.library_products: dict[int, Placed] = {}
 
-        outside = contract.counters(spec) | contract.options(spec) | contract.reports(spec)
         for kernel in plan.scalar_arrays:
-            self._add_scalars(kernel, outside)
-        for name, calls in plan.rounds.items():
-            self._add_sums(name, calls)
+            self._add_scalars(kernel)
+        # Each round's calls have the addresses of the totals of all rounds.
         for name in plan.rounds:
-            self._add_round(name)
-        parameters = {p.name: p for p in spec.parameters}
-        staged = [
-            (parameters[owner_of(x.tensors[0])], x, plan.pipelines[x.kernel]) for x in plan.staged
-        ]
-        phases, self.scratch_bytes = lay_out(staged, division)
-        for phase in phases:
-            self._transfers_before[len(self._phases)] = phase.transfers
-            works = [work for placed in phase.stages for work in self._stage(placed)]
-            self._phases.append(self._divided(works))
-        self._phases.append(self._tasks(plan.sweeps, chunk=division.sweep_chunk))
+            self._add_sums(name, [kind.rounds.get(name, ()) for kind in plan.kinds])
+        for name in plan.rounds:
+            self._add_round(self._sums[name])
+        self.scratch_bytes = self._add_pipelines(spec)
+        self._add_sweeps()
         #: The number of each phase's first task, then the count of tasks.
         self.phases: list[int] = np.cumsum([0, *map(len, self._phases)]).tolist()
         for first, tasks in zip(self.phases, self._phases, strict=False):
             tasks[:, Task.AFTER] = first
         self._add_tasks(np.concatenate(self._phases))
 
-        self.image = np.concatenate(self._pieces)
+        self.image = self._image.words()
         #: For each symbol, the cells of `image` to which its address is added.
-        self.links = {symbol: np.concatenate(cells) for symbol, cells in self._links.items()}
-        del self._pieces, self._links, self._phases
+        self.links = self._image.links()
+        del self._image, self._phases
 
     def link(self, block: Array, addresses: Mapping[str, int]) -> None:
         """Fill in, in a copy of `image`, the cells of these symbols."""
@@ -124,21 +154,17 @@ class Tables:
 
     def tasks_in(self, block: Array) -> Array:
         """A view of a block's tasks, with a row for each."""
-        return block[self.tasks_offset // _WORD :].reshape(-1, len(Task))
+        return block[self.tasks_offset // WORD :].reshape(-1, len(Task))
 
     def gradient_cells(self, spec: Spec, state: Container[str]) -> tuple[Array, Array]:
         """The words that take a batch's addresses, and for each the number of its parameter."""
         # The gradients or, for an average with no state, the parameters.
         role = Role.GRAD if spec.optimizer else Role.PARAM
         names = (role.of(parameter.name) for parameter in spec.parameters)
-        pairs = [
-            (cell, number)
-            for number, name in enumerate(names)
-            if name not in state
-            for cell in self.links.get(name, ())
-        ]
-        cells, owners = np.array(pairs, np.intp).reshape(-1, 2).T.copy()
-        return cells, owners
+        no_cells = np.zeros(0, np.intp)
+        cells = [no_cells if name in state else self.links.get(name, no_cells) for name in names]
+        owners = np.repeat(np.arange(len(cells)), [len(own) for own in cells])
+        return np.concatenate([no_cells, *cells]), owners
 
     def rows_of(self, part: Part) -> Array:
         """The numbers of a part's tasks."""
@@ -152,11 +178,10 @@ class Tables:
         `floats` is a block, read as float64.
         """
         pauses: dict[int, list[Callable[[], None]]] = {}
-        names = list(self._owners)
-        chosen = set(names) if part is None else {names[number] for number in part.tensors}
+        chosen = set(self._names) if part is None else {self._names[n] for n in part.tensors}
         for phase, first in enumerate(self.phases):
-            reductions = self._sums_before.get(phase, {}).items()
-            sums = [x for item in reductions for x in self._sums(floats, *item, chosen)]
+            reductions = self._sums_before.get(phase, ())
+            sums = [x for each in reductions for x in self._views(floats, each, chosen)]
             if sums:
                 pauses.setdefault(first, []).append(ranks.combine(sums))
             transfers = [x for x in self._transfers_before.get(phase, ()) if x.tensor in chosen]
@@ -164,197 +189,247 @@ class Tables:
                 pauses.setdefault(first, []).append(ranks.exchange(scratch, transfers))
         return pauses
 
-    def _sums(
-        self, floats: Array, name: str, calls: Sequence[Call], chosen: set[str]
-    ) -> Iterator[Sums]:
+    def _views(self, floats: Array, sums: _Sums, chosen: set[str]) -> Iterator[Sums]:
         """Views of a reduction's chunk sums, one for each run of neighbouring chosen tensors."""
-        first, end = self._small[name].offset // _WORD, 0
-        role, *others = map(role_of, calls[0].tensors)
-        of = role if role in contract.GIVEN and not others and not calls[0].scalars else None
-        for is_chosen, run in itertools.groupby(calls, lambda x: owner_of(x.tensors[0]) in chosen):
-            names = [owner_of(call.tensors[0]) for call in run]
-            bounds = self._bounds[name][end : end + len(names) + 1]
-            end += len(names)
-            chunks = floats[first + bounds[0] : first + bounds[-1]]
+        first, end = sums.offset // WORD, 0
+        call, _ = sums.calls.places[0]
+        role = call.tensors[0].role
+        is_plain = len(call.tensors) == 1 and not call.scalars and not call.totals
+        of = role if role in contract.GIVEN and is_plain else None
+        tensors = sums.calls.tensors.tolist()
+        for is_chosen, run in itertools.groupby(tensors, lambda n: self._names[n] in chosen):
+            numbers = list(run)
+            bounds = sums.bounds[end : end + len(numbers) + 1]
+            end += len(numbers)
             if is_chosen:
-                are_empty = [not self._sizes[x] for x in names]
+                chunks = floats[first + bounds[0] : first + bounds[-1]]
+                names = [self._names[number] for number in numbers]
+                are_empty = (self._sizes[numbers] == 0).tolist()
                 yield Sums(names, chunks, bounds - bounds[0], are_empty, of)
 
-    def _append(self, array: Array) -> int:
-        """Add an array to the image, in whole words. Returns its offset in bytes."""
-        data = array.tobytes()
-        self._pieces.append(np.frombuffer(data + bytes(-len(data) % _WORD), np.int64))
-        offset = _WORD * self._length
-        self._length += len(self._pieces[-1])
-        return offset
+    def _repeated(self, by_kind: Sequence[Sequence[Call]]) -> _Calls:
+        """The calls of all tensors, given those of each kind."""
+        counts = np.array([len(calls) for calls in by_kind], np.intp)[self._tensor_kinds]
+        firsts = np.cumsum(counts) - counts
+        places = [
+            (call, firsts[members] + number)
+            for calls, members in zip(by_kind, self._members, strict=True)
+            for number, call in enumerate(calls)
+        ]
+        return _Calls(np.repeat(np.arange(len(counts)), counts), firsts, places)
 
-    def _append_row(self, words: list[_Word]) -> int:
-        """Add words to the image, and list their cells under their symbols. Returns the offset."""
-        for place, (symbol, _) in enumerate(words):
-            if symbol:
-                self._links.setdefault(symbol, []).append(np.array([self._length + place]))
-        return self._append(np.array([offset for _, offset in words], np.int64))
-
-    def _size(self, call: Call) -> int:
-        return self._sizes[owner_of(call.tensors[0])]
-
-    def _add_scalars(self, kernel: str, outside: Mapping[str, Array]) -> None:
-        """Add a kernel of scalars: its arrays, the reductions that it reads, and its own phase.
-
-        `outside` has the arrays that lie outside the block: counters, options and reports.
-        """
-        plan = self._plan
-        row: list[_Word] = []
-        sums: dict[str, Sequence[Call]] = {}
-        chunk_sums: list[int] = []
-        for name, argument in zip(
-            plan.scalar_arrays[kernel], plan.kernels[kernel].arguments, strict=True
-        ):
-            dtype, symbol, offset, bounds_offset = dtypes.NUMPY[argument.dtype], BLOCK, 0, 0
-            if name in outside:
-                symbol = name
-            elif name in self._small:
-                offset = self._small[name].offset
-                if name in plan.sums:  # An earlier kernel has added them up, in this place.
-                    bounds_offset = self._append(np.arange((argument.length or 0) + 1))
-            elif name in plan.sums:
-                sums[name] = [plan.reductions[member] for member in plan.sums[name]]
-                offset, bounds = self._add_sums(name, sums[name])
-                is_added_up = self._division.has_tasks_for_totals
-                bounds_offset = self._append(np.arange(len(bounds)) if is_added_up else bounds)
-                chunk_sums += (offset + _WORD * bounds[:-1]).tolist()
-            elif name in plan.row_counts:
-                offset = self._append_row([(ROWS + stat, 0) for stat in plan.row_counts[name]])
-            else:
-                values = plan.constants.get(name, [0] * (argument.length or 1))
-                offset = self._append(np.array(values, dtype))
-            self._small[name] = _SmallArray(symbol, offset, dtype.itemsize)
-            row += [(symbol, offset), (BLOCK, bounds_offset)]
-        self._add_reductions(sums, np.array(chunk_sums, np.int64))
+    def _add_scalars(self, kernel: str) -> None:
+        """Add a kernel of scalars: its arrays, the reductions that it reads, and its own phase."""
+        plan, image = self._plan, self._image
+        names, arguments = plan.scalar_arrays[kernel], plan.kernels[kernel].arguments
+        row: list[Word] = []
+        new_sums: list[_Sums] = []
+        for name, argument in zip(names, arguments, strict=True):
+            dtype, bounds_offset = dtypes.NUMPY[argument.dtype], 0
+            like = None if argument.as_long_as is None else names[argument.as_long_as]
+            if argument.role == "sums":
+                # An earlier kernel that read them has left their totals.
+                is_added_up = name in self._sums or self._division.has_tasks_for_totals
+                if name not in self._sums:
+                    own = (kind.reductions.get(name) for kind in plan.kinds)
+                    new_sums.append(self._add_sums(name, [[x] if x else [] for x in own]))
+                bounds = self._sums[name].bounds
+                bounds_offset = image.append(np.arange(len(bounds)) if is_added_up else bounds)
+            elif name not in self._small:
+                self._add_small_array(name, dtype, like)
+            small = self._small[name]
+            # The kernel would otherwise read or write past the end of one.
+            if small.length != (self._small[like].length if like else 1):
+                raise OptgraphError(f"{name!r} does not have the length that {kernel!r} needs")
+            words = {
+                ScalarsRow.DATA: (small.symbol, small.offset),
+                ScalarsRow.BOUNDS: (BLOCK, bounds_offset),
+                ScalarsRow.LENGTH: (None, small.length),
+            }
+            row += [words[position] for position in ScalarsRow]
+        self._add_reductions(new_sums)
         scalars = np.zeros((1, len(Task) + 1), np.int64)
-        scalars[0, Task.FUNCTION], scalars[0, _OWNER] = self._kernels[kernel], NO_TENSOR
-        scalars[0, Task.CALL] = self._append_row([*row, (IS_EARLY, 0)])
+        scalars[:, Task.FUNCTION], scalars[:, _OWNER] = self._kernels[kernel], NO_TENSOR
+        scalars[:, Task.CALL] = image.append_rows([*row, (IS_EARLY, 0)], scalars[:, _OWNER])
         self._phases.append(scalars)
 
-    def _add_reductions(self, sums: dict[str, Sequence[Call]], results: Array) -> None:
-        """Add the phases that make these sums. `results` has each call's first chunk's offset."""
-        tasks = self._tasks(list(itertools.chain(*sums.values())), results)
+    def _add_small_array(self, name: str, dtype: np.dtype[np.generic], like: str | None) -> None:
+        """Add a constant, the counts of replicas, or room for a result as long as `like`."""
+        if name in self._plan.row_counts:
+            offset = int(self._image.append_rows([(_REPLICAS, 0)], self._running)[0])
+            length = len(self._running)
+        elif name in self._plan.constants:
+            offset = self._image.append(np.array(self._plan.constants[name], dtype))
+            length = len(self._plan.constants[name])
+        else:
+            length = self._small[like].length if like else 1
+            offset = self._image.append(np.zeros(length, dtype))
+        self._small[name] = _SmallArray(BLOCK, offset, dtype.itemsize, length)
+
+    def _add_reductions(self, all_sums: list[_Sums]) -> None:
+        """Add the phases that make the sums for a kernel of scalars."""
+        no_tasks = np.zeros((0, len(Task) + 1), np.int64)
+        tasks = np.concatenate([no_tasks, *map(self._chunk_tasks, all_sums)])
         # A chunk's sums go together, and backwards, so that what follows starts on what is cached.
         self._phases.append(tasks[np.lexsort((tasks[:, Task.START], tasks[:, _OWNER]))[::-1]])
-        self._sums_before[len(self._phases)] = sums
-        if sums and self._division.has_tasks_for_totals:
-            self._phases.append(np.concatenate([self._totals(*item) for item in sums.items()]))
+        self._sums_before[len(self._phases)] = all_sums
+        if all_sums and self._division.has_tasks_for_totals:
+            self._phases.append(np.concatenate([self._total_tasks(sums) for sums in all_sums]))
 
-    def _add_sums(self, name: str, calls: Sequence[Call]) -> tuple[int, Array]:
-        """Add room for each call's total and then their chunks. Returns its offset and bounds."""
-        chunks = [max(1, count_of(self._size(call), CHUNK)) for call in calls]
-        bounds = self._bounds[name] = np.cumsum([len(calls), *chunks], dtype=np.int64)
-        offset = self._append(np.zeros(bounds[-1]))
-        self._small[name] = _SmallArray(BLOCK, offset, _WORD)
-        return offset, bounds
+    def _add_sums(self, name: str, by_kind: Sequence[Sequence[Call]]) -> _Sums:
+        """Add room for the sums of these reductions, which go by this name."""
+        calls = self._repeated(by_kind)
+        count = len(calls.tensors)
+        chunks = np.maximum(count_of(self._sizes[calls.tensors], CHUNK), 1)
+        bounds = np.cumsum(np.concatenate([[count], chunks]), dtype=np.int64)
+        offset = self._image.append(np.zeros(bounds[-1]))
+        self._small[name] = _SmallArray(BLOCK, offset, WORD, count)
+        self._sums[name] = _Sums(calls, offset, bounds)
+        return self._sums[name]
 
-    def _add_round(self, name: str) -> None:
+    def _add_round(self, sums: _Sums) -> None:
         """Add a round of a rule's own sums: a phase that sums chunks, and one that totals them."""
-        calls = self._plan.rounds[name]
-        totals = self._totals(name, calls)
-        self._phases += [self._tasks(calls, totals[:, Task.CALL]), totals]
-        self._sums_before[len(self._phases) - 1] = {name: calls}
+        self._phases += [self._chunk_tasks(sums), self._total_tasks(sums)]
+        self._sums_before[len(self._phases) - 1] = [sums]
 
-    def _totals(self, name: str, calls: Sequence[Call]) -> Array:
+    def _chunk_tasks(self, sums: _Sums) -> Array:
+        """Add the calls of these reductions, and return the tasks that sum their chunks."""
+        return _divided(self._add_calls(sums.calls, CHUNK), sums.chunk_offsets)
+
+    def _total_tasks(self, sums: _Sums) -> Array:
         """For each call, a task that adds up the sums of its chunks."""
-        offset, bounds = self._small[name].offset, self._bounds[name]
-        totals = np.zeros((len(calls), len(Task) + 1), np.int64)
-        totals[:, Task.FUNCTION] = self._kernels[TOTAL]
-        totals[:, Task.CALL], totals[:, Task.COUNT] = offset + _WORD * bounds[:-1], np.diff(bounds)
-        totals[:, Task.RESULT] = offset + _WORD * np.arange(len(calls))
-        totals[:, _OWNER] = [self._owners[owner_of(call.tensors[0])] for call in calls]
-        return totals
+        tasks = np.zeros((len(sums.calls.tensors), len(Task) + 1), np.int64)
+        tasks[:, Task.FUNCTION] = self._kernels[TOTAL]
+        tasks[:, Task.CALL], tasks[:, Task.COUNT] = sums.chunk_offsets, np.diff(sums.bounds)
+        tasks[:, Task.RESULT] = sums.offset + WORD * np.arange(len(tasks))
+        tasks[:, _OWNER] = sums.calls.tensors
+        return tasks
 
-    def _add_call(self, call: Call) -> int:
-        """Add the row of a sweep's or a reduction's call. Returns its offset."""
-        stacked = next((name for name in call.tensors if role_of(name) is Role.STAT), None)
-        words: list[_Word] = [(None, 0)] * CallRow.ADDRESSES
-        words[CallRow.SIZE] = None, self._size(call)
-        if stacked:
-            words[CallRow.ROWS] = ROWS + stacked, 0
-        words += [(name, 0) for name in call.tensors]
-        return self._append_row(words + list(itertools.starmap(self._scalar, call.scalars)))
+    def _add_sweeps(self) -> None:
+        """Add the last phase, in which the calls of each kernel go together."""
+        calls = self._repeated([kind.sweeps for kind in self._plan.kinds])
+        work = self._add_calls(calls, self._division.sweep_chunk)
+        self._phases.append(_divided(work[np.argsort(work["kernel"], kind="stable")]))
 
-    def _scalar(self, name: str, index: int) -> _Word:
-        """The address of one entry of a small array."""
-        symbol, offset, itemsize = self._small.get(name, (name, 0, _WORD))
+    def _add_calls(self, calls: _Calls, chunk: int) -> Array:
+        """Add the rows of sweeps or reductions, and return their `_WORK`."""
+        work = np.zeros(len(calls.tensors), _WORK)
+        work["units"], work["units_in_a_task"] = self._sizes[calls.tensors], chunk
+        work["tensor"] = calls.tensors
+        for call, places in calls.places:
+            tensors = calls.tensors[places]
+            words: list[Word] = [(None, 0)] * CallRow.ADDRESSES
+            words[CallRow.SIZE] = None, self._sizes[tensors]
+            if any(value.role is Role.STAT for value in call.tensors):
+                words[CallRow.ROWS] = _REPLICAS, 0
+            words += map(_address_of, call.tensors)
+            words += [self._entry(entry, tensors) for entry in call.scalars]
+            for name, place in call.totals:
+                sums = self._sums[name]
+                words.append((BLOCK, sums.offset + WORD * (sums.calls.firsts[tensors] + place)))
+            work["row"][places] = self._image.append_rows(words, tensors)
+            work["kernel"][places] = self._kernels[call.kernel]
+        return work
+
+    def _entry(self, entry: Entry, tensors: Array) -> Word:
+        """The address of an entry of a small array, in the calls of these tensors."""
+        symbol, offset, itemsize, _ = self._small[entry.array]
+        index = self._entries[tensors] if entry.index is None else entry.index
         return symbol, offset + index * itemsize
 
-    def _stage(self, placed: Placed) -> Iterator[_Work]:
-        """Add the calls of one tensor's stage of a matrix rule, and yield their work."""
-        stage, call, shape, numbers = placed
-        _, rows, columns, _ = shape
-        words: list[_Word] = [(None, 0)] * CallRow.ADDRESSES
-        words[CallRow.SIZE], words[CallRow.ROWS] = (None, columns), (None, rows)
-        for operand, number in zip(stage.operands, numbers, strict=True):
-            if operand.kind == "tensor":
-                words.append((call.tensors[operand.index], 0))
-            elif operand.kind == "scalar":
-                words.append(self._scalar(*call.scalars[operand.index]))
-            elif operand.kind == "buffer":
-                words.append((SCRATCH, number))
-            else:
-                words.append((BLOCK, self._append(np.array([number], np.int64))))
-        kernel, owner = self._plan.kernels[stage.kernel], self._owners[owner_of(call.tensors[0])]
-        for units, each, last_word in self._division.shares(kernel, shape):
-            row = self._append_row([*words, (None, last_word)])
-            if kernel.kind == LIBRARY_PRODUCT:
-                self.library_products[row] = placed
-            yield _Work(units, each, row, self._kernels[stage.kernel], owner)
+    def _add_pipelines(self, spec: Spec) -> int:
+        """Add the phases of the matrix rules. Returns the bytes of scratch memory that they use."""
+        plan = self._plan
+        staged = (
+            (number, parameter, call, plan.pipelines[call.kernel])
+            for number, parameter in enumerate(spec.parameters)
+            for call in plan.kinds[plan.tensor_kinds[number]].staged
+        )
+        waves = lay_out(staged, self._division)
+        stages = (work for layout in waves.layouts for work in self._add_stages(layout))
+        work = np.concatenate([np.zeros(0, _WORK), *stages], dtype=_WORK)
+        work = work[np.lexsort((work["place"], work["phase"]))]
+        bounds = np.searchsorted(work["phase"], np.arange(len(waves.transfers) + 1))
+        for phase, transfers in enumerate(waves.transfers):
+            self._transfers_before[len(self._phases)] = transfers
+            self._phases.append(_divided(work[bounds[phase] : bounds[phase + 1]]))
+        return waves.scratch_bytes
 
-    def _tasks(
-        self, calls: Sequence[Call], results: Array | None = None, chunk: int = CHUNK
-    ) -> Array:
-        """Add these calls, and return their tasks. `results` is as for `_divided`."""
-        works = [
-            _Work(
-                self._size(x),
-                chunk,
-                self._add_call(x),
-                self._kernels[x.kernel],
-                self._owners[owner_of(x.tensors[0])],
-            )
-            for x in calls
-        ]
-        return self._divided(works, results)
-
-    def _divided(self, works: Sequence[_Work], results: Array | None = None) -> Array:
-        """Cut calls into tasks, each with its kernel's number in the place of the address.
-
-        For reductions, `results` has the offset at which each call leaves its chunks' sums.
-        """
-        sizes, each, offsets, functions, tensors = np.array(works, np.int64).reshape(-1, 5).T
-        chunks = count_of(sizes, each)
-        # For each task: its call, its number among that call's tasks, and their length.
-        call_of = np.repeat(np.arange(len(works)), chunks)
-        number = np.arange(len(call_of)) - (np.cumsum(chunks) - chunks)[call_of]
-        chunk = each[call_of]
-
-        tasks = np.zeros((len(call_of), len(Task) + 1), np.int64)
-        tasks[:, Task.FUNCTION], tasks[:, Task.CALL] = functions[call_of], offsets[call_of]
-        tasks[:, Task.START] = number * chunk
-        tasks[:, Task.COUNT] = np.minimum(chunk, sizes[call_of] - number * chunk)
-        tasks[:, _OWNER] = tensors[call_of]
-        if results is not None:
-            tasks[:, Task.RESULT] = results[call_of] + _WORD * number
-        return tasks
+    def _add_stages(self, layout: Layout) -> Iterator[Array]:
+        """Add the calls of a layout's stages for all its members, and yield their `_WORK`."""
+        tensors, places, first_phases, starts = np.array(layout.members, np.int64).T
+        values = list(map(_address_of, layout.call.tensors))
+        scalars = [self._entry(entry, tensors) for entry in layout.call.scalars]
+        for phase, placed in layout.stages:
+            _, rows, columns, _ = placed.shape
+            words: list[Word] = [(None, 0)] * CallRow.ADDRESSES
+            words[CallRow.SIZE], words[CallRow.ROWS] = (None, columns), (None, rows)
+            for operand, number in zip(placed.stage.operands, placed.numbers, strict=True):
+                if operand.kind == "tensor":
+                    words.append(values[operand.index])
+                elif operand.kind == "scalar":
+                    words.append(scalars[operand.index])
+                elif operand.kind == "buffer":
+                    words.append((SCRATCH, starts + number))
+                else:
+                    words.append((BLOCK, self._image.append(np.array([number], np.int64))))
+            kernel = self._plan.kernels[placed.stage.kernel]
+            for units, units_in_a_task, last_word in self._division.shares(kernel, placed.shape):
+                work = np.empty(len(tensors), _WORK)
+                work["units"], work["units_in_a_task"] = units, units_in_a_task
+                work["row"] = self._image.append_rows([*words, (None, last_word)], tensors)
+                work["kernel"], work["tensor"] = self._kernels[kernel.name], tensors
+                work["phase"], work["place"] = first_phases + phase, places
+                if kernel.kind == LIBRARY_PRODUCT:
+                    products = map(placed.moved, starts.tolist())
+                    self.library_products.update(zip(work["row"].tolist(), products, strict=True))
+                yield work
 
     def _add_tasks(self, rows: Array) -> None:
         """End the image with all the tasks, and list their cells under their symbols."""
-        tasks = rows[:, :_OWNER].copy()
+        image, tasks = self._image, rows[:, :_OWNER].copy()
         #: For each task: its tensor's number among the parameters and running states, or
         #: NO_TENSOR, and its kernel's among the plan's.
         self.task_tensors: Array = rows[:, _OWNER].copy()
         self.task_kernels: Array = rows[:, Task.FUNCTION].copy()
         tasks[:, Task.FUNCTION] = 0
-        starts = self._length + len(Task) * np.arange(len(tasks))
+        starts = image.length + len(Task) * np.arange(len(tasks))
         for number, name in enumerate(self._plan.kernels):
-            self._links[KERNEL + name] = [starts[self.task_kernels == number] + Task.FUNCTION]
-        self._links[ZEROS] = [starts + Task.ZEROS]
-        self._links[BLOCK] += [starts + Task.CALL, starts + Task.RESULT]
-        self.tasks_offset = self._append(tasks)
+            image.list_cells(KERNEL + name, starts[self.task_kernels == number] + Task.FUNCTION)
+        image.list_cells(ZEROS, starts + Task.ZEROS)
+        image.list_cells(BLOCK, starts + Task.CALL)
+        image.list_cells(BLOCK, starts + Task.RESULT)
+        self.tasks_offset = image.append(tasks)
+
+
+def _members_of_kinds(tensor_kinds: Array, count: int) -> list[Array]:
+    """For each of `count` kinds, the rising numbers of its tensors."""
+    order = np.argsort(tensor_kinds, kind="stable")
+    bounds = np.searchsorted(tensor_kinds[order], np.arange(count + 1))
+    return [order[first:end] for first, end in itertools.pairwise(bounds)]
+
+
+def _address_of(value: TensorValue) -> Word:
+    """The word of a call that takes the address of this value of the call's tensor."""
+    return OfEachTensor(tensor_name(value.slot, "")), 0
+
+
+def _divided(work: Array, results: Array | None = None) -> Array:
+    """Cut `_WORK` into tasks, each with its kernel's number in the place of the address.
+
+    For reductions, `results` has the offset at which each call leaves its chunks' sums.
+    """
+    chunks = count_of(work["units"], work["units_in_a_task"])
+    # For each task: its call, its number among that call's tasks, and their length.
+    call_of = np.repeat(np.arange(len(work)), chunks)
+    number = np.arange(len(call_of)) - (np.cumsum(chunks) - chunks)[call_of]
+    chunk = work["units_in_a_task"][call_of]
+
+    tasks = np.zeros((len(call_of), len(Task) + 1), np.int64)
+    tasks[:, Task.FUNCTION], tasks[:, Task.CALL] = work["kernel"][call_of], work["row"][call_of]
+    tasks[:, Task.START] = number * chunk
+    tasks[:, Task.COUNT] = np.minimum(chunk, work["units"][call_of] - number * chunk)
+    tasks[:, _OWNER] = work["tensor"][call_of]
+    if results is not None:
+        tasks[:, Task.RESULT] = results[call_of] + WORD * number
+    return tasks

@@ -199,7 +199,7 @@ class Ranks:
     def _counts_here(self, name: str, mesh: DeviceMesh) -> bool:
         """Whether this rank adds its part of a tensor to a sum. Of its replicas, just one does."""
         if name not in self._tensors:
-            return False  # It is a spare place of the compiled step.
+            return False  # It is the spare entry, for the other stages' sum.
         tensor = as_dtensor(self._tensors[name])
         if tensor is None:
             return not any(_coordinate_in(mesh))

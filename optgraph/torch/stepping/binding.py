@@ -4,6 +4,7 @@ A binding holds none of them. It finds them again at each step, follows those th
 moved, and is made anew when more than that has changed.
 """
 
+import itertools
 import operator
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,7 +12,7 @@ from typing import cast
 
 import torch
 
-from optgraph.api.hosting import backends_for, with_room
+from optgraph.api.hosting import backends_for
 from optgraph.base import dtypes
 from optgraph.base.cores import cores_of_rank
 from optgraph.base.dtypes import Array
@@ -19,7 +20,7 @@ from optgraph.base.errors import OptgraphError, listing
 from optgraph.base.signals import uninterrupted_if
 from optgraph.format import contract
 from optgraph.format.contract import Count, Hyper, Role, owner_of
-from optgraph.format.spec import Spec, Tensor
+from optgraph.format.spec import DEFAULT_GROUP, Parameter, Spec, Tensor
 from optgraph.runtime.arrays import layout
 from optgraph.runtime.arrays.cuda_frameworks import TORCH
 from optgraph.runtime.arrays.devices import find_device, placeholder
@@ -45,23 +46,38 @@ from optgraph.torch.stepping import loss_scale
 from optgraph.torch.stepping.counters import Counters
 from optgraph.torch.stepping.finder import Members, TensorFinder
 from optgraph.torch.stepping.hosts import REJECTED
-from optgraph.torch.stepping.numbers import StepNumbers
+from optgraph.torch.stepping.numbers import StepNumbers, used_groups
 from optgraph.torch.stepping.threads import torch_openmp
 
 _gradient_of = operator.attrgetter("grad")
 
 
 def compile_for(description: Description) -> tuple[Spec, BackendFactory]:
-    """The step for this rank's parts of the tensors, and the spec that it was compiled for."""
-    spec, tensors = description.spec, description.tensors
-    parts = tuple(
-        replace(p, shape=kernel_shape(p, tensors[p.name]), shards=shards_of(p, tensors[p.name]))
-        for p in spec.parameters
+    """The step for this rank's parts of the tensors, and the spec that it was compiled for.
+
+    That spec has only the groups with parameters, and the one that reports give is its `default`.
+    """
+    spec, tensors, used = description.spec, description.tensors, used_groups(description)
+    numbers = {index: number for number, index in enumerate(used)}
+    parts = [_own_part(p, tensors[p.name], numbers[p.group]) for p in spec.parameters]
+    if description.shares_norm:
+        # The other ranks' sum of squares takes the place of one more parameter, which is empty.
+        names = (f"other stages {number}" for number in itertools.count())
+        parts.append(replace(parts[-1].emptied(), name=next(x for x in names if x not in tensors)))
+    reported = description.reported_group
+    groups = (
+        replace(spec.groups[n], name=DEFAULT_GROUP if n == reported else str(n)) for n in used
     )
-    # The other ranks' sum of squares takes the place of one more parameter.
-    least_spare = 1 if description.shares_norm else 0
-    spec = with_room(replace(spec, parameters=parts), description.reported_group, least_spare)
+    spec = replace(spec, parameters=tuple(parts), groups=tuple(groups))
     return spec, backends_for(spec, *(find_device(x, TORCH) for x in description.devices))
+
+
+def _own_part(parameter: Parameter, tensor: torch.Tensor, group: int) -> Parameter:
+    """The parameter as this rank's kernels see it, in the group with this index."""
+    shape, shards = kernel_shape(parameter, tensor), shards_of(parameter, tensor)
+    if (shape, shards, group) == (parameter.shape, parameter.shards, parameter.group):
+        return parameter
+    return replace(parameter, shape=shape, shards=shards, group=group)
 
 
 class Binding:
@@ -241,8 +257,10 @@ class Binding:
 
     def _make_stepper(self, layouts: dict[str, Array], backends: BackendFactory) -> Stepper:
         spec, device = self.spec, find_device(self.device, TORCH)
-        spare = (x for x in contract.state_tensors(spec) if x.name not in layouts)
-        arrays = layouts | {x.name: placeholder(device, x.shape, x.dtype) for x in spare}
+        # The parameter that stands for other pipeline stages has no tensors.
+        absent = tuple(p for p in spec.parameters if Role.PARAM.of(p.name) not in layouts)
+        empty = contract.state_tensors(Spec(absent, ()))
+        arrays = layouts | {x.name: placeholder(device, x.shape, x.dtype) for x in empty}
         arrays |= {name: as_array(x, name, device) for name, x in self._counters.tensors.items()}
         arrays |= contract.options(spec) | contract.reports(spec)
         backend = cast(Compiled, backends(arrays, cores_of_rank()))

@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from optgraph import optimizers
-from optgraph.base.dtypes import Array
 from optgraph.format import values
 from optgraph.format.contract import Role
 from optgraph.format.spec import Group
@@ -30,8 +28,8 @@ class _Route(NamedTuple):
     group: Group
     algorithm: Algorithm
     tuples: TupleKeys
-    # Its entries in the graph's vectors of hyperparameters, which have one for each parameter.
-    rows: Array
+    # Its entry in the graph's vectors of hyperparameters.
+    row: int
 
 
 class StepNumbers:
@@ -39,7 +37,7 @@ class StepNumbers:
 
     def __init__(self, description: Description, shared: SharedState, stepper: Stepper) -> None:
         self._stepper, self._device = stepper, description.device
-        self._routes = _routes(description, reported_row=len(stepper.spec.groups) - 1)
+        self._routes = _routes(description)
         # By a group's place: the numbers that were last sent, and those that the GPU reads itself.
         self._sent: dict[int, dict[str, float]] = {}
         self._sent_on_gpu: dict[int, dict[str, torch.Tensor]] = {}
@@ -64,13 +62,13 @@ class StepNumbers:
             self._sent_on_gpu[route.place] = tensors
             for key, tensor in tensors.items():
                 name, source = Role.HYPER.of(key), as_array(tensor, key, stepper.device)
-                on_device += [NumberOnDevice(name, run, source) for run in _runs(route.rows)]
+                on_device.append(NumberOnDevice(name, slice(route.row, route.row + 1), source))
             if numbers != self._sent.get(route.place):
                 hyperparameters.check_ranges(numbers, route.algorithm)
                 # Until all are written, an interruption must leave the group as not sent.
                 self._sent.pop(route.place, None)
                 for key, value in numbers.items():
-                    stepper.arrays[Role.HYPER.of(key)][route.rows] = value
+                    stepper.arrays[Role.HYPER.of(key)][route.row] = value
                 self._sent[route.place] = numbers
         stepper.numbers = on_device
         for word, place in self._first_showing.items():
@@ -134,23 +132,17 @@ class StepNumbers:
         shared[Role.OVERALL.of(word)].copy_(number)
 
 
-def _routes(description: Description, reported_row: int) -> list[_Route]:
-    """One for each group with parameters. The rate in `reported_row` is what a report gives."""
-    spec, rows = description.spec, dict[int, list[int]]()
-    for row, parameter in enumerate(spec.parameters):
-        rows.setdefault(parameter.group, []).append(row)
-    rows[description.reported_group].append(reported_row)
+def used_groups(description: Description) -> list[int]:
+    """The indices of the spec's groups that have parameters. Only those are in the step."""
+    return list(dict.fromkeys(parameter.group for parameter in description.spec.parameters))
+
+
+def _routes(description: Description) -> list[_Route]:
+    """One for each group with parameters."""
     routes = []
-    for index, own_rows in rows.items():
-        place, group = description.groups[index], spec.groups[index]
+    for row, index in enumerate(used_groups(description)):
+        place, group = description.groups[index], description.spec.groups[index]
         assert place is not None
         algorithm = optimizers.of_group(group)
-        tuples = algorithm.tuples(group.hyper)
-        routes.append(_Route(place, group, algorithm, tuples, np.array(own_rows)))
+        routes.append(_Route(place, group, algorithm, algorithm.tuples(group.hyper), row))
     return routes
-
-
-def _runs(rows: Array) -> list[slice]:
-    """Rising row numbers as slices, such as [0, 1, 5] as 0:2 and 5:6."""
-    runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
-    return [slice(int(run[0]), int(run[-1]) + 1) for run in runs]

@@ -1,6 +1,7 @@
 """The kernel that does a step's scalar work, such as the clip factor and the bias corrections.
 
-Every thread computes the single numbers. The threads share only the loops over small vectors.
+Every thread computes the single numbers. The threads share only the loops over small vectors,
+whose lengths the kernel reads from its call.
 """
 
 from tvm import tirx
@@ -15,40 +16,47 @@ from optgraph.compiler.codegen.emitter import (
 )
 from optgraph.compiler.codegen.lowering import operators
 from optgraph.compiler.codegen.planning.function import Body
-from optgraph.format.plan import Kernel
+from optgraph.format.plan import Kernel, ScalarsRow
 
 
-def emit_scalars(emitter: Emitter, body: Body, kernel: Kernel, addresses: Memory) -> None:
-    """Emit that kernel.
+def emit_scalars(emitter: Emitter, body: Body, kernel: Kernel, call: Memory) -> None:
+    """Emit that kernel. `ScalarsRow` describes its `call`.
 
-    `addresses` holds two words for each argument: the address of its data and, for sums, that of
-    their bounds. The data of sums is room for their totals, followed by the sums of the chunks.
-    One more word follows, which is not 0 in an early part of a step. That part leaves the counters.
+    In an early part of a step it leaves the counters as they are.
     """
-    _Scalars(emitter, body, kernel, addresses).emit()
+    _Scalars(emitter, body, kernel, call).emit()
 
 
 class _Scalars:
-    def __init__(self, emitter: Emitter, body: Body, kernel: Kernel, addresses: Memory) -> None:
+    def __init__(self, emitter: Emitter, body: Body, kernel: Kernel, call: Memory) -> None:
         self.emitter, self.body, self.kernel = emitter, body, kernel
         self.types = body.infer(kernel.arguments)
+
+        def word(place: int, which: ScalarsRow) -> Expr:
+            return call[len(ScalarsRow) * place + which]
+
         memories = [
-            Memory(emitter, addresses[2 * place], argument.dtype)
+            Memory(emitter, word(place, ScalarsRow.DATA), argument.dtype)
             for place, argument in enumerate(kernel.arguments)
         ]
         self.inputs = dict(zip(body.inputs, memories, strict=False))
         self.results = dict(zip(body.outputs, memories[len(body.inputs) :], strict=True))
         self.bounds = {
-            name: Memory(emitter, addresses[2 * place + 1], "int64")
+            name: Memory(emitter, word(place, ScalarsRow.BOUNDS), "int64")
             for place, name in enumerate(body.inputs)
             if kernel.arguments[place].role == "sums"
         }
+        vectors = [name for name in body.inputs if self.types[name].as_long_as is not None]
+        self.as_long_as = body.vector_lengths(vectors)
+        self.lengths = {
+            place: word(place, ScalarsRow.LENGTH) for place in sorted({*self.as_long_as.values()})
+        }
         self.single_numbers: dict[str, Value] = {}
-        self.is_last_part = tirx.EQ(addresses[2 * len(kernel.arguments)], i64(0))
+        self.is_last_part = tirx.EQ(call[len(ScalarsRow) * len(kernel.arguments)], i64(0))
 
     def emit(self) -> None:
         for name, bounds in self.bounds.items():
-            with self.emitter.share(i64(self._count(name))) as index:
+            with self.emitter.share(self._count(name)) as index:
                 first, end = (bounds.load(index + offset).expr for offset in (0, 1))
                 total = Accumulator(self.emitter, "float64")
                 with self.emitter.loop(end - first) as chunk:
@@ -56,14 +64,14 @@ class _Scalars:
                 self.inputs[name].store(index, total.value())
         self.emitter.barrier()
         for name in (*self.body.inputs, *self.body.nodes):
-            if self.types[name].length is None:
+            if name not in self.as_long_as:
                 self.single_numbers[name] = self._compute(name, i64(0), {})
 
-        by_length: dict[int, list[str]] = {}
+        by_length: dict[int | None, list[str]] = {}
         for name in self.body.outputs:
-            by_length.setdefault(self._count(name), []).append(name)
-        for length, names in by_length.items():
-            with self.emitter.share(i64(length)) as index:
+            by_length.setdefault(self.as_long_as.get(name), []).append(name)
+        for names in by_length.values():
+            with self.emitter.share(self._count(names[0])) as index:
                 known: dict[str, Value] = {}
                 for name in names:
                     self.results[name].store(index, self._value_at(name, index, known))
@@ -74,15 +82,14 @@ class _Scalars:
             if place is not None:
                 with (
                     self.emitter.when(self.is_last_part),
-                    self.emitter.share(i64(self._count(name))) as index,
+                    self.emitter.share(self._count(name)) as index,
                 ):
                     value = self.results[name].load(index)
                     self.inputs[self.body.inputs[place]].store(index, value)
 
-    def _count(self, name: str) -> int:
+    def _count(self, name: str) -> Expr:
         """The length of a small vector, and 1 for a single number."""
-        length = self.types[name].length
-        return 1 if length is None else length
+        return self.lengths[self.as_long_as[name]] if name in self.as_long_as else i64(1)
 
     def _value_at(self, name: str, index: Expr, known: dict[str, Value]) -> Value:
         """One entry of a value. `known` keeps those already emitted for this index."""
@@ -101,9 +108,11 @@ class _Scalars:
             return self._value_at(
                 node.inputs[0], self._value_at(node.inputs[1], index, known).expr, {}
             )
+        if node.op == "Concat" and len(node.inputs) == 1:
+            return self._value_at(node.inputs[0], index, known)
         if node.op == "ReduceSum":
             total = Accumulator(self.emitter, self.types[name].dtype)
-            with self.emitter.loop(i64(self._count(node.inputs[0]))) as position:
+            with self.emitter.loop(self._count(node.inputs[0])) as position:
                 total.add(self._value_at(node.inputs[0], position, {}))
             return total.value()
         operands = [self._value_at(operand, index, known) for operand in node.inputs]

@@ -2,7 +2,7 @@
 
 import base64
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,20 +97,28 @@ class Body:
                 self.sums[name], depth[name] = depth[name], depth[name] + 1
 
     def infer(self, arguments: Sequence[Argument]) -> dict[str, Argument]:
-        """The dtype of every value, and the length of those that are small vectors."""
+        """The type of every value. Of those that the function computes, only the dtype is known."""
         types = dict(zip(self.inputs, arguments, strict=False))
         for name, node in self.nodes.items():
-            if node.op == "Constant":
-                types[name] = Argument("scalar", node.payload.dtype.name, *node.payload.shape)
-                continue
-            given = [types[operand] for operand in node.inputs]
-            dtype = result_type(node, [operand.dtype for operand in given])
-            shaping = {"Gather": given[1:], "ReduceSum": [], "Unsqueeze": []}.get(node.op, given)
-            lengths = {operand.length for operand in shaping} - {None}
-            if len(lengths) > 1:
-                raise self.refusal(node, "its inputs differ in length")
-            types[name] = Argument("scalar", dtype, next(iter(lengths), None))
+            dtype = result_type(node, [types[operand].dtype for operand in node.inputs])
+            types[name] = Argument("scalar", dtype)
         return types
+
+    def vector_lengths(self, vectors: Collection[str]) -> dict[str, int]:
+        """For each small vector, the place of the first input that must be as long as it is.
+
+        `vectors` are the inputs that are small vectors. Vectors that meet in an element-wise
+        operator are equally long, so in `a * b + Gather(c, d)` all but `c` get the place of `a`.
+        """
+        places = {name: place for place, name in enumerate(self.inputs) if name in vectors}
+        for name, node in self.nodes.items():
+            shaping = {"Gather": node.inputs[1:], "ReduceSum": ()}.get(node.op, node.inputs)
+            met = {places[operand] for operand in shaping if operand in places}
+            if len(met) > 1:
+                places = {x: min(met) if place in met else place for x, place in places.items()}
+            if met:
+                places[name] = min(met)
+        return places
 
     def refusal(self, node: Node, reason: str) -> OptgraphError:
         """The error for a node that no kernel can compute."""

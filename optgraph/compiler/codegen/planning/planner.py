@@ -1,10 +1,20 @@
-"""Read an optimised step graph as a plan: its reductions, scalar work, sweeps and pipelines."""
+"""Read an optimised step graph as a plan: its reductions, scalar work, sweeps and pipelines.
 
-import functools
+The graph's inputs are typed once, as they are read. From then on a call says which values of its
+tensor it takes, and not which tensor that is:
+
+    sweep(param/w, grad/w, m/w, rates, row_7)      a node of the graph, where w is tensor 7
+    Call("sweep0", (param, grad, m), (its own entry of rates,))
+
+Tensors whose calls are then equal are one kind, and kernels are chosen once for each such call.
+"""
+
 import hashlib
 import itertools
+import json
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import onnx
 from onnx import NodeProto, numpy_helper
@@ -16,21 +26,25 @@ from optgraph.compiler.codegen.planning.stages import make_pipeline
 from optgraph.compiler.codegen.planning.terms import Terms
 from optgraph.compiler.ir.primitives import PACKINGS, canonical
 from optgraph.format import contract
-from optgraph.format.contract import Role, owner_of, role_of
+from optgraph.format.contract import Role
+from optgraph.format.matrices import Matrices
 from optgraph.format.plan import (
     SCALARS,
     TOTAL,
     TOTAL_KERNEL,
     Argument,
     Call,
+    Entry,
     Kernel,
+    Kind,
     Operand,
     Pipeline,
     Plan,
+    TensorValue,
 )
 from optgraph.format.spec import BLOCK
 
-_argument = functools.cache(Argument)
+_INDEX = Argument("index", "int64")
 
 
 def make_plan(model: onnx.ModelProto, narrow: Collection[str] = ()) -> Plan:
@@ -38,82 +52,131 @@ def make_plan(model: onnx.ModelProto, narrow: Collection[str] = ()) -> Plan:
     return _Planner(model, set(narrow)).plan()
 
 
+class _Input(NamedTuple):
+    """An input of the graph that is one of a tensor's values."""
+
+    # The tensor's number, among the parameters and then the running states.
+    tensor: int
+    value: TensorValue
+    argument: Argument
+
+
+class _SmallArray(NamedTuple):
+    """A value of the graph that belongs to no tensor."""
+
+    # The role that it has as an argument of the scalars: scalar | sums | result.
+    role: str
+    dtype: str
+    is_vector: bool
+
+
+class _Use(NamedTuple):
+    """A node of the graph, without all that says which tensor it is for."""
+
+    function: str
+    arguments: tuple[Argument, ...]
+    tensors: tuple[TensorValue, ...]
+    scalars: tuple[Entry, ...]
+    writes: tuple[int | None, ...]
+
+
+@dataclass
+class _Tensor:
+    """A parameter or a running state, and the calls of it that have been found so far."""
+
+    # Its entry in the small vectors: its place among the parameters, or among the running states.
+    row: int
+    matrices: Matrices | None
+    is_narrow: bool
+    reductions: dict[str, Call] = field(default_factory=dict)
+    rounds: dict[str, tuple[Call, ...]] = field(default_factory=dict)
+    sweeps: tuple[Call, ...] = ()
+    staged: tuple[Call, ...] = ()
+
+
 class _Planner:
     """Goes through the graph's nodes once, and collects the kernels and their calls."""
 
     def __init__(self, model: onnx.ModelProto, narrow: set[str]) -> None:
-        self.graph, self.narrow = model.graph, narrow
-        self.bodies = Bodies(model)
-        self.matrices = contract.matrices_in({x.key: x.value for x in model.metadata_props})
-        self.types: dict[str, Argument] = {}
-        ranks: dict[str, int] = {}
-        for value in self.graph.input:
-            tensor = value.type.tensor_type
-            dtype, dims = dtype_name(tensor.elem_type), tensor.shape.dim
-            if contract.is_tensor(value.name):
-                role = "stacked" if role_of(value.name) is Role.STAT else "tensor"
-                rank = ranks.setdefault(owner_of(value.name), len(dims))  # its parameter is first
-                is_flat = role == "tensor" and owner_of(value.name) not in self.matrices
-                is_buffer = is_flat and len(dims) > rank
-                self.types[value.name] = _argument(
-                    role,
-                    dtype,
-                    dims[0].dim_value if is_buffer else None,
-                    BLOCK if contract.is_scales(value.name) else 1,
-                )
-            else:
-                self.types[value.name] = Argument(
-                    "scalar", dtype, dims[0].dim_value if dims else None
-                )
+        self.graph, self.bodies = model.graph, Bodies(model)
+        metadata = {entry.key: entry.value for entry in model.metadata_props}
+        parameters, running = (
+            json.loads(metadata[f"{contract.DOMAIN}.{key}"]) for key in ("tensors", "running")
+        )
+        matrices = contract.matrices_in(metadata)
+        self.tensors = [
+            _Tensor(row, matrices.get(name), name in narrow)
+            for names in (parameters, running)
+            for row, name in enumerate(names)
+        ]
+        self.running = list(range(len(parameters), len(self.tensors)))
+
+        self.inputs: dict[str, _Input] = {}
+        self.small: dict[str, _SmallArray] = {}
+        # The small inputs that the sweeps may read, since no kernel has replaced them so far.
+        self.unchanged: set[str] = set()
+        self._read_inputs({name: n for n, name in enumerate([*parameters, *running])})
         self.constants = {
             tensor.name: numpy_helper.to_array(tensor)
             for tensor in self.graph.initializer
-            if tensor.name not in self.types
+            if tensor.name not in self.inputs and tensor.name not in self.small
         }
         self.kernels: dict[str, Kernel] = {}
         self.known: dict[object, Kernel] = {}
-        self.chosen: dict[object, str] = {}
-        self.rounds: dict[str, list[Call]] = {}
+        self.calls: dict[object, Call] = {}
         self.pipelines: dict[str, Pipeline] = {}
         # The state that the scalars have replaced so far.
         self.advanced: set[str] = set()
 
+    def _read_inputs(self, numbers: dict[str, int]) -> None:
+        """Give each input of the graph its type. `numbers` has each tensor's, by its name."""
+        ranks: dict[int, int] = {}
+        for declared in self.graph.input:
+            name, tensor_type = declared.name, declared.type.tensor_type
+            role, dims = contract.role_of(name), tensor_type.shape.dim
+            dtype = dtype_name(tensor_type.elem_type)
+            if role is None or not contract.is_tensor(name):
+                self.small[name] = _SmallArray("scalar", dtype, len(dims) > 0)
+                if role in (Role.HYPER, Role.SCALAR):
+                    self.unchanged.add(name)
+                continue
+            number = numbers.get(contract.owner_of(name))
+            if number is None:
+                raise OptgraphError(f"cannot lower the input {name!r}: it belongs to no tensor")
+            rank = ranks.setdefault(number, len(dims))  # A tensor's own value comes first.
+            if role is Role.STAT:
+                argument = Argument("stacked", dtype)
+            else:
+                is_buffer = len(dims) > rank and not self.tensors[number].matrices
+                rows = dims[0].dim_value if is_buffer else None
+                argument = Argument("tensor", dtype, rows, BLOCK if contract.is_scales(name) else 1)
+            self.inputs[name] = _Input(number, TensorValue(role, contract.key_of(name)), argument)
+
     def plan(self) -> Plan:
-        reductions: list[Call] = []
-        sweeps: list[Call] = []
-        reduced: dict[str, int] = {}
-        measured: dict[str, str] = {}
-        sums: dict[str, tuple[int, ...]] = {}
-        row_counts: dict[str, tuple[str, ...]] = {}
+        # By the names of their results: each reduction, and each count of a statistic's replicas.
+        reduced: dict[str, tuple[int, Call]] = {}
+        measured: dict[str, int] = {}
+        row_counts: list[str] = []
         arrays: dict[str, tuple[str, ...]] = {}
-        staged: list[Call] = []
         for node in self.graph.node:
-            result, count = node.output[0], len(node.input)
-            is_call = node.domain == contract.DOMAIN
+            result, is_call = node.output[0], node.domain == contract.DOMAIN
             if node.op_type == "Identity" and result == contract.NEXT + node.input[0]:
                 continue
             if is_call and node.op_type in (SCALARS, f"{SCALARS}_2") and node.op_type not in arrays:
                 self._scalars(node)
                 arrays[node.op_type] = (*node.input, *node.output)
-            elif (
-                is_call
-                and result.startswith(contract.NEXT)
-                and owner_of(node.input[0]) in self.matrices
-            ):
-                staged.append(self._staged(node))
-            elif is_call and contract.is_tensor(result.removeprefix(contract.NEXT)):
-                sweeps.append(self._sweep(node))
+            elif is_call and result.removeprefix(contract.NEXT) in self.inputs:
+                self._update(node)
             elif is_call and len(arrays) < 2 and not self.advanced:
-                reduced[result] = len(reductions)
-                reductions.append(self._call("reduce", node))
-            elif node.op_type == "Shape" and role_of(node.input[0]) is Role.STAT:
-                measured[result] = node.input[0]
+                number, use = self._use(node)
+                reduced[result] = number, self._call("reduce", use)
+            elif node.op_type == "Shape" and self._is_statistic(node.input[0]):
+                measured[result] = self.inputs[node.input[0]].tensor
             elif node.op_type == "Concat" and all(name in reduced for name in node.input):
-                sums[result] = tuple(reduced[name] for name in node.input)
-                self.types[result] = Argument("sums", "float64", count)
-            elif node.op_type == "Concat" and all(name in measured for name in node.input):
-                row_counts[result] = tuple(measured[name] for name in node.input)
-                self.types[result] = Argument("scalar", "int64", count)
+                self._gather_sums(node, [reduced[name] for name in node.input])
+            elif node.op_type == "Concat" and list(map(measured.get, node.input)) == self.running:
+                row_counts.append(result)
+                self.small[result] = _SmallArray("scalar", "int64", is_vector=True)
             else:
                 raise OptgraphError(f"cannot lower the node {node.name!r} ({node.op_type})")
         constants = {
@@ -121,146 +184,168 @@ class _Planner:
             for name in itertools.chain(*arrays.values())
             if name in self.constants
         }
+        kinds, tensor_kinds = self._kinds()
         return Plan(
-            self.kernels,
-            tuple(reductions),
-            tuple(sweeps),
-            arrays,
-            constants,
-            sums,
-            row_counts,
-            {name: tuple(calls) for name, calls in sorted(self.rounds.items())},
-            tuple(staged),
-            self.pipelines,
+            self.kernels, kinds, tensor_kinds, arrays, constants, tuple(row_counts), self.pipelines
         )
+
+    def _kinds(self) -> tuple[tuple[Kind, ...], tuple[int, ...]]:
+        """The kinds of the tensors, and for each tensor the place of its own among them."""
+        kinds: list[Kind] = []
+        places: dict[object, int] = {}
+        tensor_kinds = []
+        for x in self.tensors:
+            key = tuple(x.reductions.items()), tuple(x.rounds.items()), x.sweeps, x.staged
+            tensor_kinds.append(places.setdefault(key, len(kinds)))
+            if len(places) > len(kinds):
+                kinds.append(Kind(x.reductions, x.rounds, x.sweeps, x.staged))
+        return tuple(kinds), tuple(tensor_kinds)
+
+    def _is_statistic(self, name: str) -> bool:
+        return name in self.inputs and self.inputs[name].value.role is Role.STAT
+
+    def _is_result(self, name: str) -> bool:
+        return name in self.small and self.small[name].role == "result"
+
+    def _gather_sums(self, node: NodeProto, reductions: Sequence[tuple[int, Call]]) -> None:
+        """Add a Concat of these reductions, each of which comes with its tensor's number."""
+        numbers = [number for number, _ in reductions]
+        if numbers != sorted(set(numbers)):
+            raise OptgraphError(
+                f"cannot lower {node.name!r}: its sums are not in the tensors' order"
+            )
+        for number, call in reductions:
+            self.tensors[number].reductions[node.output[0]] = call
+        self.small[node.output[0]] = _SmallArray("sums", "float64", is_vector=True)
 
     def _scalars(self, node: NodeProto) -> None:
         """Add the kernel of a call of the scalar work."""
         for name in filter(self.constants.__contains__, node.input):
             array = self.constants[name]
-            self.types[name] = Argument("scalar", array.dtype.name, *array.shape)
+            self.small[name] = _SmallArray("scalar", array.dtype.name, array.ndim > 0)
         if early := sorted(self.advanced.intersection(node.input)):
             raise OptgraphError(f"cannot lower {node.name!r}: {early[0]!r} has advanced before it")
-        given = [self.types[name] for name in node.input]
         body = self.bodies[node.op_type]
-        inferred = body.infer(given)
-        results = [replace(inferred[name], role="result") for name in body.outputs]
-        self.types.update(zip(node.output, results, strict=True))
+        given = dict(zip(body.inputs, (self.small[name] for name in node.input), strict=True))
+        lengths = body.vector_lengths([formal for formal, x in given.items() if x.is_vector])
+        arguments = [Argument(x.role, x.dtype, as_long_as=lengths.get(n)) for n, x in given.items()]
+        types = body.infer(arguments)
+        for formal, name in zip(body.outputs, node.output, strict=True):
+            dtype = types[formal].dtype
+            arguments.append(Argument("result", dtype, as_long_as=lengths.get(formal)))
+            self.small[name] = _SmallArray("result", dtype, formal in lengths)
         writes = _overwritten(node)
-        self._add(Kernel(node.op_type, SCALARS, node.op_type, (*given, *results), writes))
+        self._add(Kernel(node.op_type, SCALARS, node.op_type, tuple(arguments), writes))
         self.advanced |= {node.input[place] for place in writes if place is not None}
+        self.unchanged -= self.advanced
 
-    def _sweep(self, node: NodeProto) -> Call:
-        """The call of a sweep. Each sum of a whole tensor in it adds a reduction before it."""
-        sums = self.bodies[node.op_type].sums
-        rounds = [f"totals{depth:03}" for depth in sums.values()]
-        totals = [
-            (name, len(self.rounds.get(name, ())) + rounds[:number].count(name))
-            for number, name in enumerate(rounds)
-        ]
-        for number, name in enumerate(rounds):
-            self.rounds.setdefault(name, []).append(self._call("reduce", node, totals, number))
+    def _update(self, node: NodeProto) -> None:
+        """Add a node that replaces values of a tensor: a matrix rule's pipeline, or a sweep.
+
+        Each sum of a whole tensor in a sweep adds a reduction before it.
+        """
+        number, use = self._use(node)
+        tensor = self.tensors[number]
+        if None in use.writes:
+            raise OptgraphError(f"cannot lower {node.name!r}: it does not work in place")
+        if tensor.matrices:
+            tensor.staged += (self._staged(use, tensor.matrices, tensor.is_narrow),)
+            return
+        rounds = [f"totals{depth:03}" for depth in self.bodies[use.function].sums.values()]
+        totals = tuple(
+            (name, len(tensor.rounds.get(name, ())) + rounds[:place].count(name))
+            for place, name in enumerate(rounds)
+        )
+        for sum_number, name in enumerate(rounds):
+            call = self._call("reduce", use, totals, sum_number)
+            tensor.rounds[name] = (*tensor.rounds.get(name, ()), call)
             self.kernels[TOTAL] = TOTAL_KERNEL
-        return self._call("sweep", node, totals)
+        tensor.sweeps += (self._call("sweep", use, totals),)
 
-    def _staged(self, node: NodeProto) -> Call:
+    def _use(self, node: NodeProto) -> tuple[int, _Use]:
+        """The number of the tensor that a node works on, and what it does with it."""
+        body, names = self.bodies[node.op_type], list(node.input)
+        own = [self.inputs[name] for name in names if name in self.inputs]
+        if len({x.tensor for x in own}) != 1:
+            raise OptgraphError(f"cannot lower {node.name!r}: it must work on just one tensor")
+        row = self.tensors[own[0].tensor].row
+        actual = dict(zip(body.inputs, names, strict=True))
+        arguments, scalars = [], []
+        for formal, name in actual.items():
+            if formal in body.indices:
+                arguments.append(_INDEX)
+            elif name in self.inputs:
+                arguments.append(self.inputs[name].argument)
+            elif name in self.unchanged or self._is_result(name):
+                arguments.append(Argument("scalar", self.small[name].dtype))
+                if formal in body.entries:
+                    index = int(self.constants[actual[body.entries[formal]]])
+                    scalars.append(Entry(name, None if index == row else index))
+                else:
+                    scalars.append(Entry(name, 0))
+            else:
+                # A counter has already advanced by the time that the sweeps run.
+                raise OptgraphError(f"cannot lower {node.name!r}: it reads {name!r} directly")
+        values = tuple(x.value for x in own)
+        use = _Use(node.op_type, tuple(arguments), values, tuple(scalars), _overwritten(node))
+        return own[0].tensor, use
+
+    def _staged(self, use: _Use, matrices: Matrices, is_narrow: bool) -> Call:
         """The call of a matrix rule. Its pipeline is made the first time that it is met."""
-        arguments, call = self._arguments(node)
-        name, body, writes = node.op_type, self.bodies[node.op_type], self._in_place(node)
-        is_narrow = owner_of(node.input[0]) in self.narrow
-        if is_narrow:
-            call = replace(call, kernel=f"{name} in 16 bits")
-        if call.kernel not in self.pipelines:
-            view = self.matrices[owner_of(node.input[0])]
+        name = f"{use.function} in 16 bits" if is_narrow else use.function
+        if name not in self.pipelines:
+            body = self.bodies[use.function]
             extents = {
-                formal: view.extent_of(contract.key_of(actual))
-                for formal, actual in zip(body.inputs, node.input, strict=True)
-                if contract.is_tensor(actual)
+                body.inputs[place]: matrices.extent_of(value.slot)
+                for place, value in _tensors_by_place(use).items()
             }
-            terms = Terms(self.bodies.functions[name], body, arguments, extents, is_narrow)
+            function = self.bodies.functions[use.function]
+            terms = Terms(function, body, use.arguments, extents, is_narrow)
             stores = [
                 (terms.named[body.inputs[place]], terms.named[output])
-                for place, output in zip(writes, body.outputs, strict=True)
+                for place, output in zip(use.writes, body.outputs, strict=True)
+                if place is not None
             ]
 
             def register(kernel: Kernel, operands: Sequence[Operand]) -> str:
-                names = [call.tensors[x.index] if x.kind == "tensor" else "" for x in operands]
-                return self._kernel(kernel, names).name
+                held = {
+                    n: use.tensors[x.index] for n, x in enumerate(operands) if x.kind == "tensor"
+                }
+                return self._kernel(kernel, held).name
 
-            self.pipelines[call.kernel] = make_pipeline(name, terms.all, stores, register)
-        return call
+            self.pipelines[name] = make_pipeline(use.function, terms.all, stores, register)
+        return Call(name, use.tensors, use.scalars)
 
     def _call(
         self,
         kind: str,
-        node: NodeProto,
-        totals: Sequence[tuple[str, int]] = (),
+        use: _Use,
+        totals: tuple[tuple[str, int], ...] = (),
         sum_number: int | None = None,
     ) -> Call:
-        """The call of a sweep or a reduction, with a kernel that equal calls share."""
-        arguments, call = self._arguments(node)
-        writes = self._in_place(node) if kind == "sweep" else _overwritten(node)
-        # Equal arguments are one object, and a kernel is slow to compare.
-        key = (
-            kind,
-            node.op_type,
-            writes,
-            sum_number,
-            *map(id, arguments),
-            *map(role_of, call.tensors),
-        )
-        if key not in self.chosen:
-            kernel = Kernel(
+        """The call of a sweep or a reduction, which is made once for all equal uses."""
+        key = kind, use, totals, sum_number
+        call = self.calls.get(key)
+        if call is None:
+            wanted = Kernel(
                 kind,
                 kind,
-                node.op_type,
-                arguments,
-                writes,
+                use.function,
+                use.arguments,
+                use.writes,
                 sum_number=sum_number,
                 totals=len(totals),
             )
-            self.chosen[key] = self._kernel(kernel, node.input).name
-        return Call(self.chosen[key], call.tensors, (*call.scalars, *totals))
+            kernel = self._kernel(wanted, _tensors_by_place(use))
+            call = self.calls[key] = Call(kernel.name, use.tensors, use.scalars, totals)
+        return call
 
-    def _in_place(self, node: NodeProto) -> tuple[int, ...]:
-        """For each output of a node, the input that it overwrites. Each must have one."""
-        if None in (writes := _overwritten(node)):
-            raise OptgraphError(f"cannot lower {node.name!r}: it does not work in place")
-        return tuple(place for place in writes if place is not None)
-
-    def _arguments(self, node: NodeProto) -> tuple[tuple[Argument, ...], Call]:
-        """The kernel's view of a node's inputs, and the call that supplies them."""
-        body = self.bodies[node.op_type]
-        actual = dict(zip(body.inputs, node.input, strict=True))
-        arguments, tensors, scalars = [], [], []
-        for formal, name in actual.items():
-            if formal in body.indices:
-                arguments.append(_argument("index", "int64"))
-                continue
-            argument = self.types[name]
-            if argument.role in ("tensor", "stacked"):
-                tensors.append(name)
-            elif argument.role == "result" or self._is_unchanged(name):
-                index = body.entries.get(formal)
-                scalars.append((name, int(self.constants[actual[index]]) if index else 0))
-                argument = _argument("scalar", argument.dtype)
-            else:
-                # A counter has already advanced by the time that the sweeps run.
-                raise OptgraphError(f"cannot lower {node.name!r}: it reads {name!r} directly")
-            arguments.append(argument)
-        return tuple(arguments), Call(node.op_type, tuple(tensors), tuple(scalars))
-
-    def _is_unchanged(self, name: str) -> bool:
-        """Whether a small input still has its old value when the sweeps run."""
-        role = role_of(name)
-        return role is Role.HYPER or (role is Role.SCALAR and name not in self.advanced)
-
-    def _kernel(self, wanted: Kernel, names: Sequence[str]) -> Kernel:
+    def _kernel(self, wanted: Kernel, tensors: dict[int, TensorValue]) -> Kernel:
         """The plan's kernel for `wanted`. A new one gets a twin for float32 sums of gradients.
 
-        `names` are the graph's names for its first arguments.
+        `tensors` has those of its arguments that are a tensor's values, by their places.
         """
-        places = tuple(n for n, name in enumerate(names) if role_of(name) is Role.GRAD)
+        places = tuple(place for place, value in tensors.items() if value.role is Role.GRAD)
         wanted = replace(wanted, gradients=places)
         # Stages that do the same differ in the names of their nodes.
         key = (self._digest(wanted), places) if wanted.source else wanted
@@ -287,6 +372,12 @@ class _Planner:
         described = (kernel.kind, kernel.arguments, kernel.writes, kernel.sum_number)
         text = repr((described, canonical(self.bodies.function_of(kernel)), called))
         return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _tensors_by_place(use: _Use) -> dict[int, TensorValue]:
+    """A tensor's values that a use takes, by their places among its arguments."""
+    places = (n for n, x in enumerate(use.arguments) if x.role in ("tensor", "stacked"))
+    return dict(zip(places, use.tensors, strict=True))
 
 
 def _overwritten(node: NodeProto) -> tuple[int | None, ...]:
