@@ -1,8 +1,12 @@
 """Time compiling and `verify` from a cold cache, each in a new process.
 
-Usage: python tools/benchmark_compiling.py
+Usage: python tools/benchmark_compiling.py [--against CHECKOUT]
+
+With `--against`, it instead times making a PyTorch optimizer for many tensors and taking its first
+step, here and in another checkout in turns, with a cold cache and with a warm one.
 """
 
+import argparse
 import compileall
 import os
 import random
@@ -26,6 +30,25 @@ start = time.perf_counter()
 optgraph.torch.AdamW(params, max_grad_norm=1.0, ema_decay=0.999)
 print("seconds", time.perf_counter() - start)
 """
+FIRST_STEP = """
+import sys, time, torch, optgraph.torch
+kind, count, types = sys.argv[1], int(sys.argv[2]), [torch.float32, torch.float32, torch.bfloat16]
+params = [torch.zeros(8, 1 + n % 50, dtype=types[n % 3], requires_grad=True) for n in range(count)]
+for p in params:
+    p.grad = torch.ones_like(p)
+torch.optim.SGD(params[:1])  # the first optimizer imports much of torch
+options = {"max_grad_norm": 1.0, "ema_decay": 0.999} if kind == "AdamW" else {}
+start = time.perf_counter()
+optimizer = getattr(optgraph.torch, kind)(params, **options)
+optimizer.step()
+first, later = time.perf_counter() - start, []
+for _ in range(15):
+    start = time.perf_counter()
+    optimizer.step()
+    later.append(time.perf_counter() - start)
+print(first, min(later))
+"""
+FIRST_STEP_CASES = (("AdamW", 10), ("AdamW", 10_000), ("Muon", 15_000))
 
 
 def many_tensors(count):
@@ -64,10 +87,41 @@ def in_turns(*calls):
     return [list(map(statistics.median, zip(*x, strict=True))) for x in zip(*runs, strict=True)]
 
 
+def first_steps(checkout, kind, count):
+    """The seconds to the end of a first step with a cold cache and a warm, and of a later step."""
+    with tempfile.TemporaryDirectory() as cache:
+        paths = {"OPTGRAPH_CACHE_DIR": cache, "PYTHONPATH": f"{checkout}:{checkout}/passes"}
+        command = [sys.executable, "-c", FIRST_STEP, kind, str(count)]
+        cold, warm = (
+            subprocess.check_output(command, cwd=cache, env=os.environ | paths).split()
+            for _ in range(2)
+        )
+    return float(cold[0]), float(warm[0]), min(float(cold[1]), float(warm[1]))
+
+
+def compare_first_steps(other):
+    """Print the other checkout's median seconds, ours, and how many times as fast we are."""
+    for kind, count in FIRST_STEP_CASES:
+        runs = [[first_steps(x, kind, count) for x in (other, ROOT)] for _ in range(ROUNDS)]
+        theirs, ours = (
+            map(statistics.median, zip(*x, strict=True)) for x in zip(*runs, strict=True)
+        )
+        labels = "first step, cold cache", "first step, warm cache", "a later step"
+        for label, before, now in zip(labels, theirs, ours, strict=True):
+            case = f"`{kind}`, {count:,} tensors: {label}"
+            print_row("first", case, f"{before:.3g}", f"{now:.3g}", times(before / now))
+
+
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="another checkout")
+    other = parser.parse_args().against
+    for source in (ROOT / "optgraph", ROOT / "passes"):
+        compileall.compile_dir(source, quiet=1)  # as pip does
+    if other:
+        compare_first_steps(other.resolve())
+        return
     with tempfile.TemporaryDirectory() as folder:
-        for source in (ROOT / "optgraph", ROOT / "passes"):
-            compileall.compile_dir(source, quiet=1)  # as pip does
         gpt2 = ["-m", "optgraph", "compile", ROOT / "tools/workloads/gpt2.yaml", "--force", "-o"]
         ((seconds, _),) = in_turns((folder, [*gpt2, "gpt2"]))
         print_row("cold", "`optgraph compile`, gpt2", f"{seconds:.1f}")

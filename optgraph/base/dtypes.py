@@ -17,6 +17,8 @@ FLOATS: dict[str, np.dtype[Any]] = {
 # Only packed state has these.
 PACKED: dict[str, np.dtype[Any]] = {x: np.dtype(x) for x in ("int8", "uint8", "int16", "int32")}
 NUMPY = FLOATS | {x: np.dtype(x) for x in ("int64", "bool")} | PACKED
+# A dtype's own `name` is computed in Python each time, which shows with thousands of tensors.
+NAMES = {dtype: name for name, dtype in NUMPY.items()}
 LIMITS = {name: ml_dtypes.finfo(dtype) for name, dtype in FLOATS.items()}
 SAFETENSORS = {
     "F16": "float16",

@@ -4,8 +4,8 @@ A step has *reductions*, which sum the gradients' squares; *scalars*, which comp
 the clip factor; and *sweeps*, which update each element in place. A matrix rule has a *pipeline* of
 stages in the place of a sweep.
 
-Tensors that get the same calls are of one *kind*. A plan lists the calls once for each kind, and the
-runtime's tables repeat them for the tensors. No kernel holds a shape, or the number of tensors.
+Tensors that get the same calls are of one *kind*. A plan lists the calls once for each kind, and
+the runtime's tables repeat them for the tensors. No kernel holds a shape or a count of tensors.
 
 Every kernel takes one argument, the address of its task. A *task* is a row of int64 that names a
 chunk of a call. A *call* is a row of int64 that holds one tensor's addresses.

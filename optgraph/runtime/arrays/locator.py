@@ -9,7 +9,7 @@ is exactly as expected: all others, and every error message, are left to the gen
 import functools
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -42,7 +42,7 @@ class Locator:
         self._keys = [key for key, _, _ in expected]
         #: Overwritten by each call of `locate`.
         self.addresses = np.zeros(len(expected), np.int64)
-        rows = tuple(itertools.starmap(_row, expected))
+        rows = tuple(_rows(expected))
         self._native = runtime.Locator(rows, np.ndarray, forbidden, self.addresses)
 
     def locate(self, arrays: Arrays) -> int:
@@ -106,14 +106,24 @@ class Locator:
         return any(x.is_neg() for x in found if isinstance(x, tensor))
 
 
-def _row(key: object, like: Array, dtype: str) -> tuple[Any, ...]:
-    """One expectation, in the form that `native/locator.c` takes."""
+def _rows(expected: Sequence[tuple[Any, Array, str]]) -> Iterator[tuple[object, ...]]:
+    """The expectations, in the form that `native/locator.c` takes. Most share their layouts."""
+    described: dict[Hashable, tuple[object, ...]] = {}
+    for key, like, dtype in expected:
+        kind = like.shape, like.strides, like.itemsize, dtype, id(device_of(like))
+        if kind not in described:
+            described[kind] = _described(like, dtype)
+        yield key, *described[kind]
+
+
+def _described(like: Array, dtype: str) -> tuple[object, ...]:
+    """A row of `native/locator.c` without its key."""
     axes = np.array([like.shape, _strides(like)], np.int64).T.tobytes()
     code, size = dlpack.dtype_code(dtype) & 0xFF, dtypes.itemsize(dtype)
     # On another framework's stream, a torch tensor needs what only the general path does.
     is_direct = getattr(device_of(like), "framework", TORCH) == TORCH
     device = like.__dlpack_device__() if is_direct else (0, 0)
-    return key, dtypes.NUMPY[dtype], code, size, device, _bytes_spanned(like, dtype), axes
+    return dtypes.NUMPY[dtype], code, size, device, _bytes_spanned(like, dtype), axes
 
 
 def _strides(array: Array) -> tuple[int, ...]:

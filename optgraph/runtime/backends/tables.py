@@ -12,7 +12,7 @@ For example, a sweep over a tensor "w" of 70,000 elements has one call and three
 
 Tasks come in phases, and `after` counts the tasks of all earlier phases. The reductions of the
 gradients come first, then the scalars, then a rule's own sums and stages, and last the sweeps.
-The plan has each call once for a kind of tensor, and its rows are made for all of that kind at once.
+The plan has each call once for a kind of tensor, and the rows of that kind are made together.
 """
 
 import itertools
@@ -53,7 +53,7 @@ NO_TENSOR = -1
 # While tasks are being made, each has one more column, for its tensor's number.
 _OWNER = len(Task)
 # Calls that are yet to be divided into tasks. A unit is an element, or a stage's band or tile, and
-# the row is an offset in the block. A stage also has its phase, and its tensor's place in the waves.
+# the row is an offset in the block. A stage also has its phase, and its `Member`'s place.
 _WORK_FIELDS = ("units", "units_in_a_task", "row", "kernel", "tensor", "phase", "place")
 _WORK = np.dtype([(name, np.int64) for name in _WORK_FIELDS])
 # The symbol of the number of replicas in a running state's statistic.

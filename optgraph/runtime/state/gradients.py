@@ -75,9 +75,10 @@ class Gradients:
         self._frozen = spec.with_ties({tensor.name: tensor for tensor in spec.frozen})
 
         # A gradient that is part of the state would change while the step reads it.
-        written = (arrays[t.name] for t in contract.state_tensors(spec) if t.name in arrays)
-        spans = sorted((a.ctypes.data, a.ctypes.data + a.nbytes) for a in written if a.size)
-        self._state_spans = np.array(spans, np.int64).reshape(-1, 2)
+        written = [x for name, x in arrays.items() if contract.is_tensor(name) and x.size]
+        starts = np.array([array.ctypes.data for array in written], np.int64)
+        ends = starts + np.array([array.nbytes for array in written], np.int64)
+        self._state_spans = np.stack([starts, ends], axis=1)[np.lexsort((ends, starts))]
         names = (parameter.name for parameter in self._parameters)
         expected = list(zip(names, self._layouts, self._dtypes, strict=True))
         self._locator = Locator(expected, self._state_spans)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
+from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.format.contract import owner_of
 from optgraph.runtime.arrays.locator import Locator
@@ -29,7 +30,7 @@ class TensorAddresses:
         one_of_each = {counter.dtype: counter for counter in counters}
         views = {dtype: as_array(x, "a step counter") for dtype, x in one_of_each.items()}
         likes = [*layouts.values(), *(views[counter.dtype] for counter in counters)]
-        self._locator = Locator([(None, like, like.dtype.name) for like in likes])
+        self._locator = Locator([(None, like, dtypes.NAMES[like.dtype]) for like in likes])
         self._bytes = np.array([like.nbytes for like in layouts.values()], np.int64)
         # A tensor without elements has no address, so only its shape is compared.
         self._empty_shapes = {n: parts[n].shape for n, like in enumerate(likes) if not like.size}

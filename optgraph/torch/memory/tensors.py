@@ -58,8 +58,8 @@ def span(tensor: torch.Tensor) -> tuple[int, int]:
     """The first address that a tensor's part touches, and the one after its last."""
     part = local(tensor)
     start = part.data_ptr()
-    if not part.numel():
-        return start, start
+    if part.is_contiguous():  # So is every tensor without elements.
+        return start, start + part.nbytes
     last = sum((n - 1) * stride for n, stride in zip(part.shape, part.stride(), strict=True))
     return start, start + (last + 1) * part.itemsize
 
@@ -84,7 +84,8 @@ def order_like(like: torch.Tensor, rank: int) -> list[int]:
 
 def is_dense(part: torch.Tensor, like: torch.Tensor) -> bool:
     """Whether `part` fills its memory in the order of `like`, so that a kernel can walk both."""
-    return not part.is_neg() and part.permute(order_like(like, part.ndim)).is_contiguous()
+    in_order = part if like.is_contiguous() else part.permute(order_like(like, part.ndim))
+    return in_order.is_contiguous() and not part.is_neg()
 
 
 def empty_part(
@@ -94,8 +95,11 @@ def empty_part(
 
     `wanted` has the shape of this rank's part. The storage is its own, so it can be freed alone.
     """
-    order, dtype = order_like(like, len(wanted.shape)), getattr(torch, wanted.dtype)
-    return torch.empty_permuted(wanted.shape, order, dtype=dtype, device=device or like.device)
+    dtype, device = getattr(torch, wanted.dtype), device or like.device
+    if like.is_contiguous():
+        return torch.empty(wanted.shape, dtype=dtype, device=device)
+    order = order_like(like, len(wanted.shape))
+    return torch.empty_permuted(wanted.shape, order, dtype=dtype, device=device)
 
 
 def zeros_like_each(wanted: Sequence[Tensor], likes: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -62,6 +62,8 @@ def steps_taken(description: Description, parameter: Parameter, state: State) ->
 
     It refuses a state that has only some of what its rule needs to go on.
     """
+    if not state:
+        return 0
     spec, algorithm = description.spec, description.algorithm_of(parameter)
     keys = keys_of(spec, parameter, description.tensors[parameter.name])
     moments = [key for slot, key in keys.items() if not follows_weights(slot)]

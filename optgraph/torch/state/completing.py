@@ -49,7 +49,7 @@ def complete_state(description: Description, states: States, shared: SharedState
             _settle_counters(description, parameter, states[tensors[parameter.name]])
         for slot, tensor in zip(missing, made, strict=True):
             slot.home[slot.key] = tensor
-            if contract.is_scales(slot.wanted.name):
+            if slot.kind.endswith(SCALES):
                 slot.home[BLOCK_ORDER] = block_order_of(tensors[slot.owner])
         for parameter in description.trained:
             rule, weight = spec.groups[parameter.group].rule, tensors[parameter.name]

@@ -119,7 +119,7 @@ class Binding:
         self._is_sharded = any(map(is_sharded, model.values()))
 
         slots = _prepared_slots(description, states, shared, foreign)
-        layouts |= {slot.wanted.name: _layout(slot.tensor, slot.label) for slot in slots}
+        layouts |= {slot.wanted.name: _slot_layout(slot) for slot in slots}
         homes = [states[description.tensors[name]] for name in self._trained_names]
         counted = replace(self.spec, skip_nonfinite=asked.skip_nonfinite)
         self._counters = Counters(counted, homes, shared, self.device)
@@ -320,7 +320,16 @@ def _label(name: str) -> str:
 def _layout(tensor: torch.Tensor, label: str) -> Array:
     """A view with the tensor's address, shape and strides that keeps no memory alive."""
     view = as_array(private.without_lazy_negation(plain(tensor)), label)
-    return view_like(view, view.ctypes.data, view.dtype.name)
+    return view_like(view, view.ctypes.data, dtypes.NAMES[view.dtype])
+
+
+def _slot_layout(slot: Slot) -> Array:
+    """The `_layout` of a slot. On the CPU it needs no checks beyond those that `lay_out` made."""
+    part, dtype = plain(slot.tensor), dtypes.NUMPY[slot.wanted.dtype]
+    if not (part.is_cpu and part.data_ptr()):
+        return _layout(part, slot.label)
+    strides = [stride * dtype.itemsize for stride in part.stride()]
+    return layout.view(part.data_ptr(), part.shape, strides, dtype)
 
 
 def _refuse_unwritable(

@@ -211,9 +211,7 @@ class _Planner:
         """Add a Concat of these reductions, each of which comes with its tensor's number."""
         numbers = [number for number, _ in reductions]
         if numbers != sorted(set(numbers)):
-            raise OptgraphError(
-                f"cannot lower {node.name!r}: its sums are not in the tensors' order"
-            )
+            raise OptgraphError(f"cannot lower {node.name!r}: its sums are out of order")
         for number, call in reductions:
             self.tensors[number].reductions[node.output[0]] = call
         self.small[node.output[0]] = _SmallArray("sums", "float64", is_vector=True)
