@@ -55,6 +55,7 @@ class _Scalars:
         self.is_last_part = tirx.EQ(call[len(ScalarsRow) * len(kernel.arguments)], i64(0))
 
     def emit(self) -> None:
+        """Add up the chunks' sums, compute every result, and then advance the counters."""
         for name, bounds in self.bounds.items():
             with self.emitter.share(self._count(name)) as index:
                 first, end = (bounds.load(index + offset).expr for offset in (0, 1))

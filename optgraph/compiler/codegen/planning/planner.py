@@ -153,6 +153,7 @@ class _Planner:
             self.inputs[name] = _Input(number, TensorValue(role, contract.key_of(name)), argument)
 
     def plan(self) -> Plan:
+        """Sort each node into the plan. A node that fits no part of it is an error."""
         # By the names of their results: each reduction, and each count of a statistic's replicas.
         reduced: dict[str, tuple[int, Call]] = {}
         measured: dict[str, int] = {}
