@@ -32,7 +32,7 @@ FLOOR = {room: n for n, line in enumerate(FLOORS.split("\n")) for room in line.s
 # Where a room may use less than all that is below it.
 ONLY = {
     "native": [],
-    "runtime": ["native", "base", "format", "runtime", "compiler.optimizers", "compiler.codecs"],
+    "runtime": ["native", "base", "format", "runtime", "compiler.optimizers"],
 }
 # No other room builds on an integration.
 UNUSED_BY_OTHERS = {"torch", "ort"}

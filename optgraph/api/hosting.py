@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from optgraph.api.build import build_graph
 from optgraph.api.step import CompiledStep
-from optgraph.compiler import codecs
+from optgraph.format import codecs
 from optgraph.format.artifact import Artifact
 from optgraph.format.contract import owner_of, with_owner
 from optgraph.format.plan import Call, Plan

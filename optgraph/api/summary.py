@@ -8,8 +8,7 @@ from typing import Any
 
 from optgraph.api.program import Program, compiled_step
 from optgraph.base import dtypes
-from optgraph.compiler import codecs
-from optgraph.format import contract
+from optgraph.format import codecs, contract
 from optgraph.format.contract import owner_of, slot_of
 from optgraph.format.plan import Kernel, Plan
 from optgraph.format.spec import Spec

@@ -7,12 +7,11 @@ from pathlib import Path
 from types import ModuleType
 
 from optgraph.base.errors import OptgraphError, listing
-from optgraph.compiler import codecs
 from optgraph.convert import burn, onnxruntime, torch_export, torch_state
 from optgraph.convert.adam_state import AdamState, as_record, fit_to_manifest, widened
 from optgraph.embed.checkpoint import IDENTIFIER, read_checkpoint, write_checkpoint
 from optgraph.embed.state import embedded_info
-from optgraph.format import contract
+from optgraph.format import codecs, contract
 from optgraph.format.contract import GIVEN, role_of
 from optgraph.format.spec import Spec
 from optgraph.manifest import patterns

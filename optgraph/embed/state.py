@@ -9,9 +9,9 @@ import numpy as np
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler import codecs, optimizers
+from optgraph.compiler import optimizers
 from optgraph.embed.checkpoint import Checkpoint, StockState
-from optgraph.format import contract
+from optgraph.format import codecs, contract
 from optgraph.format.contract import HAS_GRAD, Count, Hyper, Role, role_of, tensor_name
 from optgraph.format.spec import Spec
 from optgraph.runtime.records.info import Change, Info, describe

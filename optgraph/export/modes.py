@@ -18,13 +18,14 @@ import numpy as np
 import onnx_ir as ir
 
 from optgraph.base import dtypes
-from optgraph.compiler import codecs, optimizers
-from optgraph.compiler.codecs.split import Split16
+from optgraph.compiler import optimizers
+from optgraph.compiler.codecs import in_symbols
 from optgraph.compiler.graph.builder import IR_VERSION, empty_graph
-from optgraph.compiler.ir import halves, primitives
+from optgraph.compiler.ir import primitives
 from optgraph.compiler.ir.symbolic import Symbol, clamp, equal, is_finite, where
-from optgraph.format import contract
+from optgraph.format import codecs, contract
 from optgraph.format.artifact import digest
+from optgraph.format.codecs.split import UNITS, Split16
 from optgraph.format.contract import Role
 from optgraph.format.plan import Argument, Kernel
 from optgraph.format.spec import Spec
@@ -98,7 +99,7 @@ def _kernel(
     numbers = {key: new_input("float64", is_tensor=False) for key in keys}
     _, share = change_of_mode(numbers, is_training)
 
-    old = codec.decode(*stored).astype("float64")
+    old = in_symbols(codec).decode(*stored).astype("float64")
     # An infinite weight stays as it is.
     distance = where(equal(abs(old), np.inf), 0, towards - old)
     parts = _encode_to_nearest(codec, old + distance * share, stored)
@@ -124,7 +125,7 @@ def _encode_to_nearest(codec: codecs.Codec, value: Symbol, stored: list[Symbol])
     if isinstance(codec, Split16):
         parts = _split_to_nearest(value.astype("float32"), stored[1].dtype)
     else:
-        parts = codec.encode(value, stored[0].dtype, _round_to_nearest)
+        parts = in_symbols(codec).encode(value, stored[0].dtype, _round_to_nearest)
     return [part.astype(like.dtype) for part, like in zip(parts, stored, strict=True)]
 
 
@@ -151,6 +152,6 @@ def _split_to_nearest(value: Symbol, rest_dtype: str) -> tuple[Symbol, ...]:
     low_bits = primitives.call("lower_half_int16", value).astype("float32")
     rest = where(abs(wide) < abs(value), abs(low_bits), low_bits)
     rest = where(is_finite(wide) & (abs(wide) > 0), rest, 0)
-    units = (rest * (1 / halves.UNITS[rest_dtype]) + _WHOLE_NUMBERS) - _WHOLE_NUMBERS
+    units = (rest * (1 / UNITS[rest_dtype]) + _WHOLE_NUMBERS) - _WHOLE_NUMBERS
     limits = np.iinfo(rest_dtype)
     return upper, clamp(units, limits.min, limits.max)

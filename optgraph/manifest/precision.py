@@ -8,8 +8,9 @@ import ml_dtypes
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, warn
-from optgraph.compiler import codecs, optimizers
+from optgraph.compiler import optimizers
 from optgraph.compiler.optimizers.definition import Slot
+from optgraph.format import codecs
 from optgraph.format.contract import CUSTOM_SLOT
 from optgraph.format.matrices import ELEMENT
 from optgraph.format.spec import Group, Parameter, Rule, Spec, Tensor

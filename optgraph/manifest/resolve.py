@@ -8,8 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from optgraph.base.errors import OptgraphError, brief, warn
-from optgraph.compiler import codecs
-from optgraph.format import values
+from optgraph.format import codecs, values
 from optgraph.format.spec import Spec
 from optgraph.manifest import document as documents
 from optgraph.manifest import schema

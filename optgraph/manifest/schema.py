@@ -13,9 +13,9 @@ from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, TypeAlias
 
 from optgraph.base.errors import OptgraphError, brief, suggestion
-from optgraph.compiler.codecs import CODECS
 from optgraph.compiler.optimizers import OPTIMIZERS, owners_of
 from optgraph.format import limits, values
+from optgraph.format.codecs import CODECS
 from optgraph.format.values import RANGES
 from optgraph.manifest.document import Document, Location
 

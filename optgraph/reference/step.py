@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.compiler import codecs
+from optgraph.format import codecs
 from optgraph.format.contract import Count, Role, owner_of, role_of
 from optgraph.format.spec import Spec
 from optgraph.format.values import MILESTONE

@@ -7,8 +7,8 @@ import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
-from optgraph.compiler import codecs
 from optgraph.compiler.ir.rounding import number_of, stream_of
+from optgraph.format import codecs
 from optgraph.format.contract import Count, Role, tensor_name
 from optgraph.format.spec import Parameter, Spec, Tensor
 from optgraph.reference.stochastic import fractions, rounded

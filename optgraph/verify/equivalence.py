@@ -17,8 +17,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.compiler import codecs
-from optgraph.format import contract
+from optgraph.format import codecs, contract
 from optgraph.format.contract import NEXT, Role, owner_of
 from optgraph.verify.comparison import Comparison
 from optgraph.verify.graphs.interface import Interface, differences, owner_and_slot

@@ -17,7 +17,9 @@ import torch
 import optgraph
 import optgraph.torch
 from optgraph import OptgraphError
-from optgraph.compiler import codecs, extensions, optimizers
+from optgraph.compiler import extensions, optimizers
+from optgraph.compiler.codecs import register as register_codec
+from optgraph.format import codecs
 from optgraph.manifest.resolve import read_manifest
 from tests.support import (
     BFLOAT16,
@@ -276,7 +278,7 @@ def test_a_name_is_registered_once(rmsprop):
     with pytest.raises(OptgraphError, match="already"):
         optimizers.register(rmsprop.ToyRMSprop)
     with pytest.raises(OptgraphError, match="its own name and parts"):
-        codecs.register(type(codecs.MASTER))
+        register_codec(type(codecs.MASTER))
 
 
 def test_a_spec_is_the_same_in_another_process_that_imports_little(rmsprop):

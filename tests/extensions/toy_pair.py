@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from optgraph.compiler import codecs
-from optgraph.compiler.codecs.definition import Codec
+from optgraph.compiler.codecs import SymbolicCodec, register
+from optgraph.format.codecs import Codec
 
 
-class ToyPair(Codec):
+class ToyPair(Codec, SymbolicCodec):
     name, keys, dtype = "toy_pair", ("master", "moments"), "bfloat16"
     parts = {"rest": "bfloat16"}
     tolerance = 2**-15
@@ -26,4 +26,4 @@ class ToyPair(Codec):
         return value, value - value.astype(dtype).astype(np.float32)
 
 
-codecs.register(ToyPair)
+register(ToyPair)

@@ -13,8 +13,8 @@ from safetensors.numpy import load_file, save_file
 
 import optgraph
 import optgraph.torch
-from optgraph.compiler import codecs
 from optgraph.compiler.ir.rounding import number_of
+from optgraph.format import codecs
 from optgraph.reference.stochastic import fractions
 from tests.rules import language_model
 from tests.rules.test_packed import EIGHT_BIT, bits, drawn, every_kind_of_block, number

@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from optgraph import OptgraphError, custom
-from optgraph.compiler import codecs
 from optgraph.compiler.ir import primitives, rounding
+from optgraph.format import codecs
 from optgraph.reference.stochastic import fractions, rounded
 from tests.support import (
     BFLOAT16,

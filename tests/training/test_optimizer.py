@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 
 from optgraph import OptgraphError
-from optgraph.compiler import codecs
+from optgraph.format import codecs
 from optgraph.ort import CheckpointState, Optimizer, make_artifacts
 from optgraph.ort._installation import import_training
 from tests.support import assert_close, run_command

@@ -9,8 +9,8 @@ import pytest
 
 from optgraph import OptgraphError
 from optgraph.api.step import CompiledStep
-from optgraph.compiler.codecs import eight_bit, linear, split
 from optgraph.format.artifact import Artifact
+from optgraph.format.codecs import eight_bit, linear, split
 from optgraph.verify.steps import compare_steps
 from tests.support import PACKED, compiled, run_command, spec_of
 

@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler import codecs
+from optgraph.compiler.codecs import in_symbols
 from optgraph.compiler.graph.builder import Builder
 from optgraph.compiler.graph.rule_call import SplitRule, argument_name, extents_of
 from optgraph.compiler.ir.symbolic import Symbol, as_vector, concat, gather, total, unstack, where
 from optgraph.compiler.rules.clip import scale_gradient
+from optgraph.format import codecs
 from optgraph.format.contract import Role, key_of, tensor_name
 from optgraph.format.spec import Parameter, Rule, Spec
 
@@ -35,7 +36,7 @@ def rule_sum(
     for codec, parts, words, is_buffer in values:
         rows = [unstack(given[x], len(words)) if is_buffer else [given[x]] for x in parts]
         for word, *stored in zip(words, *rows, strict=True):
-            own[word] = codec.decode(*stored).astype(dtype)
+            own[word] = in_symbols(codec).decode(*stored).astype(dtype)
     return {"sum": as_vector(split.sum(name, own))}
 
 

@@ -14,7 +14,8 @@ import numpy as np
 import onnx_ir as ir
 
 from optgraph.base import dtypes
-from optgraph.compiler import codecs, optimizers
+from optgraph.compiler import optimizers
+from optgraph.compiler.codecs import in_symbols
 from optgraph.compiler.graph.builder import Builder
 from optgraph.compiler.graph.rule_call import OnMatrices, argument_name, rule_for
 from optgraph.compiler.graph.scalar_states import ScalarStates
@@ -48,7 +49,7 @@ from optgraph.compiler.rules.storage import (
     write_square,
     write_unflushed,
 )
-from optgraph.format import contract
+from optgraph.format import codecs, contract
 from optgraph.format.contract import (
     HAS_GRAD,
     NEXT,
@@ -307,7 +308,7 @@ class _Step:
     def _read(self, parameter: Parameter, *slots: str) -> dict[str, Symbol]:
         """The decoded value of each slot, or of each row of a memory buffer."""
         return {
-            key: self.storages[tensor_name(slot, parameter.name)].codec.decode(*stored)
+            key: in_symbols(self.storages[tensor_name(slot, parameter.name)].codec).decode(*stored)
             for slot in slots
             for key, stored in self._by_row(parameter, slot).items()
         }
@@ -319,7 +320,7 @@ class _Step:
         for key, old in self._by_row(parameter, slot).items():
             stochastic = functools.partial(self._round, index, key)
             before = old[:1] if codec.reads_old else []
-            new = codec.encode(values[key], old[0].dtype, stochastic, *before)
+            new = in_symbols(codec).encode(values[key], old[0].dtype, stochastic, *before)
             keep = functools.partial(self.builder.call, write_part, active=active)
             kept = (keep(new=x, old=y)["part"] for x, y in zip(new, old, strict=True))
             rows.append(tuple(kept) if codec.parts else new)

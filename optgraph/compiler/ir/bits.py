@@ -8,15 +8,11 @@ numbers from 0 upwards. Levels are held in float64, which is exact for them.
 import math
 
 from optgraph.compiler.ir.symbolic import Symbol, floor, log, maximum, where
+from optgraph.format.codecs.blocks import infinite_level
 
 _SMALLEST_NORMAL, _BEYOND = 2.0**-126, 2.0**128
 # It keeps a power of two from falling short of its exponent.
 _NUDGE = 1e-9
-
-
-def infinite_level(digits: int) -> int:
-    """The level of infinity. The levels above it are NaNs."""
-    return 255 << digits
 
 
 def level_of(x: Symbol, digits: int) -> Symbol:

@@ -11,7 +11,7 @@ So one huge element, or any that are not finite, cost the others nothing. A sign
 number's sign, and 0 means 0. An unsigned 0 means the base, so a square is never stored too small.
 """
 
-from optgraph.compiler.ir.bits import infinite_level, level_of, value_of, with_sign_of
+from optgraph.compiler.ir.bits import level_of, value_of, with_sign_of
 from optgraph.compiler.ir.symbolic import (
     Symbol,
     apply,
@@ -24,12 +24,9 @@ from optgraph.compiler.ir.symbolic import (
     quotient,
     where,
 )
+from optgraph.format.codecs.blocks import TOP, infinite_level
+from optgraph.format.codecs.eight_bit import DIGITS, LARGEST
 from optgraph.format.spec import BLOCK
-
-DIGITS = 3
-LARGEST = {"int8": 127, "uint8": 255}
-# A scale is top * TOP + second.
-TOP = 1 << 16
 
 
 def block_scales(digits: int, x: Symbol) -> Symbol:

@@ -3,10 +3,11 @@
 level(x) = 65536 level(upper) + unit rest
 """
 
-from optgraph.compiler.ir.bits import infinite_level, level_of, value_of, with_sign_of
+from optgraph.compiler.ir.bits import level_of, value_of, with_sign_of
 from optgraph.compiler.ir.symbolic import Symbol, floor, where
+from optgraph.format.codecs.blocks import infinite_level
+from optgraph.format.codecs.split import UNITS
 
-UNITS = {"int16": 1, "int8": 256}
 _GAP = 1 << 16
 
 

@@ -16,9 +16,7 @@ code as it was. Only such a place keeps a fraction, to be rounded stochastically
 from optgraph.compiler.ir.bits import value_of, with_sign_of
 from optgraph.compiler.ir.blocks import top_and_second
 from optgraph.compiler.ir.symbolic import Symbol, floor, where
-
-DIGITS = 7
-STEPS = 126
+from optgraph.format.codecs.linear import DIGITS, STEPS
 
 
 def linear_places(x: Symbol, scales: Symbol, old: Symbol) -> Symbol:

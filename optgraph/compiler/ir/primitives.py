@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from optgraph.compiler.ir import blocks, halves, linear_blocks, rounding
 from optgraph.compiler.ir.symbolic import Symbol
+from optgraph.format.codecs import eight_bit, linear, split
 from optgraph.format.contract import DOMAIN
 
 if TYPE_CHECKING:
@@ -37,15 +38,15 @@ PACKINGS = {
     ),
 }
 # Those that give one number for each block, with the digits of the levels in it.
-SCALE_DIGITS = {"block_scales": blocks.DIGITS, "linear_scales": linear_blocks.DIGITS}
+SCALE_DIGITS = {"block_scales": eight_bit.DIGITS, "linear_scales": linear.DIGITS}
 for _name, _digits in SCALE_DIGITS.items():
     PACKINGS[_name] = Packing(blocks.block_scales, (_digits,), _NARROW, "int32")
-for _rest in halves.UNITS:
+for _rest in split.UNITS:
     PACKINGS[f"lower_half_{_rest}"] = Packing(halves.lower_half, (_rest,), _SINGLE, _rest)
     PACKINGS[f"join_halves_{_rest}"] = Packing(
         halves.join_halves, (), {"upper": "bfloat16", "rest": _rest}, "float32"
     )
-for _code in blocks.LARGEST:
+for _code in eight_bit.LARGEST:
     PACKINGS[f"block_codes_{_code}"] = Packing(
         blocks.block_codes, (_code,), _NARROW | _SCALES, _code
     )

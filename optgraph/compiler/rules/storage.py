@@ -3,8 +3,9 @@
 import math
 
 from optgraph.base import dtypes
-from optgraph.compiler.codecs.definition import Codec
+from optgraph.compiler.codecs import in_symbols
 from optgraph.compiler.ir.symbolic import Operand, Symbol, clamp, where
+from optgraph.format.codecs.definition import Codec
 
 # About 1e-18. At the usual betas, a gradient whose v is too small for bfloat16 is below this.
 _BOUNDS_THE_UPDATE = 2.0**-60
@@ -14,7 +15,7 @@ _LARGEST, _OVERFLOW = 65504, 65520
 
 def read_parameter(codec: Codec, dtype: str, **stored: Symbol) -> dict[str, Symbol]:
     """A weight in `dtype`, from the tensors that store it."""
-    return {"p": codec.decode(*stored.values()).astype(dtype)}
+    return {"p": in_symbols(codec).decode(*stored.values()).astype(dtype)}
 
 
 def write_parameter(
@@ -24,7 +25,8 @@ def write_parameter(
     # Choices are made in the wider type, because onnxruntime has no bfloat16 Where.
     wide = {key: x.astype(dtypes.arithmetic_type(x.dtype)) for key, x in stored.items()}
     new = new.astype(wide["param"].dtype)
-    parts = zip(stored, codec.encode(new, stored["param"].dtype, Symbol.astype), strict=True)
+    encoded = in_symbols(codec).encode(new, stored["param"].dtype, Symbol.astype)
+    parts = zip(stored, encoded, strict=True)
     kept = {key: where(active, x, wide[key]).astype(stored[key].dtype) for key, x in parts}
     value = where(active, new, p.astype(new.dtype)) if codec.parts else kept["param"]
     return kept | {"value": value.astype(new.dtype)}

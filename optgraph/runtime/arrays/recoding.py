@@ -19,8 +19,7 @@ import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
-from optgraph.compiler import codecs
-from optgraph.format import contract
+from optgraph.format import codecs, contract
 from optgraph.format.spec import BLOCK, Parameter, Tensor, scales_shape
 
 # Gives a tensor's elements from a start to a stop, in row-major order.

@@ -8,8 +8,7 @@ import numpy as np
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler import codecs
-from optgraph.format import contract
+from optgraph.format import codecs, contract
 from optgraph.format.contract import Role, owner_of, slot_of, tensor_name
 from optgraph.format.spec import Spec, Tensor
 from optgraph.runtime.arrays.recoding import Elements, StoredValue, spans

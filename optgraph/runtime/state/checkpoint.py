@@ -8,8 +8,7 @@ import numpy as np
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.signals import uninterrupted
-from optgraph.compiler import codecs
-from optgraph.format import contract, values
+from optgraph.format import codecs, contract, values
 from optgraph.format.contract import Count, Role, role_of, tensor_name
 from optgraph.format.spec import Tensor
 from optgraph.runtime.arrays.layout import axis_order, tensor_of

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.base.names import require_mapping
-from optgraph.compiler import codecs
+from optgraph.format import codecs
 from optgraph.format.contract import WEIGHTS, owner_of, role_of
 from optgraph.runtime.arrays.devices import CPU, Device, copies_on
 from optgraph.runtime.arrays.views import checked_array

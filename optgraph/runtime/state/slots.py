@@ -8,7 +8,7 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.base.names import Named
-from optgraph.compiler import codecs
+from optgraph.format import codecs
 from optgraph.format.contract import Role, slot_of, tensor_name
 from optgraph.format.spec import Parameter, Spec
 from optgraph.runtime.arrays.layout import axis_order

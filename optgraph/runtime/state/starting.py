@@ -2,7 +2,8 @@
 
 from collections.abc import Collection
 
-from optgraph.compiler import codecs, optimizers
+from optgraph.compiler import optimizers
+from optgraph.format import codecs
 from optgraph.format.contract import Role, owner_of, role_of, slot_of
 from optgraph.format.spec import Parameter, Spec
 from optgraph.runtime.arrays.store import Store, TensorT

@@ -7,8 +7,8 @@ import torch
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, listing, warn
-from optgraph.compiler import codecs
 from optgraph.compiler.optimizers import OPTIMIZERS, owners_of
+from optgraph.format import codecs
 from optgraph.format.contract import SHARED, Count
 from optgraph.format.spec import SCALES
 from optgraph.runtime.state.starting import follows_weights

@@ -2,7 +2,7 @@
 
 import torch
 
-from optgraph.compiler import codecs
+from optgraph.format import codecs
 from optgraph.torch.aliases import State
 from optgraph.torch.memory.tensors import is_sharded, local, sharded_like
 from optgraph.torch.state import precision

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from optgraph.compiler import codecs
+from optgraph.format import codecs
 from optgraph.torch.aliases import States
 from optgraph.torch.groups.description import Description
 from optgraph.torch.memory.tensors import local, require_memory

@@ -8,7 +8,8 @@ import torch
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, brief
-from optgraph.compiler import codecs, optimizers
+from optgraph.compiler import optimizers
+from optgraph.format import codecs
 from optgraph.format.contract import tensor_name
 from optgraph.format.spec import Parameter, Spec, Tensor
 from optgraph.torch.aliases import Algorithm

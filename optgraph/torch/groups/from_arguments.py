@@ -13,9 +13,8 @@ import torch
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, checked
-from optgraph.compiler import codecs
 from optgraph.compiler.optimizers.prodigy import SAMPLED
-from optgraph.format import values
+from optgraph.format import codecs, values
 from optgraph.format.spec import Group, Parameter, Spec
 from optgraph.manifest.arguments import Arguments
 from optgraph.manifest.resolve import read_manifest

@@ -6,9 +6,8 @@ import torch
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, listing, warn
-from optgraph.compiler import codecs
 from optgraph.compiler.optimizers.prodigy import SAMPLED
-from optgraph.format import contract
+from optgraph.format import codecs, contract
 from optgraph.format.contract import Count, Role, owner_of, slot_of
 from optgraph.format.spec import SCALES, Parameter
 from optgraph.runtime.arrays.layout import overlaps

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 import torch
 
 from optgraph.base import dtypes
-from optgraph.compiler import codecs, optimizers
+from optgraph.compiler import optimizers
+from optgraph.format import codecs
 from optgraph.format.contract import CUSTOM_SLOT
 from optgraph.format.spec import Parameter, Spec
 from optgraph.torch.memory.tensors import is_sharded

@@ -11,8 +11,8 @@ import torch
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, brief
-from optgraph.compiler import codecs, optimizers
-from optgraph.format import contract
+from optgraph.compiler import optimizers
+from optgraph.format import codecs, contract
 from optgraph.format.contract import tensor_name
 from optgraph.format.spec import SCALES, Parameter, Spec, Tensor
 from optgraph.runtime.arrays.recoding import (

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.compiler import codecs, optimizers
-from optgraph.format import contract
+from optgraph.compiler import optimizers
+from optgraph.format import codecs, contract
 from optgraph.format.contract import GIVEN, HAS_GRAD, NEXT, Role, role_of, slot_of, tensor_name
 from optgraph.format.spec import Spec
 from optgraph.reference.step import ReferenceBackend

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from optgraph.base.dtypes import LIMITS, Array
-from optgraph.compiler import codecs
+from optgraph.format import codecs
 from optgraph.format.contract import NEXT, is_tensor
 from optgraph.format.spec import BLOCK, Tensor
 from optgraph.verify.tolerances import MOST_BLOCKS_APART, MOST_ROUNDED_APART

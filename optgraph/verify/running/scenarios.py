@@ -8,9 +8,11 @@ import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import LIMITS, Array
-from optgraph.compiler import codecs
-from optgraph.format import contract
+from optgraph.format import codecs, contract
 from optgraph.format.contract import HAS_GRAD, Count, Role, owner_of, role_of
+from optgraph.format.spec import Spec
+from optgraph.runtime.arrays.store import ANY_ARRAYS, Store
+from optgraph.runtime.state.starting import give_starting_values
 from optgraph.verify.graphs.interface import Interface
 from optgraph.verify.search.cases import HYPERPARAMETERS, milestones
 
@@ -179,7 +181,8 @@ class Run:
                 state[name] = self._normal(tensor.shape, tensor.dtype, scale) if scale else zeros
                 if scale and is_far_from_0:
                     state[name] += np.ones((), zeros.dtype)
-        codecs.restart(state, state)
+        parts = [name for name in state if codecs.whole_of(name, state)]
+        give_starting_values(Store[object](Spec((), ()), state, ANY_ARRAYS), parts)
 
     def _normal(self, shape: tuple[int, ...], dtype: str, scale: float) -> Array:
         scale = min(scale, float(LIMITS[dtype].max) / 8)

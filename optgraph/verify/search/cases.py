@@ -14,8 +14,8 @@ import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import LIMITS, Array
-from optgraph.compiler import codecs, optimizers
-from optgraph.format import contract
+from optgraph.compiler import optimizers
+from optgraph.format import codecs, contract
 from optgraph.format.contract import HAS_GRAD, Role, owner_of, role_of, slot_of
 from optgraph.format.values import MILESTONE
 from optgraph.reference.values import EPS_THAT_BOUNDS, EPS_THAT_HIDES

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.compiler import codecs
 from optgraph.compiler.optimizers import OPTIMIZERS, is_square
 from optgraph.compiler.optimizers.definition import Switch
-from optgraph.format import contract
+from optgraph.format import codecs, contract
 from optgraph.format.contract import NEXT, Role, owner_of, role_of, tensor_name
 from optgraph.format.spec import Rule
 from optgraph.verify.symbolic.expressions import Expr, Leaf

@@ -16,13 +16,13 @@ from optgraph.compiler.codegen.emitter import (
     literal,
     machine_type,
 )
-from optgraph.compiler.ir import blocks, halves, linear_blocks
-from optgraph.compiler.ir.bits import infinite_level
 from optgraph.compiler.ir.primitives import PACKINGS
+from optgraph.format.codecs import eight_bit, linear, split
+from optgraph.format.codecs.blocks import TOP, infinite_level
 
 _MAGNITUDE, _SIGN, _NAN = 0x7FFF, -0x8000, 0x7FC00000
 # How many low bits of a bfloat16 are not part of its level.
-_SPARE = 7 - blocks.DIGITS
+_SPARE = 7 - eight_bit.DIGITS
 
 
 def emit_packing(emitter: Emitter, name: str, operands: Sequence[Value], lanes: int) -> Value:
@@ -56,7 +56,7 @@ class Packer:
 
     def lower_half(self, dtype: str, x: Value) -> Expr:
         """The rest of a float32 master that its weight lacks, as an int8 or an int16."""
-        shift = self._number(halves.UNITS[dtype].bit_length() - 1, "uint32")
+        shift = self._number(split.UNITS[dtype].bit_length() - 1, "uint32")
         return self._cast(dtype, tirx.RShift(self._bits(x), shift))
 
     def join_halves(self, upper: Value, rest: Value) -> Expr:
@@ -65,7 +65,7 @@ class Packer:
         is_finite = tirx.LT(size, self._number(infinite_level(7)))
         takes_rest = tirx.And(tirx.GT(size, self._number(0)), is_finite)
         given = self._cast(self._integer_type, broadcast_lanes(rest, self._lanes).expr)
-        units = tirx.Mul(given, self._number(halves.UNITS[rest.dtype]))
+        units = tirx.Mul(given, self._number(split.UNITS[rest.dtype]))
         added = self._cast("int32", tirx.Select(takes_rest, units, self._number(0)))
         wide = tirx.LShift(self._cast("uint32", upper.expr), self._number(16, "uint32"))
         bits = tirx.Add(self._cast("int32", self._emitter.opaque(wide)), added)
@@ -73,8 +73,8 @@ class Packer:
 
     def block_codes(self, dtype: str, x: Value, scale: Value) -> Expr:
         """The 8-bit code of a moment that has been rounded to a level."""
-        above = tirx.Sub(self.levels(x, blocks.DIGITS), self._base_level(scale, dtype))
-        largest = self._number(blocks.LARGEST[dtype])
+        above = tirx.Sub(self.levels(x, eight_bit.DIGITS), self._base_level(scale, dtype))
+        largest = self._number(eight_bit.LARGEST[dtype])
         code = self._emitter.opaque(tirx.Min(tirx.Max(above, self._number(0)), largest))
         if dtype == "int8":
             code = self._negated_if_negative(
@@ -87,7 +87,7 @@ class Packer:
         given, is_signed = self._cast(self._integer_type, codes.expr), codes.dtype == "int8"
         code = self._emitter.opaque(self._emitter.absolute(given) if is_signed else given)
         top = self._in_each_lane(tirx.RShift(scale.expr, tirx.const(16, "int32")))
-        is_top = tirx.GE(code, self._number(blocks.LARGEST[codes.dtype]))
+        is_top = tirx.GE(code, self._number(eight_bit.LARGEST[codes.dtype]))
         level = tirx.Select(is_top, top, tirx.Add(code, self._base_level(scale, codes.dtype)))
         if is_signed:
             level = tirx.Select(tirx.EQ(code, self._number(0)), code, level)
@@ -106,9 +106,9 @@ class Packer:
         size = self._emitter.opaque(self._emitter.math("fabs", wide))
         second = self._top_and_second(scale)[1]
         divisor = tirx.Select(tirx.GT(second, self._float32(0)), second, self._float32(1))
-        scaled = tirx.Mul(tirx.Div(size, divisor), self._float32(linear_blocks.STEPS))
+        scaled = tirx.Mul(tirx.Div(size, divisor), self._float32(linear.STEPS))
         within = self._emitter.math("fence", scaled)
-        place = tirx.Select(tirx.LE(size, second), within, self._float32(linear_blocks.STEPS + 1))
+        place = tirx.Select(tirx.LE(size, second), within, self._float32(linear.STEPS + 1))
         place, half = self._emitter.opaque(self._with_sign_of(wide, place)), self._float32(0.5)
         change = tirx.Sub(place, self._cast("float32", self._cast("int32", old.expr)))
         is_small = tirx.LT(self._emitter.math("fabs", change), half)
@@ -118,7 +118,7 @@ class Packer:
         """The float32 that a linear code stands for."""
         given = self._emitter.opaque(self._cast("float32", self._cast("int32", codes.expr)))
         code = self._emitter.opaque(self._emitter.math("fabs", given))
-        (top, second), steps = self._top_and_second(scale), self._float32(linear_blocks.STEPS)
+        (top, second), steps = self._top_and_second(scale), self._float32(linear.STEPS)
         within = self._emitter.math("fence", tirx.Mul(tirx.Div(code, steps), second))
         return self._with_sign_of(given, tirx.Select(tirx.GT(code, steps), top, within))
 
@@ -133,8 +133,8 @@ class Packer:
 
     def _base_level(self, scale: Value, dtype: str) -> Expr:
         """The level that the code 0 has in a block with this scale."""
-        second = tirx.BitwiseAnd(scale.expr, tirx.const(blocks.TOP - 1, "int32"))
-        base = tirx.Sub(second, tirx.const(blocks.LARGEST[dtype] - 1, "int32"))
+        second = tirx.BitwiseAnd(scale.expr, tirx.const(TOP - 1, "int32"))
+        base = tirx.Sub(second, tirx.const(eight_bit.LARGEST[dtype] - 1, "int32"))
         return self._in_each_lane(tirx.Max(base, tirx.const(0, "int32")))
 
     def _top_and_second(self, scale: Value) -> list[Expr]:

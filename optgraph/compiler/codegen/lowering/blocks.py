@@ -17,8 +17,8 @@ from optgraph.compiler.codegen.emitter import (
     literal,
 )
 from optgraph.compiler.codegen.lowering.elements import Case, Operands
-from optgraph.compiler.ir.blocks import TOP
 from optgraph.compiler.ir.primitives import SCALE_DIGITS
+from optgraph.format.codecs.blocks import TOP
 from optgraph.format.spec import BLOCK
 
 

@@ -3,8 +3,7 @@
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.compiler.codecs.definition import Codec, RoundArray, RoundSymbol
-from optgraph.compiler.ir.symbolic import Symbol, equal, where
+from optgraph.format.codecs.definition import Codec, RoundArray
 from optgraph.format.contract import WEIGHTS
 
 
@@ -12,16 +11,8 @@ class Master(Codec):
     name, is_exact = "master", True
     parts = {"master": "float32"}
 
-    def decode(self, weight: Symbol, master: Symbol) -> Symbol:
-        """The master, except where the weight is no longer its rounding and so was edited."""
-        wide = weight.astype(master.dtype)
-        rounded = master.astype(weight.dtype).astype(master.dtype)
-        return where(equal(rounded, wide), master, wide)
-
-    def encode(self, value: Symbol, dtype: str, stochastic: RoundSymbol) -> tuple[Symbol, Symbol]:
-        return value, value
-
     def decode_array(self, weight: Array, master: Array) -> Array:
+        """The master, except where the weight is no longer its rounding and so was edited."""
         return np.where(master.astype(weight.dtype) == weight, master, weight.astype(master.dtype))
 
     def encode_array(self, value: Array, dtype: str, stochastic: RoundArray) -> tuple[Array, Array]:

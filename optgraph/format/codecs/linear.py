@@ -1,4 +1,4 @@
-"""A direction in one byte, in equal steps up to its block's largest. See `ir/linear_blocks.py`.
+"""A direction in one byte, in equal steps up to its block's largest.
 
 An orthogonalised momentum needs digits and not range: its rounding noise is raised to full size,
 and no second moment divides it.
@@ -10,13 +10,13 @@ import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
-from optgraph.compiler.codecs import blocks
-from optgraph.compiler.codecs.definition import Codec, RoundArray, RoundSymbol
-from optgraph.compiler.codecs.eight_bit import EightBit
-from optgraph.compiler.ir import primitives
-from optgraph.compiler.ir.linear_blocks import DIGITS, STEPS
-from optgraph.compiler.ir.symbolic import Symbol
+from optgraph.format.codecs import blocks
+from optgraph.format.codecs.definition import Codec, RoundArray
+from optgraph.format.codecs.eight_bit import EightBit
 
+# The binary digits of a scale's levels, and the number of equal steps up to its second.
+DIGITS = 7
+STEPS = 126
 _BFLOAT16 = dtypes.NUMPY["bfloat16"]
 
 
@@ -29,17 +29,6 @@ class Linear(Codec):
     reads_old = True
     # One step, and the last place of the scale.
     tolerance = 1 / STEPS + 2.0**-DIGITS
-
-    def decode(self, codes: Symbol, scales: Symbol) -> Symbol:
-        return primitives.call("linear_values", codes, scales)
-
-    def encode(
-        self, value: Symbol, dtype: str, stochastic: RoundSymbol, old: Symbol
-    ) -> tuple[Symbol, Symbol]:
-        x = stochastic(value, "bfloat16")
-        scales = primitives.call("linear_scales", x)
-        places = primitives.call("linear_places", x, scales, old)
-        return stochastic(places, "whole").astype("int8"), scales
 
     def decode_array(self, codes: Array, scales: Array) -> Array:
         rows = blocks.in_blocks(codes).astype(np.float32)

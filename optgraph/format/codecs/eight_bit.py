@@ -1,22 +1,21 @@
-"""A moment in one byte, rounded stochastically, with a scale for each block. See `ir/blocks.py`."""
+"""A moment in one byte, rounded stochastically, with a scale for each block."""
 
 import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
-from optgraph.compiler.codecs import blocks
-from optgraph.compiler.codecs.definition import Codec, RoundArray, RoundSymbol
-from optgraph.compiler.ir import primitives
-from optgraph.compiler.ir.bits import infinite_level
-from optgraph.compiler.ir.blocks import DIGITS, LARGEST
-from optgraph.compiler.ir.symbolic import Symbol
+from optgraph.format.codecs import blocks
+from optgraph.format.codecs.definition import Codec, RoundArray
 
+# The binary digits that a number keeps after the point, and the largest code of each dtype.
+DIGITS = 3
+LARGEST = {"int8": 127, "uint8": 255}
 # The least positive number that has a level.
 SMALLEST = 2.0 ** -(126 + DIGITS)
 _BFLOAT16 = dtypes.NUMPY["bfloat16"]
 # How many low bits of a bfloat16 are not part of its level.
 _SPARE = 7 - DIGITS
-_INFINITE = infinite_level(DIGITS)
+_INFINITE = blocks.infinite_level(DIGITS)
 
 
 class EightBit(Codec):
@@ -27,14 +26,6 @@ class EightBit(Codec):
 
     def dtype_for(self, holds: str) -> str:
         return "uint8" if holds == "square" else "int8"
-
-    def decode(self, codes: Symbol, scales: Symbol) -> Symbol:
-        return primitives.call(f"block_values_{codes.dtype}", codes, scales).astype("float32")
-
-    def encode(self, value: Symbol, dtype: str, stochastic: RoundSymbol) -> tuple[Symbol, Symbol]:
-        x = stochastic(value, "4_bits")
-        scales = primitives.call("block_scales", x)
-        return primitives.call(f"block_codes_{dtype}", x, scales), scales
 
     def decode_array(self, codes: Array, scales: Array) -> Array:
         rows, largest = blocks.in_blocks(codes), LARGEST[codes.dtype.name]

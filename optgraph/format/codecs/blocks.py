@@ -1,13 +1,22 @@
-"""What the codecs with a scale for each block share, in NumPy. See `ir/blocks.py`."""
+"""What the codecs with a scale for each block share, in NumPy.
+
+A number's *level* is its bits without the sign, in a format that has float32's exponent and some
+`digits` after the point. A block's scale holds two levels: its highest, and the next below that.
+"""
 
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.compiler.ir.bits import infinite_level
-from optgraph.compiler.ir.blocks import TOP
 from optgraph.format.spec import BLOCK
 
+# A scale is top * TOP + second.
+TOP = 1 << 16
 _NAN = 0x7FC0
+
+
+def infinite_level(digits: int) -> int:
+    """The level of infinity. The levels above it are NaNs."""
+    return 255 << digits
 
 
 def magnitudes(x: Array) -> Array:

@@ -1,17 +1,14 @@
 """16 bits, rounded stochastically, so that a change under the last place counts in the mean."""
 
-from typing import Any
-
-from optgraph.compiler.codecs.definition import Codec
+from optgraph.base.dtypes import Array
+from optgraph.format.codecs.definition import Codec, RoundArray
 
 
 class Stochastic(Codec):
     name, is_random = "stochastic", True
 
-    def decode(self, stored: Any) -> Any:
+    def decode_array(self, stored: Array) -> Array:
         return stored.astype("float32")
 
-    def encode(self, value: Any, dtype: str, stochastic: Any) -> tuple[Any]:
+    def encode_array(self, value: Array, dtype: str, stochastic: RoundArray) -> tuple[Array]:
         return (stochastic(value, dtype),)
-
-    decode_array, encode_array = decode, encode

@@ -1,20 +1,15 @@
-"""A bfloat16 weight and 16 or 8 more bits, which together are its master. See `ir/halves.py`."""
-
-from collections.abc import Callable
-from typing import TypeVar
+"""A bfloat16 weight and 16 or 8 more bits, which together are its master."""
 
 import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
-from optgraph.compiler.codecs.definition import Codec, RoundArray, RoundSymbol
-from optgraph.compiler.ir import halves, primitives
-from optgraph.compiler.ir.symbolic import Symbol
+from optgraph.format.codecs.definition import Codec, RoundArray
 
+# What a rest of 1 adds to the bits of a float32, by the rest's dtype.
+UNITS = {"int16": 1, "int8": 256}
 _BFLOAT16 = dtypes.NUMPY["bfloat16"]
 _HALF_GAP = 1 << 15
-
-Value = TypeVar("Value", Symbol, Array)
 
 
 class Split16(Codec):
@@ -28,23 +23,16 @@ class Split16(Codec):
         """The dtype of the rest."""
         return next(iter(self.parts.values()))
 
-    def decode(self, upper: Symbol, rest: Symbol) -> Symbol:
-        return primitives.call(f"join_halves_{rest.dtype}", upper, rest)
-
-    def encode(self, value: Symbol, dtype: str, stochastic: RoundSymbol) -> tuple[Symbol, Symbol]:
-        x = self._rounded(value.astype("float32"), stochastic)
-        return primitives.call("upper_half", x), primitives.call(f"lower_half_{self._rest}", x)
-
     def decode_array(self, upper: Array, rest: Array) -> Array:
         wide = upper.astype(np.float32)
-        added = np.where(_takes_rest(wide), rest.astype(np.int32) * halves.UNITS[self._rest], 0)
+        added = np.where(_takes_rest(wide), rest.astype(np.int32) * UNITS[self._rest], 0)
         return np.asarray(wide.view(np.int32) + added, np.int32).view(np.float32)
 
     def encode_array(self, value: Array, dtype: str, stochastic: RoundArray) -> tuple[Array, Array]:
         x = self._rounded(np.asarray(value, np.float32), stochastic)
         bits = np.where(np.isnan(x), np.float32("nan"), x).view(np.int32)
         upper = np.asarray((bits + _HALF_GAP) >> 16, np.int32).astype(np.int16).view(_BFLOAT16)
-        rest = bits.astype(np.int16) // halves.UNITS[self._rest]
+        rest = bits.astype(np.int16) // UNITS[self._rest]
         return upper, np.asarray(rest).astype(self._rest)
 
     def nearest(self, value: Array, dtype: str) -> tuple[Array, Array]:
@@ -56,7 +44,7 @@ class Split16(Codec):
         upper, limits = x.astype(_BFLOAT16), np.iinfo(self._rest)
         wide = upper.astype(np.float32)
         rest = np.where(_takes_rest(wide), x.view(np.int32) - wide.view(np.int32), 0)
-        units = np.rint(rest / halves.UNITS[self._rest])
+        units = np.rint(rest / UNITS[self._rest])
         return upper, np.clip(units, limits.min, limits.max).astype(self._rest)
 
     def widened(self, *stored: Array) -> Array:
@@ -68,7 +56,7 @@ class Split16(Codec):
         nearer = np.nextafter(value, upper.astype(np.float32))
         return np.where(value.astype(_BFLOAT16) == upper, value, nearer)
 
-    def _rounded(self, x: Value, stochastic: Callable[[Value, str], Value]) -> Value:
+    def _rounded(self, x: Array, stochastic: RoundArray) -> Array:
         return x
 
 
@@ -79,7 +67,7 @@ class Split8(Split16):
     parts = {"low8": "int8"}
     tolerance = 2**-15
 
-    def _rounded(self, x: Value, stochastic: Callable[[Value, str], Value]) -> Value:
+    def _rounded(self, x: Array, stochastic: RoundArray) -> Array:
         return stochastic(x, "16_bits")
 
 
