@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from optgraph import optimizers
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler import optimizers
 from optgraph.embed.checkpoint import Checkpoint, StockState
 from optgraph.format import codecs, contract
 from optgraph.format.contract import HAS_GRAD, Count, Hyper, Role, role_of, tensor_name

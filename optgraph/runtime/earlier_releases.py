@@ -10,7 +10,7 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
-from optgraph.compiler import optimizers
+from optgraph import optimizers
 from optgraph.format import codecs
 from optgraph.format.spec import Group, Parameter, Rule, Running, Spec, Tensor
 

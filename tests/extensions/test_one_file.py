@@ -16,8 +16,8 @@ import torch
 
 import optgraph
 import optgraph.torch
-from optgraph import OptgraphError
-from optgraph.compiler import extensions, optimizers
+from optgraph import OptgraphError, optimizers
+from optgraph.base import extensions
 from optgraph.compiler.codecs import register as register_codec
 from optgraph.format import codecs
 from optgraph.manifest.resolve import read_manifest

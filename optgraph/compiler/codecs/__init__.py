@@ -1,7 +1,7 @@
 """How a step's graph decodes and encodes each storage format of `optgraph.format.codecs`."""
 
+from optgraph.base import extensions
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler import extensions
 from optgraph.compiler.codecs import floats, packed
 from optgraph.compiler.codecs.definition import SymbolicCodec as SymbolicCodec
 from optgraph.format import codecs

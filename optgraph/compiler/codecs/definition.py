@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
-from optgraph.compiler.ir.symbolic import Symbol
+from optgraph.language.symbolic import Symbol
 
 # A function that rounds a value stochastically to one of `rounding.GRIDS`, which is named.
 RoundSymbol: TypeAlias = Callable[[Symbol, str], Symbol]

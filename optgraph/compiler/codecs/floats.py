@@ -1,7 +1,7 @@
 """The storage formats whose tensors are ordinary floats, in symbols."""
 
 from optgraph.compiler.codecs.definition import RoundSymbol, SymbolicCodec
-from optgraph.compiler.ir.symbolic import Symbol, equal, where
+from optgraph.language.symbolic import Symbol, equal, where
 
 
 class Plain(SymbolicCodec):

@@ -2,7 +2,7 @@
 
 from optgraph.compiler.codecs.definition import RoundSymbol, SymbolicCodec
 from optgraph.compiler.ir import primitives
-from optgraph.compiler.ir.symbolic import Symbol
+from optgraph.language.symbolic import Symbol
 
 
 class Split16(SymbolicCodec):

@@ -12,7 +12,10 @@ number's sign, and 0 means 0. An unsigned 0 means the base, so a square is never
 """
 
 from optgraph.compiler.ir.bits import level_of, value_of, with_sign_of
-from optgraph.compiler.ir.symbolic import (
+from optgraph.format.codecs.blocks import TOP, infinite_level
+from optgraph.format.codecs.eight_bit import DIGITS, LARGEST
+from optgraph.format.spec import BLOCK
+from optgraph.language.symbolic import (
     Symbol,
     apply,
     as_vector,
@@ -24,9 +27,6 @@ from optgraph.compiler.ir.symbolic import (
     quotient,
     where,
 )
-from optgraph.format.codecs.blocks import TOP, infinite_level
-from optgraph.format.codecs.eight_bit import DIGITS, LARGEST
-from optgraph.format.spec import BLOCK
 
 
 def block_scales(digits: int, x: Symbol) -> Symbol:

@@ -4,9 +4,9 @@ level(x) = 65536 level(upper) + unit rest
 """
 
 from optgraph.compiler.ir.bits import level_of, value_of, with_sign_of
-from optgraph.compiler.ir.symbolic import Symbol, floor, where
 from optgraph.format.codecs.blocks import infinite_level
 from optgraph.format.codecs.split import UNITS
+from optgraph.language.symbolic import Symbol, floor, where
 
 _GAP = 1 << 16
 

@@ -4,8 +4,8 @@ import math
 
 from optgraph.base import dtypes
 from optgraph.compiler.codecs import in_symbols
-from optgraph.compiler.ir.symbolic import Operand, Symbol, clamp, where
 from optgraph.format.codecs.definition import Codec
+from optgraph.language.symbolic import Operand, Symbol, clamp, where
 
 # About 1e-18. At the usual betas, a gradient whose v is too small for bfloat16 is below this.
 _BOUNDS_THE_UPDATE = 2.0**-60

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from optgraph import optimizers
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, brief
-from optgraph.compiler import optimizers
 from optgraph.format import codecs
 from optgraph.format.contract import tensor_name
 from optgraph.format.spec import Parameter, Spec, Tensor

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 
 import torch
 
+from optgraph import optimizers
 from optgraph.base import dtypes
-from optgraph.compiler import optimizers
 from optgraph.format import codecs
 from optgraph.format.contract import CUSTOM_SLOT
 from optgraph.format.spec import Parameter, Spec

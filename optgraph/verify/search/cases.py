@@ -12,9 +12,9 @@ from typing import TypeAlias
 
 import numpy as np
 
+from optgraph import optimizers
 from optgraph.base import dtypes
 from optgraph.base.dtypes import LIMITS, Array
-from optgraph.compiler import optimizers
 from optgraph.format import codecs, contract
 from optgraph.format.contract import HAS_GRAD, Role, owner_of, role_of, slot_of
 from optgraph.format.values import MILESTONE
