@@ -10,7 +10,7 @@ import torch
 
 from optgraph import optimizers
 from optgraph.base import dtypes
-from optgraph.compiler import codecs
+from optgraph.format import codecs
 from optgraph.format.contract import CUSTOM_SLOT
 from optgraph.format.spec import Parameter, Spec
 from optgraph.torch.memory.tensors import is_sharded

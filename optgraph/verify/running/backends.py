@@ -7,8 +7,7 @@ import numpy as np
 
 from optgraph import optimizers
 from optgraph.base.dtypes import Array
-from optgraph.compiler import codecs
-from optgraph.format import contract
+from optgraph.format import codecs, contract
 from optgraph.format.contract import GIVEN, HAS_GRAD, NEXT, Role, role_of, slot_of, tensor_name
 from optgraph.format.spec import Spec
 from optgraph.reference.step import ReferenceBackend
