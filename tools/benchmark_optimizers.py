@@ -20,6 +20,7 @@ from optgraph.base.cores import available_cores
 from optgraph.bench.floor import floor_step
 from optgraph.bench.measure import interleave, sample_data
 from optgraph.compiler.optimizers import OPTIMIZERS
+from optgraph.format.torch_optim import NAMES
 
 WORKLOADS = Path(__file__).parent / "workloads"
 # Other scripts time these.
@@ -74,7 +75,7 @@ def in_optax(make, spec):
 def compare(kind, workload, seconds):
     """Print one optimizer's time beside its package's best, its floor and HeavyBall's."""
     optimizer = OPTIMIZERS[kind]
-    module, _, name = optimizer.oracle.rpartition(".")
+    module, _, name = NAMES[kind].followed.rpartition(".")
     shapes = yaml.safe_load((WORKLOADS / f"{workload}.yaml").read_bytes())["parameters"]
     program = optgraph.compile({"parameters": shapes, "optimizer": {"kind": kind, "lr": RATE}})
     spec, package = compiled_step(program).spec, module.partition(".")[0]
@@ -91,9 +92,7 @@ def compare(kind, workload, seconds):
     ours, floor, compiled = (found.pop(key, None) for key in ("ours", "floor", "HeavyBall"))
     best = min(found, key=found.get)
     more = above(ours, floor), times(compiled / ours) if compiled else ""
-    print_row(
-        "rules", optimizer.torch_name, f"{package} {best}", *compared(ours, found[best]), *more
-    )
+    print_row("rules", NAMES[kind].ours, f"{package} {best}", *compared(ours, found[best]), *more)
 
 
 def main():

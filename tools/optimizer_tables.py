@@ -9,10 +9,12 @@ from pathlib import Path
 from optgraph import OptgraphError
 from optgraph.base.dtypes import NUMPY
 from optgraph.compiler.optimizers import OPTIMIZERS
+from optgraph.format.torch_optim import NAMES, state_key
 from optgraph.manifest.resolve import read_manifest
+from optgraph.torch.algorithm import BUILT_IN as ALGORITHMS
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/reference/optimizers.md"
-BUILT_IN = {kind: x for kind, x in OPTIMIZERS.items() if x.oracle}
+BUILT_IN = {kind: OPTIMIZERS[kind] for kind in NAMES}
 ONLY = {None: "", "matrices": " for a matrix", "others": " for a vector"}
 MOMENTS = ("float32", "bfloat16", "8bit")
 
@@ -42,9 +44,9 @@ def overview():
     """The lines of the table of all optimizers."""
     yield "| `kind` | In `optgraph.torch` | Follows | float32 | bfloat16 | `8bit` |"
     yield "|---|---|---|--:|--:|--:|"
-    for kind, x in BUILT_IN.items():
+    for kind, names in NAMES.items():
         sizes = " | ".join(state_bytes(kind, moments) for moments in MOMENTS)
-        yield f"| [`{kind}`](#{kind}) | `{x.torch_name}` | `{x.oracle}` | {sizes} |"
+        yield f"| [`{kind}`](#{kind}) | `{names.ours}` | `{names.followed}` | {sizes} |"
 
 
 def rules():
@@ -65,7 +67,7 @@ def rules():
             if name != "torch" and name in x.only_in.values()
         ]
         state = [
-            f"`{name}` (`{slot.torch_name}`)"
+            f"`{name}` (`{state_key(x.formula, name)}`)"
             + (f" with `{slot.needs}`" if slot.needs else "")
             + ONLY[slot.only]
             for name, slot in x.slots.items()
@@ -74,7 +76,7 @@ def rules():
             f"the {'overall' if scalar.is_overall else 'scalar'} `{name}`"
             for name, scalar in x.scalars.items()
         ]
-        refused = [f"`{key}` ({remedy})" for key, remedy in x.torch_refused.items()]
+        refused = [f"`{key}` ({remedy})" for key, remedy in ALGORITHMS[kind].refused.items()]
         for label, items in (
             ("Settings", settings),
             *others,

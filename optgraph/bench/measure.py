@@ -18,9 +18,12 @@ from optgraph.base.errors import OptgraphError
 from optgraph.bench.floor import floor_step
 from optgraph.compiler import optimizers
 from optgraph.format.spec import Parameter, Spec
+from optgraph.format.torch_optim import NAMES
 
 OURS, FLOOR = "optgraph", "floor"
 # Each peer, and the package that it needs.
+# The kinds whose class in torch takes `fused=True`.
+_FUSED_IN_TORCH = ("adam", "sgd", "adagrad")
 PEERS = {"torch-fused": "torch", "torch-default": "torch", "onnxruntime": "onnxruntime"}
 _WARM_UP_ROUNDS = 2
 _FEWEST_ROUNDS = 7
@@ -40,11 +43,11 @@ class Timing:
 def fitting_peers(program: Program) -> list[str]:
     """The peers that are installed and can take the program's step."""
     spec = compiled_step(program).spec
-    kinds = optimizers.in_use(spec)
-    in_torch = bool(spec.parameters) and all(kind.is_in_torch for kind in kinds)
+    kinds = [definition.kind for definition in optimizers.in_use(spec)]
+    in_torch = bool(spec.parameters) and all(x in NAMES and NAMES[x].is_in_torch for x in kinds)
     in_torch &= all(_is_as_in_torch(spec, p) for p in spec.parameters)
     fits = {
-        "torch-fused": in_torch and all("fused" in kind.torch_arguments for kind in kinds),
+        "torch-fused": in_torch and all(kind in _FUSED_IN_TORCH for kind in kinds),
         "torch-default": in_torch,
         "onnxruntime": True,
     }

@@ -7,6 +7,7 @@ import torch
 
 from optgraph.base.dtypes import Array
 from optgraph.compiler import optimizers
+from optgraph.format import torch_optim
 from optgraph.format.spec import Group, Rule, Spec
 
 
@@ -31,7 +32,7 @@ def torch_step(
     for index, group in enumerate(spec.groups):
         members = [weights[n] for n, p in enumerate(spec.parameters) if p.group == index]
         if members and group.rule:
-            name = optimizers.of_group(group).torch_name
+            name = torch_optim.NAMES[group.rule.kind].ours
             groups.setdefault(name, []).append({"params": members, **_settings(group, group.rule)})
     options = {"fused": True} if fused else {}
     steps = [getattr(torch.optim, name)(own, **options).step for name, own in groups.items()]
@@ -68,4 +69,4 @@ def _settings(group: Group, rule: Rule) -> dict[str, Any]:
     settings: dict[str, Any] = dict(group.hyper)
     for key, parts in optimizers.of_group(group).tuples(group.hyper).items():
         settings[key] = tuple(settings.pop(part, None) for part in parts)
-    return settings | optimizers.find(rule.kind).to_torch(rule)
+    return settings | torch_optim.group_switches(rule, optimizers.of_group(group).settings)

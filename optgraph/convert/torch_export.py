@@ -10,9 +10,8 @@ from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.compiler.graph.schedule import factor_after
-from optgraph.compiler.optimizers.adam import Adam
 from optgraph.convert.torch_state import ADAM_KEYS, COPIES, COUNTERS
-from optgraph.format import contract
+from optgraph.format import contract, torch_optim
 from optgraph.format.contract import AVERAGED, SHARED, Count, slot_of
 from optgraph.format.spec import DEFAULT_GROUP, Group, Spec
 from optgraph.manifest.torch_names import match_names
@@ -145,7 +144,7 @@ def _torch_group(record: Record, group: Group) -> dict[str, Any]:
         "betas": (hyper["beta1"], hyper["beta2"]),
         "eps": hyper["eps"],
         "weight_decay": hyper.get("weight_decay", 0.0),
-        **Adam().to_torch(rule),
+        **torch_optim.group_switches(rule),
         "foreach": None,
         "fused": None,
         "capturable": False,

@@ -11,16 +11,16 @@ import numpy as np
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, brief, listing, warn
+from optgraph.compiler import optimizers
 from optgraph.compiler.graph.schedule import factor_after
-from optgraph.compiler.optimizers.adam import Adam
 from optgraph.convert import torch_naming
 from optgraph.convert.adam_state import AdamState, Moments
 from optgraph.convert.unpickling import Unread
-from optgraph.format import packages, values
+from optgraph.format import packages, torch_optim, values
 from optgraph.format.contract import AVERAGED, SHARED, Count, is_tensor, split_name, tensor_name
 from optgraph.format.spec import SCALES, Group, Spec
 
-ADAM_KEYS = {name: slot.torch_name for name, slot in Adam.slots.items()}
+ADAM_KEYS = torch_optim.STATE_KEYS["adam"]
 # What optgraph's own optimizers add to a parameter's state, and to the first group.
 COPIES = ("master", "ema")
 COUNTERS = (Count.APPLIED, Count.SKIPPED, Count.EMA)
@@ -120,7 +120,8 @@ def _group(index: int, entry: Mapping[str, Any]) -> Group:
     amsgrad, rule = False if "correct_bias" in entry else entry["amsgrad"], None
     # Before torch 2.7 a file does not say whether it is Adam's or AdamW's.
     if "decoupled_weight_decay" in entry:
-        rule = Adam().resolve(Adam().from_torch({**entry, "amsgrad": amsgrad}))[0]
+        switches = torch_optim.adam_switches({**entry, "amsgrad": amsgrad})
+        rule, _ = optimizers.find("adam").resolve(switches)
     return Group(f"group{index}", rule, hyper)
 
 

@@ -1,4 +1,16 @@
-"""optgraph as a PyTorch optimizer: `Optimizer`, and a class for each kind, such as `AdamW`."""
+"""optgraph as a PyTorch optimizer: `Optimizer`, and a class for each kind, such as `AdamW`.
+
+Each class takes the arguments of the class that it follows, and these:
+
+    max_grad_norm: Clip to this global norm, without writing to the gradients.
+    ema_decay: Keep an average of the weights, as `.ema`.
+    skip_nonfinite: Skip a step whose gradients are not finite. By default only with a clip.
+        With "tensor", skip just the tensors whose gradients are not.
+    in_backward: Step each tensor during backward and free its gradient. `step` ends that step.
+    norm_group: A process group whose ranks hold other parts of the model, as a pipeline's stages
+        do. The norm and the skip span them all.
+    precision: As in a manifest, such as `{"moments": "8bit"}`. A group may have its own.
+"""
 
 # ruff: noqa: E402
 
@@ -11,13 +23,44 @@ from optgraph.torch import versions as _versions
 # Before the imports that an older torch would fail in.
 _versions.require("torch")
 
-from optgraph.compiler import optimizers as _optimizers
 from optgraph.runtime import earlier_releases as _earlier_releases
-from optgraph.torch.drop_in import class_named as __getattr__
+from optgraph.torch.classes.adadelta import Adadelta
+from optgraph.torch.classes.adafactor import Adafactor
+from optgraph.torch.classes.adagrad import Adagrad
+from optgraph.torch.classes.adam import Adam, AdamW
+from optgraph.torch.classes.adamax import Adamax
+from optgraph.torch.classes.ademamix import AdEMAMix
+from optgraph.torch.classes.lamb import Lamb
+from optgraph.torch.classes.lion import Lion
+from optgraph.torch.classes.muon import Muon
+from optgraph.torch.classes.nadam import NAdam
+from optgraph.torch.classes.prodigy import Prodigy
+from optgraph.torch.classes.radam import RAdam
+from optgraph.torch.classes.rmsprop import RMSprop
+from optgraph.torch.classes.schedule_free import AdamWScheduleFree
+from optgraph.torch.classes.sgd import SGD
+from optgraph.torch.classes.stable_adamw import StableAdamW
 from optgraph.torch.from_manifest import Optimizer
 
-__all__ = ["Optimizer"]
-__all__ += [x.torch_name for x in _optimizers.OPTIMIZERS.values() if x.torch_name]
-# So that `dir` shows them. `__getattr__` serves those that are registered later.
-globals().update({name: __getattr__(name) for name in __all__[1:]})
+__all__ = [
+    "SGD",
+    "AdEMAMix",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "AdamWScheduleFree",
+    "Adamax",
+    "Lamb",
+    "Lion",
+    "Muon",
+    "NAdam",
+    "Optimizer",
+    "Prodigy",
+    "RAdam",
+    "RMSprop",
+    "StableAdamW",
+]
+
 _earlier_releases.register_pickled_modules(_sys.modules[__name__])

@@ -1,12 +1,17 @@
-"""Names for the plain containers in which torch keeps an optimizer's contents.
+"""Names for the types of an optimizer's arguments, and of the containers that hold its contents.
 
-Their values are `Any`, since programs keep whatever they like in them.
+The containers' values are `Any`, since programs keep whatever they like in them.
 """
 
-from collections.abc import MutableMapping
-from typing import Any, TypeAlias
+from collections.abc import Mapping, MutableMapping
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from optgraph.compiler.optimizers.definition import Optimizer
+import torch
+
+if TYPE_CHECKING or torch.distributed.is_available():
+    from torch.distributed import ProcessGroup
+else:
+    ProcessGroup = object
 
 # One entry of `optimizer.param_groups`.
 ParamGroup: TypeAlias = dict[str, Any]
@@ -19,5 +24,7 @@ SharedState: TypeAlias = dict[str, Any]
 # What `optimizer.state_dict()` gives.
 StateDict: TypeAlias = dict[str, Any]
 
-# The definition of an update rule, such as AdamW's. Here `Optimizer` would mean torch's class.
-Algorithm: TypeAlias = Optimizer
+# The arguments `skip_nonfinite`, `norm_group` and `precision`, which every class has.
+SkipNonfinite: TypeAlias = bool | Literal["tensor"] | None
+NormGroup: TypeAlias = ProcessGroup | None
+Precision: TypeAlias = Mapping[str, object] | None

@@ -139,7 +139,7 @@ class Core:
             place
             for place, group in enumerate(self.groups)
             if group.get(TRAIN_MODE, True) != is_training
-            and self.recipe.algorithm_of(group).has_modes
+            and self.recipe.algorithm_of(group).definition.has_modes
         ]
 
     def settle_group(self, place: int) -> None:
@@ -163,7 +163,7 @@ class Core:
         self.follow_kinds()
         for group in groups:
             _refuse_differentiable(group)
-            if self.recipe.algorithm_of(group).has_modes:
+            if self.recipe.algorithm_of(group).definition.has_modes:
                 group.setdefault(TRAIN_MODE, True)
             self._add_shown_states(group)
         if replacement := self.wrapper:
@@ -212,9 +212,8 @@ class Core:
 
     def _add_shown_states(self, group: ParamGroup) -> None:
         """Give a group the keys under which it shows states to users' logs, as Prodigy's `d`."""
-        for word, scalar in self.recipe.algorithm_of(group).scalars.items():
-            if scalar.torch_shown:
-                group.setdefault(word, group[scalar.torch_shown])
+        for word, start in self.recipe.algorithm_of(group).shown.items():
+            group.setdefault(word, group[start])
 
     def _refuse_under_deepspeed(self, replacement: deepspeed.Replacement) -> None:
         if self.early or self.recipe.has_manifest:

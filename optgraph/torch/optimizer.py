@@ -13,11 +13,11 @@ from torch.optim.optimizer import ParamsT
 from optgraph.api.loading import compile_spec
 from optgraph.api.program import Program
 from optgraph.base.errors import OptgraphError, checked
-from optgraph.compiler import optimizers
 from optgraph.format import values
 from optgraph.format.spec import Group
 from optgraph.runtime.report import StepReport
 from optgraph.torch import private
+from optgraph.torch.algorithm import algorithm_of
 from optgraph.torch.aliases import ParamGroup, StateDict, States
 from optgraph.torch.average import OptimizerEma
 from optgraph.torch.backward.early_step import ZEROED_LATE, EarlyStep, refuse_in_backward
@@ -329,11 +329,11 @@ def _weakly(method: Callable[[], Result]) -> Callable[[], Result | None]:
 
 def _with_present_numbers(group: Group, live: ParamGroup) -> Group:
     """A group of the spec with the numbers that torch's group has now."""
-    algorithm = optimizers.of_group(group)
+    algorithm = algorithm_of(group)
     if algorithm.sampling(live) > 1:
         raise OptgraphError("slice_p exists only in PyTorch, so there is no program")
     # A scheduler's present rate is no setting.
     settings = live | {"lr": live.get("initial_lr", live["lr"])}
-    tuples = algorithm.tuples(group.hyper)
+    tuples = algorithm.definition.tuples(group.hyper)
     numbers = hyperparameters.numbers_for_graph(settings, algorithm, group.hyper, tuples)
     return replace(group, hyper=hyperparameters.as_floats(numbers))

@@ -19,6 +19,7 @@ import optgraph.torch
 from optgraph import OptgraphError
 from optgraph.compiler import codecs, extensions, optimizers
 from optgraph.manifest.resolve import read_manifest
+from optgraph.torch.rule_classes import optimizer_class
 from tests.support import (
     BFLOAT16,
     assert_close,
@@ -146,20 +147,20 @@ class TestAnOptimizer:
         output = run_command("verify", saved(RMSPROP), "other", status=1)
         assert "the loss is minimised in other" in output
 
-    def test_its_class_in_pytorch_trades_states_with_torch(self):
+    def test_its_class_in_pytorch_follows_torch(self, rmsprop):
+        make = optimizer_class(optimizers.find("toy_rmsprop"))
         ours, theirs = torch.ones(5, 7, requires_grad=True), torch.ones(5, 7, requires_grad=True)
-        a = optgraph.torch.ToyRMSprop([ours], **SETTINGS)
+        a = make([ours], **SETTINGS)
         b = torch.optim.RMSprop([theirs], **SETTINGS)
         for step in range(4):
             if step == 2:
-                a = optgraph.torch.ToyRMSprop([ours])
-                a.load_state_dict(copy.deepcopy(b.state_dict()))
+                saved, a = copy.deepcopy(a.state_dict()), make([ours])
+                a.load_state_dict(saved)
             step_in_torch(a, step)
             step_in_torch(b, step)
             assert_close(ours.detach(), theirs.detach())
-        assert a.state[ours].keys() == b.state[theirs].keys()
-        for key in ("square_avg", "momentum_buffer"):
-            assert_close(a.state[ours][key], b.state[theirs][key])
+        for slot, key in (("s", "square_avg"), ("b", "momentum_buffer")):
+            assert_close(a.state[ours][slot], b.state[theirs][key])
 
 
 def paired(x):

@@ -13,9 +13,10 @@ import numpy as np
 
 from optgraph.compiler.optimizers import OPTIMIZERS
 from optgraph.compiler.optimizers.definition import Number
+from optgraph.format.torch_optim import NAMES
 
-KINDS = [kind for kind in OPTIMIZERS if kind not in ("adam", "adamw", "sgd", "custom")]
-IN_OPTAX = [kind for kind in KINDS if OPTIMIZERS[kind].oracle.startswith("optax")]
+KINDS = [kind for kind in NAMES if kind not in ("adam", "adamw", "sgd")]
+IN_OPTAX = [kind for kind in KINDS if NAMES[kind].followed.startswith("optax")]
 SHAPES = {"matrix": (5, 7), "conv": (3, 2, 3, 3), "vector": (33,), "scalar": (), "empty": (3, 0)}
 # Growing gradients reach StableAdamW's limit, and shrinking ones Adamax's decay.
 SCALES = (1, 0.3, 2, 9, 1, 0.1, 0.1, 1, 5, 1)
@@ -41,7 +42,7 @@ def tensors(step, dtype="float32"):
 
 
 def oracle_of(kind):
-    module, _, name = OPTIMIZERS[kind].oracle.rpartition(".")
+    module, _, name = NAMES[kind].followed.rpartition(".")
     return getattr(importlib.import_module(module), name)
 
 

@@ -10,7 +10,7 @@ import torch
 
 import optgraph.torch
 from optgraph import OptgraphError
-from optgraph.compiler.optimizers import OPTIMIZERS
+from optgraph.format.torch_optim import NAMES
 from optgraph.torch import AdamW, AdEMAMix, Lion, Optimizer, StableAdamW
 from tests.rules.oracles import IN_OPTAX, oracle_of
 from tests.support import assert_same_update
@@ -19,8 +19,8 @@ from tests.torch_optimizer.test_loading import resume
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
-CLASSES = {k: getattr(optgraph.torch, x.torch_name) for k, x in OPTIMIZERS.items() if x.torch_name}
-IN_TORCH = [kind for kind in CLASSES if OPTIMIZERS[kind].is_in_torch]
+CLASSES = {k: getattr(optgraph.torch, x.ours) for k, x in NAMES.items()}
+IN_TORCH = [kind for kind in CLASSES if NAMES[kind].is_in_torch]
 
 
 def weights(kind=None):

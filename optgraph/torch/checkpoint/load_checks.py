@@ -8,11 +8,12 @@ import torch
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.compiler import codecs
-from optgraph.compiler.optimizers import OPTIMIZERS, owners_of
+from optgraph.compiler.optimizers import owners_of
 from optgraph.format.contract import SHARED, Count
 from optgraph.format.spec import SCALES
 from optgraph.runtime.state.starting import follows_weights
-from optgraph.torch.aliases import Algorithm, ParamGroup, SharedState, States
+from optgraph.torch.algorithm import BUILT_IN, Algorithm
+from optgraph.torch.aliases import ParamGroup, SharedState, States
 from optgraph.torch.checkpoint.saving import count_averages
 from optgraph.torch.groups.description import Description
 from optgraph.torch.groups.kinds import find_kind
@@ -34,7 +35,7 @@ def require_same_kind(algorithm: Algorithm, loaded: ParamGroup) -> None:
         raise OptgraphError(
             f"the state is {named.kind}'s, and this group's kind is {algorithm.kind}"
         )
-    own = (*algorithm.settings, *algorithm.scalars)
+    own = (*algorithm.definition.settings, *algorithm.definition.scalars)
     foreign = [key for key in loaded if owners_of(key) and key not in own]
     if foreign and not named and (algorithm.saves_kind or _would_mislead(algorithm, foreign)):
         raise OptgraphError(f"{_ANOTHER_KIND}: its groups have {listing(foreign)}")
@@ -42,24 +43,26 @@ def require_same_kind(algorithm: Algorithm, loaded: ParamGroup) -> None:
 
 def _would_mislead(algorithm: Algorithm, foreign: Sequence[str]) -> bool:
     """Whether a group with these foreign settings has states that could pass for `algorithm`'s."""
-    for other in OPTIMIZERS.values():
-        marks = [key for key in other.torch_marks if key in foreign]
+    for other in BUILT_IN.values():
+        marks = [key for key in other.marks if key in foreign]
         if any(owners_of(key) == [other.kind] for key in marks):
             return True
         # A state without a counter would look like one of ours that has not started.
-        counts_no_steps = other.torch_first_step or not other.torch_needs_step
-        is_uncounted = counts_no_steps and other.is_in_torch and other.torch_marks[-1] in foreign
-        if is_uncounted and algorithm.is_in_torch and "betas" not in algorithm.settings:
+        counts_no_steps = other.first_step or not other.needs_step
+        is_uncounted = counts_no_steps and other.is_in_torch and other.marks[-1] in foreign
+        if is_uncounted and algorithm.is_in_torch and "betas" not in algorithm.definition.settings:
             return True
     return False
 
 
 def require_same_settings(live: ParamGroup, loaded: ParamGroup) -> None:
     """Refuse a saved group that lacks or adds a setting by which an algorithm is known."""
-    marks = dict.fromkeys(key for x in OPTIMIZERS.values() for key in x.torch_marks)
+    marks = dict.fromkeys(key for x in BUILT_IN.values() for key in x.marks)
     if lacking := [key for key in marks if key in live and key not in loaded]:
         raise OptgraphError(f"{_ANOTHER_KIND}: its groups lack {listing(lacking)}")
-    of_a_convention = [key for x in OPTIMIZERS.values() for key in x.only_in if key in marks]
+    of_a_convention = [
+        key for x in BUILT_IN.values() for key in x.definition.only_in if key in marks
+    ]
     if extra := [key for key in ("betas", *of_a_convention) if key in loaded and key not in live]:
         raise OptgraphError(f"{_ANOTHER_KIND}: its groups have {listing(extra)}")
 

@@ -199,9 +199,9 @@ class _Load:
 
     def _show_loaded_states(self, group: ParamGroup) -> None:
         """Put a state such as Prodigy's `d` into its group, from which the next step takes it."""
-        for word, scalar in self._core.recipe.algorithm_of(group).scalars.items():
+        for word in self._core.recipe.algorithm_of(group).shown:
             value = float(self._core.shared.get(Role.OVERALL.of(word), 0))
-            if scalar.torch_shown and value:
+            if value:
                 group[word] = value
 
     def _check(self) -> tuple[Description | None, list[Slot]]:

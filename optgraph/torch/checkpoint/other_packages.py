@@ -9,7 +9,8 @@ from optgraph.base.errors import OptgraphError
 from optgraph.compiler.optimizers.prodigy import LEFT_OUT
 from optgraph.format import packages
 from optgraph.format.contract import SHARED, Role
-from optgraph.torch.aliases import Algorithm, ParamGroup, State, States
+from optgraph.torch.algorithm import Algorithm
+from optgraph.torch.aliases import ParamGroup, State, States
 from optgraph.torch.state.sampling import spread
 
 # The states of one group's parameters, which a translation changes in place.
@@ -38,7 +39,7 @@ def translated(
         elif package or any(map(packages.of_unreadable, members.values())):
             raise OptgraphError(
                 f"{algorithm.kind} does not follow that class, and reads the state of "
-                f"{algorithm.oracle or 'its own rule'}; load just the model, and start afresh"
+                f"{algorithm.followed or 'its own rule'}; load just the model, and start afresh"
             )
     return groups
 

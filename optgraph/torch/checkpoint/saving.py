@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 import torch
 
 from optgraph.format.contract import AVERAGED, SHARED, Count, Role, role_of
-from optgraph.torch.aliases import Algorithm, ParamGroup, StateDict, States
+from optgraph.torch.algorithm import Algorithm
+from optgraph.torch.aliases import ParamGroup, StateDict, States
 from optgraph.torch.checkpoint import borrowing
 from optgraph.torch.checkpoint.portable import to_portable
 from optgraph.torch.checkpoint.saved_settings import SavedSettings
@@ -97,7 +98,7 @@ def _finish_groups(core: Core, content: StateDict) -> None:
         rules = (
             x.rule for x in core.recipe.spec.groups if x.rule and x.rule.kind == algorithm.kind
         )
-        scalars = set(algorithm.scalars).union(*(rule.scalars for rule in rules))
+        scalars = set(algorithm.definition.scalars).union(*(rule.scalars for rule in rules))
         _give_torchs_starts(algorithm, scalars, group, content["state"])
     if groups:
         counters = {
@@ -116,9 +117,7 @@ def _give_torchs_starts(
     Ours are zeros until then, which torch would take at their word. `scalars` are the keys of the
     states that are single numbers.
     """
-    slots = algorithm.slots.values()
-    starts = {slot.torch_name: group[slot.torch_start] for slot in slots if slot.torch_start}
-    starts |= {key: scalar.torch_start for key, scalar in algorithm.scalars.items()}
+    starts = {key: group[x] if isinstance(x, str) else x for key, x in algorithm.starts.items()}
     for member in group["params"]:
         if not isinstance(states.get(member), dict):
             continue

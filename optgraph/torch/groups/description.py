@@ -8,10 +8,10 @@ import torch
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, brief
-from optgraph.compiler import codecs, optimizers
+from optgraph.compiler import codecs
 from optgraph.format.contract import tensor_name
 from optgraph.format.spec import Parameter, Spec, Tensor
-from optgraph.torch.aliases import Algorithm
+from optgraph.torch.algorithm import Algorithm, algorithm_of
 from optgraph.torch.memory.tensors import has_values, local
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class Description:
         return self.spec.default_group if self.spec.default_group in used else min(used)
 
     def algorithm_of(self, parameter: Parameter) -> Algorithm:
-        return optimizers.of_group(self.spec.groups[parameter.group])
+        return algorithm_of(self.spec.groups[parameter.group])
 
 
 def merged_precision(*levels: object) -> dict[str, object]:

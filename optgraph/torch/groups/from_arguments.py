@@ -19,7 +19,8 @@ from optgraph.format import values
 from optgraph.format.spec import Group, Parameter, Spec
 from optgraph.manifest.arguments import Arguments
 from optgraph.manifest.resolve import read_manifest
-from optgraph.torch.aliases import Algorithm, ParamGroup
+from optgraph.torch.algorithm import Algorithm
+from optgraph.torch.aliases import ParamGroup
 from optgraph.torch.checkpoint.saved_settings import NO_LIMIT
 from optgraph.torch.groups import hyperparameters, kinds
 from optgraph.torch.groups.description import merged_precision
@@ -108,14 +109,19 @@ class ArgumentsRecipe(Recipe):
 
     def restore_group(self, group: ParamGroup, is_unpickled: bool) -> None:
         # As in torch, AdamW's decay is decoupled whatever the optimizer that was saved.
-        group |= kinds.fixed_settings(kinds.find_kind(group.get("kind")) or self._algorithm)
+        group |= (kinds.find_kind(group.get("kind")) or self._algorithm).fixed
 
     def fingerprint(self, groups: Sequence[ParamGroup]) -> list[object]:
         summary: list[object] = []
         for group in groups:
             algorithm = self.algorithm_of(group)
             misplaced = [group.get(key) is not None for key in kinds.OPTIMIZER_ARGUMENTS]
-            summary += algorithm, algorithm.from_torch(group), algorithm.sampling(group), misplaced
+            summary += (
+                algorithm,
+                algorithm.shaping_settings(group),
+                algorithm.sampling(group),
+                misplaced,
+            )
         return summary
 
     def resolve(self, groups: Sequence[ParamGroup], defaults: ParamGroup) -> ResolvedGroups:
@@ -166,7 +172,9 @@ class ArgumentsRecipe(Recipe):
         if precision.get("seed") != overall.get("seed"):
             raise OptgraphError("precision.seed is for all groups; give it to the optimizer itself")
         return _Choices(
-            optimizer=tuple(({"kind": algorithm.formula} | algorithm.from_torch(group)).items()),
+            optimizer=tuple(
+                ({"kind": algorithm.formula} | algorithm.shaping_settings(group)).items()
+            ),
             # The resolver refuses a value that cannot be hashed, and so it does that value's text.
             precision=tuple(
                 (key, x if isinstance(x, Hashable) else repr(x)) for key, x in precision.items()

@@ -8,14 +8,14 @@ import torch
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler import optimizers
 from optgraph.compiler.optimizers.definition import Number
 from optgraph.format.spec import Group, Spec
 from optgraph.manifest.document import Document
 from optgraph.manifest.host import host_tensors
 from optgraph.manifest.resolve import read_manifest
 from optgraph.manifest.torch_names import match_names
-from optgraph.torch.aliases import Algorithm, ParamGroup
+from optgraph.torch.algorithm import Algorithm, algorithm_of
+from optgraph.torch.aliases import ParamGroup
 from optgraph.torch.checkpoint.saved_settings import DECAY_SWITCHES, KEEP_SETTINGS
 from optgraph.torch.groups import hyperparameters, kinds, members
 from optgraph.torch.groups.recipe import Recipe, ResolvedGroups
@@ -72,7 +72,7 @@ class ManifestRecipe(Recipe):
         return groups
 
     def algorithm_of(self, group: ParamGroup) -> Algorithm:
-        return optimizers.of_group(self._declared(group))
+        return algorithm_of(self._declared(group))
 
     def prepare_group(
         self, group: ParamGroup, groups: Sequence[ParamGroup], defaults: ParamGroup
@@ -84,7 +84,7 @@ class ManifestRecipe(Recipe):
                 "the manifest decides the groups, so add_param_group is not supported"
             )
         # The defaults are the last group's numbers, and that group may be of another kind.
-        if self.algorithm_of(group) is not optimizers.of_group(self.spec.groups[used[-1]]):
+        if self.algorithm_of(group) is not algorithm_of(self.spec.groups[used[-1]]):
             return defaults.keys() - group.keys()
         left_off = _numbers_left_off(self._declared(group))
         group |= {key: value for key, value in left_off.items() if key in defaults}
@@ -110,7 +110,7 @@ class ManifestRecipe(Recipe):
     def switches_to_save(self, group: ParamGroup) -> dict[str, object]:
         rule = self._declared(group).rule
         assert rule
-        return self.algorithm_of(group).to_torch(rule)
+        return self.algorithm_of(group).group_switches(rule)
 
     def running_buffers(self) -> list[torch.Tensor | None]:
         return [getattr(module, key, None) for module, key in self._running_places.values()]
@@ -242,9 +242,9 @@ def resolve_for_model(
 
 def _numbers_as_in_torch(group: Group) -> dict[str, object]:
     """A manifest's numbers with tuples such as `betas`. A custom rule keeps their parts too."""
-    algorithm = optimizers.of_group(group)
+    algorithm = algorithm_of(group)
     numbers: dict[str, object] = dict(group.hyper)
-    for key, parts in algorithm.tuples(group.hyper).items():
+    for key, parts in algorithm.definition.tuples(group.hyper).items():
         numbers[key] = tuple(group.hyper.get(part) for part in parts)
         if algorithm.kind != "custom":
             numbers = {name: value for name, value in numbers.items() if name not in parts}
@@ -253,8 +253,8 @@ def _numbers_as_in_torch(group: Group) -> dict[str, object]:
 
 def _numbers_left_off(group: Group) -> dict[str, object]:
     """The numbers that its rule could have and has not, such as SGD's momentum, as they are off."""
-    algorithm = optimizers.of_group(group)
-    optional = {key: algorithm.settings[key] for key in algorithm.choices()}
+    definition = algorithm_of(group).definition
+    optional = {key: definition.settings[key] for key in definition.choices()}
     return {
         key: setting.default
         for key, setting in optional.items()
@@ -264,7 +264,7 @@ def _numbers_left_off(group: Group) -> dict[str, object]:
 
 def _fixed_switches(group: Group) -> dict[str, object]:
     """The keys by which a class's groups choose what this manifest has chosen, with its values."""
-    algorithm = optimizers.of_group(group)
+    algorithm = algorithm_of(group)
     assert group.rule
-    sampling = {key: x for key, x in algorithm.torch_defaults.items() if key == "slice_p"}
-    return algorithm.to_torch(group.rule) | _numbers_left_off(group) | sampling
+    sampling = {key: x for key, x in algorithm.arguments.items() if key == "slice_p"}
+    return algorithm.group_switches(group.rule) | _numbers_left_off(group) | sampling

@@ -10,7 +10,8 @@ from optgraph.base import errors
 from optgraph.base.errors import OptgraphError, brief
 from optgraph.compiler.optimizers.definition import Number, stays_off
 from optgraph.format import values
-from optgraph.torch.aliases import Algorithm, ParamGroup
+from optgraph.torch.algorithm import Algorithm
+from optgraph.torch.aliases import ParamGroup
 from optgraph.torch.private import write_count
 
 Scalar: TypeAlias = float | torch.Tensor
@@ -44,10 +45,10 @@ def make_plain(group: ParamGroup, algorithm: Algorithm) -> None:
     def plain_number(name: str, value: object, default: object) -> object:
         if stays_off(value, default):
             return value
-        number = checked_number(name, value, _allowed_range(algorithm, name))
+        number = checked_number(name, value, algorithm.range_of(name))
         return value if isinstance(value, torch.Tensor | np.ndarray) else number
 
-    for key, setting in algorithm.settings.items():
+    for key, setting in algorithm.definition.settings.items():
         if key not in group or not isinstance(setting, Number):
             continue
         if not setting.parts:
@@ -100,7 +101,7 @@ def as_floats(numbers: Mapping[str, object]) -> dict[str, float]:
 
 def check_ranges(numbers: Mapping[str, float], algorithm: Algorithm) -> None:
     for name, value in numbers.items():
-        checked_number(name, value, _allowed_range(algorithm, name))
+        checked_number(name, value, algorithm.range_of(name))
 
 
 def checked_number(name: str, value: object, allowed: Callable[[object], float]) -> float:
@@ -134,7 +135,3 @@ def _named_parts(key: str, names: Sequence[str], value: Any) -> dict[str, Any]:
     except (TypeError, ValueError):
         expected = values.IN_WORDS[len(names)]
         raise OptgraphError(f"{key}: expected {expected} numbers, got {brief(value)}") from None
-
-
-def _allowed_range(algorithm: Algorithm, name: str) -> Callable[[object], float]:
-    return algorithm.torch_ranges.get(name) or algorithm.range_of(name)

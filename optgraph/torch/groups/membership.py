@@ -6,7 +6,8 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from optgraph.base.errors import OptgraphError, warn
-from optgraph.torch.aliases import Algorithm, ParamGroup, States
+from optgraph.torch.algorithm import Algorithm
+from optgraph.torch.aliases import ParamGroup, States
 from optgraph.torch.groups.kinds import change_kind
 from optgraph.torch.groups.members import parameters_of
 from optgraph.torch.memory.tensors import is_sharded

@@ -7,7 +7,8 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from optgraph.format.spec import Spec
-from optgraph.torch.aliases import Algorithm, ParamGroup
+from optgraph.torch.algorithm import Algorithm
+from optgraph.torch.aliases import ParamGroup
 
 
 class ResolvedGroups(NamedTuple):

@@ -66,8 +66,8 @@ def steps_taken(description: Description, parameter: Parameter, state: State) ->
     keys = keys_of(spec, parameter, description.tensors[parameter.name])
     moments = [key for slot, key in keys.items() if not follows_weights(slot)]
     count = state.get("step")
-    if algorithm.torch_first_step:
-        buffer = algorithm.torch_first_step[0]
+    if algorithm.first_step:
+        buffer = algorithm.first_step[0]
         has_buffer = state.get(buffer, state.get(buffer + CODES)) is not None
         if moments and not has_buffer:
             return 0
@@ -75,7 +75,7 @@ def steps_taken(description: Description, parameter: Parameter, state: State) ->
         # A plain buffer is all of its state. Codes need their scales too.
         if not (has_buffer and parameter.has_blocks):
             return count
-    elif "step" not in state and not algorithm.torch_needs_step:
+    elif "step" not in state and not algorithm.needs_step:
         count = any(state.get(key) is not None for key in moments)
 
     needed = [keys[slot] for slot in essential_slots(spec, parameter)]

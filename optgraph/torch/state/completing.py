@@ -156,7 +156,7 @@ def _settle_counters(description: Description, parameter: Parameter, state: Stat
         value = state.get(key)
         if getattr(value, "dtype", None) != torch.float64:
             state[key] = torch.tensor(float(value or 0), dtype=torch.float64, device="cpu")
-    first_step = description.algorithm_of(parameter).torch_first_step
+    first_step = description.algorithm_of(parameter).first_step
     if first_step and not steps and all(map(follows_weights, parameter.slots)):
         # The rule has no use for this buffer now. Left empty, it would later pass for a filled one.
         buffer = first_step[0]

@@ -7,7 +7,7 @@ where we know it by a "step" of 0. These functions translate between the two.
 from collections.abc import Iterator, Sequence
 
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler.optimizers import OPTIMIZERS
+from optgraph.torch.algorithm import BUILT_IN
 from optgraph.torch.aliases import ParamGroup, StateDict, States
 from optgraph.torch.memory.tensors import is_sharded
 from optgraph.torch.state.keys import CODES
@@ -15,7 +15,7 @@ from optgraph.torch.state.keys import CODES
 
 def optional_keys() -> set[str]:
     """The keys of the moments that torch takes to be zero if they are missing."""
-    return {x.torch_first_step[0] for x in OPTIMIZERS.values() if x.torch_first_step}
+    return {x.first_step[0] for x in BUILT_IN.values() if x.first_step}
 
 
 def count_filled_buffers(groups: Sequence[ParamGroup], states: States, with_shards: bool) -> None:
@@ -63,7 +63,7 @@ def refuse_lost_buffers(groups: Sequence[ParamGroup], states: States) -> None:
 
 def _affected_groups(groups: Sequence[ParamGroup]) -> Iterator[tuple[ParamGroup, str, str]]:
     """Each such group, with its buffer's key and the setting that makes its first step special."""
-    first_steps = [x.torch_first_step for x in OPTIMIZERS.values() if x.torch_first_step]
+    first_steps = [x.first_step for x in BUILT_IN.values() if x.first_step]
     for group in groups:
         for key, setting in first_steps:
             if group.get(setting):

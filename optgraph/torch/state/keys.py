@@ -9,7 +9,8 @@ from collections.abc import Mapping
 import torch
 
 from optgraph.base import dtypes
-from optgraph.compiler import codecs, optimizers
+from optgraph.compiler import codecs
+from optgraph.format import torch_optim
 from optgraph.format.contract import CUSTOM_SLOT
 from optgraph.format.spec import Parameter, Spec
 from optgraph.torch.memory.tensors import is_sharded
@@ -23,7 +24,9 @@ BLOCK_ORDER = "block_order"
 def key_of(spec: Spec, parameter: Parameter, slot: str) -> str:
     """The key of a slot, without `CODES`."""
     word, dot, part = slot.removeprefix(CUSTOM_SLOT).partition(".")
-    return optimizers.of_group(spec.groups[parameter.group]).slot(word).torch_name + dot + part
+    rule = spec.groups[parameter.group].rule
+    assert rule
+    return torch_optim.state_key(rule.kind, word) + dot + part
 
 
 def keys_of(spec: Spec, parameter: Parameter, tensor: torch.Tensor) -> dict[str, str]:

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from optgraph.base.signals import uninterrupted
-from optgraph.compiler import optimizers
 from optgraph.runtime.averages.modes import WeightMove, plan_moves
+from optgraph.torch.algorithm import algorithm_of
 from optgraph.torch.aliases import ParamGroup, States
 from optgraph.torch.distributed.fsdp import reshard
 from optgraph.torch.groups import hyperparameters
@@ -66,8 +66,10 @@ def _numbers_by_group(
     for index, place in enumerate(description.groups):
         if place is not None and place in changing:
             names = description.spec.groups[index].hyper
-            algorithm = optimizers.of_group(description.spec.groups[index])
-            given = hyperparameters.given_numbers(groups[place], names, algorithm.tuples(names))
+            algorithm = algorithm_of(description.spec.groups[index])
+            given = hyperparameters.given_numbers(
+                groups[place], names, algorithm.definition.tuples(names)
+            )
             numbers[index] = hyperparameters.as_floats(given)
             hyperparameters.check_ranges(numbers[index], algorithm)
     return numbers

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 
 from optgraph.base.dtypes import Array
-from optgraph.compiler import optimizers
 from optgraph.format import values
 from optgraph.format.contract import Role
 from optgraph.format.spec import Group
 from optgraph.runtime.arrays.views import as_array
 from optgraph.runtime.backends.backend import NumberOnDevice
 from optgraph.runtime.state.stepper import Stepper
-from optgraph.torch.aliases import Algorithm, ParamGroup, SharedState
+from optgraph.torch.algorithm import Algorithm, algorithm_of
+from optgraph.torch.aliases import ParamGroup, SharedState
 from optgraph.torch.groups import hyperparameters
 from optgraph.torch.groups.description import Description
 from optgraph.torch.groups.hyperparameters import Snapshot, TupleKeys, is_number_on, number_on
@@ -49,8 +49,8 @@ class StepNumbers:
             (place, word)
             for place, group in zip(description.groups, description.spec.groups, strict=True)
             if place is not None
-            for word, scalar in optimizers.of_group(group).scalars.items()
-            if scalar.torch_shown and Role.OVERALL.of(word) in shared
+            for word in algorithm_of(group).shown
+            if Role.OVERALL.of(word) in shared
         ]
         self._last_shown: dict[tuple[int, str], object] = {}
         # As in prodigyopt, a program may set such a state in the first group that shows it.
@@ -144,8 +144,8 @@ def _routes(description: Description, reported_row: int) -> list[_Route]:
     for index, own_rows in rows.items():
         place, group = description.groups[index], spec.groups[index]
         assert place is not None
-        algorithm = optimizers.of_group(group)
-        tuples = algorithm.tuples(group.hyper)
+        algorithm = algorithm_of(group)
+        tuples = algorithm.definition.tuples(group.hyper)
         routes.append(_Route(place, group, algorithm, tuples, np.array(own_rows)))
     return routes
 

@@ -12,6 +12,7 @@ from optgraph.compiler.optimizers.definition import Switch
 from optgraph.format import contract
 from optgraph.format.contract import NEXT, Role, owner_of, role_of, tensor_name
 from optgraph.format.spec import Rule
+from optgraph.format.torch_optim import NAMES
 from optgraph.verify.symbolic.expressions import Expr, Leaf
 from optgraph.verify.symbolic.intervals import Evaluation
 from optgraph.verify.symbolic.tracing import Trace
@@ -32,7 +33,8 @@ def rule_differences(a: Trace, b: Trace, tensor: str) -> Iterator[str]:
         return
     mine, theirs = OPTIMIZERS[first.kind], OPTIMIZERS[second.kind]
     if mine is not theirs:
-        yield f"the rule is {mine.torch_name} in {a.label}, and {theirs.torch_name} in {b.label}"
+        one, other = (NAMES[x.kind].ours if x.kind in NAMES else x.kind for x in (mine, theirs))
+        yield f"the rule is {one} in {a.label}, and {other} in {b.label}"
         return
     for key, switch in mine.settings.items():
         if isinstance(switch, Switch) and first[key] != second[key]:

@@ -1,0 +1,50 @@
+"""The class `optgraph.torch.Adadelta`."""
+
+from torch.optim.optimizer import ParamsT
+
+from optgraph.compiler import optimizers
+from optgraph.torch.algorithm import Algorithm
+from optgraph.torch.aliases import NormGroup, Precision, SkipNonfinite
+from optgraph.torch.drop_in import DropIn
+from optgraph.torch.groups.hyperparameters import Scalar
+
+
+class Adadelta(DropIn):
+    """Adadelta as one fused step, with the arguments of `torch.optim.Adadelta`.
+
+    Args:
+        params: The parameters, or groups of them. A group may have its own `kind`.
+        lr: The learning rate.
+        rho: The decay rate of both averages of squares.
+        eps: Added under both square roots.
+        weight_decay: The weight decay, which is added to the gradient.
+        maximize: Maximise the loss.
+        differentiable: Refused if it is true.
+        capturable: Let a CUDA graph capture a step whose numbers are tensors on the GPU.
+        foreach: Accepted, and without effect.
+        max_grad_norm, ema_decay, skip_nonfinite, in_backward, norm_group, precision: As for every
+            class. See `help(optgraph.torch)`.
+    """
+
+    _ALGORITHM = Algorithm(optimizers.find("adadelta"))
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Scalar = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        capturable: bool = False,
+        maximize: bool = False,
+        differentiable: bool = False,
+        max_grad_norm: float | None = None,
+        ema_decay: float | None = None,
+        skip_nonfinite: SkipNonfinite = None,
+        in_backward: bool = False,
+        norm_group: NormGroup = None,
+        precision: Precision = None,
+    ) -> None:
+        self._set_up(locals())

@@ -1,0 +1,64 @@
+"""The class `optgraph.torch.Muon`."""
+
+from torch.optim.optimizer import ParamsT
+
+from optgraph.base.errors import OptgraphError
+from optgraph.compiler import optimizers
+from optgraph.format import values
+from optgraph.torch.algorithm import Algorithm
+from optgraph.torch.aliases import NormGroup, ParamGroup, Precision, SkipNonfinite
+from optgraph.torch.drop_in import DropIn
+from optgraph.torch.groups.hyperparameters import Scalar
+
+
+class _MuonAlgorithm(Algorithm):
+    def shaping_settings(self, group: ParamGroup) -> dict[str, object]:
+        if not group.get("use_muon", True):
+            raise OptgraphError('Muon does not support use_muon=False; give "kind": "adamw"')
+        return super().shaping_settings(group)
+
+
+class Muon(DropIn):
+    """Muon as one fused step, with the arguments of `torch.optim.Muon`.
+
+    Args:
+        params: The parameters, or groups of them. A group may have its own `kind`.
+        lr: The learning rate.
+        weight_decay: The weight decay, which is multiplied by the rate and acts on the weights.
+        momentum: The decay rate of the momentum.
+        nesterov: Use Nesterov's momentum.
+        ns_coefficients: The coefficients of the Newton-Schulz iteration.
+        eps: The least norm by which a matrix is divided.
+        ns_steps: The number of Newton-Schulz iterations.
+        adjust_lr_fn: How a shape scales the rate: "original" (the default) or "match_rms_adamw".
+        max_grad_norm, ema_decay, skip_nonfinite, in_backward, norm_group, precision: As for every
+            class. See `help(optgraph.torch)`.
+    """
+
+    _ALGORITHM = _MuonAlgorithm(
+        optimizers.find("muon"),
+        ranges={"momentum": values.NOT_NEGATIVE},
+        marks=("ns_steps",),
+        needs_step=False,
+    )
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Scalar = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        *,
+        max_grad_norm: float | None = None,
+        ema_decay: float | None = None,
+        skip_nonfinite: SkipNonfinite = None,
+        in_backward: bool = False,
+        norm_group: NormGroup = None,
+        precision: Precision = None,
+    ) -> None:
+        self._set_up(locals())

@@ -1,0 +1,52 @@
+"""The class `optgraph.torch.RAdam`."""
+
+from torch.optim.optimizer import ParamsT
+
+from optgraph.compiler import optimizers
+from optgraph.torch.algorithm import Algorithm
+from optgraph.torch.aliases import NormGroup, Precision, SkipNonfinite
+from optgraph.torch.drop_in import DropIn
+from optgraph.torch.groups.hyperparameters import Scalar
+
+
+class RAdam(DropIn):
+    """Rectified Adam as one fused step, with the arguments of `torch.optim.RAdam`.
+
+    Args:
+        params: The parameters, or groups of them. A group may have its own `kind`.
+        lr: The learning rate.
+        betas: The decay rates of the averages of the gradient and of its square.
+        eps: Added to the denominator, to keep it from 0.
+        weight_decay: The weight decay, which is added to the gradient.
+        decoupled_weight_decay: Decay the weights themselves instead, as AdamW does.
+        maximize: Maximise the loss.
+        differentiable: Refused if it is true.
+        capturable: Let a CUDA graph capture a step whose numbers are tensors on the GPU.
+        foreach: Accepted, and without effect.
+        max_grad_norm, ema_decay, skip_nonfinite, in_backward, norm_group, precision: As for every
+            class. See `help(optgraph.torch)`.
+    """
+
+    _ALGORITHM = Algorithm(optimizers.find("radam"))
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Scalar = 1e-3,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        max_grad_norm: float | None = None,
+        ema_decay: float | None = None,
+        skip_nonfinite: SkipNonfinite = None,
+        in_backward: bool = False,
+        norm_group: NormGroup = None,
+        precision: Precision = None,
+    ) -> None:
+        self._set_up(locals())
