@@ -8,9 +8,9 @@ from pathlib import Path
 
 from optgraph import OptgraphError
 from optgraph.base.dtypes import NUMPY
-from optgraph.compiler.optimizers import OPTIMIZERS
 from optgraph.format.torch_optim import NAMES, state_key
 from optgraph.manifest.resolve import read_manifest
+from optgraph.optimizers import OPTIMIZERS
 from optgraph.torch.algorithm import BUILT_IN as ALGORITHMS
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/reference/optimizers.md"

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from optgraph import optimizers
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, brief, listing, warn
-from optgraph.compiler import optimizers
 from optgraph.compiler.graph.schedule import factor_after
 from optgraph.convert import torch_naming
 from optgraph.convert.adam_state import AdamState, Moments

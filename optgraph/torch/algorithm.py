@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from optgraph.compiler import optimizers
-from optgraph.compiler.optimizers.definition import Number
-from optgraph.compiler.optimizers.definition import Optimizer as Definition
+from optgraph import optimizers
 from optgraph.format import torch_optim
 from optgraph.format.spec import Group, Rule
+from optgraph.language.definition import Number
+from optgraph.language.definition import Optimizer as Definition
 from optgraph.torch.aliases import ParamGroup
 
 

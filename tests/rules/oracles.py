@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from optgraph.compiler.optimizers import OPTIMIZERS
-from optgraph.compiler.optimizers.definition import Number
 from optgraph.format.torch_optim import NAMES
+from optgraph.language.definition import Number
+from optgraph.optimizers import OPTIMIZERS
 
 KINDS = [kind for kind in NAMES if kind not in ("adam", "adamw", "sgd")]
 IN_OPTAX = [kind for kind in KINDS if NAMES[kind].followed.startswith("optax")]

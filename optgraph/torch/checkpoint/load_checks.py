@@ -8,9 +8,9 @@ import torch
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.compiler import codecs
-from optgraph.compiler.optimizers import owners_of
 from optgraph.format.contract import SHARED, Count
 from optgraph.format.spec import SCALES
+from optgraph.optimizers import owners_of
 from optgraph.runtime.state.starting import follows_weights
 from optgraph.torch.algorithm import BUILT_IN, Algorithm
 from optgraph.torch.aliases import ParamGroup, SharedState, States

@@ -2,7 +2,7 @@
 
 from torch.optim.optimizer import ParamsT
 
-from optgraph.compiler import optimizers
+from optgraph import optimizers
 from optgraph.torch.algorithm import Algorithm
 from optgraph.torch.aliases import NormGroup, Precision, SkipNonfinite
 from optgraph.torch.drop_in import DropIn

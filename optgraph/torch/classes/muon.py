@@ -2,8 +2,8 @@
 
 from torch.optim.optimizer import ParamsT
 
+from optgraph import optimizers
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler import optimizers
 from optgraph.format import values
 from optgraph.torch.algorithm import Algorithm
 from optgraph.torch.aliases import NormGroup, ParamGroup, Precision, SkipNonfinite
