@@ -99,6 +99,13 @@ def first_steps(checkout, kind, count):
     return float(cold[0]), float(warm[0]), min(float(cold[1]), float(warm[1]))
 
 
+def compile_sources(checkout):
+    """Give a checkout its bytecode, as pip does."""
+    for source in (checkout / "optgraph", checkout / "passes"):
+        if not compileall.compile_dir(source, quiet=2):
+            sys.exit(f"cannot write the bytecode of {source}; give a writable copy")
+
+
 def compare_first_steps(other):
     """Print the other checkout's median seconds, ours, and how many times as fast we are."""
     for kind, count in FIRST_STEP_CASES:
@@ -116,9 +123,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="another checkout")
     other = parser.parse_args().against
-    for source in (ROOT / "optgraph", ROOT / "passes"):
-        compileall.compile_dir(source, quiet=1)  # as pip does
+    compile_sources(ROOT)
     if other:
+        compile_sources(other)
         compare_first_steps(other.resolve())
         return
     with tempfile.TemporaryDirectory() as folder:

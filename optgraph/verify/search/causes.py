@@ -9,6 +9,7 @@ from optgraph.base.dtypes import Array
 from optgraph.format import codecs, contract
 from optgraph.format.contract import NEXT, Role, owner_of, role_of, tensor_name
 from optgraph.format.spec import Rule
+from optgraph.format.torch_optim import NAMES
 from optgraph.language.definition import Switch
 from optgraph.optimizers import OPTIMIZERS, is_square
 from optgraph.verify.symbolic.expressions import Expr, Leaf
@@ -31,7 +32,8 @@ def rule_differences(a: Trace, b: Trace, tensor: str) -> Iterator[str]:
         return
     mine, theirs = OPTIMIZERS[first.kind], OPTIMIZERS[second.kind]
     if mine is not theirs:
-        yield f"the rule is {mine.torch_name} in {a.label}, and {theirs.torch_name} in {b.label}"
+        one, other = (NAMES[x.kind].ours if x.kind in NAMES else x.kind for x in (mine, theirs))
+        yield f"the rule is {one} in {a.label}, and {other} in {b.label}"
         return
     for key, switch in mine.settings.items():
         if isinstance(switch, Switch) and first[key] != second[key]:
