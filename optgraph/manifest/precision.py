@@ -9,7 +9,7 @@ import ml_dtypes
 from optgraph import optimizers
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, warn
-from optgraph.compiler import codecs
+from optgraph.format import codecs
 from optgraph.format.contract import CUSTOM_SLOT
 from optgraph.format.matrices import ELEMENT
 from optgraph.format.spec import Group, Parameter, Rule, Spec, Tensor

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from optgraph import optimizers
-from optgraph.compiler import codecs
+from optgraph.format import codecs
 from optgraph.format.spec import Group, Parameter, Rule, Running, Spec, Tensor
 
 

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.compiler import codecs
-from optgraph.format import contract
+from optgraph.format import codecs, contract
 from optgraph.format.contract import NEXT, Role, owner_of, role_of, tensor_name
 from optgraph.format.spec import Rule
 from optgraph.language.definition import Switch
