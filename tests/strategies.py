@@ -11,8 +11,9 @@ import pytest
 from optgraph import OptgraphError
 from optgraph.manifest.resolve import read_manifest
 from optgraph.optimizers import OPTIMIZERS
+from tests.rules.examples import choices_of, examples_of
 
-BUILT_IN = [kind for kind in OPTIMIZERS if kind != "custom"]
+BUILT_IN = list(OPTIMIZERS)
 # Large enough that no tensor is one number, which can cancel and leave no scale to judge by.
 SHAPES = [[15], [16], [17], [5, 7], [2, 1, 3, 4], [32769]]
 EMPTY_SHAPES = [[0], [3, 0]]
@@ -75,8 +76,8 @@ class Dealer:
 
 def examples(optimizer):
     """For each of its settings, the values to try."""
-    numbers = {key: getattr(optimizer.settings[key], "examples", 0) for key in optimizer.defaults()}
-    return {"convention": list(optimizer.conventions)} | numbers | optimizer.choices()
+    numbers = {key: examples_of(optimizer.kind, key) for key in optimizer.defaults()}
+    return {"convention": list(optimizer.conventions)} | numbers | choices_of(optimizer.kind)
 
 
 def _settings(dealer, kind):

@@ -15,11 +15,12 @@ FLOORS = """
     base
     format
     language
+    custom
     optimizers
     compiler
-    manifest custom
+    manifest
     runtime.arrays
-    runtime.records runtime.backends runtime.earlier_releases
+    runtime.records runtime.backends
     runtime.averages runtime.report
     runtime.state reference
     api
@@ -34,7 +35,7 @@ FLOOR = {room: n for n, line in enumerate(FLOORS.split("\n")) for room in line.s
 # Where a room may use less than all that is below it.
 ONLY = {
     "native": [],
-    "runtime": ["native", "base", "format", "runtime", "language", "optimizers"],
+    "runtime": ["native", "base", "format", "runtime"],
 }
 # No other room builds on an integration.
 UNUSED_BY_OTHERS = {"torch", "ort"}
@@ -144,6 +145,8 @@ def test_every_rule_is_about_code_that_exists():
         ("runtime.arrays.new", "from optgraph.runtime.backends import cpu", "not below"),
         ("runtime.records.new", "from optgraph.runtime.backends import cpu", "not below"),
         ("runtime.state.new", "from optgraph.compiler.graph import step", "may not use"),
+        ("runtime.state.new", "from optgraph import optimizers", "may not use"),
+        ("runtime.state.new", "from optgraph.language import definition", "may not use"),
         ("runtime.state.new", "from optgraph.manifest import resolve", "may not use"),
         ("runtime.state.new", "import onnx", "module level"),
         ("runtime.state.new", "class A:\n    tvm = __import__('tvm')", "module level"),
@@ -197,8 +200,10 @@ def test_the_public_names():
 
 EXPORTS = {
     "custom": """
-        clamp equal exp length log matmul maximum mean minimum norm overall sigmoid sign sqrt tanh
-        total trace where
+        cautious cautious_decay clamp debiased decoupled_decay equal exp factored_moments
+        factored_scale finite_part fixed if_finite length log matmul maximum mean minimum
+        moving_average moving_square norm number orthogonalize overall rms rule scale_by_adam
+        sigmoid sign sqrt state tanh total trace where with_l2_decay
     """,
     "ort": "CheckpointState Module Optimizer make_artifacts",
     "testing": "assert_equivalent",

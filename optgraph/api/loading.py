@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from optgraph.api.build import build_graph
+from optgraph.api.earlier_releases import upgraded_spec
 from optgraph.api.program import Program, compiled_step
 from optgraph.base.errors import OptgraphError, brief
 from optgraph.base.files import as_path
 from optgraph.format.artifact import Artifact
 from optgraph.format.folder import read_folder
 from optgraph.format.spec import Spec
-from optgraph.runtime.earlier_releases import upgraded_spec
 
 if TYPE_CHECKING:
     from optgraph.manifest.resolve import ManifestSource

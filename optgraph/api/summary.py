@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from optgraph import optimizers
 from optgraph.api.program import Program, compiled_step
 from optgraph.base import dtypes
 from optgraph.format import codecs, contract
@@ -91,7 +92,12 @@ def summarize(program: Program) -> dict[str, Any]:
         "tensors": len(spec.parameters),
         "elements": elements,
         "groups": [
-            group.as_json() | {"tensors": names, "elements": sum(sizes[name] for name in names)}
+            group.as_json()
+            | {
+                "switches": optimizers.of_group(group).describe(group.rule) if group.rule else [],
+                "tensors": names,
+                "elements": sum(sizes[name] for name in names),
+            }
             for group, names in zip(spec.groups, members, strict=True)
         ],
         "frozen": [tensor.name for tensor in spec.frozen],

@@ -9,10 +9,10 @@ _modules: dict[str, None] = {}
 
 
 def note(extension: object) -> None:
-    """Remember the module that defines the class of an optimizer or a codec."""
-    module = type(extension).__module__
+    """Remember the module that defines an optimizer, or the class of a codec."""
+    module = extension.__module__
     if module == "__main__":
-        raise OptgraphError(f"define {type(extension).__name__} in a module that can be imported")
+        raise OptgraphError("register an optimizer or a codec in a module that can be imported")
     if module.partition(".")[0] != "optgraph":
         _modules[module] = None
 

@@ -119,11 +119,8 @@ def _settings(hyper: dict[str, float]) -> str:
 
 
 def _group_settings(group: dict[str, Any], with_kind: bool) -> str:
-    from optgraph import optimizers
-
     rule = group["rule"]
     if rule is None:
         return ""
-    switches = optimizers.find(rule["kind"]).describe(rule)
     kind = [rule["kind"]] if with_kind else []
-    return ", ".join([*kind, _settings(group["hyper"]), *switches])
+    return ", ".join([*kind, _settings(group["hyper"]), *group["switches"]])

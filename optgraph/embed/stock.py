@@ -8,9 +8,10 @@ import onnx_ir as ir
 from onnx import TensorProto, helper
 
 from optgraph.base.errors import OptgraphError
-from optgraph.compiler.graph.builder import IR_VERSION, OPSET, Builder
+from optgraph.compiler.graph.builder import Builder
 from optgraph.compiler.rules.schedule import schedule_factor
 from optgraph.embed.wiring import Nodes, value_info
+from optgraph.format.contract import IR_VERSION, OPSET
 from optgraph.format.spec import Group, Spec
 
 # What the stock optimizer starts at, after a resume too: it reads no rate from a checkpoint.

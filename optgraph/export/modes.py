@@ -5,22 +5,20 @@ of its slots, z. Either change of mode is one sweep,
 
     p = p + share (z - p)
 
-in float64, with the share that the optimizer's `change_of_mode` gives. The sweep is an ONNX
+in float64, with the share that the rule's `Modes` give. The sweep is an ONNX
 function, which the code generator lowers like any other. It rounds as `Codec.nearest` does, and so
 gives the bits of Python's `eval()` and `train()`.
 """
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from optgraph import optimizers
 from optgraph.base import dtypes
 from optgraph.compiler.codecs import in_symbols
-from optgraph.compiler.graph.builder import IR_VERSION, empty_graph
+from optgraph.compiler.graph.builder import empty_graph
 from optgraph.compiler.ir import primitives
 from optgraph.format import codecs, contract
 from optgraph.format.artifact import digest
@@ -28,6 +26,7 @@ from optgraph.format.codecs.split import UNITS, Split16
 from optgraph.format.contract import Role
 from optgraph.format.plan import Argument, Kernel
 from optgraph.format.spec import Spec
+from optgraph.format.traits import Modes
 from optgraph.language.symbolic import Symbol, clamp, equal, is_finite, where
 
 _FUNCTION = "change_mode"
@@ -65,22 +64,21 @@ def mode_changes(spec: Spec) -> list[ModeChange]:
     changes = []
     for index, parameter in enumerate(spec.parameters):
         group = spec.groups[parameter.group]
-        optimizer = optimizers.of_group(group)
-        if not optimizer.has_modes:
+        modes = group.traits.modes
+        if modes is None:
             continue
         codec, stored = storages[Role.PARAM.of(parameter.name)]
-        word, _ = optimizer.change_of_mode(group.hyper, is_training=False)
-        tensors = [*stored, contract.tensor_name(contract.slot_name(word), parameter.name)]
+        tensors = [*stored, contract.tensor_name(modes.towards, parameter.name)]
         types, keys = tuple(dtype_of[name] for name in tensors), tuple(group.hyper)
-        to_train = _kernel(optimizer.change_of_mode, codec, types, keys, is_training=True)
-        to_eval = _kernel(optimizer.change_of_mode, codec, types, keys, is_training=False)
+        to_train = _kernel(modes, codec, types, keys, is_training=True)
+        to_eval = _kernel(modes, codec, types, keys, is_training=False)
         changes.append(ModeChange(index, to_train, to_eval, tensors, keys))
     return changes
 
 
 @functools.cache
 def _kernel(
-    change_of_mode: Callable[..., tuple[str, Symbol | float]],
+    modes: Modes,
     codec: codecs.Codec,
     types: tuple[str, ...],
     keys: tuple[str, ...],
@@ -97,7 +95,7 @@ def _kernel(
 
     *stored, towards = (new_input(dtype, is_tensor=True) for dtype in types)
     numbers = {key: new_input("float64", is_tensor=False) for key in keys}
-    _, share = change_of_mode(numbers, is_training)
+    share = modes.share(numbers, is_training)
 
     old = in_symbols(codec).decode(*stored).astype("float64")
     # An infinite weight stays as it is.
@@ -108,7 +106,7 @@ def _kernel(
     called = sorted({node.op_type for node in body if node.domain})
     functions = [ir.serde.deserialize_function(primitives.definition(name)) for name in called]
     functions.append(ir.Function(contract.DOMAIN, _FUNCTION, graph=body, attributes=[]))
-    model = ir.Model(empty_graph("modes"), ir_version=IR_VERSION, functions=functions)
+    model = ir.Model(empty_graph("modes"), ir_version=contract.IR_VERSION, functions=functions)
     graph = bytes(ir.to_proto(model).SerializeToString(deterministic=True))
 
     arguments = [Argument("tensor", dtype) for dtype in types]

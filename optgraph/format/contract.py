@@ -22,6 +22,9 @@ from optgraph.format.spec import SCALES, Spec, Tensor
 
 VERSION = 1
 DOMAIN = "ai.optgraph"
+# The newest that onnxruntime 1.19.2 reads is IR 10 and opset 21.
+IR_VERSION = 10
+OPSET = 18
 # The output that replaces an input has that input's name after this prefix.
 NEXT = "next_"
 # `hyper/lr_factor` has this value when the schedule decides.

@@ -8,16 +8,20 @@ needs a default that keeps the old meaning.
 import functools
 import math
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from optgraph.base import dtypes
 from optgraph.format.matrices import Matrices, Shards
+from optgraph.format.traits import Traits
 
 if TYPE_CHECKING:
     from pydantic import GetCoreSchemaHandler
     from pydantic_core import CoreSchema
 
 Value = TypeVar("Value")
+SwitchValue: TypeAlias = (
+    bool | int | float | str | tuple[float, ...] | tuple[tuple[float, ...], ...]
+)
 DEFAULT_GROUP = "default"
 # A slot whose name ends in SCALES has one entry for each BLOCK elements, in memory order.
 SCALES, BLOCK = ".scales", 64
@@ -40,15 +44,18 @@ _COMMON_SWITCHES: dict[str, bool | str] = {
     "decay_scaled_by_lr": True,
     "nesterov": False,
 }
+_NOT_RECORDED = ("signature", "other_graphs", "traits")
 
 
 @dataclass(frozen=True, eq=False)
 class Rule:
     """Which update formula a group uses. Its optimizer's file says what the switches mean."""
 
+    # The formula: a built-in rule's name, or a traced rule's name and digest. A graph that declares
+    # nothing of itself is "custom".
     kind: str
     slots: tuple[str, ...]
-    switches: dict[str, bool | int | float | str] = field(default_factory=dict)
+    switches: dict[str, SwitchValue] = field(default_factory=dict)
     # A custom rule's ONNX model in base64, and each slot's rows if it is a memory buffer, else 0.
     graph: str | None = None
     rows: tuple[int, ...] = ()
@@ -66,6 +73,12 @@ class Rule:
     row_states: tuple[str, ...] = ()
     column_states: tuple[str, ...] = ()
     param_states: tuple[str, ...] = ()
+    # A record needs none of the following, so `as_json` and comparisons leave them out.
+    # A traced rule's declarations as JSON, and its graphs for views that `graph` does not serve.
+    signature: str | None = None
+    other_graphs: dict[str, str] | None = None
+    # None only in a record, and in what an earlier release stored until that is upgraded.
+    traits: Traits | None = None
 
     @property
     def is_split(self) -> bool:
@@ -91,9 +104,16 @@ class Rule:
         fields = {
             key: value
             for key, value in vars(self).items()
-            if key != "switches" and (value or key in always)
+            if key not in ("switches", *_NOT_RECORDED) and (value or key in always)
         }
         return {"kind": self.kind, "slots": self.slots} | _COMMON_SWITCHES | self.switches | fields
+
+    def _whole_json(self) -> dict[str, Any]:
+        """`as_json`, with the fields that a compiled folder needs too."""
+        others = {key: getattr(self, key) for key in _NOT_RECORDED if getattr(self, key)}
+        if self.traits:
+            others["traits"] = self.traits.as_json()
+        return self.as_json() | others
 
     @classmethod
     def __get_pydantic_core_schema__(
@@ -108,7 +128,7 @@ class Rule:
             switches = {k: x for k, x in content.items() if k not in cls.__annotations__}
             return content | {"switches": _COMMON_SWITCHES | switches}
 
-        flat = core.plain_serializer_function_ser_schema(cls.as_json)
+        flat = core.plain_serializer_function_ser_schema(cls._whole_json)
         return core.no_info_before_validator_function(nested, handler(source), serialization=flat)
 
 
@@ -119,6 +139,14 @@ class Group:
     name: str
     rule: Rule | None
     hyper: dict[str, float]
+
+    @property
+    def traits(self) -> Traits:
+        """What the runtime must know of its rule."""
+        if self.rule is None:
+            return Traits({}, {})
+        assert self.rule.traits, "a stored spec must be upgraded before it is used"
+        return self.rule.traits
 
     def as_json(self) -> dict[str, Any]:
         return vars(self) | {"rule": self.rule and self.rule.as_json()}

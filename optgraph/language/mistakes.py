@@ -1,14 +1,16 @@
-"""What to tell a user whose rule treats a symbol as an array of NumPy or torch."""
+"""Errors in a rule, each with its file, its line and what to write instead."""
 
 import contextlib
+import inspect
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NoReturn
 
 from optgraph.base.errors import OptgraphError
 from optgraph.language.symbolic import Symbol
 
-_PACKAGE = Path(__file__).parents[2]
+_PACKAGE = Path(__file__).parents[1]
 _WHAT_THERE_IS = """\
 A rule sees each tensor flat, as a symbol with no values, shape, axes or methods, which NumPy and \
 torch cannot take. It has Python's operators, abs, and these functions of optgraph.custom:
@@ -16,13 +18,17 @@ torch cannot take. It has Python's operators, abs, and these functions of optgra
 clamp(x, low, high)
   in place of `if`: where(condition, a, b), with & | ~ for and, or, not
   of a whole tensor: total(x), mean(x), norm(x); and of all tensors: overall(scalar)
-Traced with matrix=True, it sees [rows, columns] and also has x.T, x @ y, length(x, axis) and \
+With matrix=True, it sees [rows, columns] and also has x.T, x @ y, length(x, axis) and \
 `axis` in total, mean and norm. It can never index a tensor."""
 # What to write in the place of each method or function of NumPy and torch.
 _REMEDIES = {
     "sum": "write custom.total(x)",
     "mean average": "write custom.mean(x)",
     "norm vector_norm": "write custom.norm(x)",
+    "max amax min amin argmax argmin": (
+        "a tensor's maximum and minimum are not supported, since kernels reduce only by sums; "
+        "custom.norm(x) bounds both"
+    ),
     "var": "write custom.mean((x - custom.mean(x)) ** 2)",
     "std": "write custom.sqrt(custom.mean((x - custom.mean(x)) ** 2))",
     "dot vdot": "write custom.total(x * y)",
@@ -37,7 +43,7 @@ _REMEDIES = {
     "where": "write custom.where(condition, x, y)",
     "zeros_like": "write 0",
     "ones_like": "write 1",
-    "T mT t transpose": "write x.T, and trace the rule with matrix=True",
+    "T mT t transpose": "write x.T, and give the rule matrix=True",
     "reshape view flatten ravel squeeze unsqueeze": "leave it out",
     "copy clone detach data item float double to contiguous": "leave it out",
 }
@@ -58,12 +64,11 @@ def explained() -> Iterator[None]:
     """
     try:
         yield
-    except OptgraphError:
+    except _RuleError:
         raise
     except Exception as error:
         # The first two are this function's and its caller's.
         frames = traceback.extract_tb(error.__traceback__)[2:]
-        own = [frame for frame in frames if not _is_library_file(frame.filename)]
         is_ours = any(Path(frame.filename).is_relative_to(_PACKAGE) for frame in frames)
         if not (is_ours or isinstance(error, TypeError) or Symbol.__name__ in str(error)):
             raise
@@ -71,12 +76,32 @@ def explained() -> Iterator[None]:
         if isinstance(error, AttributeError) and isinstance(error.obj, Symbol):
             remedy = _REMEDY_OF.get((error.name or "").removesuffix("_"))
             cause = f"a symbol has no {error.name!r}" + (f"; {remedy}" if remedy else "")
-        place = "the rule"
-        if own:
-            place = f"{own[-1].filename}:{own[-1].lineno}"
-            if own[-1].line:
-                cause += f"\n  {own[-1].line}"
-        raise _RuleError(f"{place}: {cause}\n{_WHAT_THERE_IS}") from error
+        if isinstance(error, TypeError) and cause.startswith(
+            ("maximum() missing", "minimum() missing")
+        ):
+            cause = f"it takes two values; {_REMEDY_OF['max']}"
+        raise _RuleError(f"{located(frames, cause)}\n{_WHAT_THERE_IS}") from error
+
+
+def located(frames: Iterable[traceback.FrameSummary], problem: str) -> str:
+    """A problem with the file, the number and the text of the user's innermost line in a stack."""
+    own = [frame for frame in frames if not _is_library_file(frame.filename)]
+    if not own:
+        return f"the rule: {problem}"
+    line = f"\n  {own[-1].line}" if own[-1].line else ""
+    return f"{own[-1].filename}:{own[-1].lineno}: {problem}{line}"
+
+
+def about(function: Callable[..., object], problem: str) -> str:
+    """A problem of a whole function, with the file and the line where it begins."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    place = f"{code.co_filename}:{code.co_firstlineno}: " if code else ""
+    return f"{place}the rule {getattr(function, '__name__', function)}: {problem}"
+
+
+def fail(function: Callable[..., object], problem: str) -> NoReturn:
+    """Raise a problem of a rule's signature or of its result."""
+    raise _RuleError(about(function, problem)) from None
 
 
 def _is_library_file(filename: str) -> bool:

@@ -11,11 +11,12 @@ it.
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from numbers import Real
-from typing import TYPE_CHECKING, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Literal, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -33,6 +34,42 @@ def onnx_type(dtype: str) -> ir.DataType:
     from onnx_ir import DataType
 
     return DataType.from_numpy(dtypes.NUMPY[dtype])
+
+
+@dataclass(frozen=True)
+class Tracing:
+    """How the rule of a graph is being traced. The graph keeps it, so each symbol can find it."""
+
+    # "step" writes what kernels compute. The others write a rule's own graph, which is in float64
+    # and is retraced for a step later: "rule" for `custom.rule`, and "trace" for `custom.trace`.
+    purpose: Literal["step", "rule", "trace"] = "step"
+    # Whether the parameter has more rows than columns.
+    is_tall: bool = False
+    # Whether the rule sees every matrix transposed. No data is moved for that: each symbol holds
+    # the transpose of what the rule sees, so products swap their factors, and sums their axes.
+    is_transposed: bool = False
+    # Whether a matrix's elements are counted by a sum, as scalar states need.
+    counts_by_sums: bool = False
+    # Whether each node keeps the stack of calls that made it, for an error's message.
+    keeps_stacks: bool = False
+
+    def begin(self, graph: ir.Graph) -> None:
+        graph.meta["tracing"] = self
+
+    @staticmethod
+    def of(x: Symbol) -> Tracing:
+        if not isinstance(x, Symbol):
+            raise TypeError(f"expected a symbol, got a value of the type {type(x).__name__}")
+        tracing: Tracing = x.graph.meta.get("tracing", _FOR_A_STEP)
+        return tracing
+
+    def sees_as_tall(self, x: Symbol) -> bool:
+        """Whether a matrix has more rows than columns, as the rule sees it."""
+        has_long_columns = self.is_tall == (x.extent == matrices.ELEMENT)
+        return has_long_columns != self.is_transposed
+
+
+_FOR_A_STEP = Tracing()
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,8 +118,10 @@ class Symbol:
     def __matmul__(self, other: Symbol) -> Symbol:
         if not (self.extent and isinstance(other, Symbol) and other.extent):
             raise TypeError("@ takes two symbols that are matrices, as with matrix=True")
-        extent = matrices.product(self.extent, other.extent)
-        factors = (replace(x, extent=None) for x in _promote(_as_number(self), _as_number(other)))
+        left, right = (other, self) if Tracing.of(self).is_transposed else (self, other)
+        assert left.extent and right.extent
+        extent = matrices.product(left.extent, right.extent)
+        factors = (replace(x, extent=None) for x in _promote(_as_number(left), _as_number(right)))
         return replace(apply("MatMul", *factors), extent=extent)
 
     @property
@@ -138,7 +177,16 @@ class Symbol:
         return apply("Not", self)
 
     def __bool__(self) -> bool:
-        raise TypeError("a symbol has no value while the graph is built; use where()")
+        remedy = "write custom.where(condition, a, b)"
+        if not self.is_tensor:
+            remedy += ", or declare the argument as a switch, with a bool or custom.fixed(value)"
+        raise TypeError(f"a symbol has no value yet, so Python cannot branch on it; {remedy}")
+
+    def __index__(self) -> NoReturn:
+        raise TypeError(
+            "a symbol has no value yet, so it is no Python number; if it is an argument, such as "
+            "a loop's count, declare it as a switch with custom.fixed(value)"
+        )
 
     def __array_function__(self, function: Callable[..., object], *_: object) -> NoReturn:
         """Refuse NumPy's functions, or `numpy.sum(x)` would take a symbol for one number."""
@@ -182,12 +230,29 @@ def apply(
     """One ONNX operator. The result is like the first input unless told otherwise."""
     import onnx_ir as ir
 
+    graph = inputs[0].graph
+    if any(symbol.graph is not graph for symbol in inputs):
+        raise TypeError("a symbol of an earlier call cannot be used; keep it in a custom.state()")
     node = ir.node(op, [symbol.value for symbol in inputs], attributes)
-    inputs[0].graph.append(node)
+    graph.append(node)
+    if Tracing.of(inputs[0]).keeps_stacks:
+        node.meta["stack"] = traceback.extract_stack()
     if is_tensor is None:
         is_tensor = any(symbol.is_tensor for symbol in inputs)
     extent = matrices.broadcast(*(symbol.extent for symbol in inputs)) if is_tensor else None
-    return Symbol(inputs[0].graph, node.outputs[0], dtype or inputs[0].dtype, is_tensor, extent)
+    return Symbol(graph, node.outputs[0], dtype or inputs[0].dtype, is_tensor, extent)
+
+
+def declare_output(name: str, symbol: Symbol, shape: Sequence[int | str]) -> None:
+    """Make a symbol an output of its graph."""
+    import onnx_ir as ir
+
+    if symbol.value.is_graph_input() or symbol.value.is_graph_output():
+        symbol = apply("Identity", symbol)
+    value = symbol.value
+    value.name, value.shape = name, ir.Shape(shape)
+    value.type = ir.TensorType(onnx_type(symbol.dtype))
+    symbol.graph.outputs.append(value)
 
 
 def require_number(value: object) -> None:
@@ -254,10 +319,12 @@ def equal(a: Symbol, b: Operand) -> Symbol:
 
 
 def maximum(a: Symbol, b: Operand) -> Symbol:
+    """The larger of two values, for each element."""
     return _binary("Max", a, b)
 
 
 def minimum(a: Symbol, b: Operand) -> Symbol:
+    """The smaller of two values, for each element."""
     return -maximum(-a, -b)
 
 

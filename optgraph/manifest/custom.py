@@ -1,119 +1,148 @@
-"""A user's own rule: its graph, and the names that the manifest and the graph must share."""
+"""Read a manifest's `graph` as the definition of an optimizer.
 
-import base64
-import itertools
+A saved rule declares everything itself. A bare graph, from `custom.trace` or another tool, has its
+states and hyperparameters listed in the manifest, and the two must agree.
+"""
+
 import re
-from collections.abc import Iterable
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from optgraph.base import files
 from optgraph.base.errors import OptgraphError, listing, suggestion
 from optgraph.format import values
-from optgraph.format.contract import CUSTOM_SLOT, DOMAIN, OVERALL, TERM
-from optgraph.format.spec import Rule
-from optgraph.language.definition import LR
+from optgraph.format.contract import DOMAIN, OVERALL, TERM
+from optgraph.format.matrices import COLUMN, ROW
+from optgraph.language import signature
+from optgraph.language.declarations import Scalar, Slot
+from optgraph.language.definition import Definition, Form
 from optgraph.manifest import schema
 from optgraph.manifest.document import Document, Location
 
 if TYPE_CHECKING:
     import onnx
 
-_GRAPH: Location = ("optimizer", "graph")
-# The inputs that the step gives to every rule.
+# The inputs that the step gives to every bare graph.
 _GIVEN = ("param", "grad", "lr", "step", "loss")
-# The names that a rule's state or number cannot have: other slots, inputs and keys of a group.
+# The names that its states and numbers cannot have: other slots, inputs and keys of a group.
 _TAKEN = {*_GIVEN, "master", "ema", "running", "stat", "count", "hyper", "slot", "has_grad"}
 _TAKEN |= {"grad_scale", "lr_factor", "name", "tensors", "params", "betas", "warmup_steps"}
 _TAKEN |= {"total_steps", "min_factor", "running_momentum", "seed"}
 # These are keys of a PyTorch optimizer's groups.
 _TAKEN |= {"optgraph", "param_names", "initial_lr", "capturable", "differentiable"}
-_SPECIAL_SLOTS = ("row_states", "column_states", "param_states")
-_MOST_BYTES = 1 << 20
+# What each list of states declares.
+_STATES: dict[str, Slot | Scalar] = {
+    "hidden_states": Slot(),
+    "row_states": Slot(extent=ROW),
+    "column_states": Slot(extent=COLUMN),
+    "param_states": Slot(start="param", is_weight=True),
+    "scalar_states": Scalar(),
+    "overall_states": Scalar(is_overall=True),
+}
 
 
-def read_rule(document: Document, optimizer: schema.Optimizer) -> Rule:
-    """The rule of an `optimizer` of the kind `custom`, after checking it against its graph."""
-    if optimizer.graph is None:
-        document.fail(["optimizer"], "a custom optimizer needs a `graph`")
-    rows = optimizer.memory_buffers or {}
-    special = {key: getattr(optimizer, key) or () for key in _SPECIAL_SLOTS}
-    slots = [*(optimizer.hidden_states or ()), *itertools.chain(*special.values()), *rows]
-    scalars, overall = optimizer.scalar_states or (), optimizer.overall_states or ()
-    states = [*slots, *scalars, *overall]
-    hyperparameters = list(optimizer.hyperparameters or {})
-    _check_names(document, [*states, *hyperparameters])
-    model = _read_graph(document, optimizer.graph)
+def read_definition(
+    document: Document, location: Location, section: schema.Settings, is_usual: bool
+) -> Definition:
+    """The rule that a section gives as its `graph`. `is_usual` is true for the `optimizer`."""
+    from optgraph.language.graphs import forms, saving  # needs ONNX
+
+    graph, place = section.graph, [*location, "graph"]
+    try:
+        if isinstance(graph, str):
+            graph = files.read_graph(document.folder / graph)
+        if not isinstance(graph, Definition) and saving.has_signature(graph):
+            graph = saving.from_model(graph)
+    except OptgraphError as error:
+        document.fail(place, str(error))
+    if isinstance(graph, Definition):
+        for key in section.graph_keys()[1:]:
+            document.fail([*location, key], f"the rule {graph.name} declares its states itself")
+        return graph
+    if graph.ByteSize() > forms.MOST_BYTES:
+        document.fail(place, "is larger than the limit of 1 MiB for a rule")
+
+    definition = _declarations(document, location, section, graph)
+    defaults = definition.defaults()
+    switches = {"batch_axes": defaults.pop("batch_axes")} if definition.matrix else {}
+    graphs = {"matrix" if definition.matrix else "flat": forms.encoded(graph)}
+    form = Form(switches, tuple(defaults), tuple(definition.slots), graphs)
+    definition.forms[definition.form_key("torch", defaults)] = form
+    if is_usual:
+        # Stored records name it so. They hold its graph too, and a load compares that.
+        definition.given_formula = schema.CUSTOM
+    return definition
+
+
+def _declarations(
+    document: Document, location: Location, section: schema.Settings, model: "onnx.ModelProto"
+) -> Definition:
+    """What a section declares of a bare graph, after checking it against that graph."""
+    lists = {key: getattr(section, key) or () for key in _STATES}
+    buffers = section.memory_buffers or {}
+    declared = [(name, _STATES[key]) for key, listed in lists.items() for name in listed]
+    declared += [(name, Slot(rows=int(rows))) for name, rows in buffers.items()]
+    states = [name for name, _ in declared]
+    hyperparameters = _hyperparameters(document, location, section, model)
+    _check_names(document, location, [*states, *hyperparameters])
 
     traced = {entry.key: entry.value.split() for entry in model.metadata_props}
-    for key, listed in (special | {"scalar_states": scalars, "overall_states": overall}).items():
-        if absent := [name for name in traced.get(f"{DOMAIN}.{key}", ()) if name not in listed]:
-            document.fail(
-                ["optimizer"], f"the rule was traced with {listing(absent)} in {key}; list it there"
-            )
+    for key, listed in lists.items():
+        absent = [name for name in traced.get(f"{DOMAIN}.{key}", ()) if name not in listed]
+        if absent:
+            problem = f"the rule was traced with {listing(absent)} in {key}; list it there"
+            document.fail(location, problem)
     term_count = sum(value.name.startswith(TERM) for value in model.graph.output)
-    inputs = _checked_inputs(document, model, states, hyperparameters, term_count)
-    _check_outputs(document, model, states, term_count)
+    place = [*location, "graph"]
+    _check_inputs(document, place, model, states, list(hyperparameters), term_count)
+    _check_outputs(document, place, model, states, term_count)
 
     shaped = (value for value in model.graph.input if value.name in ("param", "grad"))
     is_matrix = any(len(value.type.tensor_type.shape.dim) == 2 for value in shaped)
-    if is_matrix and rows:
-        document.fail(["optimizer", "memory_buffers"], "is for flat rules")
+    if is_matrix and buffers:
+        document.fail([*location, "memory_buffers"], "is for flat rules")
     for key in ("row_states", "column_states"):
-        if special[key] and not is_matrix:
-            document.fail(["optimizer", key], "needs a rule traced with matrix=True")
-    overall_outputs = [f"next_{name}" for name in overall]
-    return Rule(
-        "custom",
-        _slot_keys(slots),
-        {"batch_axes": 0} if is_matrix else {},
-        graph=base64.b64encode(model.SerializeToString(deterministic=True)).decode(),
-        rows=tuple(int(rows.get(name, 0)) for name in slots),
-        reads_loss="loss" in inputs,
-        scalars=scalars,
-        overall=overall,
-        sums_all=term_count > 0,
-        common=_numbers_read_by(model, overall_outputs, ["lr", *hyperparameters]),
-        is_matrix=is_matrix,
-        row_states=_slot_keys(special["row_states"]),
-        column_states=_slot_keys(special["column_states"]),
-        param_states=_slot_keys(special["param_states"]),
-    )
+        if lists[key] and not is_matrix:
+            document.fail([*location, key], "needs a rule traced with matrix=True")
+    slots = {name: x for name, x in declared if isinstance(x, Slot)}
+    scalars = {name: x for name, x in declared if isinstance(x, Scalar)}
+    return signature.of_bare_graph(slots, scalars, hyperparameters, is_matrix)
 
 
-def _slot_keys(names: Iterable[str]) -> tuple[str, ...]:
-    return tuple(CUSTOM_SLOT + name for name in names)
+def _hyperparameters(
+    document: Document, location: Location, section: schema.Settings, model: "onnx.ModelProto"
+) -> dict[str, float]:
+    """Those that a section lists under `hyperparameters`, or sets under the name of an input."""
+    inputs = {value.name for value in model.graph.input} - {"lr"}
+    given: dict[str, Any] = dict(section.hyperparameters or {})
+    given |= {key: value for key, value in section.settings().items() if key in inputs}
+    numbers = {}
+    for key, value in given.items():
+        try:
+            numbers[key] = values.number(value)
+        except ValueError as error:
+            document.fail([*location, "hyperparameters", key], str(error))
+    return numbers
 
 
-def _check_names(document: Document, declared: list[str]) -> None:
+def _check_names(document: Document, location: Location, declared: list[str]) -> None:
     for name in declared:
         is_free = name not in _TAKEN and not name.startswith(("clip_", "ema_"))
         is_word = re.fullmatch(r"[^\W\d_]\w*", name)
         if not (is_free and is_word) or declared.count(name) > 1:
             document.fail(
-                ["optimizer"], f"{name!r} is taken, repeated or not a word; choose another name"
+                location, f"{name!r} is taken, repeated or not a word; choose another name"
             )
 
 
-def _read_graph(document: Document, graph: "str | onnx.ModelProto") -> "onnx.ModelProto":
-    """The rule's model. A path is relative to the manifest."""
-    try:
-        model = files.read_graph(document.folder / graph) if isinstance(graph, str) else graph
-    except OptgraphError as error:
-        document.fail(_GRAPH, str(error))
-    if model.ByteSize() > _MOST_BYTES:
-        document.fail(_GRAPH, "is larger than the limit of 1 MiB for a rule")
-    return model
-
-
-def _checked_inputs(
+def _check_inputs(
     document: Document,
+    place: Location,
     model: "onnx.ModelProto",
     states: list[str],
     hyperparameters: list[str],
     term_count: int,
-) -> list[str]:
-    """The names of the graph's inputs. Each must be supplied, and each hyperparameter read."""
+) -> None:
+    """Each of the graph's inputs must be supplied, and each hyperparameter read."""
     known = [*_GIVEN, *states, *hyperparameters]
     sums = [f"{OVERALL}{number}" for number in range(term_count)]
     constants = {tensor.name for tensor in model.graph.initializer} - set(known)
@@ -122,62 +151,22 @@ def _checked_inputs(
         if name not in known and name not in sums:
             hint = suggestion(name, known)
             hint = hint or "; list it under hidden_states, memory_buffers or hyperparameters"
-            document.fail(_GRAPH, f"nothing gives its input {name!r}{hint}")
+            document.fail(place, f"nothing gives its input {name!r}{hint}")
     if unread := [name for name in hyperparameters if name not in inputs]:
-        document.fail(_GRAPH, f"has no input {listing(unread)}")
-    return inputs
+        document.fail(place, f"has no input {listing(unread)}")
 
 
 def _check_outputs(
-    document: Document, model: "onnx.ModelProto", states: list[str], term_count: int
+    document: Document,
+    place: Location,
+    model: "onnx.ModelProto",
+    states: list[str],
+    term_count: int,
 ) -> None:
     outputs = [value.name for value in model.graph.output]
     wanted = [f"next_{name}" for name in ("param", *states)]
     wanted += [f"{TERM}{number}" for number in range(term_count)]
     if absent := [name for name in wanted if name not in outputs]:
-        document.fail(_GRAPH, f"lacks the output {listing(absent)}")
+        document.fail(place, f"lacks the output {listing(absent)}")
     if extra := [name for name in outputs if name not in wanted]:
-        document.fail(_GRAPH, f"has the output {listing(extra)}, which is no state's")
-
-
-def _numbers_read_by(
-    model: "onnx.ModelProto", outputs: list[str], numbers: list[str]
-) -> tuple[str, ...]:
-    """Those of the hyperparameters in `numbers` that these outputs depend on."""
-    needed = set(outputs)
-    for node in reversed(model.graph.node):
-        if not needed.isdisjoint(node.output):
-            needed.update(node.input)
-    return tuple(key for key in numbers if key in needed)
-
-
-def rule_of_group(
-    document: Document, location: Location, rule: Rule, given: dict[str, Any]
-) -> Rule:
-    """A group's version of the custom rule. It removes `batch_axes` from the settings `given`."""
-    batch_axes = given.pop("batch_axes", 0) if rule.is_matrix else 0
-    if not batch_axes:
-        return rule
-    if rule.is_split:
-        problem = "cannot go with scalar states or sums over all tensors, which are not by matrix"
-        document.fail([*location, "batch_axes"], problem)
-    return replace(rule, switches={"batch_axes": batch_axes})
-
-
-def numbers(
-    document: Document, location: Location, declared: dict[str, float], given: dict[str, Any]
-) -> dict[str, float]:
-    """A group's hyperparameters under a custom rule: the `declared` ones, with what it overrides.
-
-    A name that the built-in rules have too, such as `eps`, may stand directly in the group.
-    """
-    own = {key: value for key, value in given.items() if key not in ("lr", "hyperparameters")}
-    own |= given.get("hyperparameters") or {}
-    for key in own.keys() - declared.keys():
-        hint = suggestion(key, declared)
-        document.fail([*location, key], f"is not among the custom rule's hyperparameters{hint}")
-    return (
-        {"lr": given.get("lr", LR.default)}
-        | declared
-        | {k: values.number(x) for k, x in own.items()}
-    )
+        document.fail(place, f"has the output {listing(extra)}, which is no state's")

@@ -13,7 +13,7 @@ from optgraph.format import codecs
 from optgraph.format.contract import CUSTOM_SLOT
 from optgraph.format.matrices import ELEMENT
 from optgraph.format.spec import Group, Parameter, Rule, Spec, Tensor
-from optgraph.language.definition import Slot
+from optgraph.language.declarations import Slot
 from optgraph.manifest import schema
 from optgraph.manifest.document import Document
 
@@ -42,8 +42,8 @@ def with_state(
     if rule is None:
         return Parameter(tensor.name, tensor.shape, tensor.dtype, index, None, ema)
 
-    optimizer, rank = optimizers.find(rule.kind), len(tensor.shape)
-    matrices = optimizer.matrices(rule, rank)
+    optimizer, rank = optimizers.of_rule(rule), len(tensor.shape)
+    matrices = optimizer.matrices(rule, tensor.shape)
     allows_narrow_products = _has_narrow_products(rule, precision, group.name)
     grad_dtype = tensor.dtype if precision.grads == "same" else precision.grads
     slots = _master_slots(tensor, precision)
@@ -103,12 +103,13 @@ def _moment_slots(tensor: Tensor, key: str, slot: Slot, moments: str, group: str
 
 def _has_narrow_products(rule: Rule, precision: schema.Precision, group: str) -> bool:
     """Whether a GPU may compute the rule's matrix products in 16 bits."""
-    if precision.products == "16bit" and rule.is_matrix:
+    fits = optimizers.of_rule(rule).products_fit_16_bits
+    if precision.products == "16bit" and rule.is_matrix and not fits:
         raise OptgraphError(
             f"`products: 16bit` cannot serve the custom rule of the group {group!r}: its factors "
             "may lie outside float16's range; give that group `products: float32`"
         )
-    return optimizers.find(rule.kind).products_fit_16_bits and precision.products != "float32"
+    return fits and precision.products != "float32"
 
 
 def _too_coarse(codec: str, slot: str, setting: str | None, group: str) -> OptgraphError:
@@ -146,7 +147,7 @@ def _problems(spec: Spec) -> Iterator[tuple[tuple[str, ...], str]]:
     for parameter in kinds.values():
         group = spec.groups[parameter.group]
         if group.rule and any(
-            optimizers.find(group.rule.kind).slot(slot).holds == "square" and dtype != "float64"
+            optimizers.of_group(group).slot(slot).holds == "square" and dtype != "float64"
             for slot, dtype in parameter.slots.items()
         ):
             for key, problem in _adaptive_rule_problems(group.hyper):

@@ -58,7 +58,7 @@ def resolve(document: Document, host: HostTensors | None, is_part: bool = False)
         tensors = fit_to_model(tensors, host)
     if not tensors.parameters and not tensors.running:
         document.fail([], "there are no tensors; give a `model` or `parameters`")
-    groups, placed = resolve_groups(document, manifest, tensors)
+    kind, groups, placed = resolve_groups(document, manifest, tensors)
     precisions = [precision_of(manifest, group.name) for group in groups]
     parameters = []
     for name, tensor in tensors.parameters.items():
@@ -92,7 +92,7 @@ def resolve(document: Document, host: HostTensors | None, is_part: bool = False)
         frozen=tuple(tensor for name, tensor in tensors.parameters.items() if placed[name] is None),
         ties=tensors.ties,
         running=tuple(tensors.running.values()),
-        optimizer=manifest.optimizer.kind if manifest.optimizer else None,
+        optimizer=kind,
         schedule=schedule,
         clip=clip,
         ema=ema,
@@ -103,9 +103,9 @@ def resolve(document: Document, host: HostTensors | None, is_part: bool = False)
         in_model_order=not manifest.model or manifest.model.path.lower().endswith(".onnx"),
         excluded=tensors.excluded,
     )
-    for (kind, key), places in spec.common_numbers().items():
+    for (formula, key), places in spec.common_numbers().items():
         if len({groups[place].hyper[key] for place in places}) > 1:
-            document.fail(["groups"], values.uncommon(kind, key))
+            document.fail(["groups"], values.uncommon(formula, key))
     warn_of_lost_updates(document, spec)
     idle = idle_master((x.given() for x in precisions), {p.dtype for p in parameters})
     if idle and not is_part:

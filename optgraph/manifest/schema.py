@@ -7,6 +7,7 @@ None` says that it takes the key `norm`, whose text is read by that range. A rea
 
 import contextlib
 import functools
+import inspect
 import os
 import typing
 from collections.abc import Callable
@@ -16,9 +17,13 @@ from optgraph.base.errors import OptgraphError, brief, suggestion
 from optgraph.format import limits, values
 from optgraph.format.codecs import CODECS
 from optgraph.format.values import RANGES
+from optgraph.language import mistakes
+from optgraph.language.definition import Definition
 from optgraph.manifest.document import Document, Location
 from optgraph.optimizers import OPTIMIZERS, owners_of
 
+# The kind of an optimizer that is given by its `graph`.
+CUSTOM = "custom"
 _MOST_ERRORS_SHOWN = 8
 _ROWS = values.Range(1, limits.MAX_ROWS, whole=True)
 _Reader: TypeAlias = Callable[[object], object]
@@ -52,8 +57,38 @@ def _moment_dtype(value: object) -> str:
     return dtype
 
 
-def _kind(value: object) -> str:
-    return values.choice(value, list(OPTIMIZERS))
+def _kind(value: object) -> str | Definition:
+    """The name of a built-in optimizer, or `CUSTOM`, or a user's rule."""
+    if isinstance(value, Definition):
+        return value.kind if value.is_registered else value
+    _refuse_function(value)
+    return values.choice(value, [*OPTIMIZERS, CUSTOM])
+
+
+def _graph(value: object) -> object:
+    """A rule's graph: a path, an ONNX model, or a rule itself."""
+    _refuse_function(value)
+    return (
+        value if isinstance(value, Definition) or hasattr(value, "opset_import") else _path(value)
+    )
+
+
+def _refuse_function(value: object) -> None:
+    if inspect.isfunction(value):
+        remedy = "it is a plain function; write @custom.rule above it, and give it as `kind`"
+        raise ValueError(mistakes.about(value, remedy))
+
+
+def _kind_of(section: object) -> str | None:
+    """The kind that a section's content names, if any. It is `CUSTOM` for any rule of a user's."""
+    kind = section
+    if isinstance(section, dict):
+        kind = section.get("kind") or (CUSTOM if section.get("graph") is not None else None)
+    if isinstance(kind, Definition):
+        return kind.kind if kind.is_registered else CUSTOM
+    if callable(kind):
+        return CUSTOM
+    return None if kind is None else str(kind).strip().lower()
 
 
 def _setting(kinds: list[str], key: str, value: object) -> object:
@@ -75,6 +110,7 @@ Name = Annotated[str | None, values.name]
 Patterns = Annotated[tuple[str, ...] | None, _one_or_many(values.name)]
 Shape = Annotated[tuple[int, ...] | None, values.shape]
 Dtype = Annotated[str | None, values.dtype]
+Unread = Annotated[Any, lambda value: value]
 
 
 class Section:
@@ -121,18 +157,36 @@ class Running(Section):
     initial: Annotated[float | None, values.number] = None
 
 
+# The keys that give a rule as a graph, and declare what a bare graph does not.
+_GRAPH_KEYS = (
+    *("graph", "hidden_states", "row_states", "column_states", "param_states", "scalar_states"),
+    *("overall_states", "memory_buffers"),
+)
+
+
 class Settings(Section):
     """What the optimizer and each group may set. The further keys are the optimizers' own."""
 
-    hyperparameters: dict[str, Annotated[float, values.number]] | None = None
+    kind: Annotated[str | Definition | None, _kind]
+    hyperparameters: dict[str, Unread] | None = None
+    graph: Annotated[Any, _graph] = None
+    hidden_states: Patterns = None
+    row_states: Patterns = None
+    column_states: Patterns = None
+    param_states: Patterns = None
+    scalar_states: Patterns = None
+    overall_states: Patterns = None
+    memory_buffers: dict[str, Annotated[float, _ROWS]] | None = None
 
     @classmethod
     def known_keys(cls, kind: str = "") -> dict[str, Any]:
-        """The keys of every optimizer, and the section's own.
+        """The section's own keys and, unless `kind` is `CUSTOM`, those of every built-in optimizer.
 
         One that `kind` lacks is read as another optimizer's, and `groups.py` then refuses it by
         name.
         """
+        if kind == CUSTOM:
+            return super().known_keys()
         hints = {}
         for key in ("convention", *(key for x in OPTIMIZERS.values() for key in x.settings)):
             owners = [kind] if kind in owners_of(key) else owners_of(key)
@@ -144,18 +198,13 @@ class Settings(Section):
         others = super().known_keys().keys() - {"hyperparameters"}
         return {key: value for key, value in self.given().items() if key not in others}
 
+    def graph_keys(self) -> list[str]:
+        """The given keys that describe a rule's graph."""
+        return [key for key in _GRAPH_KEYS if getattr(self, key) is not None]
+
 
 class Optimizer(Settings):
     shorthand = "kind"
-    kind: Annotated[str, _kind]
-    graph: Annotated[Any, lambda x: x if hasattr(x, "opset_import") else _path(x)] = None
-    hidden_states: Patterns = None
-    row_states: Patterns = None
-    column_states: Patterns = None
-    param_states: Patterns = None
-    scalar_states: Patterns = None
-    overall_states: Patterns = None
-    memory_buffers: dict[str, Annotated[float, _ROWS]] | None = None
 
 
 class GroupPrecision(Section):
@@ -171,7 +220,7 @@ class Precision(GroupPrecision):
 
 
 class Group(Settings):
-    kind: Annotated[str | None, _kind] = None
+    kind: Annotated[str | Definition | None, _kind] = None
     name: Name = None
     match: Patterns = None
     ndim: Annotated[tuple[float, ...] | None, _one_or_many(values.COUNT)] = None
@@ -258,8 +307,8 @@ def validate(document: Document) -> Manifest:
         tables = [content.get("parameters"), content.get("running_state")]
         if sum(len(table) for table in tables if isinstance(table, dict)) > limits.MAX_TENSORS:
             document.fail([], limits.TOO_MANY_TENSORS)
-        kind = content.get("optimizer")
-    reading = _Reading(kind.get("kind") if isinstance(kind, dict) else kind)
+        kind = _kind_of(content.get("optimizer"))
+    reading = _Reading(kind)
     manifest: Manifest = reading.read(Manifest, content, ())
     lines = [document.describe(*mistake) for mistake in reading.mistakes[:_MOST_ERRORS_SHOWN]]
     unshown = len(reading.mistakes) - len(lines)
@@ -273,7 +322,7 @@ def validate(document: Document) -> Manifest:
 class _Reading:
     """Reads a document's values and collects the mistakes, so that one error can list them."""
 
-    def __init__(self, kind: object) -> None:
+    def __init__(self, kind: str | None) -> None:
         self.mistakes: list[tuple[Location, str]] = []
         self._kind = kind
         self._keys: Callable[..., Any] = functools.cache(
@@ -300,9 +349,12 @@ class _Reading:
             self.mistakes.append((place, str(error)))
 
     def _section(self, section: type[Section], content: Any, place: Location) -> Section | None:
-        kind = content.get("kind") if section is Group and isinstance(content, dict) else None
-        kind = str(kind or self._kind).strip().lower()
+        kind = _kind_of(content) if section is Group and isinstance(content, dict) else None
+        kind = kind or self._kind
         hints = self._keys(section, kind)
+        if issubclass(section, Settings) and kind == CUSTOM and isinstance(content, dict):
+            # Only the rule knows its settings, so `groups.py` reads them.
+            hints = dict.fromkeys(content, Unread) | hints
         if not isinstance(content, dict):
             if section.shorthand is None or content is None:
                 keys = ", ".join(hints)
@@ -312,7 +364,9 @@ class _Reading:
             key = unknown[0]
             own = hints
             if issubclass(section, Settings) and kind in OPTIMIZERS:
-                own = [x for x in hints if kind in (owners_of(x) or [kind])]
+                own = [
+                    x for x in hints if kind in (owners_of(x) or [kind]) and x not in _GRAPH_KEYS
+                ]
             hint = suggestion(key, hints) or f"; the keys here are {', '.join(own)}"
             self.mistakes.append(((*place, key), f"unknown key {brief(key)}{hint}"))
             return None

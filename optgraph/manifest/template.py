@@ -49,7 +49,7 @@ def write_template(model: Path, folder: Path, shapes: bool = False) -> str:
 {tensors}
 
 optimizer:
-  kind: adamw                 # {" | ".join(kind for kind in OPTIMIZERS if kind != "custom")}
+  kind: adamw                 # {" | ".join(OPTIMIZERS)}
   convention: torch           # {" | ".join(OPTIMIZERS["adamw"].conventions)}
   lr: 1e-4
   betas: [0.9, 0.999]

@@ -7,61 +7,35 @@ d = rho d + (1 - rho) u^2
 p = p - lr u
 """
 
-from typing import Any
-
 import numpy as np
 
-from optgraph.base.dtypes import Array
-from optgraph.format import values
-from optgraph.format.spec import Rule
-from optgraph.language import definition
-from optgraph.language.decay import array_with_l2_decay, with_l2_decay
-from optgraph.language.definition import Number, Optimizer, Slot
-from optgraph.language.symbolic import Symbol, sqrt
+from optgraph import custom
+from optgraph.optimizers.references import with_l2_decay
 
 
+@custom.rule(guards=["eps"])
 def adadelta(
-    rule: Rule,
-    *,
-    p: Symbol,
-    g: Symbol,
-    t: Symbol,
-    v: Symbol,
-    deltas: Symbol,
-    lr: Symbol,
-    rho: Symbol,
-    eps: Symbol,
-    weight_decay: Symbol,
-) -> dict[str, Symbol]:
-    g = with_l2_decay(-g if rule["maximize"] else g, p, weight_decay)
-    v = rho * v + (1 - rho) * g * g
-    u = sqrt(deltas + eps) / sqrt(v + eps) * g
-    return {"p": p - lr * u, "v": v, "deltas": rho * deltas + (1 - rho) * u * u}
+    param,
+    grad,
+    v=custom.state(holds="square"),
+    # 8 bits raise a small square, and here that would lengthen a step.
+    deltas=custom.state(holds="square", fits_a_byte=False),
+    lr=1.0,
+    rho=custom.number(0.9, at_least=0, at_most=1),
+    eps=1e-6,
+    weight_decay=0,
+    maximize=False,
+):
+    g = custom.with_l2_decay(-grad if maximize else grad, param, weight_decay)
+    v = custom.moving_square(v, g, rho)
+    u = custom.sqrt(deltas + eps) / custom.sqrt(v + eps) * g
+    return {"param": param - lr * u, "v": v, "deltas": custom.moving_square(deltas, u, rho)}
 
 
-def _reference(rule: Rule, p: Array, g: Array, slots: dict[str, Array], h: dict[str, float]) -> Any:
-    g, rho = array_with_l2_decay(-g if rule["maximize"] else g, p, h["weight_decay"]), h["rho"]
+@adadelta.checked_by(has_l2_decay=True)
+def _reference(rule, p, g, slots, h):
+    g, rho = with_l2_decay(-g if rule["maximize"] else g, p, h["weight_decay"]), h["rho"]
     slots["v"] = rho * slots["v"] + (1 - rho) * g**2
     u = g * np.sqrt((slots["deltas"] + h["eps"]) / (slots["v"] + h["eps"]))
     slots["deltas"] = rho * slots["deltas"] + (1 - rho) * u**2
     return p - h["lr"] * u
-
-
-class Adadelta(Optimizer):
-    kind = formula = "adadelta"
-    update, reference = staticmethod(adadelta), staticmethod(_reference)
-    settings = {
-        "lr": definition.rate(1.0),
-        "rho": Number(0.9, values.FRACTION, (0.6, 0.95)),
-        "eps": definition.eps(1e-6),
-        "weight_decay": definition.WEIGHT_DECAY,
-        "maximize": definition.MAXIMIZE,
-    }
-    slots = {
-        "v": Slot("square_avg", "square", fits_a_byte=True),
-        # Not in 8 bits, which raise a small square: here that would lengthen a step.
-        "deltas": Slot("acc_delta", "square"),
-    }
-    has_l2_decay = True
-    oracle, torch_name = "torch.optim.Adadelta", "Adadelta"
-    torch_arguments = "lr rho eps weight_decay foreach * capturable maximize differentiable"

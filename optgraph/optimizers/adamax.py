@@ -6,56 +6,35 @@ u = max(b2 u, |g| + eps)
 p = p - lr / (1 - b1^t) m / u
 """
 
-from typing import Any
-
 import numpy as np
 
-from optgraph.base.dtypes import Array
-from optgraph.format.spec import Rule
-from optgraph.language import definition
-from optgraph.language.decay import array_with_l2_decay, with_l2_decay
-from optgraph.language.definition import Optimizer, Slot
-from optgraph.language.symbolic import Symbol, maximum
+from optgraph import custom
+from optgraph.optimizers.references import with_l2_decay
 
 
+@custom.rule(guards=["eps"])
 def adamax(
-    rule: Rule,
-    *,
-    p: Symbol,
-    g: Symbol,
-    t: Symbol,
-    m: Symbol,
-    peak: Symbol,
-    lr: Symbol,
-    beta1: Symbol,
-    beta2: Symbol,
-    eps: Symbol,
-    weight_decay: Symbol,
-) -> dict[str, Symbol]:
-    g = with_l2_decay(-g if rule["maximize"] else g, p, weight_decay)
-    m = beta1 * m + (1 - beta1) * g
-    peak = maximum(beta2 * peak, abs(g) + eps)
-    return {"p": p - lr / (1 - beta1**t) * (m / peak), "m": m, "peak": peak}
+    param,
+    grad,
+    step,
+    m=custom.state(holds="mean"),
+    peak=custom.state(),
+    lr=2e-3,
+    betas=(0.9, 0.999),
+    eps=1e-8,
+    weight_decay=0,
+    maximize=False,
+):
+    beta1, beta2 = betas
+    g = custom.with_l2_decay(-grad if maximize else grad, param, weight_decay)
+    m = custom.moving_average(m, g, beta1)
+    peak = custom.maximum(beta2 * peak, abs(g) + eps)
+    return {"param": param - lr / (1 - beta1**step) * (m / peak), "m": m, "peak": peak}
 
 
-def _reference(rule: Rule, p: Array, g: Array, slots: dict[str, Array], h: dict[str, float]) -> Any:
-    g, b1 = array_with_l2_decay(-g if rule["maximize"] else g, p, h["weight_decay"]), h["beta1"]
+@adamax.checked_by(has_l2_decay=True)
+def _reference(rule, p, g, slots, h):
+    g, b1 = with_l2_decay(-g if rule["maximize"] else g, p, h["weight_decay"]), h["beta1"]
     m = slots["m"] = b1 * slots["m"] + (1 - b1) * g
     peak = slots["peak"] = np.maximum(h["beta2"] * slots["peak"], np.abs(g) + h["eps"])
     return p - h["lr"] * m / (peak * (1 - b1 ** h["step"]))
-
-
-class Adamax(Optimizer):
-    kind = formula = "adamax"
-    update, reference = staticmethod(adamax), staticmethod(_reference)
-    settings = {
-        "lr": definition.rate(2e-3),
-        "betas": definition.betas(0.9, 0.999),
-        "eps": definition.eps(1e-8),
-        "weight_decay": definition.WEIGHT_DECAY,
-        "maximize": definition.MAXIMIZE,
-    }
-    slots = {"m": Slot("exp_avg", "mean", fits_a_byte=True), "peak": Slot("exp_inf")}
-    has_l2_decay = True
-    oracle, torch_name = "torch.optim.Adamax", "Adamax"
-    torch_arguments = "lr betas eps weight_decay foreach * maximize differentiable capturable"

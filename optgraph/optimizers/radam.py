@@ -6,63 +6,58 @@ p = p - lr (m / c1) k sqrt(c2) / (sqrt(v) + eps)        once r > 5
 p = p - lr (m / c1)                                     until then
 """
 
-from typing import Any
-
 import numpy as np
 
-from optgraph.base.dtypes import Array
-from optgraph.format.spec import Rule
-from optgraph.language import definition
-from optgraph.language.decay import array_with_l2_decay, finite_part, with_l2_decay
-from optgraph.language.definition import Optimizer
-from optgraph.language.symbolic import Symbol, clamp, sqrt, where
+from optgraph import custom
+from optgraph.optimizers.references import with_l2_decay
 
 
+@custom.rule(guards=["eps"])
 def radam(
-    rule: Rule,
-    *,
-    p: Symbol,
-    g: Symbol,
-    t: Symbol,
-    m: Symbol,
-    v: Symbol,
-    lr: Symbol,
-    beta1: Symbol,
-    beta2: Symbol,
-    eps: Symbol,
-    weight_decay: Symbol,
-) -> dict[str, Symbol]:
-    if rule["maximize"]:
-        g = -g
-    if not rule["decoupled_weight_decay"]:
-        g = with_l2_decay(g, p, weight_decay)
-    m = beta1 * m + (1 - beta1) * g
-    v = beta2 * v + (1 - beta2) * g * g
+    param,
+    grad,
+    step,
+    m=custom.state(holds="mean"),
+    v=custom.state(holds="square"),
+    lr=1e-3,
+    betas=(0.9, 0.999),
+    eps=1e-8,
+    weight_decay=0,
+    decoupled_weight_decay=False,
+    maximize=False,
+):
+    beta1, beta2 = betas
+    g = -grad if maximize else grad
+    if not decoupled_weight_decay:
+        g = custom.with_l2_decay(g, param, weight_decay)
+    m = custom.moving_average(m, g, beta1)
+    v = custom.moving_square(v, g, beta2)
 
-    c1, c2 = 1 - beta1**t, 1 - beta2**t
+    c1, c2 = 1 - beta1**step, 1 - beta2**step
     rho_inf = 2 / (1 - beta2) - 1
-    rho = rho_inf - 2 * t * beta2**t / c2
+    rho = rho_inf - 2 * step * beta2**step / c2
     is_adaptive = rho > 5
-    k = sqrt(_rectifier(rho) / _rectifier(rho_inf))
-    rate = lr / c1 * where(is_adaptive, k * sqrt(c2), 1)
-    change = rate * (m / where(is_adaptive, sqrt(v) + eps, 1))
-    if rule["decoupled_weight_decay"]:
-        change = change + lr * weight_decay * finite_part(p)
-    return {"p": p - change, "m": m, "v": v}
+    k = custom.sqrt(_rectifier(rho) / _rectifier(rho_inf))
+    rate = lr / c1 * custom.where(is_adaptive, k * custom.sqrt(c2), 1)
+    change = rate * (m / custom.where(is_adaptive, custom.sqrt(v) + eps, 1))
+    if decoupled_weight_decay:
+        change = change + custom.decoupled_decay(param, lr * weight_decay)
+    return {"param": param - change, "m": m, "v": v}
 
 
-def _rectifier(rho: Symbol) -> Symbol:
-    rho = clamp(rho, low=5)  # so that it is defined where it is not used, too
+def _rectifier(rho):
+    rho = custom.clamp(rho, low=5)  # so that it is defined where it is not used, too
     return (rho - 4) * (rho - 2) / rho
 
 
-def _reference(rule: Rule, p: Array, g: Array, slots: dict[str, Array], h: dict[str, float]) -> Any:
+@radam.checked_by(has_l2_decay=True)
+def _reference(rule, p, g, slots, h):
     b1, b2, t = h["beta1"], h["beta2"], h["step"]
     g = -g if rule["maximize"] else g
     if rule["decoupled_weight_decay"]:
         p = p * (1 - h["lr"] * h["weight_decay"])
     else:
-        g = array_with_l2_decay(g, p, h["weight_decay"])
+        g = with_l2_decay(g, p, h["weight_decay"])
     m = slots["m"] = b1 * slots["m"] + (1 - b1) * g
     v = slots["v"] = b2 * slots["v"] + (1 - b2) * g**2
     u, limit = m / (1 - b1**t), 2 / (1 - b2) - 1
@@ -71,21 +66,3 @@ def _reference(rule: Rule, p: Array, g: Array, slots: dict[str, Array], h: dict[
         k = np.sqrt((r - 4) * (r - 2) * limit / ((limit - 4) * (limit - 2) * r))
         u = u * k * np.sqrt(1 - b2**t) / (np.sqrt(v) + h["eps"])
     return p - h["lr"] * u
-
-
-class RAdam(Optimizer):
-    kind = formula = "radam"
-    update, reference = staticmethod(radam), staticmethod(_reference)
-    settings = {
-        "lr": definition.LR,
-        "betas": definition.betas(0.9, 0.999),
-        "eps": definition.eps(1e-8),
-        "weight_decay": definition.WEIGHT_DECAY,
-        "decoupled_weight_decay": definition.DECOUPLED,
-        "maximize": definition.MAXIMIZE,
-    }
-    slots = definition.ADAM_MOMENTS
-    has_l2_decay = True
-    oracle, torch_name = "torch.optim.RAdam", "RAdam"
-    torch_arguments = """lr betas eps weight_decay decoupled_weight_decay
-        * foreach maximize capturable differentiable"""

@@ -8,50 +8,47 @@ b = momentum b + u                  with a momentum, and else u
 p = p - lr b
 """
 
-from collections.abc import Collection, Mapping
-from typing import Any
-
 import numpy as np
 
-from optgraph.base.dtypes import Array
-from optgraph.format import values
-from optgraph.format.spec import Rule
-from optgraph.language import definition
-from optgraph.language.decay import array_with_l2_decay, with_l2_decay
-from optgraph.language.definition import Guards, Number, Optimizer, Slot, Switch
-from optgraph.language.symbolic import Symbol, equal, sqrt, where
+from optgraph import custom
+from optgraph.optimizers.references import with_l2_decay
 
 
+@custom.rule(guards=["eps"])
 def rmsprop(
-    rule: Rule,
-    *,
-    p: Symbol,
-    g: Symbol,
-    t: Symbol,
-    v: Symbol,
-    m: Symbol | None = None,
-    velocity: Symbol | None = None,
-    lr: Symbol,
-    alpha: Symbol,
-    eps: Symbol,
-    weight_decay: Symbol,
-    momentum: Symbol | None = None,
-) -> dict[str, Symbol]:
-    g = with_l2_decay(-g if rule["maximize"] else g, p, weight_decay)
-    variance = alpha * v + (1 - alpha) * g * g
-    slots = {"v": variance}
-    if m is not None:
-        m = slots["m"] = alpha * m + (1 - alpha) * g
+    param,
+    grad,
+    v=custom.state(holds="square"),
+    m=custom.state(
+        holds="mean",
+        needs="centered",
+        fits_a_byte=False,
+        needs_float32="once rounded, the centered variance v - m^2 can be negative",
+    ),
+    velocity=custom.state(needs="momentum", may_restart=True, fits_a_byte=True),
+    lr=0.01,
+    alpha=custom.number(0.99, at_least=0, at_most=1),
+    eps=1e-8,
+    weight_decay=0,
+    momentum=custom.number(0, at_least=0, at_most=1, needs="momentum"),
+    centered=False,
+    maximize=False,
+):
+    g = custom.with_l2_decay(-grad if maximize else grad, param, weight_decay)
+    v = variance = custom.moving_square(v, g, alpha)
+    if centered:
+        m = custom.moving_average(m, g, alpha)
         # Where v has overflowed, m^2 may have too.
-        variance = where(equal(variance, np.inf), variance, variance - m * m)
-    u = g / (sqrt(variance) + eps)
-    if velocity is not None and momentum is not None:
-        u = slots["velocity"] = momentum * velocity + u
-    return {"p": p - lr * u, **slots}
+        variance = custom.where(v == np.inf, v, v - m * m)
+    u = g / (custom.sqrt(variance) + eps)
+    if velocity is not None:
+        u = velocity = momentum * velocity + u
+    return {"param": param - lr * u, "v": v, "m": m, "velocity": velocity}
 
 
-def _reference(rule: Rule, p: Array, g: Array, slots: dict[str, Array], h: dict[str, float]) -> Any:
-    g, a = array_with_l2_decay(-g if rule["maximize"] else g, p, h["weight_decay"]), h["alpha"]
+@rmsprop.checked_by(has_l2_decay=True)
+def _reference(rule, p, g, slots, h):
+    g, a = with_l2_decay(-g if rule["maximize"] else g, p, h["weight_decay"]), h["alpha"]
     slots["v"] = a * slots["v"] + (1 - a) * g**2
     if "m" in slots:
         slots["m"] = a * slots["m"] + (1 - a) * g
@@ -59,39 +56,3 @@ def _reference(rule: Rule, p: Array, g: Array, slots: dict[str, Array], h: dict[
     if "velocity" in slots:
         u = slots["velocity"] = h["momentum"] * slots["velocity"] + u
     return p - h["lr"] * u
-
-
-class RMSprop(Optimizer):
-    kind = formula = "rmsprop"
-    update, reference = staticmethod(rmsprop), staticmethod(_reference)
-    settings = {
-        "lr": definition.rate(0.01),
-        "alpha": Number(0.99, values.FRACTION, (0.8, 0.95)),
-        "eps": definition.eps(1e-8),
-        "weight_decay": definition.WEIGHT_DECAY,
-        "momentum": Number(0, values.FRACTION, (0.9, 0.5)),
-        "centered": Switch({False: "v is a mean square", True: "v is centred on the mean"}),
-        "maximize": definition.MAXIMIZE,
-    }
-    slots = {
-        "v": Slot("square_avg", "square", fits_a_byte=True),
-        "m": Slot(
-            "grad_avg",
-            "mean",
-            needs="centered",
-            needs_float32="once rounded, the centered variance v - m^2 can be negative",
-        ),
-        "velocity": Slot("momentum_buffer", needs="momentum", may_restart=True, fits_a_byte=True),
-    }
-    has_l2_decay = True
-    oracle, torch_name = "torch.optim.RMSprop", "RMSprop"
-    torch_arguments = """lr alpha eps weight_decay momentum centered
-        capturable foreach maximize differentiable"""
-    torch_ranges = {"momentum": values.NOT_NEGATIVE}
-
-    def guards(self, rule: Rule, numbers: Collection[str]) -> Guards:
-        """With v stored as 0, the centered variance would be negative."""
-        return None if rule["centered"] else super().guards(rule, numbers)
-
-    def settle(self, settings: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-        return {key: x for key, x in settings.items() if key != "momentum" or x}

@@ -8,7 +8,7 @@ import numpy as np
 
 from optgraph import optimizers
 from optgraph.base.dtypes import Array
-from optgraph.format.contract import CUSTOM_SLOT, OVERALL, TERM, Count, Role, slot_name
+from optgraph.format.contract import CUSTOM_SLOT, OVERALL, TERM, Count, Role
 from optgraph.format.matrices import ELEMENT
 from optgraph.format.spec import Rule, Spec
 from optgraph.reference.values import Values, flushed
@@ -60,22 +60,25 @@ class Rules:
             return None
         p = np.reshape(p, parameter.shape)
         self._values.write("param", parameter, p)
-        optimizer, numbers = optimizers.find(rule.kind), self._numbers(index)
+        optimizer, numbers = optimizers.of_rule(rule), self._numbers(index)
         guards = optimizer.guards(rule, self._spec.groups[parameter.group].hyper)
         eps = 0 if guards is None else min((numbers[key] for key in guards), default=np.inf)
         for slot in parameter.moments(rule):
             new = np.reshape(results[slot.removeprefix(CUSTOM_SLOT)], parameter.shape_of(slot))
-            wide = flushed(optimizer.slot(slot).holds, parameter.slots[slot], new, eps)
+            # Without guards a square is stored as it is, like any other moment.
+            holds = "moment" if guards is None else optimizer.slot(slot).holds
+            wide = flushed(holds, parameter.slots[slot], new, eps)
             self._values.write(slot, parameter, wide)
         return p
 
     def evaluated(self, index: int, p: Array) -> Array:
         """What `eval()` would make of these weights."""
-        optimizer = optimizers.find(self._rules[index].kind)
-        if not (optimizer.has_modes and self._state[Count.STEPS][index]):
+        parameter = self._spec.parameters[index]
+        modes = self._spec.groups[parameter.group].traits.modes
+        if not (modes and self._state[Count.STEPS][index]):
             return p
-        word, share = optimizer.change_of_mode(self._numbers(index), is_training=False)
-        towards = self._values.read(slot_name(word), self._spec.parameters[index])
+        share = modes.share(self._numbers(index), is_training=False)
+        towards = self._values.read(modes.towards, parameter)
         return np.where(np.isinf(p), p + towards, (1 - share) * p + share * towards)
 
     def _run(self, index: int) -> tuple[Array, dict[str, Array]]:
@@ -96,7 +99,9 @@ class Rules:
         p = seen(self._values.read("param", parameter))
         g = seen(self._grads[index]) if index in self._grads else np.zeros_like(p)
         numbers = self._numbers(index) | self._sums[rule]
-        return optimizers.find(rule.kind).reference(rule, p, g, states, numbers), states
+        optimizer = optimizers.of_rule(rule)
+        own_rule = optimizer.rule_for(rule, parameter)
+        return optimizer.reference(own_rule, p, g, states, numbers), states
 
     def _numbers(self, index: int) -> dict[str, Any]:
         """The hyperparameters of one parameter, with its step number and its scheduled rate."""
@@ -107,5 +112,5 @@ class Rules:
             "step": self._state[Count.STEPS][index],
         }
         limits = np.finfo(parameter.arithmetic_type(self._rules[index]))
-        numbers["machine epsilon"] = float(limits.eps)
+        numbers["machine_epsilon"] = float(limits.eps)
         return numbers | ({"loss": hyper["loss"]} if "loss" in hyper else {})

@@ -23,7 +23,7 @@ from optgraph.torch import versions as _versions
 # Before the imports that an older torch would fail in.
 _versions.require("torch")
 
-from optgraph.runtime import earlier_releases as _earlier_releases
+from optgraph.api import earlier_releases as _earlier_releases
 from optgraph.torch.classes.adadelta import Adadelta
 from optgraph.torch.classes.adafactor import Adafactor
 from optgraph.torch.classes.adagrad import Adagrad

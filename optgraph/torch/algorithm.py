@@ -11,8 +11,8 @@ from typing import Any
 from optgraph import optimizers
 from optgraph.format import torch_optim
 from optgraph.format.spec import Group, Rule
-from optgraph.language.definition import Number
-from optgraph.language.definition import Optimizer as Definition
+from optgraph.language.declarations import Number
+from optgraph.language.definition import Definition
 from optgraph.torch.aliases import ParamGroup
 
 

@@ -3,7 +3,7 @@
 import functools
 from inspect import Parameter, Signature
 
-from optgraph.language.definition import Optimizer as Definition
+from optgraph.language.definition import Definition
 from optgraph.torch.algorithm import algorithm_for
 from optgraph.torch.drop_in import DropIn
 from optgraph.torch.groups.kinds import OPTIMIZER_ARGUMENTS

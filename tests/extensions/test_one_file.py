@@ -140,7 +140,7 @@ class TestAnOptimizer:
     def test_verify(self, rmsprop, monkeypatch):
         run_command("compile", saved(RMSPROP | {"clip": {"norm": 1}}), "-o", "folder")
         assert json.loads(run_command("verify", "folder", "--json"))["verdict"] == "agrees"
-        monkeypatch.setattr(rmsprop.ToyRMSprop, "reference", staticmethod(lambda _, p, *rest: p))
+        monkeypatch.setattr(rmsprop.toy_rmsprop, "reference", staticmethod(lambda _, p, *rest: p))
         run_command("verify", "folder", status=1)
 
     def test_verify_names_its_switch(self):
@@ -277,7 +277,7 @@ def test_what_is_not_registered_is_refused():
 
 def test_a_name_is_registered_once(rmsprop):
     with pytest.raises(OptgraphError, match="already"):
-        optimizers.register(rmsprop.ToyRMSprop)
+        optimizers.register(rmsprop.toy_rmsprop)
     with pytest.raises(OptgraphError, match="its own name and parts"):
         register_codec(type(codecs.MASTER))
 

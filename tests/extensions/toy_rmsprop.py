@@ -7,23 +7,30 @@ p = p - lr b
 
 import numpy as np
 
-from optgraph import optimizers
-from optgraph.format import values
-from optgraph.language import definition
-from optgraph.language.definition import Number, Optimizer, Slot
-from optgraph.language.symbolic import sqrt
+from optgraph import custom, optimizers
 
 
-def rmsprop(rule, *, p, g, t, s, b=None, lr, alpha, eps, momentum):
-    g = -g if rule["maximize"] else g
-    s = alpha * s + (1 - alpha) * g * g
-    u = g / (sqrt(s) + eps)
-    if b is None:
-        return {"p": p - lr * u, "s": s}
-    b = momentum * b + u
-    return {"p": p - lr * b, "s": s, "b": b}
+@custom.rule
+def toy_rmsprop(
+    param,
+    grad,
+    s=custom.state(holds="square", fits_a_byte=False),
+    b=custom.state(needs="momentum"),
+    lr=0.01,
+    alpha=custom.number(0.99, at_least=0, below=1),
+    eps=1e-8,
+    momentum=custom.number(0, at_least=0, at_most=1),
+    maximize=False,
+):
+    g = -grad if maximize else grad
+    s = custom.moving_square(s, g, alpha)
+    u = g / (custom.sqrt(s) + eps)
+    if b is not None:
+        u = b = momentum * b + u
+    return {"param": param - lr * u, "s": s, "b": b}
 
 
+@toy_rmsprop.checked_by()
 def reference(rule, p, g, slots, h):
     slots["s"] = h["alpha"] * slots["s"] + (1 - h["alpha"]) * g**2
     u = (-g if rule["maximize"] else g) / (np.sqrt(slots["s"]) + h["eps"])
@@ -32,18 +39,4 @@ def reference(rule, p, g, slots, h):
     return p - h["lr"] * u
 
 
-class ToyRMSprop(Optimizer):
-    kind = formula = "toy_rmsprop"
-    update, reference = staticmethod(rmsprop), staticmethod(reference)
-    settings = {
-        "lr": Number(0.01, values.NOT_NEGATIVE, (0.1,)),
-        "alpha": Number(0.99, values.BETA, (0.5,)),
-        "eps": Number(1e-8, values.NOT_NEGATIVE, (0.1,)),
-        "momentum": Number(0, values.FRACTION, (0.9,)),
-        "maximize": definition.MAXIMIZE,
-    }
-    slots = {"s": Slot("square_avg", "square"), "b": Slot("momentum_buffer", needs="momentum")}
-    torch_name = "ToyRMSprop"
-
-
-optimizers.register(ToyRMSprop)
+optimizers.register(toy_rmsprop)

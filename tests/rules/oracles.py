@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from optgraph.format.torch_optim import NAMES
-from optgraph.language.definition import Number
 from optgraph.optimizers import OPTIMIZERS
+from tests.rules.examples import choices_of, examples_of
 
 KINDS = [kind for kind in NAMES if kind not in ("adam", "adamw", "sgd")]
 IN_OPTAX = [kind for kind in KINDS if NAMES[kind].followed.startswith("optax")]
@@ -24,11 +24,10 @@ SCALES = (1, 0.3, 2, 9, 1, 0.1, 0.1, 1, 5, 1)
 
 def groups_of(kind):
     """The defaults, and each combination of switches with other numbers."""
-    record, groups = OPTIMIZERS[kind], [{}]
-    choices = record.choices()
-    numbers = [(key, x) for key, x in record.settings.items() if key in record.defaults()]
+    choices, groups = choices_of(kind), [{}]
+    examples = {key: examples_of(kind, key) for key in OPTIMIZERS[kind].defaults()}
     for n, chosen in enumerate(itertools.product(*choices.values())):
-        own = {k: x.examples[n % len(x.examples)] for k, x in numbers if isinstance(x, Number)}
+        own = {key: values[n % len(values)] for key, values in examples.items()}
         groups.append(own | dict(zip(choices, chosen, strict=True)))
     return groups
 

@@ -51,10 +51,10 @@ def test_whatever_torch_survives_gives_its_result(name, settings):
 def decaying(kind):
     """A decay that joins the gradient makes NaN of an infinite weight in torch too."""
     record = OPTIMIZERS[kind]
-    return {"weight_decay": 0.1} if kind == "adamw" or not record.has_l2_decay else {}
+    return {"weight_decay": 0.1} if kind == "adamw" or not record.checks.has_l2_decay else {}
 
 
-KINDS = [kind for kind in OPTIMIZERS if kind != "custom"]
+KINDS = list(OPTIMIZERS)
 IN_16_BITS = ["sgd", "adamw", "lion", "schedule_free_adamw"]
 SLOW = pytest.mark.slow
 

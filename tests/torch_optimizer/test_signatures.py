@@ -26,7 +26,7 @@ SPELLINGS = {("muon", "adjust_lr_fn"): None}
 
 
 def test_every_kind_has_its_names_and_its_class():
-    assert NAMES.keys() == BUILT_IN.keys() == optimizers.OPTIMIZERS.keys() - {"custom"}
+    assert NAMES.keys() == BUILT_IN.keys() == optimizers.OPTIMIZERS.keys()
     for formula, keys in STATE_KEYS.items():
         assert keys.keys() <= optimizers.find(formula).slots.keys()
 

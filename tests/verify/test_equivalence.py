@@ -14,7 +14,7 @@ from optgraph import OptgraphError
 from optgraph.compiler.graph import step as step_graph
 from optgraph.format import contract
 from optgraph.language.symbolic import equal, sqrt, where
-from optgraph.optimizers.adam import Adam
+from optgraph.optimizers.adam import adam
 from optgraph.testing import assert_equivalent
 from optgraph.verify.graphs.interface import Interface
 from optgraph.verify.running.execution import onnxruntime_runner
@@ -61,7 +61,7 @@ def test_conventions_are_told_apart_just_where_they_differ(kind):
         "adam": [{"torch", "burn"}, {"onnxruntime", "transformers"}],
         "adamw": [{"torch", "burn", "optax"}, {"onnxruntime", "transformers"}],
     }
-    for a, b in itertools.combinations(Adam.conventions, 2):
+    for a, b in itertools.combinations(adam.conventions, 2):
         result = compare_steps(manifest(a), manifest(b))
         if any({a, b} <= same for same in alike[kind]):
             assert result.verdict == "proved", (a, b)
@@ -150,7 +150,7 @@ def textbook_adamw(rule, *, p, g, t, m, v, lr, beta1, beta2, eps, weight_decay):
 def test_the_textbooks_adamw_is_proved_equal(dtype, monkeypatch):
     manifest = changed(parameters={"a": {"shape": [3, 4], "dtype": dtype}})
     ours = compiled(manifest)
-    monkeypatch.setattr(Adam, "update", staticmethod(textbook_adamw))
+    monkeypatch.setattr(adam, "update", textbook_adamw)
     theirs = ir.to_proto(plain_graph(manifest))
     assert compare_steps(ours, theirs).verdict == compare_steps(theirs, ours).verdict == "proved"
     result = compare_steps(ours, theirs, seconds=0)
@@ -167,7 +167,7 @@ def test_a_difference_at_just_one_late_step_is_found(monkeypatch):
         }
 
     ours = compiled(BASE)
-    monkeypatch.setattr(Adam, "update", staticmethod(with_a_trap))
+    monkeypatch.setattr(adam, "update", with_a_trap)
     result = compare_steps(ours, ir.to_proto(plain_graph(BASE)))
     assert result.verdict == "differs" and result.counterexample.inputs["count/steps[a]"] == 778_277
 

@@ -64,7 +64,7 @@ def condition(rng, given, is_matrix):
 def changed(manifest, monkeypatch, change):
     """The plain graph, with `change` in the place of the rule. It is given the rule first."""
     spec = spec_of(compiled(manifest))
-    optimizer = type(OPTIMIZERS[spec.groups[-1].rule.kind])
+    optimizer = OPTIMIZERS[spec.groups[-1].rule.kind]
     update = optimizer.update
 
     @functools.wraps(update)
@@ -72,7 +72,7 @@ def changed(manifest, monkeypatch, change):
         return change(functools.partial(update, rule), given)
 
     with monkeypatch.context() as patch:
-        patch.setattr(optimizer, "update", staticmethod(planted))
+        patch.setattr(optimizer, "update", planted)
         return ir.to_proto(build_step(spec))
 
 

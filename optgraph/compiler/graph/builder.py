@@ -11,11 +11,7 @@ from optgraph.compiler.graph.listings import Listing, Listings
 from optgraph.compiler.ir import primitives
 from optgraph.format import contract
 from optgraph.format.spec import Rule
-from optgraph.language.symbolic import Symbol, apply, constant, onnx_type
-
-# The newest that onnxruntime 1.19.2 reads is IR 10 and opset 21.
-IR_VERSION = 10
-OPSET = 18
+from optgraph.language.symbolic import Symbol, apply, constant, declare_output, onnx_type
 
 _Rule = Callable[..., dict[str, Symbol]]
 
@@ -70,12 +66,7 @@ class Builder:
         return self._listing_inputs[name]
 
     def output(self, name: str, symbol: Symbol, shape: Sequence[int | str]) -> None:
-        if symbol.value.is_graph_input() or symbol.value.is_graph_output():
-            symbol = apply("Identity", symbol)
-        value = symbol.value
-        value.name, value.shape = name, ir.Shape(shape)
-        value.type = ir.TensorType(onnx_type(symbol.dtype))
-        self.graph.outputs.append(value)
+        declare_output(name, symbol, shape)
 
     def call(self, rule: _Rule, *switches: Hashable, **given: Symbol | None) -> dict[str, Symbol]:
         """Add a call of `rule(*switches, **given)`, and return its results by name.
@@ -104,7 +95,7 @@ class Builder:
         called = {node.op_type for node in self.graph}
         return ir.Model(
             self.graph,
-            ir_version=IR_VERSION,
+            ir_version=contract.IR_VERSION,
             producer_name="optgraph",
             functions=[
                 *map(_primitive, sorted(called.intersection(primitives.NAMES))),
@@ -152,4 +143,4 @@ def _primitive(name: str) -> ir.Function:
 
 
 def empty_graph(name: str) -> ir.Graph:
-    return ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name=name)
+    return ir.Graph([], [], nodes=[], opset_imports={"": contract.OPSET}, name=name)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from optgraph import optimizers
 from optgraph.base.errors import OptgraphError
 from optgraph.compiler.codecs import in_symbols
 from optgraph.compiler.graph.builder import Builder
@@ -89,6 +90,7 @@ class ScalarStates:
     def split(self, rule: Rule, parameter: Parameter) -> SplitRule:
         """The rule in its three parts, traced once for each dtype and set of extents."""
         dtype, extents = parameter.arithmetic_type(rule), extents_of(rule, parameter)
+        rule = optimizers.of_rule(rule).rule_for(rule, parameter)
         key = (rule, dtype, *extents.items())
         if key not in self._splits:
             slots = (part for slot in parameter.moments(rule) for part in parameter.parts(slot))

@@ -18,7 +18,7 @@ from optgraph.base import dtypes
 from optgraph.compiler.codecs import in_symbols
 from optgraph.compiler.graph.builder import Builder
 from optgraph.compiler.graph.listings import Listing, Listings
-from optgraph.compiler.graph.rule_call import OnMatrices, argument_name, rule_for
+from optgraph.compiler.graph.rule_call import OnMatrices, argument_name
 from optgraph.compiler.graph.scalar_states import ScalarStates
 from optgraph.compiler.ir import primitives, rounding
 from optgraph.compiler.rules.clip import norm_factor, scale_gradient, sum_of_squares
@@ -259,14 +259,15 @@ class _Step:
         hyper = {key: gather(update.hyper[key], row) for key in group.hyper}
         loss = {"loss": self.hyper["loss"]} if rule.reads_loss else {}
         settings = {argument_name(rule, key): x for key, x in (hyper | loss).items()}
-        optimizer, t = optimizers.find(rule.kind), gather(update.t, row)
+        optimizer, t = optimizers.of_rule(rule), gather(update.t, row)
         equations = optimizer.update
         if rule.is_split:
             equations = update.scalars.split(rule, parameter)
             settings |= update.scalars.arguments(rule, row)
         if parameter.matrices:
             equations = OnMatrices.of(equations, rule, parameter)
-        result = call(equations, rule_for(rule, parameter), p=p, g=g, t=t, **moments, **settings)
+        own_rule = optimizer.rule_for(rule, parameter)
+        result = call(equations, own_rule, p=p, g=g, t=t, **moments, **settings)
 
         new = call(write_parameter, exact, active=active, p=p, new=result["p"], **stored)
         guards = optimizer.guards(rule, group.hyper) if before else ()
@@ -288,12 +289,13 @@ class _Step:
             self.outputs.update(zip(names, [new[key] for key in stored], strict=True))
         # With parts it is as good as stored, and need not be decoded again.
         value = new["value"] if codec.is_exact or codec.parts else self.outputs[names[0]]
-        if not (optimizer.has_modes and self.spec.ema):
+        modes = group.traits.modes
+        if not (modes and self.spec.ema):
             return value
-        word, shares = optimizer.change_of_mode(update.hyper, is_training=False)
+        shares = modes.share(update.hyper, is_training=False)
         # A tensor that has never stepped is the same in both modes.
         share = gather(where(self.outputs[Count.STEPS] > 0, shares, 0), row)
-        return call(evaluated, p=value, towards=new[contract.slot_name(word)], share=share)["p"]
+        return call(evaluated, p=value, towards=new[modes.towards], share=share)["p"]
 
     def _stored(self, names: list[str]) -> dict[str, Symbol]:
         """The inputs that hold a weight, as the arguments of `read_parameter`."""

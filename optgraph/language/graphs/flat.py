@@ -1,4 +1,4 @@
-"""A user's rule: an ONNX graph over one flat tensor, retraced as symbols.
+"""A rule's ONNX graph over one flat tensor, retraced as symbols.
 
 The graph is run on a probe of five elements. Each cell of the probe holds a symbol, and the number
 of the element that it belongs to. Stacks of rows and of features thus dissolve into plain
@@ -11,7 +11,7 @@ import base64
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +28,7 @@ from optgraph.format.matrices import ONE, shown
 from optgraph.format.spec import Rule
 from optgraph.language.graphs.elementwise import elementwise, kind_of
 from optgraph.language.graphs.matrix import run_on_matrices
-from optgraph.language.sums import give_term, overall_sum
+from optgraph.language.sums import give_term, norm, overall_sum
 from optgraph.language.symbolic import Symbol, equal, filled, total, where
 
 # The number of elements in the probe.
@@ -62,12 +62,15 @@ class _Node(NamedTuple):
     attributes: dict[str, Any]
 
 
-def retrace(rule: Rule, *, p: Symbol, g: Symbol, t: Symbol, **given: Symbol) -> dict[str, Symbol]:
-    """Apply a custom rule to symbols, as a built-in rule's `update` would be.
+def retrace(rule: Rule, arguments: Mapping[str, Symbol], has_wide_norms: bool) -> dict[str, Symbol]:
+    """Apply a rule's graph to the arguments of `Definition.update`.
 
-    Row `i` of a memory buffer comes and goes as the slot `NAME.i`.
+    Row `i` of a memory buffer comes and goes as the slot `NAME.i`. With `has_wide_norms`, a flat
+    tensor's `ReduceL2` squares in float64, as `custom.norm` does.
     """
     assert rule.graph
+    given = dict(arguments)
+    p, g, t = (given.pop(key) for key in ("p", "g", "t"))
     model = onnx.ModelProto.FromString(base64.b64decode(rule.graph))
     try:
         onnx.checker.check_graph(model.graph, _checker_context(model))
@@ -89,7 +92,7 @@ def retrace(rule: Rule, *, p: Symbol, g: Symbol, t: Symbol, **given: Symbol) -> 
             word: _matrix_result(word, values[f"next_{word}"], symbols[word]) for word in rows
         }
     else:
-        values = _Tracer(graph, symbols, rows).values
+        values = _Tracer(graph, symbols, rows, has_wide_norms).values
         results = _flat_results(values, rows, p)
     for word in (*rule.scalars, *rule.overall):
         results[word] = _scalar_result(f"next_{word}", values, p)
@@ -149,9 +152,13 @@ class _Tracer:
     """Runs a flat rule's graph on the probe. `values` then has the cells of each of its values."""
 
     def __init__(
-        self, graph: onnx.GraphProto, symbols: dict[str, Symbol], rows: dict[str, int]
+        self,
+        graph: onnx.GraphProto,
+        symbols: dict[str, Symbol],
+        rows: dict[str, int],
+        has_wide_norms: bool,
     ) -> None:
-        self._p = symbols["param"]
+        self._p, self._has_wide_norms = symbols["param"], has_wide_norms
         self._known: dict[object, Any] = {}
         self.values = {x.name: _constant_cells(numpy_helper.to_array(x)) for x in graph.initializer}
         for value in graph.input:
@@ -288,6 +295,11 @@ class _Tracer:
         axes = _constant_integers(others[0]).tolist() if others else attributes.get("axes", [])
         if not axes and attributes.get("noop_with_empty_axes"):
             raise _Refusal("noop_with_empty_axes is not supported")
+        if kind == "L2" and self._has_wide_norms and x.shape == (_PROBE,) and not others:
+            tensor = x[0].value
+            if isinstance(tensor, Symbol) and tensor.is_tensor:
+                result = np.array(_Cell(norm(tensor)))
+                return result[None] if attributes.get("keepdims", 1) else result
         if kind in ("SumSquare", "L2"):
             x = self._map("Mul", x, x)
         elif kind == "L1":

@@ -55,8 +55,12 @@ def run_custom(
             slots[slot.removeprefix(CUSTOM_SLOT)] = p
     tensors = {"param": p, "grad": g} | {word: slots[word] for word in rows}
     scalars = numbers | {word: slots[word] for word in (*rule.scalars, *rule.overall)}
-    if rule.is_matrix:
+    # Without the switch, a whole tensor's sum takes in all its matrices.
+    is_by_matrix = rule.is_matrix and "batch_axes" in rule.switches
+    if is_by_matrix:
         each = [{key: x[index] for key, x in tensors.items()} for index in np.ndindex(p.shape[:-2])]
+    elif rule.is_matrix:
+        each = [tensors]
     else:
         lead = {key: (rows[key],) if rows.get(key) else () for key in tensors}
         each = [{key: x.reshape(*lead[key], p.size) for key, x in tensors.items()}]
@@ -65,7 +69,8 @@ def run_custom(
     for name, value in results[0].items():
         word = name.removeprefix("next_")
         if word in tensors:
-            shape = tensors[word].shape[-2:] if rule.is_matrix else value.shape
+            shape = tensors[word].shape if rule.is_matrix else value.shape
+            shape = shape[-2:] if is_by_matrix else shape
             whole = np.stack([np.broadcast_to(x[name], shape) for x in results])
             slots[word] = whole.reshape(tensors[word].shape)
         elif name.startswith(TERM) or word in scalars:

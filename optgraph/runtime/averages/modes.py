@@ -1,7 +1,7 @@
 """`train()` and `eval()`, for rules that train at one point and are evaluated at another.
 
 Schedule-free AdamW is such a rule. To change the mode, each weight moves some share of the way
-towards one of its states. The rule's file says which state, and how far.
+towards one of its states. The rule's `Modes` say which state, and how far.
 """
 
 from collections.abc import Iterable, Mapping
@@ -9,9 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from optgraph import optimizers
 from optgraph.base.dtypes import Array
-from optgraph.format.contract import Role, slot_name, tensor_name
+from optgraph.format.contract import Role, tensor_name
 from optgraph.format.spec import Parameter
 from optgraph.runtime.arrays.recoding import StoredValue, elements_of, types_of
 from optgraph.runtime.arrays.store import Store, TensorT
@@ -61,13 +60,14 @@ def plan_moves(
     for parameter in stepped:
         if parameter.group not in numbers_by_group:
             continue
-        optimizer = optimizers.of_group(store.spec.groups[parameter.group])
-        state, share = optimizer.change_of_mode(numbers_by_group[parameter.group], is_training)
+        modes = store.spec.groups[parameter.group].traits.modes
+        assert modes
+        share = modes.share(numbers_by_group[parameter.group], is_training)
         name = Role.PARAM.of(parameter.name)
         own = store.view(name)
         # With the array's own shape, which for a sharded weight is that of this rank's part.
         weight = StoredValue.planned(name, own.shape, types_of(parameter))
         arrays = [store.view(part) for part in weight.names]
-        towards = store.view(tensor_name(slot_name(state), parameter.name))
+        towards = store.view(tensor_name(modes.towards, parameter.name))
         moves.append(WeightMove(weight, arrays, towards, share))
     return moves

@@ -7,15 +7,20 @@ import datetime
 import functools
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from optgraph import __version__
 from optgraph.format.contract import owner_of
 from optgraph.format.spec import Group, Spec
-from optgraph.language.definition import Optimizer
-from optgraph.optimizers import find, of_group
 
 Orders: TypeAlias = dict[str, tuple[int, ...]]
+
+
+class OptimizerName(NamedTuple):
+    """What a tensor's optimizer is called, and the identity of its equations."""
+
+    kind: str
+    formula: str
 
 
 @dataclass(frozen=True)
@@ -76,14 +81,17 @@ class Info:
         """
         return self.orders.get(owner_of(name), ())
 
-    def optimizers(self) -> dict[str, Optimizer]:
+    def optimizers(self) -> dict[str, OptimizerName]:
         """The optimizer of each tensor, by the tensor's name."""
-        usual = find(self.optimizer)
+        assert self.optimizer
+        # AdamW alone has another's formula, and a converted group may have no rule to say so.
+        formula = "adam" if self.optimizer == "adamw" else self.optimizer
         by_group = []
         for group in self.groups:
-            # The rule of `adamw` has the kind "adam", and a converted group may have no rule.
-            is_usual = group.rule is None or group.rule.kind == usual.formula
-            by_group.append(usual if is_usual else of_group(group))
+            if group.rule is None or group.rule.kind == formula:
+                by_group.append(OptimizerName(self.optimizer, formula))
+            else:
+                by_group.append(OptimizerName(group.rule.kind, group.rule.kind))
         return {name: by_group[index] for name, index in self.tensors.items()}
 
     def as_json(self) -> dict[str, Any]:

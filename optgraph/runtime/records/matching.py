@@ -112,7 +112,8 @@ def manifest_differences(then: Info, now: Info) -> Iterator[str]:
         restored_here = old.name if old.name == new.name else ""
         yield from differing(unchanged(restored_here, old.hyper), new.hyper, owner)
         if old.rule and new.rule:
-            yield from [f"the rule's graph{owner} has changed"] * (old.rule.graph != new.rule.graph)
+            if old.rule.graph != new.rule.graph:
+                yield f"the rule's graph{owner} has changed"
             yield from differing(
                 old.rule.as_json(), new.rule.as_json() | {"graph": old.rule.graph}, owner
             )

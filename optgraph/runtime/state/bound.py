@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from optgraph import optimizers
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, checked
@@ -167,7 +166,8 @@ class BoundState(Stepper):
 
     @property
     def has_modes(self) -> bool:
-        return any(x.has_modes for x in optimizers.in_use(self.spec))
+        groups = {parameter.group for parameter in self.spec.parameters}
+        return any(self.spec.groups[index].traits.modes for index in groups)
 
     def require_train_mode(self) -> None:
         if self.is_evaluating:
@@ -188,7 +188,7 @@ class BoundState(Stepper):
         numbers_by_group = {
             index: {key: self.hyper.get(key, index) for key in group.hyper}
             for index, group in enumerate(spec.groups)
-            if group.rule and optimizers.of_group(group).has_modes
+            if group.traits.modes
         }
         moving = [parameter for parameter in stepped if parameter.name not in unmoved]
         for move in modes.plan_moves(self.store(), moving, numbers_by_group, is_training):

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
-from optgraph import optimizers
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, brief, suggestion
 from optgraph.base.names import unknown
@@ -77,8 +76,7 @@ class GroupSettings:
         return [*self._state.spec.groups[self._index].hyper, *self._tuples()]
 
     def _tuples(self) -> dict[str, tuple[str, ...]]:
-        group = self._state.spec.groups[self._index]
-        return optimizers.of_group(group).tuples(group.hyper) if group.rule else {}
+        return self._state.spec.groups[self._index].traits.tuples
 
     def _require(self, key: str) -> None:
         if key not in (keys := self._keys()):

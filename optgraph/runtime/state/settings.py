@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
-from optgraph import optimizers
 from optgraph.base.dtypes import Array
 from optgraph.format import values
 from optgraph.format.contract import Role
@@ -71,8 +70,7 @@ def places_in(arrays: Mapping[str, Array]) -> PlaceOf:
 def allowed_range(spec: Spec, key: str, group: int | None) -> values.Range:
     if group is None:
         return values.shared_range(key)
-    allowed = optimizers.of_group(spec.groups[group]).range_of(key)
-    return allowed if isinstance(allowed, values.Range) else values.ANY
+    return spec.groups[group].traits.ranges.get(key, values.ANY)
 
 
 def of_manifest(spec: Spec) -> list[Setting]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 
-from optgraph import optimizers
 from optgraph.format import codecs
 from optgraph.format.contract import Role, owner_of, role_of, slot_of
 from optgraph.format.spec import Parameter, Spec
@@ -23,7 +22,7 @@ def essential_slots(spec: Spec, parameter: Parameter) -> list[str]:
     return [
         slot
         for slot in parameter.slots
-        if not follows_weights(slot) and not optimizers.of_group(group).slot(slot).may_restart
+        if not follows_weights(slot) and slot not in group.traits.restartable
     ]
 
 

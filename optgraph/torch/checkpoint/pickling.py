@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from optgraph.runtime.earlier_releases import move_labels_aside
+from optgraph.api.earlier_releases import move_labels_aside
 from optgraph.torch.checkpoint import rests
 from optgraph.torch.core import Core, Progress
 from optgraph.torch.groups.membership import Membership

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from optgraph.api.earlier_releases import with_described_rules
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError
 from optgraph.format.spec import Group, Spec
-from optgraph.language.definition import Number
+from optgraph.language.declarations import Number
 from optgraph.manifest.document import Document
 from optgraph.manifest.host import host_tensors
 from optgraph.manifest.resolve import read_manifest
@@ -46,7 +47,7 @@ class ManifestRecipe(Recipe):
     @staticmethod
     def unpickled(settings: Mapping[str, Any]) -> "ManifestRecipe":
         model, manifest, spec = settings["model"], settings["manifest"], settings["spec"]
-        return ManifestRecipe(model, manifest, spec, settings.get("betas"))
+        return ManifestRecipe(model, manifest, with_described_rules(spec), settings.get("betas"))
 
     def pickled(self) -> dict[str, Any]:
         return {

@@ -9,7 +9,7 @@ import torch
 from optgraph.base import errors
 from optgraph.base.errors import OptgraphError, brief
 from optgraph.format import values
-from optgraph.language.definition import Number, stays_off
+from optgraph.language.declarations import Number, stays_off
 from optgraph.torch.algorithm import Algorithm
 from optgraph.torch.aliases import ParamGroup
 from optgraph.torch.private import write_count

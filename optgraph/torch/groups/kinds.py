@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from optgraph.base.errors import OptgraphError, brief, listing, suggestion, warn
-from optgraph.language.definition import SettingError
+from optgraph.language.declarations import SettingError
 from optgraph.optimizers import owners_of
 from optgraph.torch.algorithm import BUILT_IN, Algorithm
 from optgraph.torch.aliases import ParamGroup

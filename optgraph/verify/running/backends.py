@@ -135,13 +135,15 @@ def measure(
     deciding: dict[str, str] = {}
     for parameter in spec.parameters:
         if rule := spec.groups[parameter.group].rule:
-            optimizer = optimizers.find(rule.kind)
-            if sign := optimizer.decay_sign(rule):
-                decay_signs[parameter.name] = sign
-            if optimizer.may_jump:
+            optimizer = optimizers.of_rule(rule)
+            checks = optimizer.checks
+            if checks.has_l2_decay and ("decay" not in optimizer.settings or rule["decay"] == "l2"):
+                # With this sign of gradient times weight, the decay cannot cancel the gradient.
+                decay_signs[parameter.name] = -1 if rule["maximize"] else 1
+            if checks.may_jump:
                 jumping.add(parameter.name)
-            if signed_slot := optimizer.deciding_slot(rule):
-                deciding[parameter.name] = tensor_name(signed_slot, parameter.name)
+            if checks.deciding_slot and rule[checks.deciding_slot[0]]:
+                deciding[parameter.name] = tensor_name(checks.deciding_slot[1], parameter.name)
 
     run, steps = Run(interface, seed, decay_signs), only or list(scenarios(interface))
     largest: dict[tuple[str, str, str, bool], LargestError] = {}
@@ -189,7 +191,7 @@ def _states_from_sums(spec: Spec) -> dict[str, str]:
     found: dict[str, str] = {}
     for parameter in spec.parameters:
         rule = spec.groups[parameter.group].rule
-        if rule and optimizers.find(rule.kind).sums_tensors:
+        if rule and optimizers.of_rule(rule).sums_tensors:
             for name in (*map(Role.SCALAR.of, rule.scalars), *map(Role.OVERALL.of, rule.overall)):
                 found[name] = min(parameter.arithmetic_type(rule), found.get(name, "float64"))
     return found

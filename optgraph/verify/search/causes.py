@@ -10,8 +10,9 @@ from optgraph.format import codecs, contract
 from optgraph.format.contract import NEXT, Role, owner_of, role_of, tensor_name
 from optgraph.format.spec import Rule
 from optgraph.format.torch_optim import NAMES
-from optgraph.language.definition import Switch
+from optgraph.language.declarations import Switch
 from optgraph.optimizers import OPTIMIZERS, is_square
+from optgraph.verify.search.phrases import phrase_for
 from optgraph.verify.symbolic.expressions import Expr, Leaf
 from optgraph.verify.symbolic.intervals import Evaluation
 from optgraph.verify.symbolic.tracing import Trace
@@ -37,7 +38,7 @@ def rule_differences(a: Trace, b: Trace, tensor: str) -> Iterator[str]:
         return
     for key, switch in mine.settings.items():
         if isinstance(switch, Switch) and first[key] != second[key]:
-            old, new = switch.phrases[first[key]], switch.phrases[second[key]]
+            old, new = phrase_for(key, first[key]), phrase_for(key, second[key])
             yield f"{new} in {b.label}; {old} in {a.label}"
 
 

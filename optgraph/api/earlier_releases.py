@@ -12,7 +12,12 @@ from typing import Any
 
 from optgraph import optimizers
 from optgraph.format import codecs
+from optgraph.format.contract import CUSTOM_SLOT
+from optgraph.format.matrices import Matrices
 from optgraph.format.spec import Group, Parameter, Rule, Running, Spec, Tensor
+from optgraph.language import signature
+from optgraph.language.declarations import Scalar, Slot
+from optgraph.language.definition import Definition
 
 
 def upgraded_spec(stored: Spec) -> Spec:
@@ -20,8 +25,40 @@ def upgraded_spec(stored: Spec) -> Spec:
 
     Muon's 8-bit momentum once had the code of Adam's moments, and now has the linear one.
     """
-    parameters = tuple(_with_todays_codecs(stored, parameter) for parameter in stored.parameters)
-    return replace(stored, parameters=parameters)
+    spec = with_described_rules(stored)
+    parameters = tuple(_with_todays_codecs(spec, parameter) for parameter in spec.parameters)
+    return replace(spec, parameters=parameters)
+
+
+def with_described_rules(stored: Spec) -> Spec:
+    """A stored spec in which each rule has its traits, and each graph its signature."""
+    return replace(stored, groups=tuple(map(_with_described_rule, stored.groups)))
+
+
+def _with_described_rule(group: Group) -> Group:
+    rule = group.rule
+    if rule is None:
+        return group
+    if rule.graph and not rule.signature:
+        rule = replace(rule, signature=signature.as_text(_declarations_of(rule, group.hyper)))
+    traits = optimizers.of_rule(rule).traits(rule, group.hyper)
+    return replace(group, rule=replace(rule, traits=traits))
+
+
+def _declarations_of(rule: Rule, hyper: Mapping[str, float]) -> Definition:
+    """What its manifest declared of a bare graph."""
+    view = Matrices(0, rule.row_states, rule.column_states)
+    slots = {}
+    for key, rows in zip(rule.slots, rule.rows, strict=True):
+        is_weight = key in rule.param_states
+        slots[key.removeprefix(CUSTOM_SLOT)] = Slot(
+            start="param" if is_weight else 0,
+            is_weight=is_weight,
+            extent=view.extent_of(key),
+            rows=rows,
+        )
+    scalars = {word: Scalar(word in rule.overall) for word in (*rule.scalars, *rule.overall)}
+    return signature.of_bare_graph(slots, scalars, hyper, rule.is_matrix)
 
 
 def _with_todays_codecs(spec: Spec, parameter: Parameter) -> Parameter:
@@ -51,7 +88,7 @@ def move_labels_aside(group: dict[str, Any]) -> None:
     0.1 let a group keep any label under those keys.
     """
     kind, precision = group.get("kind"), group.get("precision")
-    if kind is not None and str(kind).lower() not in optimizers.OPTIMIZERS.keys() - {"custom"}:
+    if kind is not None and str(kind).lower() not in optimizers.OPTIMIZERS:
         group["kind_label"] = group.pop("kind")
     if precision is not None and not isinstance(precision, Mapping):
         group["precision_label"] = group.pop("precision")
