@@ -91,7 +91,7 @@ def _moment_slots(tensor: Tensor, key: str, slot: Slot, moments: str, group: str
             f"{group!r}: {slot.needs_float32}; float32 is the smallest type for it"
         )
     if codec.is_coarse and not slot.fits_a_byte:
-        raise _too_coarse(named.name, key, slot.needs, group)
+        raise _too_coarse(named.name, key, slot, group)
     if tensor.size < codec.least_size:
         return {key: _stored_dtype(tensor, "float32")}
     if codec.is_packed and tensor.dtype == "float64":
@@ -112,13 +112,15 @@ def _has_narrow_products(rule: Rule, precision: schema.Precision, group: str) ->
     return fits and precision.products != "float32"
 
 
-def _too_coarse(codec: str, slot: str, setting: str | None, group: str) -> OptgraphError:
-    """The error for a slot that 8 bits cannot hold. `setting` is the one that adds the slot."""
+def _too_coarse(codec: str, key: str, slot: Slot, group: str) -> OptgraphError:
+    """The error for a slot that 8 bits cannot hold."""
     why = "its rule may not bear an error of 12%, or a small value stored as 0"
-    if setting:
-        why = f"{setting}'s state would keep the rounding's noise, where an average forgets it"
+    if slot.needs:
+        why = f"{slot.needs}'s state would keep the rounding's noise, where an average forgets it"
+    elif slot.holds == "moment":
+        why += ", and it is not declared as an average, by holds="
     return OptgraphError(
-        f"`moments: {codec}` cannot hold {slot.removeprefix(CUSTOM_SLOT)!r} in the group "
+        f"`moments: {codec}` cannot hold {key.removeprefix(CUSTOM_SLOT)!r} in the group "
         f"{group!r}: {why}; bfloat16 is the smallest type for it"
     )
 
