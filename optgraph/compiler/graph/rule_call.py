@@ -9,6 +9,7 @@ import onnx_ir as ir
 from optgraph import optimizers
 from optgraph.base.errors import OptgraphError
 from optgraph.compiler.graph.builder import empty_graph
+from optgraph.compiler.graph.products import order_products
 from optgraph.format.contract import CUSTOM_SLOT, OVERALL, TERM
 from optgraph.format.matrices import ELEMENT, Extent
 from optgraph.format.spec import Parameter, Rule
@@ -75,7 +76,7 @@ class OnMatrices:
             if self.shape and extent == ELEMENT:
                 given[key] = apply("Reshape", given[key], p.constant(self.shape, "int64"))
             given[key] = replace(given[key], extent=extent)
-        results = self.update(rule, **given)
+        results = order_products(self.update(rule, **given), given.values(), rule["is_tall"])
         for key in results:
             if self.shape and extents[key] == ELEMENT:
                 results[key] = apply("Reshape", results[key], apply("Shape", p, dtype="int64"))

@@ -8,6 +8,7 @@ their row sums are.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx
 
@@ -37,8 +38,8 @@ class Term:
     # Of a leaf: where a call has it, and how many elements share an entry.
     operand: Operand | None = None
     block: int = 1
-    # The symmetric matrix in which it is a polynomial. Two such commute, so their product is one.
-    polynomial_in: "Term | None" = None
+    # The Gram matrix in which it is a polynomial. Two such commute, so their product is one too.
+    polynomial_in: "Gram | None" = None
     # Whether it is kept in scratch memory, for later stages to read.
     is_stored: bool = False
     # Whether it is stored in 16 bits, as a library's product and its factors are.
@@ -51,6 +52,13 @@ class Term:
     @property
     def is_tensor_leaf(self) -> bool:
         return self.op == LEAF and self.extent is not None
+
+
+class Gram(NamedTuple):
+    """The symmetric matrix `x @ x.T`, or `x.T @ x` if it is that of the columns."""
+
+    x: Term
+    is_of_columns: bool
 
 
 def dependencies(roots: Iterable[Term], inputs: Callable[[Term], Iterable[Term]]) -> list[Term]:
@@ -181,10 +189,11 @@ class Terms:
         if self._narrow_products:
             for x in (term, *map(untransposed, (left, right))):
                 x.is_stored = x.is_narrow = True
-        if any(x.op == TRANSPOSE and x.inputs[0] is y for x, y in ((left, right), (right, left))):
-            term.polynomial_in = term
-        elif left.polynomial_in is right.polynomial_in:
+        (x, is_transposed), other = _unscaled(left), _unscaled(right)
+        if left.polynomial_in and left.polynomial_in == right.polynomial_in:
             term.polynomial_in = left.polynomial_in
+        elif other == (x, not is_transposed):
+            term.polynomial_in = Gram(x, is_of_columns=is_transposed)
         return term
 
     def _elementwise(self, node: Node, proto: onnx.NodeProto, inputs: list[Term]) -> Term:
@@ -196,12 +205,12 @@ class Terms:
         if any(x.extent not in (None, extent) for x in inputs):
             inputs = list(map(self._in_rows, inputs))
         term = self._add(node.op, inputs, result_type(node, [x.dtype for x in inputs]), extent)
-        term.proto, tensors = proto, [x for x in inputs if x.extent]
+        term.proto = proto
         # A linear combination of polynomials in one matrix is such a polynomial too.
-        is_linear = {"Add": 2, "Sub": 2, "Neg": 1, "Mul": 1, "Div": 1}.get(node.op) == len(tensors)
-        if is_linear and (node.op != "Div" or inputs[0].extent):
-            families = {x.polynomial_in for x in tensors}
-            term.polynomial_in = families.pop() if len(families) == 1 else None
+        if scaled := _scaled_matrix(term):
+            term.polynomial_in = scaled.polynomial_in
+        elif node.op in ("Add", "Sub") and inputs[0].polynomial_in == inputs[1].polynomial_in:
+            term.polynomial_in = inputs[0].polynomial_in
         return term
 
     def _stored(self, x: Term) -> Term:
@@ -231,6 +240,35 @@ class Terms:
         wide = self._add(x.op, list(map(self._in_rows, x.inputs)), x.dtype, x.extent)
         wide.proto = x.proto
         return wide
+
+
+def _scaled_matrix(term: Term) -> Term | None:
+    """The matrix of which a term is a multiple, if it is one. Each of a stack may have its own."""
+    if term.op in ("Neg", "Identity"):
+        return term.inputs[0]
+    if term.op not in ("Mul", "Div"):
+        return None
+    left, right = term.inputs
+    if left.extent and right.extent in (None, (ONE, ONE)):
+        return left
+    if term.op == "Mul" and left.extent in (None, (ONE, ONE)):
+        return right
+    return None
+
+
+def _unscaled(term: Term) -> tuple[Term, bool]:
+    """The matrix under a term's scalings and transposes, and whether the term transposes it.
+
+    By it `(0.5 * x) @ x.T` is known to be symmetric.
+    """
+    is_transposed = False
+    while True:
+        if term.op == TRANSPOSE:
+            term, is_transposed = term.inputs[0], not is_transposed
+        elif scaled := _scaled_matrix(term):
+            term = scaled
+        else:
+            return term, is_transposed
 
 
 def _extent(term: Term) -> Extent:
