@@ -16,6 +16,7 @@ from optgraph.compiler.graph.products.trace import (
     Trace,
     extent_of,
     is_transpose,
+    matmul,
     transposed,
 )
 from optgraph.language.symbolic import Symbol
@@ -142,7 +143,7 @@ class _Chain:
             return transposed(matrix) if is_transposed else matrix
         split = self._orders[run].split
         left, right = range(run.start, split), range(split, run.stop)
-        product = self._multiply(left) @ self._multiply(right)
+        product = matmul(self._multiply(left), self._multiply(right))
         # A scaling may be there to keep numbers in range, so it goes on the first product that has
         # all of its factors.
         for scaled, scaling in self._scalings:

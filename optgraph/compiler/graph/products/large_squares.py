@@ -24,6 +24,7 @@ from optgraph.compiler.graph.products.trace import (
     extent_of,
     identity_of,
     is_transpose,
+    matmul,
     transposed,
 )
 from optgraph.format.matrices import ONE
@@ -52,11 +53,11 @@ class _Core:
 
     def before(self, x: Symbol) -> Symbol:
         """The core times `x`."""
-        return self._plus_diagonal(x, None if self.rest is None else self.rest @ x)
+        return self._plus_diagonal(x, None if self.rest is None else matmul(self.rest, x))
 
     def after(self, x: Symbol) -> Symbol:
         """`x` times the core."""
-        return self._plus_diagonal(x, None if self.rest is None else x @ self.rest)
+        return self._plus_diagonal(x, None if self.rest is None else matmul(x, self.rest))
 
     def _plus_diagonal(self, x: Symbol, product: Symbol | None) -> Symbol:
         if self.diagonal is None:
@@ -80,7 +81,7 @@ class _Term:
         return _Term(transposed(self.right), replace(self.core, rest=rest), transposed(self.left))
 
     def __matmul__(self, other: "_Term") -> "_Term":
-        middle = other.core.after(self.core.before(self.right @ other.left))
+        middle = other.core.after(self.core.before(matmul(self.right, other.left)))
         return _Term(self.left, _Core(None, middle), other.right)
 
 
@@ -98,7 +99,8 @@ def avoid_large_squares(trace: Trace) -> None:
             factored[result.value] = _merged(_factor(trace, node, factored))
         elif any(x.value in factored for x in operands):
             if node.op_type == "MatMul":
-                trace.replace(result, _small_product(*operands, factored))
+                left, right = operands
+                trace.replace(result, _small_product(left, right, factored))
             else:
                 _square_the_small_twin(trace, node, factored)
 
@@ -152,9 +154,9 @@ def _factor(trace: Trace, node: ir.Node, factored: Mapping[ir.Value, _Factored])
     if a.value in factored and b.value in factored:
         return [first @ second for first in factored[a.value] for second in factored[b.value]]
     if a.value in factored:
-        return [replace(term, right=term.right @ b) for term in factored[a.value]]
+        return [replace(term, right=matmul(term.right, b)) for term in factored[a.value]]
     if b.value in factored:
-        return [replace(term, left=a @ term.left) for term in factored[b.value]]
+        return [replace(term, left=matmul(a, term.left)) for term in factored[b.value]]
     return [_Term(a, _Core(), b)]
 
 
@@ -174,9 +176,9 @@ def _merged(terms: _Factored) -> _Factored:
 def _small_product(a: Symbol, b: Symbol, factored: Mapping[ir.Value, _Factored]) -> Symbol:
     """`a @ b`, where one of the two is a large square and the other is not."""
     if a.value in factored:
-        products = [x.left @ x.core.before(x.right @ b) for x in factored[a.value]]
+        products = [matmul(x.left, x.core.before(matmul(x.right, b))) for x in factored[a.value]]
     else:
-        products = [x.core.after(a @ x.left) @ x.right for x in factored[b.value]]
+        products = [matmul(x.core.after(matmul(a, x.left)), x.right) for x in factored[b.value]]
     return functools.reduce(operator.add, products)
 
 
@@ -231,5 +233,7 @@ def _square_the_small_twin(
 
     The two have the same eigenvalues but for zeros, and so the same Frobenius norm.
     """
-    twins = [x.core.before(x.right @ x.left) for x in factored[trace.operands(node)[0].value]]
+    twins = [
+        x.core.before(matmul(x.right, x.left)) for x in factored[trace.operands(node)[0].value]
+    ]
     trace.redirect(node, functools.reduce(operator.add, twins))

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from optgraph.format import matrices
 from optgraph.format.matrices import COLUMNS, ONE, ROWS, Extent
-from optgraph.language.symbolic import Symbol
+from optgraph.language.symbolic import Symbol, apply
 
 _COMPARISONS = {"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"}
 _ELEMENTWISE = {
@@ -142,6 +142,16 @@ def extent_of(matrix: Symbol) -> Extent:
 
 def is_transpose(node: ir.Node) -> bool:
     return node.op_type == "Einsum" and node.attributes["equation"].value == "...ij->...ji"
+
+
+def matmul(left: Symbol, right: Symbol) -> Symbol:
+    """The product of two of the graph's values.
+
+    A rule's own `@` cannot serve: it swaps its factors if the rule sees matrices transposed.
+    """
+    extent = matrices.product(extent_of(left), extent_of(right))
+    product = apply("MatMul", replace(left, extent=None), replace(right, extent=None))
+    return replace(product, extent=extent)
 
 
 def transposed(x: Symbol) -> Symbol:
