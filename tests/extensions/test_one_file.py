@@ -21,6 +21,7 @@ from optgraph.base import extensions
 from optgraph.compiler.codecs import register as register_codec
 from optgraph.format import codecs
 from optgraph.manifest.resolve import read_manifest
+from optgraph.torch.rule_classes import optimizer_class
 from tests.support import (
     BFLOAT16,
     assert_close,
@@ -139,7 +140,7 @@ class TestAnOptimizer:
     def test_verify(self, rmsprop, monkeypatch):
         run_command("compile", saved(RMSPROP | {"clip": {"norm": 1}}), "-o", "folder")
         assert json.loads(run_command("verify", "folder", "--json"))["verdict"] == "agrees"
-        monkeypatch.setattr(rmsprop.ToyRMSprop, "reference", staticmethod(lambda _, p, *rest: p))
+        monkeypatch.setattr(rmsprop.toy_rmsprop, "reference", staticmethod(lambda _, p, *rest: p))
         run_command("verify", "folder", status=1)
 
     def test_verify_names_its_switch(self):
@@ -148,20 +149,20 @@ class TestAnOptimizer:
         output = run_command("verify", saved(RMSPROP), "other", status=1)
         assert "the loss is minimised in other" in output
 
-    def test_its_class_in_pytorch_trades_states_with_torch(self):
+    def test_its_class_in_pytorch_follows_torch(self, rmsprop):
+        make = optimizer_class(optimizers.find("toy_rmsprop"))
         ours, theirs = torch.ones(5, 7, requires_grad=True), torch.ones(5, 7, requires_grad=True)
-        a = optgraph.torch.ToyRMSprop([ours], **SETTINGS)
+        a = make([ours], **SETTINGS)
         b = torch.optim.RMSprop([theirs], **SETTINGS)
         for step in range(4):
             if step == 2:
-                a = optgraph.torch.ToyRMSprop([ours])
-                a.load_state_dict(copy.deepcopy(b.state_dict()))
+                saved, a = copy.deepcopy(a.state_dict()), make([ours])
+                a.load_state_dict(saved)
             step_in_torch(a, step)
             step_in_torch(b, step)
             assert_close(ours.detach(), theirs.detach())
-        assert a.state[ours].keys() == b.state[theirs].keys()
-        for key in ("square_avg", "momentum_buffer"):
-            assert_close(a.state[ours][key], b.state[theirs][key])
+        for slot, key in (("s", "square_avg"), ("b", "momentum_buffer")):
+            assert_close(a.state[ours][slot], b.state[theirs][key])
 
 
 def paired(x):
@@ -276,7 +277,7 @@ def test_what_is_not_registered_is_refused():
 
 def test_a_name_is_registered_once(rmsprop):
     with pytest.raises(OptgraphError, match="already"):
-        optimizers.register(rmsprop.ToyRMSprop)
+        optimizers.register(rmsprop.toy_rmsprop)
     with pytest.raises(OptgraphError, match="its own name and parts"):
         register_codec(type(codecs.MASTER))
 

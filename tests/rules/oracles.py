@@ -11,11 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from optgraph.language.definition import Number
+from optgraph.format.torch_optim import NAMES
 from optgraph.optimizers import OPTIMIZERS
+from tests.rules.examples import choices_of, examples_of
 
-KINDS = [kind for kind in OPTIMIZERS if kind not in ("adam", "adamw", "sgd", "custom")]
-IN_OPTAX = [kind for kind in KINDS if OPTIMIZERS[kind].oracle.startswith("optax")]
+KINDS = [kind for kind in NAMES if kind not in ("adam", "adamw", "sgd")]
+IN_OPTAX = [kind for kind in KINDS if NAMES[kind].followed.startswith("optax")]
 SHAPES = {"matrix": (5, 7), "conv": (3, 2, 3, 3), "vector": (33,), "scalar": (), "empty": (3, 0)}
 # Growing gradients reach StableAdamW's limit, and shrinking ones Adamax's decay.
 SCALES = (1, 0.3, 2, 9, 1, 0.1, 0.1, 1, 5, 1)
@@ -23,11 +24,10 @@ SCALES = (1, 0.3, 2, 9, 1, 0.1, 0.1, 1, 5, 1)
 
 def groups_of(kind):
     """The defaults, and each combination of switches with other numbers."""
-    record, groups = OPTIMIZERS[kind], [{}]
-    choices = record.choices()
-    numbers = [(key, x) for key, x in record.settings.items() if key in record.defaults()]
+    choices, groups = choices_of(kind), [{}]
+    examples = {key: examples_of(kind, key) for key in OPTIMIZERS[kind].defaults()}
     for n, chosen in enumerate(itertools.product(*choices.values())):
-        own = {k: x.examples[n % len(x.examples)] for k, x in numbers if isinstance(x, Number)}
+        own = {key: values[n % len(values)] for key, values in examples.items()}
         groups.append(own | dict(zip(choices, chosen, strict=True)))
     return groups
 
@@ -41,7 +41,7 @@ def tensors(step, dtype="float32"):
 
 
 def oracle_of(kind):
-    module, _, name = OPTIMIZERS[kind].oracle.rpartition(".")
+    module, _, name = NAMES[kind].followed.rpartition(".")
     return getattr(importlib.import_module(module), name)
 
 

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 import torch
 
 from optgraph.format.contract import AVERAGED, SHARED, Count, Role, role_of
-from optgraph.torch.aliases import Algorithm, ParamGroup, StateDict, States
+from optgraph.torch.algorithm import Algorithm
+from optgraph.torch.aliases import ParamGroup, StateDict, States
 from optgraph.torch.checkpoint import borrowing
 from optgraph.torch.checkpoint.portable import to_portable
 from optgraph.torch.checkpoint.saved_settings import SavedSettings
@@ -26,7 +27,8 @@ def make_state_dict(core: Core, torch_state_dict: Callable[[], StateDict]) -> St
         if core.swap.is_on and core.wrapper is not None:
             # DeepSpeed saves its own copies of the weights beside this, and resumes from them.
             core.swap.refuse("save a checkpoint of DeepSpeed's")
-        if will_shard(core.parameters()):
+        if core.progress.is_unmade and will_shard(core.parameters()):
+            # accelerate saves and loads the state to move it, before it shards the model.
             core.describe()
         elif core.complete() is None:
             for name, parameter in zip(
@@ -97,7 +99,7 @@ def _finish_groups(core: Core, content: StateDict) -> None:
         rules = (
             x.rule for x in core.recipe.spec.groups if x.rule and x.rule.kind == algorithm.kind
         )
-        scalars = set(algorithm.scalars).union(*(rule.scalars for rule in rules))
+        scalars = set(algorithm.definition.scalars).union(*(rule.scalars for rule in rules))
         _give_torchs_starts(algorithm, scalars, group, content["state"])
     if groups:
         counters = {
@@ -116,9 +118,7 @@ def _give_torchs_starts(
     Ours are zeros until then, which torch would take at their word. `scalars` are the keys of the
     states that are single numbers.
     """
-    slots = algorithm.slots.values()
-    starts = {slot.torch_name: group[slot.torch_start] for slot in slots if slot.torch_start}
-    starts |= {key: scalar.torch_start for key, scalar in algorithm.scalars.items()}
+    starts = {key: group[x] if isinstance(x, str) else x for key, x in algorithm.starts.items()}
     for member in group["params"]:
         if not isinstance(states.get(member), dict):
             continue

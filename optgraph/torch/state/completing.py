@@ -48,7 +48,7 @@ def complete_state(description: Description, states: States, shared: SharedState
             _settle_counters(description, parameter, states[tensors[parameter.name]])
         for slot, tensor in zip(missing, made, strict=True):
             slot.home[slot.key] = tensor
-            if contract.is_scales(slot.wanted.name):
+            if slot.kind.endswith(SCALES):
                 slot.home[BLOCK_ORDER] = block_order_of(tensors[slot.owner])
         for parameter in description.trained:
             rule, weight = spec.groups[parameter.group].rule, tensors[parameter.name]
@@ -155,7 +155,7 @@ def _settle_counters(description: Description, parameter: Parameter, state: Stat
         value = state.get(key)
         if getattr(value, "dtype", None) != torch.float64:
             state[key] = torch.tensor(float(value or 0), dtype=torch.float64, device="cpu")
-    first_step = description.algorithm_of(parameter).torch_first_step
+    first_step = description.algorithm_of(parameter).first_step
     if first_step and not steps and all(map(follows_weights, parameter.slots)):
         # The rule has no use for this buffer now. Left empty, it would later pass for a filled one.
         buffer = first_step[0]
