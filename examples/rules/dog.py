@@ -2,20 +2,18 @@
 
 from optgraph import custom
 
-STATES = {"param_states": ["start"], "overall_states": ["distance", "squares"]}
 
-
-def dog(param, grad, start, distance, squares, least):
+@custom.rule
+def dog(
+    param,
+    grad,
+    start=custom.state(start="param"),
+    distance=custom.state(shape=(), overall=True),
+    squares=custom.state(shape=(), overall=True),
+    least=0.1,
+):
     moved = custom.sqrt(custom.overall(custom.total((param - start) ** 2)))
     distance = custom.maximum(custom.maximum(distance, moved), least)
     squares = squares + custom.overall(custom.total(grad * grad))
     param = param - distance / custom.sqrt(squares + 1e-30) * grad
     return {"param": param, "start": start, "distance": distance, "squares": squares}
-
-
-OPTIMIZER = {
-    "kind": "custom",
-    "graph": custom.trace(dog, **STATES),
-    "hyperparameters": {"least": 0.1},
-    **STATES,
-}

@@ -2,21 +2,19 @@
 
 from optgraph import custom
 
-STATES = {"row_states": ["rows"], "column_states": ["columns"]}
 
-
-def factored(param, grad, rows, columns, lr, step, beta):
+@custom.rule(matrix=True)
+def factored(
+    param,
+    grad,
+    step,
+    rows=custom.state(shape=("rows", 1)),
+    columns=custom.state(shape=(1, "columns")),
+    lr=0.01,
+    beta=0.99,
+):
     square = grad * grad + 1e-30
-    rows = beta * rows + (1 - beta) * custom.mean(square, axis=1)
-    columns = beta * columns + (1 - beta) * custom.mean(square, axis=0)
-    v = rows / custom.mean(rows) * columns / (1 - beta**step)
+    rows = custom.moving_average(rows, custom.mean(square, axis=1), beta)
+    columns = custom.moving_average(columns, custom.mean(square, axis=0), beta)
+    v = rows / custom.mean(rows) * custom.debiased(columns, beta, step)
     return {"param": param - lr * grad / custom.sqrt(v), "rows": rows, "columns": columns}
-
-
-OPTIMIZER = {
-    "kind": "custom",
-    "graph": custom.trace(factored, matrix=True, **STATES),
-    "lr": 0.01,
-    "hyperparameters": {"beta": 0.99},
-    **STATES,
-}

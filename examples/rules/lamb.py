@@ -1,22 +1,23 @@
 """LAMB (You et al., 2020): Adam's update, scaled for each tensor to the size of its weights."""
 
-from optgraph.custom import norm, sqrt, trace, where
+from optgraph import custom
 
 
-def lamb(param, grad, m, v, lr, step, beta1, beta2, eps, weight_decay):
-    m = beta1 * m + (1 - beta1) * grad
-    v = beta2 * v + (1 - beta2) * grad * grad
-    update = (m / (1 - beta1**step)) / (sqrt(v / (1 - beta2**step)) + eps) + weight_decay * param
-    size, length = norm(param), norm(update)
-    trust = where((size > 0) & (length > 0), size / length, 1)
+@custom.rule
+def lamb(
+    param,
+    grad,
+    step,
+    m=custom.state(holds="mean"),
+    v=custom.state(holds="square"),
+    lr=1e-2,
+    betas=(0.9, 0.999),
+    eps=1e-6,
+    weight_decay=0.01,
+):
+    m = custom.moving_average(m, grad, betas[0])
+    v = custom.moving_square(v, grad, betas[1])
+    update = custom.scale_by_adam(m, v, step, betas, eps) + weight_decay * param
+    size, length = custom.norm(param), custom.norm(update)
+    trust = custom.where((size > 0) & (length > 0), size / length, 1)
     return {"param": param - lr * trust * update, "m": m, "v": v}
-
-
-# A manifest's `optimizer`.
-OPTIMIZER = {
-    "kind": "custom",
-    "graph": trace(lamb, hidden_states=["m", "v"]),
-    "lr": 1e-2,
-    "hidden_states": ["m", "v"],
-    "hyperparameters": {"beta1": 0.9, "beta2": 0.999, "eps": 1e-6, "weight_decay": 0.01},
-}

@@ -1,7 +1,8 @@
 """A small LSTM for each coordinate, in the manner of Andrychowicz et al. (2016).
 
 It shows how a learned optimizer is written. Its weights are seeded noise, not trained, so it only
-rescales a step along the momentum.
+rescales a step along the momentum. It uses `custom.trace`, since `h` and `c` are memory buffers:
+states that hold several tensors each.
 """
 
 import numpy as np

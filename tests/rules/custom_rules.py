@@ -1,15 +1,28 @@
 """The example rules, each beside a version in plain NumPy that shares nothing with it."""
 
 import numpy as np
+import onnx
 import yaml
 
-from examples.rules import lamb, lstm
+from examples.rules import lstm
+from examples.rules.lamb import lamb
 from tests.support import ROOT
 
 
 def _from_file(name):
     optimizer = yaml.safe_load((ROOT / f"examples/rules/{name}.yaml").read_bytes())["optimizer"]
     return optimizer | {"graph": str(ROOT / "examples/rules" / optimizer["graph"])}
+
+
+def saved(optimizer, path):
+    """A manifest's `optimizer` with its rule in a file, so that JSON can hold it."""
+    if "graph" not in optimizer:
+        optimizer["kind"].save(path)
+    elif isinstance(optimizer["graph"], str):
+        return optimizer
+    else:
+        onnx.save(optimizer["graph"], path)
+    return optimizer | {"kind": "custom", "graph": str(path)}
 
 
 def numpy_lion(p, g, state, t, loss):
@@ -43,6 +56,6 @@ def numpy_lstm(p, g, state, t, loss):
 RULES = {
     "lion": (_from_file("lion"), numpy_lion),
     "last_four": (_from_file("last_four"), numpy_last_four),
-    "lamb": (lamb.OPTIMIZER, numpy_lamb),
+    "lamb": ({"kind": lamb}, numpy_lamb),
     "lstm": (lstm.OPTIMIZER, numpy_lstm),
 }

@@ -14,7 +14,7 @@ import torch
 import optgraph.torch
 from optgraph import OptgraphError, custom
 from optgraph.verify.steps import check_step, compare_steps
-from tests.rules.custom_rules import RULES
+from tests.rules.custom_rules import RULES, saved
 from tests.support import (
     HAS_A_CARD,
     assert_close,
@@ -85,10 +85,7 @@ def test_they_compose_with_the_rest_and_resume_exactly(name, backend, tmp_path):
 
 @each_rule
 def test_verify_checks_them(name, tmp_path):
-    graph = RULES[name][0]["graph"]
-    if not isinstance(graph, str):
-        onnx.save(graph, graph := str(tmp_path / "rule.onnx"))
-    manifest = composed(name) | {"optimizer": RULES[name][0] | {"graph": graph}}
+    manifest = composed(name) | {"optimizer": saved(RULES[name][0], tmp_path / "rule.onnx")}
     (tmp_path / "m.json").write_text(json.dumps(manifest))
     check = check_step(tmp_path / "m.json")
     assert [str(error) for error in check.errors if not error.passed] == []

@@ -7,8 +7,10 @@ import numpy as np
 import onnx
 import pytest
 
-from examples.rules import dog, factored
+from examples.rules.dog import dog
+from examples.rules.factored import factored
 from optgraph import OptgraphError, custom
+from tests.rules.custom_rules import saved
 from tests.support import (
     assert_close,
     assert_identical,
@@ -24,6 +26,20 @@ from tests.support import (
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")
 SHAPES = {"wide": [5, 70], "conv": [67, 2, 3], "vector": [9], "scalar": [], "empty": [3, 0]}
+
+
+def traced(rule, hyperparameters, matrix=False, **states):
+    """An example's function through `custom.trace`, whose manifest lists the states again."""
+    graph = custom.trace(rule.function.function, matrix=matrix, **states)
+    return {"kind": "custom", "graph": graph, "hyperparameters": hyperparameters, **states}
+
+
+TRACED_DOG = traced(
+    dog, {"least": 0.1}, param_states=["start"], overall_states=["distance", "squares"]
+)
+TRACED_FACTORED = traced(
+    factored, {"beta": 0.99}, matrix=True, row_states=["rows"], column_states=["columns"]
+) | {"lr": 0.01}
 
 
 def as_matrix(x):
@@ -101,7 +117,7 @@ def test_in_a_batch_each_matrix_is_alone(backend):
 
 
 def test_states_of_rows_and_columns(backend):
-    program, state = bound({"parameters": SHAPES, "optimizer": factored.OPTIMIZER}, backend)
+    program, state = bound({"parameters": SHAPES, "optimizer": {"kind": factored}}, backend)
     p, rows, columns = as_matrix(random_params(program)["conv"]), 0, 0
     for step in range(3):
         state.step(grads := random_grads(program, step))
@@ -117,7 +133,7 @@ def test_states_of_rows_and_columns(backend):
 
 
 def test_a_sum_over_all_tensors_and_a_state_that_starts_as_the_parameter(backend):
-    program, state = bound({"parameters": SHAPES, "optimizer": dog.OPTIMIZER}, backend)
+    program, state = bound({"parameters": SHAPES, "optimizer": {"kind": dog}}, backend)
 
     def flat(tensors):
         return np.concatenate([np.ravel(tensors[name]) for name in SHAPES]).astype("float64")
@@ -151,10 +167,9 @@ def test_a_scalar_state_of_each_tensor(backend):
     assert_close(params["a"], np.full(4, -1 - 3**-0.5))
 
 
-@pytest.mark.parametrize("example", [factored, dog])
+@pytest.mark.parametrize("example", [TRACED_FACTORED, TRACED_DOG], ids=["factored", "dog"])
 def test_the_examples_resume_and_verify(example):
-    onnx.save(example.OPTIMIZER["graph"], "rule.onnx")
-    optimizer = example.OPTIMIZER | {"graph": "rule.onnx"}
+    optimizer = saved(example, "rule.onnx")
     manifest = {"parameters": SHAPES, "optimizer": optimizer, "clip": {"norm": 9}, "ema": {}}
     (program, state), (_, resumed) = bound(manifest), bound(manifest)
     train(program, state, range(3))
@@ -197,15 +212,15 @@ def test_a_matrix_operator_that_cannot_be_lowered_is_named():
 
 
 def test_a_manifest_must_keep_to_what_the_rule_says():
-    manifest = {"parameters": {"a": [3], "b": [3]}, "optimizer": dog.OPTIMIZER}
+    manifest = {"parameters": {"a": [3], "b": [3]}, "optimizer": TRACED_DOG}
     with pytest.raises(OptgraphError, match="cannot differ in least"):
         compiled(manifest | {"groups": [{"match": "a", "hyperparameters": {"least": 1}}]})
-    optimizer = dog.OPTIMIZER | {"param_states": [], "hidden_states": ["start"]}
+    optimizer = TRACED_DOG | {"param_states": [], "hidden_states": ["start"]}
     with pytest.raises(OptgraphError, match="traced with 'start' in param_states"):
         compiled(manifest | {"optimizer": optimizer})
 
 
 def test_products_in_16_bits_are_refused_by_name():
-    manifest = {"parameters": {"w": [3, 4]}, "optimizer": factored.OPTIMIZER}
+    manifest = {"parameters": {"w": [3, 4]}, "optimizer": {"kind": factored}}
     with pytest.raises(OptgraphError, match="`products: 16bit` cannot serve the custom rule"):
         compiled(manifest | {"precision": {"products": "16bit"}})

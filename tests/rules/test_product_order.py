@@ -20,7 +20,7 @@ from optgraph.language import sums
 from optgraph.language.symbolic import Symbol
 from optgraph.manifest.resolve import read_manifest
 from optgraph_passes import EliminateCommonSubexpressions, EliminateDeadCode
-from tests.support import assert_close, bound, random_grads
+from tests.support import assert_close, bound, random_grads, random_params
 
 EXTENTS = {
     "x": (ROWS, COLUMNS),
@@ -181,12 +181,18 @@ def test_random_expressions_keep_their_values(lengths):
     assert rewritten >= 10
 
 
-def newton_schulz(param, grad, lr):
+def newton_schulz(param, grad, lr=1.0):
     x = grad / (custom.norm(grad) + 1e-7)
     for _ in range(5):
         a = x @ x.T
         x = 3.4445 * x + (-4.775 * a + 2.0315 * a @ a) @ x
     return {"param": param - lr * x}
+
+
+def on_the_right(param, grad):
+    """A rule that is slow for a wide matrix, with two small squares that do not commute."""
+    a, b = grad.T @ grad, grad.T @ param
+    return {"param": param @ ((a @ a + a) @ (b @ b)) / custom.norm(a) ** 2}
 
 
 def cubic(param, grad, lr):
@@ -207,8 +213,10 @@ FROM_ANOTHER_TOOL = """
 """
 
 
-def manifest_of(graph, shapes, **settings):
-    return {"parameters": shapes, "optimizer": {"kind": "custom", "graph": graph, **settings}}
+def manifest_of(rule, shapes, **settings):
+    is_graph = isinstance(rule, onnx.ModelProto)
+    optimizer = {"kind": "custom", "graph": rule} if is_graph else {"kind": rule}
+    return {"parameters": shapes, "optimizer": optimizer | settings}
 
 
 def product_stages(manifest):
@@ -225,17 +233,17 @@ def product_stages(manifest):
 
 
 @pytest.mark.parametrize(
-    ("graph", "symmetric", "general"),
+    ("rule", "symmetric", "general"),
     [
-        (custom.trace(newton_schulz, matrix=True), 10, 5),
+        (custom.rule(newton_schulz, matrix=True), 10, 5),
         (custom.trace(cubic, matrix=True), 1, 1),
         (onnx.parser.parse_model(FROM_ANOTHER_TOOL), 1, 1),
     ],
     ids=["newton_schulz", "cubic", "from_another_tool"],
 )
-def test_a_matrix_and_its_transpose_get_the_same_products(graph, symmetric, general):
+def test_a_matrix_and_its_transpose_get_the_same_products(rule, symmetric, general):
     for shape, long_axis in (([9, 2], ROWS), ([2, 9], COLUMNS)):
-        stages = product_stages(manifest_of(graph, {"w": shape}))
+        stages = product_stages(manifest_of(rule, {"w": shape}))
         assert all(lengths.count((long_axis,)) <= 1 for lengths, _ in stages)
         assert sorted(x for _, x in stages) == ["general"] * general + ["symmetric"] * symmetric
 
@@ -266,9 +274,7 @@ def test_built_in_rules_keep_their_graphs(kind, monkeypatch):
     assert jobs.graph(spec) == ordered
 
 
-STACKS = manifest_of(
-    custom.trace(newton_schulz, matrix=True), {"tall": [2, 70, 5]}, lr=1, batch_axes=1
-)
+STACKS = manifest_of(custom.rule(newton_schulz, matrix=True), {"tall": [2, 70, 5]}, batch_axes=1)
 
 
 def test_newton_schulz_on_a_stack_of_tall_matrices_is_numpys(backend):
@@ -283,3 +289,13 @@ def test_newton_schulz_on_a_stack_of_tall_matrices_is_numpys(backend):
             a = x @ x.T
             x = 3.4445 * x + (-4.775 * a + 2.0315 * a @ a) @ x
         assert_close(after, before - x)
+
+
+def test_a_rule_that_sees_tall_matrices_transposed_is_reordered_too():
+    manifest = manifest_of(custom.rule(on_the_right, matrix="wide"), {"w": [9, 3]})
+    assert all(lengths.count((ROWS,)) <= 1 for lengths, _ in product_stages(manifest))
+    program, state = bound(manifest, "onnxruntime")
+    state.step(grads := random_grads(program, 0))
+    p, g = random_params(program)["w"].astype("float64").T, grads["w"].astype("float64").T
+    a, b = g.T @ g, g.T @ p
+    assert_close(state.params["w"], (p @ (a @ a + a) @ b @ b / np.sum(a * a)).T)

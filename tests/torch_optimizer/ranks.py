@@ -55,7 +55,8 @@ def manifest_of(rule):
         return MANIFEST | {"groups": groups, "optimizer": {"kind": "prodigy", "d0": 0.003}}
     if rule == "adamw":
         return MANIFEST
-    return MANIFEST | {"optimizer": runpy.run_path(str(RULES / f"{rule}.py"))["OPTIMIZER"]}
+    example = runpy.run_path(str(RULES / f"{rule}.py"))
+    return MANIFEST | {"optimizer": example.get("OPTIMIZER") or {"kind": example[rule]}}
 
 
 def network():

@@ -3,13 +3,12 @@
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 
 import optgraph
-from examples.rules import lamb, lstm
 from optgraph.embed import checkpoint as checkpoints
 from optgraph.ort import CheckpointState, Optimizer
+from tests.rules.custom_rules import RULES, saved
 from tests.support import LEAN, assert_close, run_command, run_python
 from tests.training.support import (
     FULL,
@@ -103,10 +102,9 @@ def test_a_run_moves_between_the_routes_with_its_changed_settings(kernel):
 
 
 @both_kernels
-@pytest.mark.parametrize("rule", [lamb, lstm])
+@pytest.mark.parametrize("rule", ["lamb", "lstm"])
 def test_both_routes_agree_on_a_custom_rule(kernel, rule):
-    onnx.save(rule.OPTIMIZER["graph"], "rule.onnx")
-    artifacts(manifest := FULL | {"optimizer": rule.OPTIMIZER | {"graph": "rule.onnx"}})
+    artifacts(manifest := FULL | {"optimizer": saved(RULES[rule][0], "rule.onnx")})
     embed(manifest, kernel)
     expected, module = load()
     run_python_route(module, Optimizer(manifest, expected), range(8))

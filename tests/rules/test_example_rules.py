@@ -1,0 +1,55 @@
+"""The examples of rules from papers, each beside a NumPy loop of the paper's equations."""
+
+import numpy as np
+
+from examples.rules.adam_mini import adam_mini
+from examples.rules.cautious_lion import cautious_lion
+from tests.support import assert_close, assert_same_update, bound, random_grads, random_params
+
+SHAPES = {"linear": [6, 35], "conv": [9, 2, 3], "gain": [21]}
+SETTINGS = {"lr": 0.02, "betas": [0.8, 0.95], "weight_decay": 0.3}
+STEPS = 5
+
+
+def trained(manifest, backend):
+    """The state after some steps, the first weights, and each tensor's gradients in float64."""
+    program, state = bound({"parameters": SHAPES} | manifest, backend)
+    history = [random_grads(program, step) for step in range(STEPS)]
+    for grads in history:
+        state.step(grads)
+    by_tensor = {name: [grads[name].astype("float64") for grads in history] for name in SHAPES}
+    return state, random_params(program), by_tensor
+
+
+def test_cautious_lion(backend):
+    state, start, grads = trained({"optimizer": {"kind": cautious_lion, **SETTINGS}}, backend)
+    shares = []
+    for name in SHAPES:
+        p, m = start[name].astype("float64"), 0
+        for g in grads[name]:
+            u = np.sign(0.8 * m + 0.2 * g)
+            m = 0.95 * m + 0.05 * g
+            mask = u * g > 0
+            shares.append(mask.mean())
+            p = p - 0.02 * (u * mask / mask.mean() + 0.3 * p)
+        assert_same_update(state.params[name], p, start[name], STEPS, name)
+        assert_close(state.slots[name]["m"], m, name)
+    assert min(shares) < 0.9
+
+
+def test_adam_mini(backend):
+    manifest = {
+        "optimizer": {"kind": adam_mini, **SETTINGS},
+        "groups": [{"match": "gain", "by_rows": False}],
+    }
+    state, start, grads = trained(manifest, backend)
+    for name, shape in SHAPES.items():
+        blocks = 1 if name == "gain" else shape[0]
+        p, m, v = start[name].astype("float64").reshape(blocks, -1), 0, 0
+        for t, g in enumerate((x.reshape(blocks, -1) for x in grads[name]), 1):
+            p = p - 0.02 * 0.3 * p
+            m = 0.8 * m + 0.2 * g
+            v = 0.95 * v + 0.05 * np.mean(g * g, axis=1, keepdims=True)
+            p = p - 0.02 * (m / (1 - 0.8**t)) / (np.sqrt(v / (1 - 0.95**t)) + 1e-8)
+        assert_same_update(state.params[name], p.reshape(shape), start[name], STEPS, name)
+        assert np.asarray(state.slots[name]["v"]).size == shape[0]
