@@ -106,7 +106,7 @@ class Locator:
         return any(x.is_neg() for x in found if isinstance(x, tensor))
 
 
-def _rows(expected: Sequence[tuple[Any, Array, str]]) -> Iterator[tuple[object, ...]]:
+def _rows(expected: Sequence[tuple[Any, Array, str]]) -> Iterator[tuple[Any, ...]]:
     """The expectations, in the form that `native/locator.c` takes. Most share their layouts."""
     described: dict[Hashable, tuple[object, ...]] = {}
     for key, like, dtype in expected:

@@ -95,7 +95,8 @@ class _Sums(NamedTuple):
     @property
     def chunk_offsets(self) -> Array:
         """For each call, the offset in the block of its first chunk's sum."""
-        return self.offset + WORD * self.bounds[:-1]
+        offsets: Array = self.offset + WORD * self.bounds[:-1]
+        return offsets
 
 
 class Tables:
