@@ -18,6 +18,8 @@ ALIGNMENT = 64
 class _ArrayInterface:
     """Shows NumPy some memory, and keeps its owner alive for as long as the array."""
 
+    __slots__ = ("__array_interface__", "owner")
+
     def __init__(self, interface: dict[str, object], owner: object) -> None:
         self.__array_interface__, self.owner = interface, owner
 
@@ -39,7 +41,11 @@ def view(
         "strides": tuple(strides),
         "typestr": f"=u{dtype.itemsize}",
     }
-    return np.asarray(_ArrayInterface(interface, owner)).view(dtype)
+    base = _ArrayInterface(interface, owner)
+    array = np.asarray(base).view(dtype)
+    # NumPy has read it. Thousands of these would slow every pass of the garbage collector.
+    del base.__array_interface__
+    return array
 
 
 def tensor_of(name: str, array: Array) -> Tensor:

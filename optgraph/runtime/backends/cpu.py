@@ -111,7 +111,7 @@ class CpuBackend:
         (self._scratch,) = allocate([Tensor("", (tables.scratch_bytes,), "uint8")], [[0]])
         self._block = block = tables.image.copy()
         functions = {name: self._load(kernel) for name, kernel in plan.kernels.items()}
-        tables.link(block, {name: array.ctypes.data for name, array in arrays.items()})
+        tables.link_arrays(block, arrays)
         tables.link(block, {KERNEL + name: address for name, address in functions.items()})
         tables.link(block, {BLOCK: block.ctypes.data, ZEROS: _ZEROS.ctypes.data})
         tables.link(block, {SCRATCH: self._scratch.ctypes.data})

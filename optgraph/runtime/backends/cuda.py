@@ -115,8 +115,9 @@ class CudaBackend:
             functions = {name: function(name) for name in generated}
             self._staging = Staging(self._context, self._reports.words)
 
-        addresses = {name: array.ctypes.data for name, array in arrays.items()}
-        addresses |= options.addresses(address) | self._reports.addresses(self._reports_address)
+        # The options and reports are then linked again, to their copies on the device.
+        tables.link_arrays(words[in_tables], arrays)
+        addresses = options.addresses(address) | self._reports.addresses(self._reports_address)
         addresses[BLOCK] = address + 8 * in_tables.start
         addresses |= {ZEROS: zeros.ctypes.data, SCRATCH: self._scratch.ctypes.data}
         tables.link(words[in_tables], addresses)

@@ -153,6 +153,14 @@ class Tables:
             if cells is not None:
                 block[cells] = self.image[cells] + address
 
+    def link_arrays(self, block: Array, arrays: Mapping[str, Array]) -> None:
+        """`link` for the addresses of a whole state's arrays, all at once."""
+        linked = [name for name in arrays if name in self.links]
+        cells = [self.links[name] for name in linked]
+        addresses = np.array([arrays[name].ctypes.data for name in linked], np.int64)
+        all_cells = np.concatenate([np.zeros(0, np.intp), *cells])
+        block[all_cells] = self.image[all_cells] + np.repeat(addresses, list(map(len, cells)))
+
     def tasks_in(self, block: Array) -> Array:
         """A view of a block's tasks, with a row for each."""
         return block[self.tasks_offset // WORD :].reshape(-1, len(Task))

@@ -31,8 +31,13 @@ from optgraph.torch.state.sampling import mark_left_out
 from optgraph.torch.state.slots import Slot, slots_of, store_of
 
 
-def complete_state(description: Description, states: States, shared: SharedState) -> None:
-    """Make the state that is missing. Tensors that are there stay, offloaded ones too."""
+def complete_state(
+    description: Description, states: States, shared: SharedState
+) -> list[torch.Tensor]:
+    """Make the state that is missing, and return the new tensors, which need no `lay_out`.
+
+    Tensors that are there stay, offloaded ones too.
+    """
     spec, tensors = description.spec, description.tensors
     convert_states(description, states)
     missing = check_state(description, states, shared).missing
@@ -55,6 +60,7 @@ def complete_state(description: Description, states: States, shared: SharedState
             if rule and SAMPLED in rule.switches and not states[weight]["step"]:
                 mark_left_out(states[weight]["p0"], weight, rule[SAMPLED])
         _settle_shared_counters(description, states, shared)
+    return made
 
 
 def lay_out(description: Description, slots: Iterable[Slot], foreign: Collection[int] = ()) -> None:
@@ -63,6 +69,8 @@ def lay_out(description: Description, slots: Iterable[Slot], foreign: Collection
     They go one at a time, so that an old tensor can be freed before the next copy is made.
     """
     slots = list(slots)
+    if not slots:
+        return
     for slot in slots:
         require_memory(slot.tensor, slot.label)
     spans = {slot.wanted.name: span(slot.tensor) for slot in slots}

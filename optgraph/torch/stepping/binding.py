@@ -286,12 +286,14 @@ def _prepared_slots(
     description: Description, states: States, shared: SharedState, foreign: set[int]
 ) -> list[Slot]:
     """All the step's slots, each with a tensor of our own that the kernels can use."""
-    completing.complete_state(description, states, shared)
+    made = completing.complete_state(description, states, shared)
     completing.drop_outdated_masters(description, states)
     slots = slots_of(description, states, shared)
     completing.drop_stray_averages(description, slots, shared)
-    completing.lay_out(description, slots, foreign)
-    prefer_huge_pages(local(slot.tensor) for slot in slots)
+    new = set(map(id, made))
+    if older := [slot for slot in slots if id(slot.tensor) not in new]:
+        completing.lay_out(description, older, foreign)
+        prefer_huge_pages(local(slot.tensor) for slot in slots)
     return slots
 
 
