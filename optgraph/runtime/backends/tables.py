@@ -95,7 +95,8 @@ class _Sums(NamedTuple):
     @property
     def chunk_offsets(self) -> Array:
         """For each call, the offset in the block of its first chunk's sum."""
-        return self.offset + WORD * self.bounds[:-1]
+        offsets: Array = self.offset + WORD * self.bounds[:-1]
+        return offsets
 
 
 class Tables:
@@ -151,6 +152,14 @@ class Tables:
             cells = self.links.get(symbol)
             if cells is not None:
                 block[cells] = self.image[cells] + address
+
+    def link_arrays(self, block: Array, arrays: Mapping[str, Array]) -> None:
+        """`link` for the addresses of a whole state's arrays, all at once."""
+        linked = [name for name in arrays if name in self.links]
+        cells = [self.links[name] for name in linked]
+        addresses = np.array([arrays[name].ctypes.data for name in linked], np.int64)
+        all_cells = np.concatenate([np.zeros(0, np.intp), *cells])
+        block[all_cells] = self.image[all_cells] + np.repeat(addresses, list(map(len, cells)))
 
     def tasks_in(self, block: Array) -> Array:
         """A view of a block's tasks, with a row for each."""
