@@ -62,11 +62,11 @@ class _Node(NamedTuple):
     attributes: dict[str, Any]
 
 
-def retrace(rule: Rule, arguments: Mapping[str, Symbol], has_wide_norms: bool) -> dict[str, Symbol]:
+def retrace(rule: Rule, arguments: Mapping[str, Symbol], is_bare: bool) -> dict[str, Symbol]:
     """Apply a rule's graph to the arguments of `Definition.update`.
 
-    Row `i` of a memory buffer comes and goes as the slot `NAME.i`. With `has_wide_norms`, a flat
-    tensor's `ReduceL2` squares in float64, as `custom.norm` does.
+    Row `i` of a memory buffer comes and goes as the slot `NAME.i`. Unless the graph `is_bare`,
+    its sums are rounded just as those of a built-in rule are.
     """
     assert rule.graph
     given = dict(arguments)
@@ -87,12 +87,12 @@ def retrace(rule: Rule, arguments: Mapping[str, Symbol], has_wide_norms: bool) -
     symbols |= {f"{OVERALL}{n}": overall_sum(n, p) for n in range(len(terms))}
 
     if rule.is_matrix:
-        values = run_on_matrices(graph, symbols, rule)
+        values = run_on_matrices(graph, symbols, rule, is_bare)
         results = {
             word: _matrix_result(word, values[f"next_{word}"], symbols[word]) for word in rows
         }
     else:
-        values = _Tracer(graph, symbols, rows, has_wide_norms).values
+        values = _Tracer(graph, symbols, rows, is_bare).values
         results = _flat_results(values, rows, p)
     for word in (*rule.scalars, *rule.overall):
         results[word] = _scalar_result(f"next_{word}", values, p)
@@ -156,9 +156,9 @@ class _Tracer:
         graph: onnx.GraphProto,
         symbols: dict[str, Symbol],
         rows: dict[str, int],
-        has_wide_norms: bool,
+        is_bare: bool,
     ) -> None:
-        self._p, self._has_wide_norms = symbols["param"], has_wide_norms
+        self._p, self._is_bare = symbols["param"], is_bare
         self._known: dict[object, Any] = {}
         self.values = {x.name: _constant_cells(numpy_helper.to_array(x)) for x in graph.initializer}
         for value in graph.input:
@@ -295,7 +295,7 @@ class _Tracer:
         axes = _constant_integers(others[0]).tolist() if others else attributes.get("axes", [])
         if not axes and attributes.get("noop_with_empty_axes"):
             raise _Refusal("noop_with_empty_axes is not supported")
-        if kind == "L2" and self._has_wide_norms and x.shape == (_PROBE,) and not others:
+        if kind == "L2" and not self._is_bare and x.shape == (_PROBE,) and not others:
             tensor = x[0].value
             if isinstance(tensor, Symbol) and tensor.is_tensor:
                 result = np.array(_Cell(norm(tensor)))

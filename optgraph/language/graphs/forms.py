@@ -243,7 +243,7 @@ def update(definition: Definition, rule: Rule, given: Mapping[str, Symbol]) -> d
     epsilon = given["t"].constant(dtypes.LIMITS[given["p"].dtype].eps)
     symbols = {"machine_epsilon": epsilon, **given}
     own = _in_view(definition, rule, view_of(rule))
-    return retrace(own, symbols, has_wide_norms=not definition.is_bare)
+    return retrace(own, symbols, definition.is_bare)
 
 
 def reference(

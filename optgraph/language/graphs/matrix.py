@@ -1,4 +1,4 @@
-"""A user's matrix rule: an ONNX graph over one [rows, columns] matrix, retraced as symbols."""
+"""A matrix rule's ONNX graph over one [rows, columns] matrix, retraced as symbols."""
 
 import math
 from collections.abc import Mapping
@@ -26,12 +26,12 @@ class _Shape:
 
 
 def run_on_matrices(
-    graph: onnx.GraphProto, symbols: Mapping[str, Symbol], rule: Rule
+    graph: onnx.GraphProto, symbols: Mapping[str, Symbol], rule: Rule, is_bare: bool
 ) -> dict[str, Any]:
     """Run a matrix rule's graph on symbols. Returns each value: a symbol, or a constant."""
     values: dict[str, Any] = {x.name: numpy_helper.to_array(x) for x in graph.initializer}
     values |= {x.name: symbols[x.name] for x in graph.input if x.name in symbols}
-    tracer = _Tracer(symbols["param"], rule)
+    tracer = _Tracer(symbols["param"], rule, is_bare)
     for node in graph.node:
         try:
             if node.domain not in ("", "ai.onnx"):
@@ -46,8 +46,8 @@ def run_on_matrices(
 
 
 class _Tracer:
-    def __init__(self, p: Symbol, rule: Rule) -> None:
-        self._p, self._is_split = p, rule.is_split
+    def __init__(self, p: Symbol, rule: Rule, is_bare: bool) -> None:
+        self._p, self._is_split, self._is_bare = p, rule.is_split, is_bare
         # The graph is one matrix's, so in a batch a sum of all elements is still one for each.
         self._all_axes = (0, 1) if rule.switches.get("batch_axes") else None
 
@@ -94,7 +94,9 @@ class _Tracer:
             len({axis % 2 for axis in axes}) == 1 and not attributes.get("keepdims", 1)
         ):
             raise NotImplementedError("a sum along one axis must keep it, with keepdims=1")
-        x, axis = _matrix(given[0]), axes if len({n % 2 for n in axes}) == 1 else self._all_axes
+        # In a bare graph, a sum along both axes may serve as a scalar.
+        keeps_axes = len({n % 2 for n in axes}) == 1 or (bool(axes) and not self._is_bare)
+        x, axis = _matrix(given[0]), axes if keeps_axes else self._all_axes
         term = x.astype("float64")
         if op in ("ReduceSumSquare", "ReduceL2"):
             term = term * term

@@ -1,4 +1,4 @@
-"""A user's rule as its author wrote it, in float64 and in ONNX's own evaluator."""
+"""A rule's graph as its author wrote it, in float64 and in ONNX's own evaluator."""
 
 import base64
 import functools

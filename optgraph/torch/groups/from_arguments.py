@@ -133,6 +133,7 @@ class ArgumentsRecipe(Recipe):
             _refuse_optimizer_arguments(group)
             choices = self._choices(group, defaults)
             resolved.append(self._resolve_group(group, place, choices))
+            definition, rule = self.algorithm_of(group).definition, resolved[-1].rule
             for index, tensor in enumerate(group["params"]):
                 name = next(names)
                 if id(tensor) in seen or not has_values(tensor):
@@ -145,9 +146,11 @@ class ArgumentsRecipe(Recipe):
                 tensors[name] = tensor
                 sample = _sample_spec(choices, place, index, tensor)
                 shape = tuple(tensor.shape)
-                parameters.append(
-                    replace(sample.parameters[0], name=name, shape=shape, group=place)
-                )
+                parameter = replace(sample.parameters[0], name=name, shape=shape, group=place)
+                if definition.matrix == "wide" and rule:
+                    # Its states of rows and columns depend on whether it is tall.
+                    parameter = replace(parameter, matrices=definition.matrices(rule, shape))
+                parameters.append(parameter)
                 if "seed" in sample.hyper:
                     hyper["seed"] = sample.hyper["seed"]
         # The spec's last group is `default`, which has no place among torch's.

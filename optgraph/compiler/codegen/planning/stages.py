@@ -298,7 +298,10 @@ class _Function:
         if self._depth:
             kind = "product"
         if kind != "sweep" and any(argument.block > 1 for argument in arguments):
-            raise OptgraphError("cannot lower a rule that uses 8-bit state beside rows or columns")
+            raise OptgraphError(
+                "`moments: 8bit` cannot hold a state that its rule combines with a value for each "
+                "row or column; give that rule's groups `moments: bfloat16`"
+            )
         writes = tuple(map(list(inputs).index, self._outputs.values()))
         source = base64.b64encode(function.SerializeToString()).decode()
         kernel = Kernel(kind, kind, "", arguments, writes, source=source)
