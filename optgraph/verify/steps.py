@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import onnx
 import onnx_ir as ir
 
+from optgraph.api.earlier_releases import with_described_rules
 from optgraph.api.loading import compile, compile_spec
 from optgraph.api.program import Program, compiled_step
 from optgraph.api.step import CompiledStep
@@ -89,7 +90,8 @@ def check_step(
     is_folder = path.is_dir()
     if is_folder:
         interface = Interface(*_graph(path, "A"))
-        program = Program(read_folder(path, edited=True))
+        stored = read_folder(path, edited=True)
+        program = Program(replace(stored, spec=with_described_rules(stored.spec)))
     else:
         program = compile(path, target="onnx")
         interface = Interface(program.model, GRAPH)

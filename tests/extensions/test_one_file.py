@@ -269,7 +269,7 @@ def test_what_is_not_registered_is_refused():
         bound(RMSPROP)[1].save("record.safetensors")
     with pytest.raises(OptgraphError, match="expected one of adam, adamw, sgd, .*custom, got"):
         read_manifest(RMSPROP | {"optimizer": "toy_rmsprop"})
-    with pytest.raises(OptgraphError, match="unknown optimizer 'toy_rmsprop'"):
+    with pytest.raises(OptgraphError, match="the optimizer was toy_rmsprop, and is adam"):
         bound(RMSPROP | {"optimizer": "adam"})[1].load("record.safetensors")
     with pytest.raises(OptgraphError, match="precision.moments: expected one of"):
         read_manifest(PAIRED)

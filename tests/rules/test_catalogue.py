@@ -242,7 +242,7 @@ def test_8_bits_are_refused_where_they_are_not_sound(kind):
             "unknown key 'mask'; the keys here are convention, lr, betas, eps, ",
         ),
         ({"kind": "loin"}, "did you mean 'lion'"),
-        ({"kind": "custom"}, "a custom rule belongs under `optimizer`"),
+        ({"kind": "custom"}, "a custom optimizer needs a `graph`"),
         ({"kind": "lion", "frozen": True}, "kind: has no effect on a frozen group"),
         (
             {"kind": "rmsprop", "centered": True, "precision": {"moments": "bfloat16"}},
