@@ -209,7 +209,7 @@ EXPORTS = {
     "testing": "assert_equivalent",
     "torch": """
         AdEMAMix Adadelta Adafactor Adagrad Adam AdamW AdamWScheduleFree Adamax Lamb Lion Muon NAdam
-        Optimizer Prodigy RAdam RMSprop SGD StableAdamW
+        Optimizer Prodigy RAdam RMSprop SGD StableAdamW optimizer_class
     """,
     "torch.lightning": "OptgraphCallback",
     "torch.transformers": "OptgraphCallback",

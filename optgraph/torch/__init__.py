@@ -1,5 +1,7 @@
 """optgraph as a PyTorch optimizer: `Optimizer`, and a class for each kind, such as `AdamW`.
 
+`optimizer_class` makes such a class of a rule of your own.
+
 Each class takes the arguments of the class that it follows, and these:
 
     max_grad_norm: Clip to this global norm, without writing to the gradients.
@@ -41,6 +43,7 @@ from optgraph.torch.classes.schedule_free import AdamWScheduleFree
 from optgraph.torch.classes.sgd import SGD
 from optgraph.torch.classes.stable_adamw import StableAdamW
 from optgraph.torch.from_manifest import Optimizer
+from optgraph.torch.rule_classes import optimizer_class
 
 __all__ = [
     "SGD",
@@ -61,6 +64,7 @@ __all__ = [
     "RAdam",
     "RMSprop",
     "StableAdamW",
+    "optimizer_class",
 ]
 
 _earlier_releases.register_pickled_modules(_sys.modules[__name__])

@@ -1,17 +1,18 @@
 """An update rule as PyTorch sees it: its definition, and the habits of the class that it follows.
 
-Each file of `classes` declares the `Algorithm` of its class. A rule that follows no class has a
-plain one.
+Each file of `classes` declares the `Algorithm` of its class. A user's rule has a `UsersAlgorithm`.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 from optgraph import optimizers
+from optgraph.base.errors import checked
 from optgraph.format import torch_optim
 from optgraph.format.spec import Group, Rule
-from optgraph.language.declarations import Number
+from optgraph.language.declarations import Number, Switch
 from optgraph.language.definition import Definition
 from optgraph.torch.aliases import ParamGroup
 
@@ -42,6 +43,8 @@ class Algorithm:
     starts: Mapping[str, float | str] = field(default_factory=dict)
     # The states that a group shows for users' logs, each with the setting that it starts from.
     shown: Mapping[str, str] = field(default_factory=dict)
+    # Whether it refuses a state that does not name its rule, since that could pass for its own.
+    needs_named_state: bool = False
     # The arguments of its class that a group holds, with their defaults. The class fills them in.
     arguments: ParamGroup = field(default_factory=dict, init=False)
 
@@ -55,10 +58,15 @@ class Algorithm:
         return self.definition.formula
 
     @property
+    def as_manifest_kind(self) -> str | Definition:
+        """What a manifest's `kind` is for its equations."""
+        return self.formula
+
+    @property
     def name(self) -> str:
         """The name of its class."""
         names = torch_optim.NAMES.get(self.kind)
-        return names.ours if names else self.kind
+        return names.ours if names else self.definition.name
 
     @property
     def followed(self) -> str | None:
@@ -119,19 +127,70 @@ class Algorithm:
         return 1
 
 
+class UsersAlgorithm(Algorithm):
+    """A rule that `custom.rule` has made of a user's function. It follows no class."""
+
+    @property
+    def as_manifest_kind(self) -> Definition:
+        return self.definition
+
+    @property
+    def saves_kind(self) -> bool:
+        return True
+
+    def shaping_settings(self, group: ParamGroup) -> dict[str, Any]:
+        settings = super().shaping_settings(group)
+        return {key: tuple(x) if isinstance(x, list) else x for key, x in settings.items()}
+
+    def settle_group(self, group: ParamGroup) -> None:
+        """Check the switches and turn them into Python's own values, which load safely."""
+        for key, setting in self.definition.settings.items():
+            if key in group and isinstance(setting, Switch):
+                group[key] = checked(key, group[key], setting.read)
+
+
 # The algorithms of the classes in `optgraph.torch`, by kind. Defining such a class adds its own.
 BUILT_IN: dict[str, Algorithm] = {}
-_plain: dict[Definition, Algorithm] = {}
+_others: dict[Definition, Algorithm] = {}
+
+
+def is_users_kind(kind: object) -> TypeGuard[str]:
+    """Whether it is the kind of a user's rule, as "signum@5d41402abc4b" is."""
+    return isinstance(kind, str) and re.fullmatch(r"\w+@[0-9a-f]{12}", kind) is not None
+
+
+def identity_of(formula: str) -> str:
+    """What decides whether two rules are the same. A user's rule may be renamed, and stay so."""
+    return formula.rpartition("@")[2]
 
 
 def algorithm_for(definition: Definition) -> Algorithm:
     """The one algorithm of a definition."""
     if definition.kind in BUILT_IN:
         return BUILT_IN[definition.kind]
-    if definition not in _plain:
-        _plain[definition] = Algorithm(definition)
-        _plain[definition].arguments = definition.defaults()
-    return _plain[definition]
+    if definition not in _others:
+        if is_users_kind(definition.kind):
+            algorithm: Algorithm = UsersAlgorithm(definition, needs_named_state=True)
+        else:
+            algorithm = Algorithm(definition)
+        algorithm.arguments = definition.defaults()
+        _others.setdefault(definition, algorithm)
+    return _others[definition]
+
+
+def find_kind(kind: object) -> Algorithm | None:
+    """The algorithm that a group's `kind` stands for, if there is one.
+
+    Some trainers copy a saved group's keys into the live group. So the name under which a user's
+    rule is saved counts too, if this process has met that rule.
+    """
+    if isinstance(kind, Definition):
+        return algorithm_for(kind)
+    if is_users_kind(kind):
+        # A definition that was read from a spec has no graphs, and cannot make another step.
+        whole = (x for x in _others.values() if x.definition.forms)
+        return next((x for x in whole if identity_of(x.formula) == identity_of(kind)), None)
+    return BUILT_IN.get(kind.lower()) if isinstance(kind, str) else None
 
 
 def algorithm_of(group: Group) -> Algorithm:

@@ -146,6 +146,10 @@ class Core:
             and self.recipe.algorithm_of(group).definition.has_modes
         ]
 
+    def groups_with_first_step(self) -> list[ParamGroup]:
+        """The groups of a rule for which torch knows a first step by a missing buffer."""
+        return [group for group in self.groups if self.recipe.algorithm_of(group).first_step]
+
     def settle_group(self, place: int) -> None:
         """Check and complete a group that has just been added or loaded."""
         group = self.groups[place]

@@ -10,13 +10,13 @@ from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.format import codecs
 from optgraph.format.contract import SHARED, Count
 from optgraph.format.spec import SCALES
+from optgraph.language.definition import Definition
 from optgraph.optimizers import owners_of
 from optgraph.runtime.state.starting import follows_weights
-from optgraph.torch.algorithm import BUILT_IN, Algorithm
+from optgraph.torch.algorithm import BUILT_IN, Algorithm, identity_of, is_users_kind
 from optgraph.torch.aliases import ParamGroup, SharedState, States
 from optgraph.torch.checkpoint.saving import count_averages
 from optgraph.torch.groups.description import Description
-from optgraph.torch.groups.kinds import find_kind
 from optgraph.torch.memory.tensors import is_sharded
 from optgraph.torch.state.keys import keys_of, master_keys
 from optgraph.torch.state.slots import Slot
@@ -24,21 +24,43 @@ from optgraph.torch.state.slots import Slot
 _ANOTHER_KIND = "the state is another kind of optimizer's"
 
 
-def require_same_kind(algorithm: Algorithm, loaded: ParamGroup) -> None:
+def require_same_kind(algorithm: Algorithm, loaded: ParamGroup, saved_formula: str | None) -> None:
     """Refuse a saved group that another algorithm has stepped.
 
     torch's classes save no kind. Between those, the keys of the states decide later, as they do in
     torch, unless this group's keys already show that the states would mislead.
+
+    `saved_formula` is from our saved settings. A flattened checkpoint keeps those, but not a `kind`
+    that the live group lacks.
     """
-    named = find_kind(loaded.get("kind"))
-    if named and named.formula != algorithm.formula:
-        raise OptgraphError(
-            f"the state is {named.kind}'s, and this group's kind is {algorithm.kind}"
-        )
+    named = _saved_kind(algorithm, loaded, saved_formula)
+    formula = BUILT_IN[named].formula if named in BUILT_IN else named
+    if formula and identity_of(formula) != identity_of(algorithm.formula):
+        raise OptgraphError(f"the state is {named}'s, and this group's kind is {algorithm.kind}")
     own = (*algorithm.definition.settings, *algorithm.definition.scalars)
     foreign = [key for key in loaded if owners_of(key) and key not in own]
     if foreign and not named and (algorithm.saves_kind or _would_mislead(algorithm, foreign)):
         raise OptgraphError(f"{_ANOTHER_KIND}: its groups have {listing(foreign)}")
+    if algorithm.needs_named_state and not named:
+        raise OptgraphError(
+            f"the state does not say that it is {algorithm.name}'s; if it is, give its group "
+            f"the key 'kind' with the value {algorithm.kind!r}"
+        )
+
+
+def _saved_kind(algorithm: Algorithm, loaded: ParamGroup, saved_formula: str | None) -> str | None:
+    """The kind that a saved group names. Any other word under `kind` is a program's own label."""
+    kind = loaded.get("kind")
+    if isinstance(kind, Definition):
+        return kind.kind
+    if is_users_kind(kind):
+        return kind
+    if isinstance(kind, str) and kind.lower() in BUILT_IN:
+        return kind.lower()
+    # torch's classes go on from each other's states, and leave our saved settings as they were.
+    if algorithm.needs_named_state or is_users_kind(saved_formula):
+        return saved_formula
+    return None
 
 
 def _would_mislead(algorithm: Algorithm, foreign: Sequence[str]) -> bool:

@@ -18,7 +18,7 @@ from optgraph.format import packages, values
 from optgraph.format.contract import AVERAGED, SHARED, Count, Role, is_tensor, owner_of
 from optgraph.torch.aliases import ParamGroup, SharedState, State, StateDict, States
 from optgraph.torch.checkpoint import alignment, borrowing, load_checks, other_packages, rests
-from optgraph.torch.checkpoint.saved_settings import SavedSettings
+from optgraph.torch.checkpoint.saved_settings import SavedSettings, formula_in
 from optgraph.torch.checkpoint.saving import NEEDS_CALLBACK, present_settings, tensors_in
 from optgraph.torch.core import Core, Progress
 from optgraph.torch.groups import kinds
@@ -132,8 +132,8 @@ class _Load:
         assert before
         self._saved = replace(self._saved, rules=[group.pop(_RULE) for group in core.groups])
         self._merge_groups(before.groups)
-        first_step.refuse_lost_buffers(core.groups, states)
-        first_step.count_filled_buffers(core.groups, states, with_shards=True)
+        first_step.refuse_lost_buffers(core.groups_with_first_step(), states)
+        first_step.count_filled_buffers(core.groups_with_first_step(), states, with_shards=True)
         shared = self._take_shared_state(before.progress.shared)
         # With `keep_settings`, the averages of buffers that this optimizer lacks may be dropped.
         disposable = [owner_of(key) for key in shared if self._keep_settings and is_tensor(key)]
@@ -160,8 +160,8 @@ class _Load:
         if recipe.spec.schedule and not (is_ours or self._keep_settings):
             load_checks.require_step_count(loaded_groups, self._states)
         pairs = list(zip(live_groups, loaded_groups, strict=True))
-        for live, loaded in pairs:
-            load_checks.require_same_kind(recipe.algorithm_of(live), loaded)
+        for (live, loaded), choices in zip(pairs, self._saved.rules, strict=True):
+            load_checks.require_same_kind(recipe.algorithm_of(live), loaded, formula_in(choices))
         merged = []
         for live, loaded in pairs:
             group = self._merged_group(live, _with_both_forms_of_betas(live, loaded))

@@ -17,7 +17,8 @@ from optgraph.torch.state.sampling import spread
 Members: TypeAlias = Mapping[torch.Tensor, State]
 
 # optimi's remainder of a 16-bit weight. It waits under a key of its own for the model's weights.
-_COMPENSATION = "compensation"
+# No state of a user's rule can have a dot in its name.
+_COMPENSATION = "optimi.compensation"
 
 
 def translated(

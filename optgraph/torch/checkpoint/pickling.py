@@ -5,6 +5,8 @@ from typing import Any
 import torch
 
 from optgraph.api.earlier_releases import move_labels_aside
+from optgraph.language.definition import Definition
+from optgraph.torch.algorithm import is_users_kind
 from optgraph.torch.checkpoint import rests
 from optgraph.torch.core import Core, Progress
 from optgraph.torch.groups.membership import Membership
@@ -57,7 +59,9 @@ def restored_core(
 ) -> Core:
     settings, groups = contents[SETTINGS], contents["param_groups"]
     for group in groups:
-        move_labels_aside(group)
+        kind = group.get("kind")
+        if not (isinstance(kind, Definition) or is_users_kind(kind)):
+            move_labels_aside(group)
     core = Core(optimizer, recipe, settings.get("norm_group"), settings.get("model"))
     core.buffers = contents["_buffers"]
     core.deepspeed_watch.follow(groups)

@@ -19,6 +19,7 @@ from optgraph.base.errors import OptgraphError, checked
 from optgraph.format import values
 from optgraph.format.spec import Group, Spec
 from optgraph.runtime.records.matching import differing
+from optgraph.torch.algorithm import is_users_kind
 from optgraph.torch.aliases import ParamGroup
 from optgraph.torch.groups.description import Description
 
@@ -30,6 +31,7 @@ KEEP_SETTINGS = "or load it with keep_settings=True to go on with this optimizer
 
 # What shapes a step, by the words in which an error names it.
 Choices: TypeAlias = dict[str, object]
+_KIND, _GRAPH = "the kind", "the rule's graph"
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,9 @@ class SavedSettings:
             for number, (group, saved, own) in enumerate(rules):
                 idle = () if group.get("weight_decay") else DECAY_SWITCHES
                 relevant = {key: x for key, x in saved.items() if key not in idle}
+                if is_users_kind(formula_in(saved)):
+                    # `require_same_kind` has compared the equations, whatever the rule's name.
+                    del relevant[_KIND], relevant[_GRAPH]
                 owner = f" of the group {group.get('name', number)!r}"
                 differences += differing(relevant, own, owner)
         if differences:
@@ -102,6 +107,12 @@ class SavedSettings:
                 f"the state is of another step: {'; '.join(differences)}. Make the optimizer with "
                 f"the saved settings, {KEEP_SETTINGS}"
             )
+
+
+def formula_in(choices: Choices) -> str | None:
+    """The formula of the group that has these choices. Those of another package's are empty."""
+    formula = choices.get(_KIND)
+    return formula if isinstance(formula, str) else None
 
 
 def with_numbers(spec: Spec, numbers: Mapping[str, float]) -> Spec:
@@ -115,5 +126,5 @@ def _choices_of(group: Group) -> Choices:
     assert group.rule
     graph = group.rule.graph and xxhash.xxh3_64_hexdigest(group.rule.graph.encode())
     numbers = sorted(group.hyper.keys() - {"weight_decay"})
-    own = {"the kind": group.rule.kind, "the rule's graph": graph, "the list of numbers": numbers}
+    own = {_KIND: group.rule.kind, _GRAPH: graph, "the list of numbers": numbers}
     return {**own, **group.rule.switches}

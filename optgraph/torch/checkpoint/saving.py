@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from optgraph.format.contract import AVERAGED, SHARED, Count, Role, role_of
+from optgraph.language.definition import Definition
 from optgraph.torch.algorithm import Algorithm
 from optgraph.torch.aliases import ParamGroup, StateDict, States
 from optgraph.torch.checkpoint import borrowing
@@ -47,7 +48,9 @@ def make_state_dict(core: Core, torch_state_dict: Callable[[], StateDict]) -> St
             _finish_groups(core, content)
             _finish_states(content)
             if not is_template:
-                drop_unfilled_buffers(content)
+                pairs = zip(content["param_groups"], core.groups, strict=False)
+                saved = [x for x, live in pairs if core.recipe.algorithm_of(live).first_step]
+                drop_unfilled_buffers(saved, content["state"])
 
         # torch's own look at `state` must make none.
         was_unmade, core.progress.is_unmade = core.progress.is_unmade, False
@@ -91,7 +94,8 @@ def _finish_groups(core: Core, content: StateDict) -> None:
     for group, live in zip(groups, core.groups, strict=False):
         algorithm = core.recipe.algorithm_of(live)
         group |= core.recipe.switches_to_save(live)
-        if algorithm.saves_kind:
+        # A rule itself is no value that `torch.load` accepts.
+        if algorithm.saves_kind or isinstance(live.get("kind"), Definition):
             group["kind"] = algorithm.kind
         if group.get("precision"):
             # A copy, since torch.distributed.checkpoint loads into this dict.

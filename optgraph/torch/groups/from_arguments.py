@@ -18,7 +18,7 @@ from optgraph.format.spec import Group, Parameter, Spec
 from optgraph.manifest.arguments import Arguments
 from optgraph.manifest.resolve import read_manifest
 from optgraph.optimizers.prodigy import SAMPLED
-from optgraph.torch.algorithm import Algorithm
+from optgraph.torch.algorithm import Algorithm, find_kind, is_users_kind
 from optgraph.torch.aliases import ParamGroup
 from optgraph.torch.checkpoint.saved_settings import NO_LIMIT
 from optgraph.torch.groups import hyperparameters, kinds
@@ -46,7 +46,7 @@ def overall_settings(
     algorithm: Algorithm, max_grad_norm: object, ema_decay: object, skip_nonfinite: object
 ) -> dict[str, Any]:
     """The arguments that no group holds, as the keys of a manifest."""
-    settings: dict[str, Any] = {"optimizer": algorithm.formula}
+    settings: dict[str, Any] = {"optimizer": {"kind": algorithm.as_manifest_kind}}
     if max_grad_norm is not None:
         limit = NO_LIMIT if max_grad_norm == math.inf else max_grad_norm
         norm = hyperparameters.checked_number("max_grad_norm", limit, values.number)
@@ -108,7 +108,9 @@ class ArgumentsRecipe(Recipe):
 
     def restore_group(self, group: ParamGroup, is_unpickled: bool) -> None:
         # As in torch, AdamW's decay is decoupled whatever the optimizer that was saved.
-        group |= (kinds.find_kind(group.get("kind")) or self._algorithm).fixed
+        kind = group.get("kind")
+        if not is_users_kind(kind):
+            group |= (find_kind(kind) or self._algorithm).fixed
 
     def fingerprint(self, groups: Sequence[ParamGroup]) -> list[object]:
         summary: list[object] = []
@@ -175,7 +177,7 @@ class ArgumentsRecipe(Recipe):
             raise OptgraphError("precision.seed is for all groups; give it to the optimizer itself")
         return _Choices(
             optimizer=tuple(
-                ({"kind": algorithm.formula} | algorithm.shaping_settings(group)).items()
+                ({"kind": algorithm.as_manifest_kind} | algorithm.shaping_settings(group)).items()
             ),
             # The resolver refuses a value that cannot be hashed, and so it does that value's text.
             precision=tuple(

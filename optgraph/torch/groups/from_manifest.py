@@ -15,7 +15,7 @@ from optgraph.manifest.document import Document
 from optgraph.manifest.host import host_tensors
 from optgraph.manifest.resolve import read_manifest
 from optgraph.manifest.torch_names import match_names
-from optgraph.torch.algorithm import Algorithm, algorithm_of
+from optgraph.torch.algorithm import Algorithm, algorithm_of, identity_of
 from optgraph.torch.aliases import ParamGroup
 from optgraph.torch.checkpoint.saved_settings import DECAY_SWITCHES, KEEP_SETTINGS
 from optgraph.torch.groups import hyperparameters, kinds, members
@@ -202,8 +202,8 @@ class ManifestRecipe(Recipe):
     def _refuse_other_groups(self, groups: Sequence[ParamGroup]) -> None:
         """Refuse edits of the groups' kinds, precisions and members."""
         for group in groups:
-            named = kinds.named_by(group)
-            if named and named.formula != self.algorithm_of(group).formula:
+            named, own = kinds.named_by(group), self.algorithm_of(group)
+            if named and identity_of(named.formula) != identity_of(own.formula):
                 raise OptgraphError("the manifest decides the groups; give a group's kind there")
             if group.get("precision"):
                 raise OptgraphError(

@@ -5,16 +5,11 @@ from collections.abc import Mapping
 from optgraph.base.errors import OptgraphError, brief, listing, suggestion, warn
 from optgraph.language.declarations import SettingError
 from optgraph.optimizers import owners_of
-from optgraph.torch.algorithm import BUILT_IN, Algorithm
+from optgraph.torch.algorithm import BUILT_IN, Algorithm, find_kind
 from optgraph.torch.aliases import ParamGroup
 
 # Arguments of the optimizer itself, which no group holds.
 OPTIMIZER_ARGUMENTS = ("max_grad_norm", "ema_decay", "skip_nonfinite", "in_backward", "norm_group")
-
-
-def find_kind(word: object) -> Algorithm | None:
-    """The algorithm of this name that has a class in `optgraph.torch`, if there is one."""
-    return BUILT_IN.get(word.lower()) if isinstance(word, str) else None
 
 
 def named_by(group: ParamGroup) -> Algorithm | None:
@@ -23,6 +18,11 @@ def named_by(group: ParamGroup) -> Algorithm | None:
     if word is None:
         return None
     algorithm = find_kind(word)
+    if algorithm is None and callable(word):
+        raise OptgraphError(
+            f"a group's kind {brief(word)} is no rule; give a name such as 'adamw', or a function "
+            "that is decorated with @optgraph.custom.rule"
+        )
     if algorithm is None:
         hint = suggestion(word, [*BUILT_IN]) or "; keep a label of your own under another key"
         raise OptgraphError(f"a group's kind {brief(word)} is no optimizer{hint}")
@@ -52,7 +52,7 @@ def with_own_defaults(algorithm: Algorithm, group: ParamGroup) -> ParamGroup:
     ]
     if foreign:
         raise OptgraphError(
-            f"a group of the kind {algorithm.kind} does not take {listing(foreign)}"
+            f"a group of the kind {algorithm.definition.name} does not take {listing(foreign)}"
         )
     filled = defaults | group
     refuse_conflicts(algorithm, filled)

@@ -1,16 +1,26 @@
 """Follow parameters that change places in the groups, leave them, or get another rule."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from optgraph.base.errors import OptgraphError, warn
-from optgraph.torch.algorithm import Algorithm
+from optgraph.torch.algorithm import Algorithm, identity_of
 from optgraph.torch.aliases import ParamGroup, States
 from optgraph.torch.groups.kinds import change_kind
 from optgraph.torch.groups.members import parameters_of
 from optgraph.torch.memory.tensors import is_sharded
+
+
+@dataclass(frozen=True)
+class _Rule:
+    """All that decides what a parameter's state means."""
+
+    identity: str
+    sampling: int
+    words: str = field(compare=False)
 
 
 class Membership:
@@ -25,8 +35,8 @@ class Membership:
     def __init__(self, groups: Sequence[ParamGroup] = ()) -> None:
         self._departed_states = WeakIdKeyDictionary()
         self._names = _names_by_id(groups)
-        # The rule that each parameter's state is of, in words.
-        self._rules: dict[int, str] = {}
+        # The rule that each parameter's state is of.
+        self._rules: dict[int, _Rule] = {}
         # Each group's algorithm. The group is held too, so that no other can get its `id`.
         self._algorithms: dict[int, tuple[ParamGroup, Algorithm]] = {}
 
@@ -37,17 +47,18 @@ class Membership:
 
         It refuses to give one rule's moments to another, which may mean other things by them.
         """
-        rules: dict[int, str] = {}
+        rules: dict[int, _Rule] = {}
         for group, algorithm in zip(groups, algorithms, strict=True):
-            in_words = _rule_in_words(algorithm, group)
+            own = _rule_of(algorithm, group)
             for parameter in group["params"]:
                 # A parameter that is listed twice steps in its first group.
-                rule = rules.setdefault(id(parameter), in_words)
+                rule = rules.setdefault(id(parameter), own)
                 old = self._rules.get(id(parameter), rule)
                 if old != rule and self._has_stepped(parameter, states):
                     raise OptgraphError(
-                        f"a parameter has stepped with {old}, and its group now has {rule}; change "
-                        "that back, or delete optimizer.state[parameter] to start it afresh"
+                        f"a parameter has stepped with {old.words}, and its group now has "
+                        f"{rule.words}; change that back, or delete optimizer.state[parameter] "
+                        "to start it afresh"
                     )
         may_return = self._rules.keys() & map(id, (*states, *self._departed_states))
         self._rules = {key: self._rules[key] for key in may_return} | rules
@@ -102,9 +113,11 @@ class Membership:
                 group["param_names"] = names
 
 
-def _rule_in_words(algorithm: Algorithm, group: ParamGroup) -> str:
+def _rule_of(algorithm: Algorithm, group: ParamGroup) -> _Rule:
     words, every = f"the rule {algorithm.formula}", algorithm.sampling(group)
-    return f"{words} and slice_p={every}" if every > 1 else words
+    if every > 1:
+        words += f" and slice_p={every}"
+    return _Rule(identity_of(algorithm.formula), every, words)
 
 
 def _names_by_id(groups: Sequence[ParamGroup]) -> dict[int, str | None]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from optgraph.base.errors import OptgraphError
 from optgraph.torch.algorithm import BUILT_IN
-from optgraph.torch.aliases import ParamGroup, StateDict, States
+from optgraph.torch.aliases import ParamGroup, States
 from optgraph.torch.memory.tensors import is_sharded
 from optgraph.torch.state.keys import CODES
 
@@ -33,14 +33,14 @@ def count_filled_buffers(groups: Sequence[ParamGroup], states: States, with_shar
             state["step"] = int(is_filled.full_tensor() if is_sharded(is_filled) else is_filled)
 
 
-def drop_unfilled_buffers(state_dict: StateDict) -> None:
+def drop_unfilled_buffers(saved_groups: Sequence[ParamGroup], saved_states: States) -> None:
     """Remove each buffer that no step has filled, which torch would take for one that has."""
-    for group, key, _ in _affected_groups(state_dict["param_groups"]):
+    for group, key, _ in _affected_groups(saved_groups):
         for member in group["params"]:
-            state = state_dict["state"].get(member, {})
+            state = saved_states.get(member, {})
             if not state.get("step", 1):
                 kept = {k: x for k, x in state.items() if str(k).partition(".")[0] != key}
-                state_dict["state"][member] = kept
+                saved_states[member] = kept
 
 
 def refuse_lost_buffers(groups: Sequence[ParamGroup], states: States) -> None:

@@ -192,7 +192,7 @@ class StepRunner:
         # The state has no history, and stays usable even if this step is under inference_mode.
         with torch.inference_mode(False), torch.no_grad():
             # By now the model is sure to have been loaded, so what a load left open can be settled.
-            count_filled_buffers(core.groups, states, with_shards=False)
+            count_filled_buffers(core.groups_with_first_step(), states, with_shards=False)
             rests.rejoin(progress.rests, states)
             other_packages.add_compensations(states)
             foreign = core.handed_out | progress.borrowed
