@@ -13,7 +13,7 @@ chunk of a call. A *call* is a row of int64 that holds one tensor's addresses.
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from optgraph.format.contract import Role
 
@@ -132,8 +132,7 @@ class Kernel:
 TOTAL_KERNEL = Kernel(TOTAL, TOTAL, "", (), (), TOTAL)
 
 
-@dataclass(frozen=True)
-class TensorValue:
+class TensorValue(NamedTuple):
     """One of the values that each tensor of a kind has, such as its gradient or a moment."""
 
     role: Role
@@ -141,13 +140,12 @@ class TensorValue:
     slot: str
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """One number in a small array."""
 
     array: str
     # None for the entry that belongs to the call's own tensor.
-    index: int | None
+    row: int | None
 
 
 @dataclass(frozen=True)

@@ -111,7 +111,7 @@ def test_a_tensor_that_an_edited_graph_treats_apart_is_a_kind_of_its_own():
     call.input[:] = ["row_1" if name == "row_4" else name for name in call.input]
     plan = make_plan(model)
     assert plan.tensor_kinds == (0, 1, 1, 0, 2, 1)
-    assert {entry.index for entry in plan.kinds[2].sweeps[0].scalars} <= {0, 1}
+    assert {entry.row for entry in plan.kinds[2].sweeps[0].scalars} <= {0, 1}
 
 
 def test_a_call_that_mixes_two_tensors_is_refused():

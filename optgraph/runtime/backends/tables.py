@@ -343,8 +343,8 @@ class Tables:
     def _entry(self, entry: Entry, tensors: Array) -> Word:
         """The address of an entry of a small array, in the calls of these tensors."""
         symbol, offset, itemsize, _ = self._small[entry.array]
-        index = self._entries[tensors] if entry.index is None else entry.index
-        return symbol, offset + index * itemsize
+        row = self._entries[tensors] if entry.row is None else entry.row
+        return symbol, offset + row * itemsize
 
     def _add_pipelines(self, spec: Spec) -> int:
         """Add the phases of the matrix rules. Returns the bytes of scratch memory that they use."""

@@ -9,6 +9,7 @@ tensor it takes, and not which tensor that is:
 Tensors whose calls are then equal are one kind, and kernels are chosen once for each such call.
 """
 
+import functools
 import hashlib
 import itertools
 import json
@@ -44,7 +45,8 @@ from optgraph.format.plan import (
 )
 from optgraph.format.spec import BLOCK
 
-_INDEX = Argument("index", "int64")
+# Thousands of inputs have the same few types, which are slow to make and to compare.
+_argument = functools.cache(Argument)
 
 
 def make_plan(model: onnx.ModelProto, narrow: Collection[str] = ()) -> Plan:
@@ -145,11 +147,13 @@ class _Planner:
                 raise OptgraphError(f"cannot lower the input {name!r}: it belongs to no tensor")
             rank = ranks.setdefault(number, len(dims))  # A tensor's own value comes first.
             if role is Role.STAT:
-                argument = Argument("stacked", dtype)
+                argument = _argument("stacked", dtype)
             else:
                 is_buffer = len(dims) > rank and not self.tensors[number].matrices
                 rows = dims[0].dim_value if is_buffer else None
-                argument = Argument("tensor", dtype, rows, BLOCK if contract.is_scales(name) else 1)
+                argument = _argument(
+                    "tensor", dtype, rows, BLOCK if contract.is_scales(name) else 1
+                )
             self.inputs[name] = _Input(number, TensorValue(role, contract.key_of(name)), argument)
 
     def plan(self) -> Plan:
@@ -272,11 +276,11 @@ class _Planner:
         arguments, scalars = [], []
         for formal, name in actual.items():
             if formal in body.indices:
-                arguments.append(_INDEX)
+                arguments.append(_argument("index", "int64"))
             elif name in self.inputs:
                 arguments.append(self.inputs[name].argument)
             elif name in self.unchanged or self._is_result(name):
-                arguments.append(Argument("scalar", self.small[name].dtype))
+                arguments.append(_argument("scalar", self.small[name].dtype))
                 if formal in body.entries:
                     index = int(self.constants[actual[body.entries[formal]]])
                     scalars.append(Entry(name, None if index == row else index))
