@@ -13,7 +13,7 @@ from optgraph.format import codecs
 from optgraph.format.contract import CUSTOM_SLOT
 from optgraph.format.matrices import ELEMENT
 from optgraph.format.spec import Group, Parameter, Rule, Spec, Tensor
-from optgraph.language.definition import Slot
+from optgraph.language.declarations import Slot
 from optgraph.manifest import schema
 from optgraph.manifest.document import Document
 
@@ -42,8 +42,8 @@ def with_state(
     if rule is None:
         return Parameter(tensor.name, tensor.shape, tensor.dtype, index, None, ema)
 
-    optimizer, rank = optimizers.find(rule.kind), len(tensor.shape)
-    matrices = optimizer.matrices(rule, rank)
+    optimizer, rank = optimizers.of_rule(rule), len(tensor.shape)
+    matrices = optimizer.matrices(rule, tensor.shape)
     allows_narrow_products = _has_narrow_products(rule, precision, group.name)
     grad_dtype = tensor.dtype if precision.grads == "same" else precision.grads
     slots = _master_slots(tensor, precision)
@@ -91,7 +91,7 @@ def _moment_slots(tensor: Tensor, key: str, slot: Slot, moments: str, group: str
             f"{group!r}: {slot.needs_float32}; float32 is the smallest type for it"
         )
     if codec.is_coarse and not slot.fits_a_byte:
-        raise _too_coarse(named.name, key, slot.needs, group)
+        raise _too_coarse(named.name, key, slot, group)
     if tensor.size < codec.least_size:
         return {key: _stored_dtype(tensor, "float32")}
     if codec.is_packed and tensor.dtype == "float64":
@@ -103,21 +103,24 @@ def _moment_slots(tensor: Tensor, key: str, slot: Slot, moments: str, group: str
 
 def _has_narrow_products(rule: Rule, precision: schema.Precision, group: str) -> bool:
     """Whether a GPU may compute the rule's matrix products in 16 bits."""
-    if precision.products == "16bit" and rule.is_matrix:
+    fits = optimizers.of_rule(rule).products_fit_16_bits
+    if precision.products == "16bit" and rule.is_matrix and not fits:
         raise OptgraphError(
             f"`products: 16bit` cannot serve the custom rule of the group {group!r}: its factors "
             "may lie outside float16's range; give that group `products: float32`"
         )
-    return optimizers.find(rule.kind).products_fit_16_bits and precision.products != "float32"
+    return fits and precision.products != "float32"
 
 
-def _too_coarse(codec: str, slot: str, setting: str | None, group: str) -> OptgraphError:
-    """The error for a slot that 8 bits cannot hold. `setting` is the one that adds the slot."""
+def _too_coarse(codec: str, key: str, slot: Slot, group: str) -> OptgraphError:
+    """The error for a slot that 8 bits cannot hold."""
     why = "its rule may not bear an error of 12%, or a small value stored as 0"
-    if setting:
-        why = f"{setting}'s state would keep the rounding's noise, where an average forgets it"
+    if slot.needs:
+        why = f"{slot.needs}'s state would keep the rounding's noise, where an average forgets it"
+    elif slot.holds == "moment":
+        why += ", and it is not declared as an average, by holds="
     return OptgraphError(
-        f"`moments: {codec}` cannot hold {slot.removeprefix(CUSTOM_SLOT)!r} in the group "
+        f"`moments: {codec}` cannot hold {key.removeprefix(CUSTOM_SLOT)!r} in the group "
         f"{group!r}: {why}; bfloat16 is the smallest type for it"
     )
 
@@ -146,7 +149,7 @@ def _problems(spec: Spec) -> Iterator[tuple[tuple[str, ...], str]]:
     for parameter in kinds.values():
         group = spec.groups[parameter.group]
         if group.rule and any(
-            optimizers.find(group.rule.kind).slot(slot).holds == "square" and dtype != "float64"
+            optimizers.of_group(group).slot(slot).holds == "square" and dtype != "float64"
             for slot, dtype in parameter.slots.items()
         ):
             for key, problem in _adaptive_rule_problems(group.hyper):
