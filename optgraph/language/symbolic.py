@@ -104,6 +104,8 @@ class Symbol:
         return _binary("Mul", other, self)
 
     def __truediv__(self, other: Operand) -> Symbol:
+        if self.is_tensor and Tracing.of(self).purpose == "rule" and _is_bias_correction(other):
+            return (1 / other) * self
         return _binary("Div", floating(self), other)
 
     def __rtruediv__(self, other: float) -> Symbol:
@@ -204,6 +206,30 @@ class Symbol:
     def constant(self, value: npt.ArrayLike, dtype: str | None = None) -> Symbol:
         """A constant in the same graph, by default of the same type."""
         return constant(self.graph, value, dtype or self.dtype)
+
+
+def _is_bias_correction(x: Operand) -> bool:
+    """Whether a value is a scalar of the form `1 - beta**step`, or the root of one.
+
+    A division of each element is the slowest part of a step like Adam's. Unlike that of a norm,
+    the reciprocal of this scalar cannot overflow, so a multiplication can safely take its place.
+    """
+    if not isinstance(x, Symbol) or x.is_tensor:
+        return False
+    node = x.value.producer()
+    if node is not None and node.op_type == "Sqrt":
+        node = _makers_of(node)[0]
+    if node is None or node.op_type != "Sub":
+        return False
+    one, power = _makers_of(node)
+    if one is None or power is None or (one.op_type, power.op_type) != ("Constant", "Pow"):
+        return False
+    return bool(one.attributes["value"].as_tensor().numpy() == 1)
+
+
+def _makers_of(node: ir.Node) -> list[ir.Node | None]:
+    """The node that makes each input, or None for an argument of the rule."""
+    return [None if value is None else value.producer() for value in node.inputs]
 
 
 def floating(x: Symbol) -> Symbol:
