@@ -1,6 +1,7 @@
 """A rule made by `custom.rule` gets all that a built-in optimizer gets."""
 
 import copy
+import inspect
 import pickle
 import re
 from dataclasses import replace
@@ -13,9 +14,12 @@ import pytest
 import optgraph
 from optgraph import OptgraphError, custom, optimizers
 from optgraph.manifest.resolve import read_manifest
+from tests.embed.test_plain_onnxruntime import embedded
+from tests.export.host import Host, export
 from tests.rules import user_rules
 from tests.rules.user_rules import MANIFEST, row_normed, signum
 from tests.support import (
+    ROOT,
     assert_close,
     assert_identical,
     assert_states_close,
@@ -297,3 +301,44 @@ def test_a_mistake_gets_its_line_and_a_remedy(arguments, line, result, message):
     source = f"@custom.rule\ndef mine(param, grad, {arguments}):\n    {line}\n    return {result}"
     with pytest.raises(OptgraphError, match=f"^<cell>:{message}"):
         read_manifest(alone(in_a_notebook(source)))
+
+
+def test_the_guide_shows_our_own_lion():
+    source = inspect.getsource(optimizers.find("lion").function.function)
+    assert f"```python\n{source}```" in (ROOT / "docs/guides/rules.md").read_text()
+
+
+def as_files():
+    """`MANIFEST` as JSON can hold it, with each rule in a file."""
+
+    def with_file(section):
+        rule = section["kind"]
+        if isinstance(rule, str):
+            return section
+        rule.save(path := Path(f"{rule.name}.onnx").absolute())
+        return section | {"kind": "custom", "graph": str(path)}
+
+    groups = list(map(with_file, MANIFEST["groups"]))
+    return MANIFEST | {"optimizer": with_file(MANIFEST["optimizer"]), "groups": groups}
+
+
+def test_an_exported_library_steps_as_the_runtime_does():
+    export(as_files(), "library", "--cpu", "native")
+    program, state = bound(MANIFEST)
+    host = Host("library", random_params(program))
+    for step in range(2):
+        for run in (host, state):
+            run.step(random_grads(program, step))
+    assert_identical(host.params, dict(state.params))
+
+
+@pytest.mark.slow
+def test_the_embedded_operator_steps_as_the_runtime_does():
+    session, _ = embedded(as_files())
+    program, state = bound(MANIFEST)
+    held = contents(state)
+    for step in range(2):
+        grads = random_grads(program, step)
+        session.run(None, held | {f"grad/{name}": grad for name, grad in grads.items()})
+        state.step(grads)
+    assert_identical(held, contents(state))
