@@ -7,6 +7,8 @@ ROWS := build/figures.md
 unexport PYTHONDONTWRITEBYTECODE
 # Follows the reason for leaving a part out. It fails where no part may be left out.
 MAY_SKIP := test -z "$$OPTGRAPH_TEST_EVERYTHING"
+# The tests take ADOPT from timm. As a whole it needs torchvision, so it goes where no import looks.
+INSTALL_TIMM := install --quiet --no-deps --upgrade timm==1.0.32 --target
 
 .PHONY: test test-host test-emulated test-training test-slow test-huge test-cross test-oldest
 .PHONY: demo lint format wheel-check bench gpu
@@ -95,11 +97,13 @@ bench: .venv/installed $(TRAINING)/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev,cuda]' || \
 		{ echo 'Trying again without CUDA.'; $(MAY_SKIP) && $(BIN)/pip install --quiet --editable '.[dev]'; }
+	$(BIN)/pip $(INSTALL_TIMM) .venv/no-deps
 	touch $@
 
 $(OLDEST)/installed: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install --quiet --editable '.[ort,dev-oldest]'
+	$(OLDEST)/bin/pip $(INSTALL_TIMM) $(OLDEST)/no-deps
 	touch $@
 
 # onnxruntime-training cannot share an environment with onnxruntime. It has wheels up to Python 3.12.

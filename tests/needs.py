@@ -5,9 +5,11 @@ in `.ci/run`, it fails instead.
 """
 
 import functools
+import importlib.machinery
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -37,7 +39,15 @@ def _has_training_environment():
     return TRAINING_PYTHON.exists() and not subprocess.run(command, capture_output=True).returncode
 
 
+def timm_folder():
+    """timm's source, which the Makefile installs without its dependencies, or None."""
+    places = [str(Path(sys.prefix, "no-deps")), *sys.path]
+    found = importlib.machinery.PathFinder.find_spec("timm", places)
+    return found and Path(found.origin).parent
+
+
 _PROBES = {
+    "timm": timm_folder,
     "NVRTC": _has_nvrtc,
     "onnxruntime-training": _has_training_environment,
     "gcc's sanitizers": sanitizer_libraries,

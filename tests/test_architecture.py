@@ -208,8 +208,8 @@ EXPORTS = {
     "ort": "CheckpointState Module Optimizer make_artifacts",
     "testing": "assert_equivalent",
     "torch": """
-        AdEMAMix Adadelta Adafactor Adagrad Adam AdamW AdamWScheduleFree Adamax Lamb Lion Muon NAdam
-        Optimizer Prodigy RAdam RMSprop SGD StableAdamW optimizer_class
+        AdEMAMix Adadelta Adafactor Adagrad Adam AdamW AdamWScheduleFree Adamax Adopt CAME Lamb Lion
+        Muon NAdam Optimizer Prodigy RAdam RMSprop SGD StableAdamW optimizer_class
     """,
     "torch.lightning": "OptgraphCallback",
     "torch.transformers": "OptgraphCallback",

@@ -25,7 +25,9 @@ from optgraph.optimizers import OPTIMIZERS
 WORKLOADS = Path(__file__).parent / "workloads"
 # Other scripts time these.
 ELSEWHERE = ("adam", "adamw", "sgd", "muon", "adafactor", "custom")
-KINDS = [kind for kind in OPTIMIZERS if kind not in ELSEWHERE]
+# Its package cannot be imported without torchvision.
+WITHOUT_PEER = ("adopt",)
+KINDS = [kind for kind in OPTIMIZERS if kind not in (*ELSEWHERE, *WITHOUT_PEER)]
 IN_HEAVYBALL = {"rmsprop": "RMSprop", "nadam": "NAdam", "ademamix": "AdEMAMix"}
 IN_HEAVYBALL["schedule_free_adamw"] = "SFAdamW"
 RATE = 1e-5

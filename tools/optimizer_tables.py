@@ -54,7 +54,7 @@ def rules():
     for kind, x in BUILT_IN.items():
         yield from (f"### {kind}", "")
         if kind == x.formula:
-            title, equations, *rest = sys.modules[type(x).__module__].__doc__.strip().split("\n\n")
+            title, equations, *rest = sys.modules[x.__module__].__doc__.strip().split("\n\n")
             for paragraph in (title, textwrap.indent(textwrap.dedent(equations), "    "), *rest):
                 yield from (paragraph, "")
         settings = [f"`{key}` {shown(value)}" for key, value in x.defaults().items()]

@@ -19,6 +19,8 @@ _GROUP_KEYS = {
     "dadaptation": {"numerator_weighted"},
     "pytorch_optimizer": {"weight_decouple"},
     "transformers": {"relative_step", "scale_parameter", "clip_threshold"},
+    "came_pytorch": {"clip_threshold", "betas"},
+    "timm": {"clip_exp", "decoupled"},
 }
 # Keys of the `state_dict` that ZeRO wraps around an optimizer's, and of its file.
 _OF_DEEPSPEED = {"base_optimizer_state", "ds_version"}

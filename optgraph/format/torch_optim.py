@@ -42,6 +42,8 @@ NAMES = {
     "muon": Names("Muon", "torch.optim.Muon"),
     "adafactor": Names("Adafactor", "torch.optim.Adafactor"),
     "prodigy": Names("Prodigy", "prodigyopt.Prodigy"),
+    "adopt": Names("Adopt", "timm.optim.Adopt"),
+    "came": Names("CAME", "came_pytorch.CAME"),
 }
 
 _MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq"}
@@ -63,6 +65,8 @@ STATE_KEYS = {
     "muon": _MOMENTS | {"velocity": "momentum_buffer"},
     "adafactor": {"v": "variance", "m": "exp_avg"},
     "prodigy": _MOMENTS,
+    "adopt": _MOMENTS,
+    "came": _MOMENTS,
 }
 
 

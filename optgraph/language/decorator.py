@@ -51,7 +51,8 @@ class _Options(TypedDict, total=False):
     # A traced rule's graph shows the last three, and a registered rule must declare them, since it
     # is not traced in a training process: whether it takes a sum or a product of a tensor, whether
     # it takes a sum over all tensors, and the numbers from which its overall states are computed.
-    sums_tensors: bool
+    # For the first, the name of a flag says that it does so only while that flag is on.
+    sums_tensors: bool | str
     sums_all: bool
     common: tuple[str, ...]
 

@@ -86,7 +86,7 @@ class Definition:
     modes: Modes | None = None
     guard_names: dict[str, tuple[str, ...]] | None = None
     products_fit_16_bits: bool = False
-    sums_tensors: bool = False
+    sums_tensors: bool | str = False
     sums_all: bool = False
     common: tuple[str, ...] = ()
     checks: Checks = field(default_factory=Checks)
@@ -175,6 +175,14 @@ class Definition:
     def has_modes(self) -> bool:
         """Whether its weights are others for evaluation than for training."""
         return self.modes is not None
+
+    def sums_in(self, rule: Rule) -> bool:
+        """Whether it takes a sum or a product of a tensor with this rule's switches."""
+        return (
+            bool(rule[self.sums_tensors])
+            if isinstance(self.sums_tensors, str)
+            else self.sums_tensors
+        )
 
     def read(self, key: str, value: object) -> Any:
         """A manifest's value of a setting. Raises `ValueError`."""

@@ -6,7 +6,7 @@ from typing import TypeAlias
 from optgraph.base import dtypes
 from optgraph.format.contract import OVERALL, TERM
 from optgraph.format.matrices import ONE
-from optgraph.language.symbolic import Operand, Symbol, Tracing, apply, filled, sqrt
+from optgraph.language.symbolic import Operand, Symbol, Tracing, apply, filled, floating, sqrt
 
 # 0 runs down a column and 1 along a row, whatever axes count matrices before them.
 Axes: TypeAlias = int | tuple[int, ...]
@@ -67,7 +67,7 @@ def count(x: Symbol, axis: Axes | None = None) -> Symbol:
     # A scalar state sees a tensor only through its sums.
     if x.extent and not Tracing.of(x).counts_by_sums:
         return apply("Size", x, dtype="int64", is_tensor=False).astype("float64")
-    return wide_total(filled(x, 1))
+    return wide_total(filled(floating(x), 1))
 
 
 def mean(x: Symbol, axis: Axes | None = None, *, like: Symbol | None = None) -> Symbol:

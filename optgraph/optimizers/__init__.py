@@ -13,6 +13,8 @@ from optgraph.optimizers import (
     adam,
     adamax,
     ademamix,
+    adopt,
+    came,
     lamb,
     lion,
     muon,
@@ -102,5 +104,7 @@ for _definition in (
     muon.muon,
     adafactor.adafactor,
     prodigy.prodigy,
+    adopt.adopt,
+    came.came,
 ):
     register(_definition)

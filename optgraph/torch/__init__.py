@@ -32,6 +32,8 @@ from optgraph.torch.classes.adagrad import Adagrad
 from optgraph.torch.classes.adam import Adam, AdamW
 from optgraph.torch.classes.adamax import Adamax
 from optgraph.torch.classes.ademamix import AdEMAMix
+from optgraph.torch.classes.adopt import Adopt
+from optgraph.torch.classes.came import CAME
 from optgraph.torch.classes.lamb import Lamb
 from optgraph.torch.classes.lion import Lion
 from optgraph.torch.classes.muon import Muon
@@ -46,6 +48,7 @@ from optgraph.torch.from_manifest import Optimizer
 from optgraph.torch.rule_classes import optimizer_class
 
 __all__ = [
+    "CAME",
     "SGD",
     "AdEMAMix",
     "Adadelta",
@@ -55,6 +58,7 @@ __all__ = [
     "AdamW",
     "AdamWScheduleFree",
     "Adamax",
+    "Adopt",
     "Lamb",
     "Lion",
     "Muon",

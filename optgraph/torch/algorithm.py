@@ -11,7 +11,7 @@ from typing import Any, TypeGuard
 from optgraph import optimizers
 from optgraph.base.errors import checked
 from optgraph.format import torch_optim
-from optgraph.format.spec import Group, Rule
+from optgraph.format.spec import Group, Rule, Spec
 from optgraph.language.declarations import Number, Switch
 from optgraph.language.definition import Definition
 from optgraph.torch.aliases import ParamGroup
@@ -191,6 +191,16 @@ def find_kind(kind: object) -> Algorithm | None:
         whole = (x for x in _others.values() if x.definition.forms)
         return next((x for x in whole if identity_of(x.formula) == identity_of(kind)), None)
     return BUILT_IN.get(kind.lower()) if isinstance(kind, str) else None
+
+
+def summing_rules(spec: Spec) -> list[str]:
+    """The names of the rules in use that need whole tensors, and not just their elements."""
+    rules = (spec.groups[index].rule for index in sorted({p.group for p in spec.parameters}))
+    return [
+        optimizers.of_rule(rule).name
+        for rule in rules
+        if rule and optimizers.of_rule(rule).sums_in(rule)
+    ]
 
 
 def algorithm_of(group: Group) -> Algorithm:

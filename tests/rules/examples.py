@@ -33,6 +33,12 @@ _BY_KIND = {
         "decay_rate": (-0.5, -1),
         "beta1": (0.5,),
     },
+    "adopt": {"max_lr_snapshot": (0.2,)},
+    "came": {
+        "eps": ((1e-3, 0.1), (0.1, 1e-3)),
+        "clip_threshold": (0.5, 2),
+        "betas": ((0.5, 0.6, 0.8), (0, 0.9, 0.7)),
+    },
     "prodigy": {
         "lr": (0.5, 2),
         "beta3": (0.7,),

@@ -3,7 +3,8 @@
 JAX has a process of its own, since its threads would endanger the tests that fork.
 """
 
-import importlib
+import importlib.machinery
+import importlib.util
 import itertools
 import pickle
 import sys
@@ -40,13 +41,28 @@ def tensors(step, dtype="float32"):
     return drawn | ({"vector": 0 * drawn["vector"]} if step is None else {})
 
 
+def timm_adopt():
+    """timm's class, without the packages' own `__init__` files, which import torchvision."""
+    from tests import needs
+
+    needs.require("timm")
+    spec = importlib.machinery.ModuleSpec("timm_optim", None, is_package=True)
+    spec.submodule_search_locations = [str(needs.timm_folder() / "optim")]
+    sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec))
+    return importlib.import_module("timm_optim.adopt").Adopt
+
+
 def oracle_of(kind):
+    if kind == "adopt":
+        return timm_adopt()
     module, _, name = NAMES[kind].followed.rpartition(".")
     return getattr(importlib.import_module(module), name)
 
 
 def required(kind, settings):
     """These packages have no default rate."""
+    if kind == "came":
+        return {"lr": 2e-4} | settings
     return {"lr": 1e-3} | settings if kind in (*IN_OPTAX, "stable_adamw") else settings
 
 
@@ -56,7 +72,13 @@ def in_pytorch(kind, settings):
     params = {name: torch.tensor(x) for name, x in tensors(None).items()}
     # torch's Adafactor divides by a tensor's size.
     stepped = [p for p in params.values() if p.numel() or kind != "adafactor"]
-    optimizer = oracle_of(kind)(stepped, **required(kind, settings))
+    arguments = dict(required(kind, settings))
+    if kind == "adopt":
+        # timm takes None for "off", and its highest rate as a key of a group.
+        if arguments.get("clip_exp") == "off":
+            arguments["clip_exp"] = None
+        stepped = [{"params": stepped, "max_lr_snapshot": arguments.pop("max_lr_snapshot", 1e-3)}]
+    optimizer = oracle_of(kind)(stepped, **arguments)
     if OPTIMIZERS[kind].has_modes:
         optimizer.train()
     for step in range(len(SCALES)):

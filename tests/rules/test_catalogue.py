@@ -206,7 +206,7 @@ def test_a_custom_rule_beside_a_built_in_one(backend):
 
 
 IN_A_BYTE = ["rmsprop", "nadam", "radam", "lion", "lamb", "stable_adamw", "schedule_free_adamw"]
-IN_A_BYTE += ["muon", "adafactor"]
+IN_A_BYTE += ["muon", "adafactor", "adopt"]
 
 
 def test_8_bit_moments_stay_near_float32(backend):

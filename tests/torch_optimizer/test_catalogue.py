@@ -63,7 +63,9 @@ def test_the_arguments_are_the_oracles(kind):
     assert list(ours)[:-6] == list(theirs)
     for name, argument in theirs.items():
         assert ours[name].kind == argument.kind
-        assert argument.default in (ours[name].default, argument.empty), name
+        # CAME's package refuses its own default rate, which is None.
+        is_required = argument.default is argument.empty or (kind, name) == ("came", "lr")
+        assert is_required or argument.default == ours[name].default, name
 
 
 @pytest.mark.parametrize("kind", IN_TORCH)

@@ -10,7 +10,7 @@ import optgraph.torch
 from optgraph import OptgraphError
 from optgraph.torch import Optimizer
 from tests.support import ROOT, assert_close
-from tests.torch_optimizer import matrix_ranks, packed_ranks, ranks, stage_ranks
+from tests.torch_optimizer import matrix_ranks, packed_ranks, ranks, rule_ranks, stage_ranks
 from tests.warm import run_ranks
 
 
@@ -25,7 +25,7 @@ def results(tmp_path_factory):
     jobs = ["ddp-adamw", "sharded-adamw", "sharded-lamb"]
     first = ["replicated-adamw", "saved-lstm", "saving-packed", "replicas-packed", "killed-adamw"]
     first = ["replicated-backward", "sharded-backward", "unreduced-backward", *first]
-    first = ["twice-backward", *first]
+    first = ["twice-backward", "replicated-rule", "sharded-rule", *first]
     first = ["plain-stage", "sharded-stage", *first]
     killed = torchrun(2, folders[2], *jobs, "saving-matrix", "replicas-matrix", *first)
     assert "SIGKILL" in killed.stderr and not [*folders[2].glob("killed*")], killed.stderr
@@ -82,6 +82,11 @@ def test_a_matrix_rule_sees_all_its_shards(results, job):
     for found in results[job[0], f"{job[1]}-matrix"]:
         for name, tensor in expected.items():
             assert_close(found[name], tensor, name)
+
+
+@pytest.mark.parametrize("job", ["replicated-rule", "sharded-rule"])
+def test_users_rules_follow_plain_torch_across_a_checkpoint(results, job):
+    torch.testing.assert_close(results[2, job], [rule_ranks.in_torch()] * 2)
 
 
 @pytest.mark.parametrize("job", [(2, "plain"), (3, "plain"), (2, "sharded")])
@@ -182,7 +187,7 @@ def test_accelerates_fsdp2_matches_torch_resumes_exactly_and_yields_its_average(
 
 def test_deepspeed_zero_matches_one_process_resumes_and_yields_its_average(tmp_path):
     result = torchrun(2, tmp_path, script=ROOT / "tests/torch_optimizer/zero.py")
-    assert result.returncode == 0 and result.stdout.count("agreed") == 24, result.stderr
+    assert result.returncode == 0 and result.stdout.count("agreed") == 26, result.stderr
 
 
 @pytest.mark.gpu

@@ -15,7 +15,7 @@ from deepspeed.checkpoint import ds_to_universal
 from torch import nn
 
 import optgraph.torch
-from optgraph import OptgraphError
+from optgraph import OptgraphError, custom
 from optgraph.torch.trainers.callbacks import ours_among
 from optgraph.torch.versions import LEAST
 
@@ -82,6 +82,11 @@ def check(name, zero, precision=None, tolerance=1e-5, **settings):
             groups(model), 0.01, eps=1e-4, ema_decay=0.75, precision=precision
         )
 
+    check_runs(name, make, zero, tolerance, **settings)
+
+
+def check_runs(name, make, zero, tolerance=1e-5, **settings):
+    """The run follows torch's AdamW, and resumes exactly."""
     engine, optimizer = wrapped(make, zero, **settings)
     train(engine, range(4))
     engine.save_checkpoint(folder := f"{sys.argv[1]}/{name}")
@@ -96,6 +101,38 @@ def check(name, zero, precision=None, tolerance=1e-5, **settings):
     train(resumed[0], range(4, STEPS))
     torch.testing.assert_close(outcome(*resumed), outcome(engine, optimizer), rtol=0, atol=0)
     print("agreed")
+
+
+@custom.rule
+def own_adamw(
+    param,
+    grad,
+    step,
+    m=custom.state(holds="mean"),
+    v=custom.state(holds="square"),
+    lr=0.01,
+    betas=(0.9, 0.999),
+    weight_decay=0.01,
+):
+    m, v = custom.moving_average(m, grad, betas[0]), custom.moving_square(v, grad, betas[1])
+    update = custom.scale_by_adam(m, v, step, betas, 1e-4) + weight_decay * param
+    return {"param": param - lr * update, "m": m, "v": v}
+
+
+@custom.rule
+def normalized(param, grad, lr=0.01):
+    return {"param": param - lr * grad / custom.norm(grad)}
+
+
+def check_users_rule():
+    """One group has the rule from its class, and the other as its `kind`."""
+
+    def make(model):
+        first, second = groups(model)
+        make_class = optgraph.torch.optimizer_class(own_adamw)
+        return make_class([first, second | {"kind": custom.rule(own_adamw)}], ema_decay=0.75)
+
+    check_runs("users", make, {"stage": 2})
 
 
 def check_wide_gradients():
@@ -175,12 +212,15 @@ def check_refusals():
         ("set gradient_clipping", lambda x: adamw(x.parameters(), max_grad_norm=1), 2),
         ("set gradient_clipping", lambda x: adamw(x.parameters(), skip_nonfinite="tensor"), 1),
         ("lamb needs whole tensors", lambda x: optgraph.torch.Lamb(x.parameters()), 2),
+        ("adopt needs whole", lambda x: optgraph.torch.Adopt(x.parameters(), caution=True), 2),
+        ("normalized needs", lambda x: adamw([{"params": x.parameters(), "kind": normalized}]), 2),
         ("manifest", lambda x: optgraph.torch.Optimizer(x, {"optimizer": "adamw"}), 2),
         ("in_backward", lambda x: adamw(x.parameters(), in_backward=True), 2),
         ("ZeRO 3", lambda x: adamw(x.parameters()), 3),
     ]:
         with pytest.raises(OptgraphError, match=cause):
             train(wrapped(make, {"stage": stage})[0], [0])
+    train(wrapped(lambda x: optgraph.torch.Adopt(x.parameters()), {"stage": 2})[0], [0])
     engine, optimizer = wrapped(lambda x: adamw(x.parameters(), ema_decay=0.9), {"stage": 2})
     with pytest.raises(OptgraphError, match="cannot save an average under DeepSpeed"):
         ours_among([engine.optimizer])
@@ -257,6 +297,7 @@ if __name__ == "__main__":
     check("offloaded", {"stage": 2, **OFFLOAD})
     check("packed", {"stage": 2, **OFFLOAD}, {"moments": "8bit"}, 0.05)
     check("bfloat16", {"stage": 2}, None, 0.05, bf16={"enabled": True, "check_grad_overflow": True})
+    check_users_rule()
     check_wide_gradients()
     check_modes()
     check_universal()

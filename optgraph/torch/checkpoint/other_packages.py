@@ -111,9 +111,27 @@ def _from_transformers(group: ParamGroup, members: Members) -> None:
             state["col_var"] = state.pop("exp_avg_sq_col").unsqueeze(-2)
 
 
+def _from_timm(group: ParamGroup, members: Members) -> None:
+    """The states of timm's Adopt are as ours. Its older versions lack some of a group's keys."""
+    for key in ("caution", "corrected_weight_decay"):
+        group.setdefault(key, False)
+
+
+def _from_came_pytorch(group: ParamGroup, members: Members) -> None:
+    """The factors of CAME's package lack the axis that they were averaged over."""
+    for state in members.values():
+        state.pop("RMS", None)
+        for theirs, ours in (("exp_avg_sq", "var"), ("exp_avg_res", "res")):
+            if f"{theirs}_row" in state:
+                state[f"row_{ours}"] = state.pop(f"{theirs}_row").unsqueeze(-1)
+                state[f"col_{ours}"] = state.pop(f"{theirs}_col").unsqueeze(-2)
+
+
 _TRANSLATIONS: dict[tuple[str | None, str], Callable[[ParamGroup, Members], None]] = {
     ("prodigyopt", "prodigy"): _from_prodigyopt,
     ("schedulefree", "schedule_free_adamw"): _from_schedulefree,
     ("optimi", "stable_adamw"): _from_optimi,
     ("transformers", "adafactor"): _from_transformers,
+    ("timm", "adopt"): _from_timm,
+    ("came_pytorch", "came"): _from_came_pytorch,
 }

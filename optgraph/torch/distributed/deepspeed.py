@@ -24,10 +24,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 
-from optgraph import optimizers
 from optgraph.base.errors import OptgraphError
 from optgraph.format.spec import Spec
 from optgraph.torch import versions
+from optgraph.torch.algorithm import summing_rules
 
 Groups: TypeAlias = list[dict[str, Any]]
 
@@ -167,12 +167,11 @@ def refuse_wrong(replacement: Replacement, spec: Spec) -> None:
             "skip_nonfinite cannot be right; set gradient_clipping in DeepSpeed's configuration, "
             "and bf16.check_grad_overflow with bfloat16"
         )
-    for rule in optimizers.in_use(spec):
-        if rule.sums_tensors:
-            raise OptgraphError(
-                f"{rule.kind} needs whole tensors, and DeepSpeed ZeRO gives it flat partitions; "
-                "use a rule that takes each element alone, such as AdamW or Lion, or fully_shard"
-            )
+    if names := summing_rules(spec):
+        raise OptgraphError(
+            f"{names[0]} needs whole tensors, and DeepSpeed ZeRO gives it flat partitions; "
+            "use a rule that takes each element alone, such as AdamW or Lion, or fully_shard"
+        )
 
 
 def gatherer(replacement: Replacement | None) -> Callable[[], None]:

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import torch
 
-from optgraph import optimizers
 from optgraph.base.errors import OptgraphError
 from optgraph.torch import private
+from optgraph.torch.algorithm import summing_rules
 from optgraph.torch.groups.description import Description
 from optgraph.torch.memory.tensors import is_sharded
 
@@ -34,7 +34,7 @@ def is_flattened(tensor: torch.Tensor) -> bool:
 def refuse_flattened(description: Description) -> None:
     """Raises an error if the step would take a norm or a sum over a shard of FSDP1's."""
     spec = description.spec
-    if spec.computes_norm or any(rule.sums_tensors for rule in optimizers.in_use(spec)):
+    if spec.computes_norm or summing_rules(spec):
         for name, tensor in description.tensors.items():
             if is_flattened(tensor):
                 raise OptgraphError(
