@@ -180,7 +180,7 @@ def _define(function: RuleFunction, options: _Options) -> Definition:
             raise DeclarationError(f"{key!r} needs {declared.needs!r}, which is no setting")
 
     name = getattr(function.function, "__name__", "")
-    conventions: dict[str, Settings] = options.get("conventions", {"torch": {}})
+    conventions = options.get("conventions") or {"torch": {}}
     return Definition(
         name if re.fullmatch(r"\w+", name) else "rule",
         settings,

@@ -185,6 +185,7 @@ class Definition:
         return values.choice(value, list(self.conventions))
 
     def defaults(self, convention: str = "torch") -> Settings:
+        """The default of each setting that a convention has."""
         own = (key for key in self.settings if self.only_in.get(key, convention) == convention)
         return {key: self.settings[key].default for key in own} | self.conventions[convention]
 

@@ -80,7 +80,7 @@ def _choice(
     A group takes the settings of `usual`, the manifest's optimizer, unless it has another kind.
     """
     definition = _definition(document, location, section, usual and usual.definition)
-    own = _read_settings(document, location, definition, section.settings())
+    own = _read_settings(document, location, definition, section)
     if usual and definition is usual.definition:
         return _Choice(definition, usual.settings | own)
     return _Choice(definition, own)
@@ -110,12 +110,13 @@ def _definition(
 
 
 def _read_settings(
-    document: Document, location: Location, definition: Definition, given: dict[str, Any]
+    document: Document, location: Location, definition: Definition, section: schema.Settings
 ) -> dict[str, Any]:
     """A section's settings, each of which must be the optimizer's.
 
     The schema has read those of a built-in optimizer. It cannot know those of a user's rule.
     """
+    given = section.settings()
     if definition.is_registered:
         for key in sorted(given):
             owners = optimizers.owners_of(key)
@@ -125,8 +126,9 @@ def _read_settings(
                     [*location, key], f"is a setting of {owner}, not of {definition.kind}"
                 )
         return given
-    listed = given.get("hyperparameters") or {}
-    own = {key: x for key, x in given.items() if key != "hyperparameters"} | listed
+    listed = given.pop("hyperparameters", None) or {}
+    # Beside a graph the list declares defaults, and elsewhere it overrides.
+    own = given | listed if section.graph is None else listed | given
     settings = {}
     for key, value in own.items():
         place = [*location, key]

@@ -19,7 +19,7 @@ def _settle(settings: Settings, given: Mapping[str, object]) -> Settings:
     return settings | {"decay": "l2"}
 
 
-@custom.rule(settle=_settle)
+@custom.rule(settle=_settle, guards=[])
 def sgd(
     param,
     grad,

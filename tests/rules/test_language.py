@@ -182,11 +182,12 @@ def test_bare_graphs_serve_in_groups_too():
         custom.trace(lambda param, k: {"param": param + k}),
         custom.trace(lambda param, k: {"param": param * k}),
     ]
+    listed = {"hyperparameters": {"k": 1}}
     manifest = {
         "parameters": {"sum": [2], "product": [2], "other": [2]},
         "optimizer": {"kind": "sgd", "lr": 1},
         "groups": [
-            {"match": "sum", "kind": "custom", "graph": graphs[0], "k": 3},
+            {"match": "sum", "kind": "custom", "graph": graphs[0], "k": 3} | listed,
             {"match": "product", "graph": graphs[1], "hyperparameters": {"k": 5}},
         ],
     }

@@ -27,7 +27,6 @@ from optgraph.language import mistakes, signature
 from optgraph.language.declarations import SettingError
 from optgraph.language.definition import Definition, Form, Guards, Settings
 from optgraph.language.function import GIVEN, View, view_of
-from optgraph.language.graphs.flat import retrace
 from optgraph.language.graphs.guards import guards_of
 from optgraph.language.graphs.reference import run_custom
 from optgraph.language.graphs.splitting import Split, SplitError
@@ -240,6 +239,9 @@ def _traced_registered(definition: Definition, rule: Rule, numbers: tuple[str, .
 
 def update(definition: Definition, rule: Rule, given: Mapping[str, Symbol]) -> dict[str, Symbol]:
     """Add a rule that has graphs to a step's graph. See `Definition.update`."""
+    # It brings ONNX's evaluator, which is slow to import and which tracing does not need.
+    from optgraph.language.graphs.flat import retrace
+
     epsilon = given["t"].constant(dtypes.LIMITS[given["p"].dtype].eps)
     symbols = {"machine_epsilon": epsilon, **given}
     own = _in_view(definition, rule, view_of(rule))
