@@ -38,7 +38,7 @@ def resources(source, architecture):
 
 def cases():
     for kind in ("adamw", "sgd", *KINDS):
-        takes_a_byte = kind not in ("adagrad", "adadelta", "adamax", "ademamix", "prodigy")
+        takes_a_byte = kind not in ("adagrad", "adadelta", "adamax", "ademamix", "prodigy", "came")
         for form in (form for form in FORMS if takes_a_byte or "8 bits" not in form):
             is_quick = kind == "adamw" and form in ("float32", "8 bits and split8")
             yield pytest.param(kind, form, marks=[] if is_quick else pytest.mark.slow)
