@@ -104,7 +104,7 @@ def test_what_a_built_in_declares_is_what_its_graph_shows(kind):
     assert numbers == their_numbers
     assert (ours.sums_all, ours.reads_loss) == (theirs.sums_all, theirs.reads_loss)
     assert set(theirs.common) <= set(ours.common)
-    assert built_in.sums_tensors == optimizers.of_rule(theirs).sums_tensors
+    assert built_in.sums_in(ours) == optimizers.of_rule(theirs).sums_in(theirs)
 
 
 def side_by_side(kinds):

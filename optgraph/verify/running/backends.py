@@ -191,7 +191,7 @@ def _states_from_sums(spec: Spec) -> dict[str, str]:
     found: dict[str, str] = {}
     for parameter in spec.parameters:
         rule = spec.groups[parameter.group].rule
-        if rule and optimizers.of_rule(rule).sums_tensors:
+        if rule and optimizers.of_rule(rule).sums_in(rule):
             for name in (*map(Role.SCALAR.of, rule.scalars), *map(Role.OVERALL.of, rule.overall)):
                 found[name] = min(parameter.arithmetic_type(rule), found.get(name, "float64"))
     return found
