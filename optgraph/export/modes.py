@@ -5,29 +5,29 @@ of its slots, z. Either change of mode is one sweep,
 
     p = p + share (z - p)
 
-in float64, with the share that the optimizer's `change_of_mode` gives. The sweep is an ONNX
+in float64, with the share that the rule's `Modes` give. The sweep is an ONNX
 function, which the code generator lowers like any other. It rounds as `Codec.nearest` does, and so
 gives the bits of Python's `eval()` and `train()`.
 """
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from optgraph.base import dtypes
-from optgraph.compiler import codecs, optimizers
-from optgraph.compiler.codecs.split import Split16
-from optgraph.compiler.graph.builder import IR_VERSION, empty_graph
-from optgraph.compiler.ir import halves, primitives
-from optgraph.compiler.ir.symbolic import Symbol, clamp, equal, is_finite, where
-from optgraph.format import contract
+from optgraph.compiler.codecs import in_symbols
+from optgraph.compiler.graph.builder import empty_graph
+from optgraph.compiler.ir import primitives
+from optgraph.format import codecs, contract
 from optgraph.format.artifact import digest
+from optgraph.format.codecs.split import UNITS, Split16
 from optgraph.format.contract import Role
 from optgraph.format.plan import Argument, Kernel
 from optgraph.format.spec import Spec
+from optgraph.format.traits import Modes
+from optgraph.language.symbolic import Symbol, clamp, equal, is_finite, where
 
 _FUNCTION = "change_mode"
 # Added to a small float32 and taken away again, it rounds that to a whole number, ties to even.
@@ -64,22 +64,21 @@ def mode_changes(spec: Spec) -> list[ModeChange]:
     changes = []
     for index, parameter in enumerate(spec.parameters):
         group = spec.groups[parameter.group]
-        optimizer = optimizers.of_group(group)
-        if not optimizer.has_modes:
+        modes = group.traits.modes
+        if modes is None:
             continue
         codec, stored = storages[Role.PARAM.of(parameter.name)]
-        word, _ = optimizer.change_of_mode(group.hyper, is_training=False)
-        tensors = [*stored, contract.tensor_name(contract.slot_name(word), parameter.name)]
+        tensors = [*stored, contract.tensor_name(modes.towards, parameter.name)]
         types, keys = tuple(dtype_of[name] for name in tensors), tuple(group.hyper)
-        to_train = _kernel(optimizer.change_of_mode, codec, types, keys, is_training=True)
-        to_eval = _kernel(optimizer.change_of_mode, codec, types, keys, is_training=False)
+        to_train = _kernel(modes, codec, types, keys, is_training=True)
+        to_eval = _kernel(modes, codec, types, keys, is_training=False)
         changes.append(ModeChange(index, to_train, to_eval, tensors, keys))
     return changes
 
 
 @functools.cache
 def _kernel(
-    change_of_mode: Callable[..., tuple[str, Symbol | float]],
+    modes: Modes,
     codec: codecs.Codec,
     types: tuple[str, ...],
     keys: tuple[str, ...],
@@ -96,9 +95,9 @@ def _kernel(
 
     *stored, towards = (new_input(dtype, is_tensor=True) for dtype in types)
     numbers = {key: new_input("float64", is_tensor=False) for key in keys}
-    _, share = change_of_mode(numbers, is_training)
+    share = modes.share(numbers, is_training)
 
-    old = codec.decode(*stored).astype("float64")
+    old = in_symbols(codec).decode(*stored).astype("float64")
     # An infinite weight stays as it is.
     distance = where(equal(abs(old), np.inf), 0, towards - old)
     parts = _encode_to_nearest(codec, old + distance * share, stored)
@@ -107,7 +106,7 @@ def _kernel(
     called = sorted({node.op_type for node in body if node.domain})
     functions = [ir.serde.deserialize_function(primitives.definition(name)) for name in called]
     functions.append(ir.Function(contract.DOMAIN, _FUNCTION, graph=body, attributes=[]))
-    model = ir.Model(empty_graph("modes"), ir_version=IR_VERSION, functions=functions)
+    model = ir.Model(empty_graph("modes"), ir_version=contract.IR_VERSION, functions=functions)
     graph = bytes(ir.to_proto(model).SerializeToString(deterministic=True))
 
     arguments = [Argument("tensor", dtype) for dtype in types]
@@ -124,7 +123,7 @@ def _encode_to_nearest(codec: codecs.Codec, value: Symbol, stored: list[Symbol])
     if isinstance(codec, Split16):
         parts = _split_to_nearest(value.astype("float32"), stored[1].dtype)
     else:
-        parts = codec.encode(value, stored[0].dtype, _round_to_nearest)
+        parts = in_symbols(codec).encode(value, stored[0].dtype, _round_to_nearest)
     return [part.astype(like.dtype) for part, like in zip(parts, stored, strict=True)]
 
 
@@ -151,6 +150,6 @@ def _split_to_nearest(value: Symbol, rest_dtype: str) -> tuple[Symbol, ...]:
     low_bits = primitives.call("lower_half_int16", value).astype("float32")
     rest = where(abs(wide) < abs(value), abs(low_bits), low_bits)
     rest = where(is_finite(wide) & (abs(wide) > 0), rest, 0)
-    units = (rest * (1 / halves.UNITS[rest_dtype]) + _WHOLE_NUMBERS) - _WHOLE_NUMBERS
+    units = (rest * (1 / UNITS[rest_dtype]) + _WHOLE_NUMBERS) - _WHOLE_NUMBERS
     limits = np.iinfo(rest_dtype)
     return upper, clamp(units, limits.min, limits.max)

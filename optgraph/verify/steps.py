@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import onnx
 import onnx_ir as ir
 
+from optgraph.api.earlier_releases import with_described_rules
 from optgraph.api.loading import compile, compile_spec
 from optgraph.api.program import Program, compiled_step
 from optgraph.api.step import CompiledStep
@@ -17,7 +18,7 @@ from optgraph.base.cores import available_cores
 from optgraph.base.errors import OptgraphError
 from optgraph.base.files import as_path, read_graph
 from optgraph.compiler.graph.step import build_step
-from optgraph.format.contract import Role, owner_of
+from optgraph.format.contract import Role
 from optgraph.format.folder import GRAPH, read_folder
 from optgraph.format.spec import Spec, Tensor
 from optgraph.manifest.model_files import refuse_model_folder
@@ -89,7 +90,8 @@ def check_step(
     is_folder = path.is_dir()
     if is_folder:
         interface = Interface(*_graph(path, "A"))
-        program = Program(read_folder(path, edited=True))
+        stored = read_folder(path, edited=True)
+        program = Program(replace(stored, spec=with_described_rules(stored.spec)))
     else:
         program = compile(path, target="onnx")
         interface = Interface(program.model, GRAPH)
@@ -248,7 +250,7 @@ def _declares_shapes_of(spec: Spec, interface: Interface) -> bool:
 def _with_kernels_of(whole: CompiledStep, sample: CompiledStep) -> Program:
     """The sample's program, with the whole step's own machine code for each kernel that they share.
 
-    They share all but the kernels that loop over the tensors' scalars.
+    They share all, unless the passes have merged or folded constants of just one of them.
     """
     libraries, own = whole.kernels().libraries, sample.kernels()
     by_digest = {
@@ -268,7 +270,12 @@ def _with_kernels_of(whole: CompiledStep, sample: CompiledStep) -> Program:
 def _tensors_by_kind(step: CompiledStep) -> list[list[Tensor]]:
     """The step's tensors, in lists that share a kernel and a group or a way of averaging."""
     plan = step.plan()
-    kernel_of = {owner_of(call.tensors[0]): call.kernel for call in (*plan.sweeps, *plan.staged)}
+    tensors = (*step.spec.parameters, *step.spec.running)
+    kernel_of = {
+        tensor.name: call.kernel
+        for tensor, place in zip(tensors, plan.tensor_kinds, strict=True)
+        for call in (*plan.kinds[place].sweeps, *plan.kinds[place].staged)
+    }
     kinds: dict[object, list[Tensor]] = {}
     for parameter in step.spec.parameters:
         kinds.setdefault((kernel_of.get(parameter.name), parameter.group), []).append(parameter)

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from optgraph import OptgraphError, custom
-from optgraph.compiler.optimizers import OPTIMIZERS, common_range
 from optgraph.format import values
 from optgraph.manifest.resolve import read_manifest
+from optgraph.optimizers import OPTIMIZERS, common_range
 from optgraph.testing import assert_equivalent
 from optgraph.verify.symbolic.expressions import Expressions, Leaf
 from optgraph.verify.symbolic.smt import Formula
@@ -206,7 +206,7 @@ def test_a_custom_rule_beside_a_built_in_one(backend):
 
 
 IN_A_BYTE = ["rmsprop", "nadam", "radam", "lion", "lamb", "stable_adamw", "schedule_free_adamw"]
-IN_A_BYTE += ["muon", "adafactor"]
+IN_A_BYTE += ["muon", "adafactor", "adopt"]
 
 
 def test_8_bit_moments_stay_near_float32(backend):
@@ -242,7 +242,7 @@ def test_8_bits_are_refused_where_they_are_not_sound(kind):
             "unknown key 'mask'; the keys here are convention, lr, betas, eps, ",
         ),
         ({"kind": "loin"}, "did you mean 'lion'"),
-        ({"kind": "custom"}, "a custom rule belongs under `optimizer`"),
+        ({"kind": "custom"}, "a custom optimizer needs a `graph`"),
         ({"kind": "lion", "frozen": True}, "kind: has no effect on a frozen group"),
         (
             {"kind": "rmsprop", "centered": True, "precision": {"moments": "bfloat16"}},

@@ -7,13 +7,11 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from optgraph.base.dtypes import Array
+from optgraph.compiler.graph.listings import Listing, Listings
 from optgraph.compiler.ir import primitives
-from optgraph.compiler.ir.symbolic import Symbol, apply, onnx_type
 from optgraph.format import contract
-
-# The newest that onnxruntime 1.19.2 reads is IR 10 and opset 21.
-IR_VERSION = 10
-OPSET = 18
+from optgraph.format.spec import Rule
+from optgraph.language.symbolic import Symbol, apply, constant, declare_output, onnx_type
 
 _Rule = Callable[..., dict[str, Symbol]]
 
@@ -27,9 +25,16 @@ class _Traced:
 
 
 class Builder:
-    """Collects a graph's inputs, outputs and calls."""
+    """Collects a graph's inputs, outputs and calls.
 
-    def __init__(self) -> None:
+    Args:
+        listings: Those of the manifest, if the graph is a step's.
+        for_any_count: Make each listing an input, and not a constant.
+    """
+
+    def __init__(self, listings: Listings | None = None, for_any_count: bool = False) -> None:
+        self._listings, self._for_any_count = listings, for_any_count
+        self._listing_inputs: dict[str, Symbol] = {}
         self.graph = empty_graph("step")
         self.graph.opset_imports[contract.DOMAIN] = 1
         self._traced: dict[Hashable, _Traced] = {}
@@ -46,13 +51,22 @@ class Builder:
             self.graph.register_initializer(value)
         return Symbol(self.graph, value, dtype, contract.is_tensor(name))
 
+    def listing(self, listing: Listing, rule: Rule | None = None) -> Symbol:
+        """A small array that follows from the list of tensors, such as the group of each.
+
+        Nothing else in the graph's scalar work may depend on that list.
+        """
+        assert self._listings
+        array = self._listings.array(listing, rule)
+        if not self._for_any_count:
+            return constant(self.graph, array, array.dtype.name)
+        name = self._listings.name(listing, rule)
+        if name not in self._listing_inputs:
+            self._listing_inputs[name] = self.input(name, array.dtype.name, array.shape)
+        return self._listing_inputs[name]
+
     def output(self, name: str, symbol: Symbol, shape: Sequence[int | str]) -> None:
-        if symbol.value.is_graph_input() or symbol.value.is_graph_output():
-            symbol = apply("Identity", symbol)
-        value = symbol.value
-        value.name, value.shape = name, ir.Shape(shape)
-        value.type = ir.TensorType(onnx_type(symbol.dtype))
-        self.graph.outputs.append(value)
+        declare_output(name, symbol, shape)
 
     def call(self, rule: _Rule, *switches: Hashable, **given: Symbol | None) -> dict[str, Symbol]:
         """Add a call of `rule(*switches, **given)`, and return its results by name.
@@ -81,7 +95,7 @@ class Builder:
         called = {node.op_type for node in self.graph}
         return ir.Model(
             self.graph,
-            ir_version=IR_VERSION,
+            ir_version=contract.IR_VERSION,
             producer_name="optgraph",
             functions=[
                 *map(_primitive, sorted(called.intersection(primitives.NAMES))),
@@ -129,4 +143,4 @@ def _primitive(name: str) -> ir.Function:
 
 
 def empty_graph(name: str) -> ir.Graph:
-    return ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name=name)
+    return ir.Graph([], [], nodes=[], opset_imports={"": contract.OPSET}, name=name)

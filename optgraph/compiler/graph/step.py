@@ -13,27 +13,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from optgraph import optimizers
 from optgraph.base import dtypes
-from optgraph.compiler import codecs, optimizers
+from optgraph.compiler.codecs import in_symbols
 from optgraph.compiler.graph.builder import Builder
-from optgraph.compiler.graph.rule_call import OnMatrices, argument_name, rule_for
+from optgraph.compiler.graph.listings import Listing, Listings
+from optgraph.compiler.graph.rule_call import OnMatrices, argument_name
 from optgraph.compiler.graph.scalar_states import ScalarStates
 from optgraph.compiler.ir import primitives, rounding
-from optgraph.compiler.ir.rounding import number_of
-from optgraph.compiler.ir.symbolic import (
-    Symbol,
-    concat,
-    constant,
-    count_rows,
-    gather,
-    is_finite,
-    minimum,
-    sqrt,
-    stack,
-    total,
-    unstack,
-    where,
-)
 from optgraph.compiler.rules.clip import norm_factor, scale_gradient, sum_of_squares
 from optgraph.compiler.rules.ema import ema, ema_schedule, evaluated
 from optgraph.compiler.rules.running import replica_squares, running_average
@@ -48,7 +35,7 @@ from optgraph.compiler.rules.storage import (
     write_square,
     write_unflushed,
 )
-from optgraph.format import contract
+from optgraph.format import codecs, contract
 from optgraph.format.contract import (
     HAS_GRAD,
     NEXT,
@@ -60,6 +47,20 @@ from optgraph.format.contract import (
     tensor_name,
 )
 from optgraph.format.spec import Parameter, Spec
+from optgraph.language.symbolic import (
+    Symbol,
+    concat,
+    constant,
+    count_rows,
+    gather,
+    is_finite,
+    minimum,
+    sqrt,
+    stack,
+    total,
+    unstack,
+    where,
+)
 
 # How a slot is written back, by what it holds. Each flushes subnormal numbers in its own way.
 _FLUSHES: dict[str, Callable[..., dict[str, Symbol]]] = {
@@ -70,13 +71,16 @@ _FLUSHES: dict[str, Callable[..., dict[str, Symbol]]] = {
 }
 
 
-def build_step(spec: Spec, sample: Collection[int] | None = None) -> ir.Model:
+def build_step(
+    spec: Spec, sample: Collection[int] | None = None, for_any_count: bool = False
+) -> ir.Model:
     """The plain graph of a manifest.
 
     With `sample`, only the parameters with these indices get inputs and calls, for `kinds.py` to
-    repeat.
+    repeat. `for_any_count` is as for `Builder`.
     """
-    return _Step(spec, range(len(spec.parameters)) if sample is None else sorted(sample)).build()
+    indices = range(len(spec.parameters)) if sample is None else sorted(sample)
+    return _Step(spec, indices, Builder(Listings(spec), for_any_count)).build()
 
 
 @dataclass(frozen=True)
@@ -94,10 +98,10 @@ class _Update:
 
 
 class _Step:
-    def __init__(self, spec: Spec, sample: Sequence[int]) -> None:
+    def __init__(self, spec: Spec, sample: Sequence[int], builder: Builder) -> None:
         self.spec, self.sample = spec, {index: spec.parameters[index] for index in sample}
         sampled = replace(spec, parameters=tuple(self.sample.values()))
-        self.builder = builder = Builder()
+        self.builder = builder
         self.outputs: dict[str, Symbol] = {}
         self.storages = codecs.storages(sampled)
 
@@ -204,7 +208,7 @@ class _Step:
             active &= is_finite(squares + hyper["loss"] if spec.reads_loss else squares)
         self._count(Count.STEPS, active)
         vectors = hyper | {"lr": lr}
-        groups = lr.constant([p.group for p in spec.parameters], "int64")
+        groups = self.builder.listing(Listing.GROUPS)
         keys = dict.fromkeys(key for group in spec.groups for key in group.hyper)
         by_tensor = {key: gather(vectors[key], groups) for key in keys}
         t = self.inputs[Count.STEPS] + 1.0
@@ -255,14 +259,15 @@ class _Step:
         hyper = {key: gather(update.hyper[key], row) for key in group.hyper}
         loss = {"loss": self.hyper["loss"]} if rule.reads_loss else {}
         settings = {argument_name(rule, key): x for key, x in (hyper | loss).items()}
-        optimizer, t = optimizers.find(rule.kind), gather(update.t, row)
+        optimizer, t = optimizers.of_rule(rule), gather(update.t, row)
         equations = optimizer.update
         if rule.is_split:
             equations = update.scalars.split(rule, parameter)
             settings |= update.scalars.arguments(rule, row)
         if parameter.matrices:
             equations = OnMatrices.of(equations, rule, parameter)
-        result = call(equations, rule_for(rule, parameter), p=p, g=g, t=t, **moments, **settings)
+        own_rule = optimizer.rule_for(rule, parameter)
+        result = call(equations, own_rule, p=p, g=g, t=t, **moments, **settings)
 
         new = call(write_parameter, exact, active=active, p=p, new=result["p"], **stored)
         guards = optimizer.guards(rule, group.hyper) if before else ()
@@ -284,12 +289,13 @@ class _Step:
             self.outputs.update(zip(names, [new[key] for key in stored], strict=True))
         # With parts it is as good as stored, and need not be decoded again.
         value = new["value"] if codec.is_exact or codec.parts else self.outputs[names[0]]
-        if not (optimizer.has_modes and self.spec.ema):
+        modes = group.traits.modes
+        if not (modes and self.spec.ema):
             return value
-        word, shares = optimizer.change_of_mode(update.hyper, is_training=False)
+        shares = modes.share(update.hyper, is_training=False)
         # A tensor that has never stepped is the same in both modes.
         share = gather(where(self.outputs[Count.STEPS] > 0, shares, 0), row)
-        return call(evaluated, p=value, towards=new[contract.slot_name(word)], share=share)["p"]
+        return call(evaluated, p=value, towards=new[modes.towards], share=share)["p"]
 
     def _stored(self, names: list[str]) -> dict[str, Symbol]:
         """The inputs that hold a weight, as the arguments of `read_parameter`."""
@@ -307,7 +313,7 @@ class _Step:
     def _read(self, parameter: Parameter, *slots: str) -> dict[str, Symbol]:
         """The decoded value of each slot, or of each row of a memory buffer."""
         return {
-            key: self.storages[tensor_name(slot, parameter.name)].codec.decode(*stored)
+            key: in_symbols(self.storages[tensor_name(slot, parameter.name)].codec).decode(*stored)
             for slot in slots
             for key, stored in self._by_row(parameter, slot).items()
         }
@@ -319,7 +325,7 @@ class _Step:
         for key, old in self._by_row(parameter, slot).items():
             stochastic = functools.partial(self._round, index, key)
             before = old[:1] if codec.reads_old else []
-            new = codec.encode(values[key], old[0].dtype, stochastic, *before)
+            new = in_symbols(codec).encode(values[key], old[0].dtype, stochastic, *before)
             keep = functools.partial(self.builder.call, write_part, active=active)
             kept = (keep(new=x, old=y)["part"] for x, y in zip(new, old, strict=True))
             rows.append(tuple(kept) if codec.parts else new)
@@ -343,7 +349,7 @@ class _Step:
     @functools.cached_property
     def _seed_and_tensors(self) -> tuple[Symbol, Symbol]:
         seed = self.hyper["seed"].astype("int64")
-        return seed, seed.constant([number_of(p.name) for p in self.spec.parameters])
+        return seed, self.builder.listing(Listing.SEEDS)
 
     def _running(self, applied: Symbol) -> None:
         """Add the update of every running statistic."""
@@ -354,7 +360,7 @@ class _Step:
         self._count(Count.RUNNING, due)
         a = 1 / (self.inputs[Count.RUNNING] + 1)
         if "running_momentum" in self.hyper:
-            cumulative = a.constant([r.momentum is None for r in self.spec.running], "bool")
+            cumulative = self.builder.listing(Listing.IS_CUMULATIVE)
             a = where(cumulative, a, self.hyper["running_momentum"])
         call = self.builder.call
         for index, (running, stat) in enumerate(zip(self.spec.running, self.stats, strict=True)):

@@ -103,7 +103,7 @@ class CpuBackend:
     ) -> None:
         """`library` gives a kernel's machine code."""
         self._arrays, self._library = dict(arrays), library
-        self.has_reductions = bool(plan.reductions)
+        self.has_reductions = plan.has_reductions
         threads = min(threads, schedule.threads or threads)
         chunk = schedule.chunk or chunk_for(sum(p.size for p in spec.parameters), 32 * threads)
         division = Division(chunk, wave_bytes=_WAVE_BYTES * threads)
@@ -111,7 +111,7 @@ class CpuBackend:
         (self._scratch,) = allocate([Tensor("", (tables.scratch_bytes,), "uint8")], [[0]])
         self._block = block = tables.image.copy()
         functions = {name: self._load(kernel) for name, kernel in plan.kernels.items()}
-        tables.link(block, {name: array.ctypes.data for name, array in arrays.items()})
+        tables.link_arrays(block, arrays)
         tables.link(block, {KERNEL + name: address for name, address in functions.items()})
         tables.link(block, {BLOCK: block.ctypes.data, ZEROS: _ZEROS.ctypes.data})
         tables.link(block, {SCRATCH: self._scratch.ctypes.data})

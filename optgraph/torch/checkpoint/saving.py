@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator
 import torch
 
 from optgraph.format.contract import AVERAGED, SHARED, Count, Role, role_of
-from optgraph.torch.aliases import Algorithm, ParamGroup, StateDict, States
+from optgraph.language.definition import Definition
+from optgraph.torch.algorithm import Algorithm
+from optgraph.torch.aliases import ParamGroup, StateDict, States
 from optgraph.torch.checkpoint import borrowing
 from optgraph.torch.checkpoint.portable import to_portable
 from optgraph.torch.checkpoint.saved_settings import SavedSettings
@@ -46,7 +48,9 @@ def make_state_dict(core: Core, torch_state_dict: Callable[[], StateDict]) -> St
             _finish_groups(core, content)
             _finish_states(content)
             if not is_template:
-                drop_unfilled_buffers(content)
+                pairs = zip(content["param_groups"], core.groups, strict=False)
+                saved = [x for x, live in pairs if core.recipe.algorithm_of(live).first_step]
+                drop_unfilled_buffers(saved, content["state"])
 
         # torch's own look at `state` must make none.
         was_unmade, core.progress.is_unmade = core.progress.is_unmade, False
@@ -90,7 +94,8 @@ def _finish_groups(core: Core, content: StateDict) -> None:
     for group, live in zip(groups, core.groups, strict=False):
         algorithm = core.recipe.algorithm_of(live)
         group |= core.recipe.switches_to_save(live)
-        if algorithm.saves_kind:
+        # A rule itself is no value that `torch.load` accepts.
+        if algorithm.saves_kind or isinstance(live.get("kind"), Definition):
             group["kind"] = algorithm.kind
         if group.get("precision"):
             # A copy, since torch.distributed.checkpoint loads into this dict.
@@ -98,7 +103,7 @@ def _finish_groups(core: Core, content: StateDict) -> None:
         rules = (
             x.rule for x in core.recipe.spec.groups if x.rule and x.rule.kind == algorithm.kind
         )
-        scalars = set(algorithm.scalars).union(*(rule.scalars for rule in rules))
+        scalars = set(algorithm.definition.scalars).union(*(rule.scalars for rule in rules))
         _give_torchs_starts(algorithm, scalars, group, content["state"])
     if groups:
         counters = {
@@ -117,9 +122,7 @@ def _give_torchs_starts(
     Ours are zeros until then, which torch would take at their word. `scalars` are the keys of the
     states that are single numbers.
     """
-    slots = algorithm.slots.values()
-    starts = {slot.torch_name: group[slot.torch_start] for slot in slots if slot.torch_start}
-    starts |= {key: scalar.torch_start for key, scalar in algorithm.scalars.items()}
+    starts = {key: group[x] if isinstance(x, str) else x for key, x in algorithm.starts.items()}
     for member in group["params"]:
         if not isinstance(states.get(member), dict):
             continue

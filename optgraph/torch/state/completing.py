@@ -6,11 +6,10 @@ import torch
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, listing, warn
-from optgraph.compiler import codecs
-from optgraph.compiler.optimizers.prodigy import SAMPLED
-from optgraph.format import contract
+from optgraph.format import codecs, contract
 from optgraph.format.contract import Count, Role, owner_of, slot_of
 from optgraph.format.spec import SCALES, Parameter
+from optgraph.optimizers.prodigy import SAMPLED
 from optgraph.runtime.arrays.layout import overlaps
 from optgraph.runtime.state.starting import follows_weights, give_starting_values
 from optgraph.torch.aliases import SharedState, State, States
@@ -32,8 +31,13 @@ from optgraph.torch.state.sampling import mark_left_out
 from optgraph.torch.state.slots import Slot, slots_of, store_of
 
 
-def complete_state(description: Description, states: States, shared: SharedState) -> None:
-    """Make the state that is missing. Tensors that are there stay, offloaded ones too."""
+def complete_state(
+    description: Description, states: States, shared: SharedState
+) -> list[torch.Tensor]:
+    """Make the state that is missing, and return the new tensors, which need no `lay_out`.
+
+    Tensors that are there stay, offloaded ones too.
+    """
     spec, tensors = description.spec, description.tensors
     convert_states(description, states)
     missing = check_state(description, states, shared).missing
@@ -49,13 +53,14 @@ def complete_state(description: Description, states: States, shared: SharedState
             _settle_counters(description, parameter, states[tensors[parameter.name]])
         for slot, tensor in zip(missing, made, strict=True):
             slot.home[slot.key] = tensor
-            if contract.is_scales(slot.wanted.name):
+            if slot.kind.endswith(SCALES):
                 slot.home[BLOCK_ORDER] = block_order_of(tensors[slot.owner])
         for parameter in description.trained:
             rule, weight = spec.groups[parameter.group].rule, tensors[parameter.name]
             if rule and SAMPLED in rule.switches and not states[weight]["step"]:
                 mark_left_out(states[weight]["p0"], weight, rule[SAMPLED])
         _settle_shared_counters(description, states, shared)
+    return made
 
 
 def lay_out(description: Description, slots: Iterable[Slot], foreign: Collection[int] = ()) -> None:
@@ -64,6 +69,8 @@ def lay_out(description: Description, slots: Iterable[Slot], foreign: Collection
     They go one at a time, so that an old tensor can be freed before the next copy is made.
     """
     slots = list(slots)
+    if not slots:
+        return
     for slot in slots:
         require_memory(slot.tensor, slot.label)
     spans = {slot.wanted.name: span(slot.tensor) for slot in slots}
@@ -156,7 +163,7 @@ def _settle_counters(description: Description, parameter: Parameter, state: Stat
         value = state.get(key)
         if getattr(value, "dtype", None) != torch.float64:
             state[key] = torch.tensor(float(value or 0), dtype=torch.float64, device="cpu")
-    first_step = description.algorithm_of(parameter).torch_first_step
+    first_step = description.algorithm_of(parameter).first_step
     if first_step and not steps and all(map(follows_weights, parameter.slots)):
         # The rule has no use for this buffer now. Left empty, it would later pass for a filled one.
         buffer = first_step[0]
