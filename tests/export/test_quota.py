@@ -34,6 +34,7 @@ JUNK = f"\n - cgroup\n1 2 - cgroup2\nx - cgroup cgroup cpu\n1 2 3 / /{'x' * 9000
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core leaves nothing to limit")
+@pytest.mark.needs("setarch")
 def test_it_starts_no_more_threads_than_the_quota_allows(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CC", " ".join(["gcc", *MEMORY, *STRICT]))

@@ -135,3 +135,16 @@ def test_a_folder_of_the_first_release_keeps_a_mask_and_its_average():
         state.step({p.name: np.zeros(p.shape, p.grad_dtype) for p in parameters})
     for found in (*state.params.values(), *state.ema.get_params().values()):
         assert (found == -INF).all()
+
+
+@pytest.mark.parametrize("kind", ["sgd", "adafactor"])
+def test_a_float16_weight_without_a_master_or_a_gradient_stays_as_it_is(kind, backend):
+    """With no moment to store, the rounding of the weight is all that the sweep does."""
+    parameters = {"w": {"shape": [5, 7], "dtype": "float16"}}
+    program = compiled(
+        {"parameters": parameters, "optimizer": kind, "precision": {"master": False}}
+    )
+    weight = np.linspace(-65504, 65504, 35).astype(np.float16).reshape(5, 7)
+    state = program.bind({"w": weight.copy()}, backend=backend)
+    state.step({})
+    assert np.array_equal(np.array(state.params["w"]), weight)

@@ -323,7 +323,7 @@ class _Step:
         parameter, rows = self.spec.parameters[index], []
         codec, names = self.storages[tensor_name(slot, parameter.name)]
         for key, old in self._by_row(parameter, slot).items():
-            stochastic = functools.partial(self._round, index, key)
+            stochastic = functools.partial(self._round, index, key, active)
             before = old[:1] if codec.reads_old else []
             new = in_symbols(codec).encode(values[key], old[0].dtype, stochastic, *before)
             keep = functools.partial(self.builder.call, write_part, active=active)
@@ -332,12 +332,12 @@ class _Step:
         for name, *parts in zip(names, *rows, strict=True):
             self.outputs[name] = stack(parts) if slot in parameter.rows else parts[0]
 
-    def _round(self, index: int, slot: str, x: Symbol, grid: str) -> Symbol:
+    def _round(self, index: int, slot: str, active: Symbol, x: Symbol, grid: str) -> Symbol:
         """`x`, rounded stochastically to a grid with the random bits of this tensor and slot."""
         number, key = self.index(rounding.stream_of(slot, grid)), self._key(index)
         x = x.astype("float32")
         if grid == "float16":
-            x = self.builder.call(within_float16, x=x)["y"]
+            x = self.builder.call(within_float16, active=active, x=x)["y"]
         return primitives.call(rounding.NAMES[grid], x, *key, number)
 
     def _rounding_key(self, index: int) -> tuple[Symbol, Symbol, Symbol]:

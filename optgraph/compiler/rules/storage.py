@@ -42,13 +42,15 @@ def write_part(*, active: Symbol, new: Symbol, old: Symbol) -> dict[str, Symbol]
     return {"part": where(active, new.astype(wide), old.astype(wide)).astype(old.dtype)}
 
 
-def within_float16(*, x: Symbol) -> dict[str, Symbol]:
+def within_float16(*, active: Symbol, x: Symbol) -> dict[str, Symbol]:
     """`x`, clamped to float16's range wherever rounding to nearest would not overflow.
 
     Stochastic rounding could otherwise make a mask of -65504 infinite, which no later step undoes.
     bfloat16 needs nothing like it: at the end of its range, float32 loses the update.
     """
-    return {"y": where(abs(x) < _OVERFLOW, clamp(x, -_LARGEST, _LARGEST), x)}
+    limited = where(abs(x) < _OVERFLOW, clamp(x, -_LARGEST, _LARGEST), x)
+    # An idle tensor's value is a float16 already. This choice lets the code generator see that.
+    return {"y": where(active, limited, x)}
 
 
 def write_unflushed(*, active: Symbol, new: Symbol, old: Symbol) -> dict[str, Symbol]:
