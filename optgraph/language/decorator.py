@@ -1,6 +1,7 @@
 """`custom.rule`, which reads a function's signature as the definition of an optimizer."""
 
 import inspect
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -12,7 +13,6 @@ from optgraph.format.traits import Modes
 from optgraph.language import declarations, mistakes, names
 from optgraph.language.declarations import (
     BATCH_AXES,
-    LR,
     DeclarationError,
     Derived,
     Mistaken,
@@ -83,6 +83,8 @@ def rule(
     if function is None:
         return lambda decorated: rule(decorated, **options)
     if isinstance(function, Definition) and function.function:
+        if function.matrix and "matrix" not in options:
+            options["matrix"] = function.matrix  # type: ignore[typeddict-item]
         function = function.function.function
     if not callable(function) or isinstance(function, Definition):
         raise OptgraphError(f"custom.rule takes a function, and got {brief(function)}")
@@ -121,6 +123,11 @@ def _declaration(key: str, default: object) -> Declaration:
         )
     if default is declarations.state:
         raise DeclarationError(f"{key!r} lacks the call's brackets; write {key}=custom.state()")
+    if isinstance(default, float) and default == math.inf:
+        raise DeclarationError(
+            f"{key!r} has an infinite default; give a large number, or write "
+            f"{key}=custom.number(None) and test `{key} is None` in the rule"
+        )
     if isinstance(default, bool | str):
         default = declarations.fixed(default)
     elif isinstance(default, int | float | tuple):
@@ -159,7 +166,11 @@ def _define(function: RuleFunction, options: _Options) -> Definition:
 
     settings = {k: x for k, x in function.declared.items() if isinstance(x, Number | Switch)}
     names.check_settings(settings, function.stored_as.values())
-    settings.setdefault("lr", LR)
+    if "lr" not in settings:
+        raise DeclarationError(
+            "it has no argument `lr`, so schedulers and schedules would have no effect; call the "
+            "rate lr, or add lr=1.0 and multiply the update by it"
+        )
     if matrix in (True, "wide"):
         settings["batch_axes"] = BATCH_AXES
     slots, scalars = dict[str, Slot](), dict[str, Scalar]()

@@ -214,6 +214,7 @@ class Definition:
 
     def resolve(self, given: Mapping[str, Any]) -> tuple[Rule, dict[str, float]]:
         """The rule and the hyperparameters of a group with these settings."""
+        self.require_same_equations()
         form, numbers = self.form_for(given)
         if self.is_registered:
             rule = self.declared_rule(form)
@@ -227,6 +228,13 @@ class Definition:
             )
             raise SettingError("batch_axes", problem)
         return replace(rule, traits=self.traits(rule, numbers)), numbers
+
+    def require_same_equations(self) -> None:
+        """Refuse a function that has changed since it was traced, as by a global that it reads."""
+        if self.function and self.forms and not self.is_registered:
+            from optgraph.language.graphs import forms  # needs ONNX
+
+            forms.require_same_equations(self)
 
     def form_for(self, given: Mapping[str, Any]) -> tuple[Form, dict[str, float]]:
         """The form and the hyperparameters of these settings. It traces the rule if need be."""

@@ -1,8 +1,10 @@
 """The names that a rule's states and settings may have."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 
 from optgraph.format import values
+from optgraph.format.contract import NEXT
 from optgraph.format.spec import Rule
 from optgraph.language.declarations import DeclarationError, Number, Switch
 from optgraph.language.function import GIVEN, IS_TALL
@@ -25,6 +27,9 @@ def stored_name(argument: str, arguments: Collection[str]) -> str:
     """The name under which a state is stored: its own, or with "_" added if the step has that."""
     word = argument
     is_taken = word in _STEP_SLOTS or word in _GROUP_KEYS or word == "lr"
+    # A graph gives such names to its outputs and to the values between its nodes.
+    is_taken |= word.removeprefix(NEXT) in arguments and word.startswith(NEXT)
+    is_taken |= word == f"{NEXT}param" or re.fullmatch(r"val_\d+", word) is not None
     while is_taken:
         word += "_"
         is_taken = word in arguments

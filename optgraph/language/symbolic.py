@@ -170,13 +170,13 @@ class Symbol:
         return _binary("GreaterOrEqual", self, other, dtype="bool")
 
     def __and__(self, other: Symbol) -> Symbol:
-        return apply("And", self, other)
+        return apply("And", _condition(self), _condition(other))
 
     def __or__(self, other: Symbol) -> Symbol:
-        return apply("Or", self, other)
+        return apply("Or", _condition(self), _condition(other))
 
     def __invert__(self) -> Symbol:
-        return apply("Not", self)
+        return apply("Not", _condition(self))
 
     def __bool__(self) -> bool:
         remedy = "write custom.where(condition, a, b)"
@@ -206,6 +206,15 @@ class Symbol:
     def constant(self, value: npt.ArrayLike, dtype: str | None = None) -> Symbol:
         """A constant in the same graph, by default of the same type."""
         return constant(self.graph, value, dtype or self.dtype)
+
+
+def _condition(x: object) -> Symbol:
+    """An operand of `&`, `|` or `~`, which must be the result of a comparison."""
+    if isinstance(x, bool):
+        raise TypeError("a Python bool cannot join a symbol's condition; test it with `if` instead")
+    if not isinstance(x, Symbol) or x.dtype != "bool":
+        raise TypeError("&, | and ~ take conditions, such as `grad > 0`; for a product, write *")
+    return x
 
 
 def _is_bias_correction(x: Operand) -> bool:

@@ -144,6 +144,9 @@ class UsersAlgorithm(Algorithm):
 
     def settle_group(self, group: ParamGroup) -> None:
         """Check the switches and turn them into Python's own values, which load safely."""
+        # Once for each optimizer, which settles its defaults, and for each group that names it.
+        if "params" not in group or "kind" in group:
+            self.definition.require_same_equations()
         for key, setting in self.definition.settings.items():
             if key in group and isinstance(setting, Switch):
                 group[key] = checked(key, group[key], setting.read)
@@ -188,7 +191,7 @@ def find_kind(kind: object) -> Algorithm | None:
         return algorithm_for(kind)
     if is_users_kind(kind):
         # A definition that was read from a spec has no graphs, and cannot make another step.
-        whole = (x for x in _others.values() if x.definition.forms)
+        whole = (x for x in reversed(_others.values()) if x.definition.forms)
         return next((x for x in whole if identity_of(x.formula) == identity_of(kind)), None)
     return BUILT_IN.get(kind.lower()) if isinstance(kind, str) else None
 

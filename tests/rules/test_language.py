@@ -343,3 +343,43 @@ def test_the_embedded_operator_steps_as_the_runtime_does():
         session.run(None, held | {f"grad/{name}": grad for name, grad in grads.items()})
         state.step(grads)
     assert_identical(held, contents(state))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "update", "message"),
+    [
+        ("eta=0.1", "eta * grad", "no argument `lr`"),
+        ("lr=0.1, limit=float('inf')", "lr * grad", "'limit' has an infinite default"),
+        ("lr=0.1", "lr * ~grad", "take conditions"),
+        ("lr=0.1", "lr * ((grad > 0) & True)", "a Python bool cannot join"),
+    ],
+)
+def test_what_would_mislead_is_refused_with_a_remedy(arguments, update, message):
+    source = f"@custom.rule\ndef r(param, grad, {arguments}):\n    return {{'param': {update}}}"
+    with pytest.raises(OptgraphError, match=message):
+        read_manifest(alone(in_a_notebook(source)))
+
+
+def test_states_may_have_the_names_of_a_graphs_own_values():
+    @custom.rule
+    def odd(param, grad, next_param=custom.state(), val_0=custom.state(), lr=1.0):
+        return {"param": param - lr * next_param, "next_param": grad + val_0, "val_0": grad}
+
+    state = compiled(alone(odd)).bind({"w": np.zeros((3, 4), "f")})
+    for _ in range(3):
+        state.step({"w": np.ones((3, 4), "f")})
+    assert (state.params["w"] == -3).all()
+
+
+def test_a_rule_whose_globals_have_changed_is_refused_until_it_is_made_again():
+    factors = [1.0]
+
+    @custom.rule
+    def scaled(param, grad, lr=0.1):
+        return {"param": param - factors[0] * lr * grad}
+
+    first = read_manifest(alone(scaled)).optimizer
+    factors[0] = 5.0
+    with pytest.raises(OptgraphError, match=r"computes something else.*custom.rule\(scaled\)"):
+        read_manifest(alone(scaled))
+    assert read_manifest(alone(custom.rule(scaled))).optimizer != first

@@ -383,3 +383,26 @@ def test_its_program_is_the_manifests_and_takes_the_same_step(tmp_path):
     take_steps([0], optimizer)
     optgraph.load(tmp_path / "step").bind(params).step({"w": p.grad.numpy()})
     np.testing.assert_array_equal(params["w"], p.detach().numpy())
+
+
+def with_mode(factor):
+    """Such rules differ only under a value of the switch that they do not list."""
+
+    @custom.rule
+    def moded(param, grad, lr=1.0, mode="plain"):
+        return {"param": param - lr * (factor if mode == "new" else 1) * grad}
+
+    weight = torch.zeros(3, requires_grad=True)
+    weight.grad = torch.ones(3)
+    return weight, optimizer_class(moded)([weight], mode="new")
+
+
+def test_rules_that_share_a_digest_do_not_pass_for_each_other():
+    (_, old), (weight, new) = with_mode(2), with_mode(7)
+    with_mode(3)
+    old.step()
+    with pytest.raises(OptgraphError, match="the rule's graph of the group 0 was"):
+        new.load_state_dict(old.state_dict())
+    new.param_groups[0]["kind"] = new.state_dict()["param_groups"][0]["kind"]
+    new.step()
+    assert weight.tolist() == [-7] * 3

@@ -141,11 +141,35 @@ def digest(definition: Definition) -> str:
     for given in nearest_settings(definition):
         with contextlib.suppress(Exception):  # A rule may refuse a choice in any way.
             form, _ = definition.form_for(given)
-            work.add(json.dumps({view: _work_of(x) for view, x in form.graphs.items()}))
+            work.add(json.dumps([form.switches, _work_by_view(form)], sort_keys=True))
     # The graphs show the states' names, shapes and starts, but not those of a bare graph.
     starts = {word: slot.start for word, slot in definition.slots.items() if slot.start}
     text = json.dumps([sorted(work), starts, definition.matrix], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def equations_digest(rule: Rule) -> str:
+    """A digest of what a rule that has graphs computes, with the switches that it has."""
+    assert rule.graph
+    graphs = [rule.graph, *(rule.other_graphs or {}).values()]
+    return hashlib.sha256(json.dumps(list(map(_work_of, graphs))).encode()).hexdigest()[:12]
+
+
+def require_same_equations(definition: Definition) -> None:
+    """Refuse a rule whose function no longer gives the graphs that were traced from it."""
+    assert definition.function
+    for form in definition.forms.values():
+        if _work_by_view(traced(definition, form, {})) != _work_by_view(form):
+            mistakes.fail(
+                definition.function.function,
+                "it computes something else than when it was first used, as after a change of a "
+                "global variable or of a function that it calls; make such a value an argument, "
+                f"or get a new rule with custom.rule({definition.name})",
+            )
+
+
+def _work_by_view(form: Form) -> dict[str, dict[str, str]]:
+    return {view: _work_of(graph) for view, graph in form.graphs.items()}
 
 
 @functools.lru_cache(maxsize=64)

@@ -92,16 +92,20 @@ class SavedSettings:
     def refuse_other_step(self, live: "SavedSettings", groups: Sequence[ParamGroup]) -> None:
         """Refuse to go on with other choices. Both sides' rules are in the order of `groups`."""
         differences = list(differing(self.choices, live.choices))
-        if self.has_manifest or live.has_manifest:
-            rules = zip(groups, self.rules, live.rules, strict=False)
-            for number, (group, saved, own) in enumerate(rules):
-                idle = () if group.get("weight_decay") else DECAY_SWITCHES
-                relevant = {key: x for key, x in saved.items() if key not in idle}
-                if is_users_kind(formula_in(saved)):
-                    # `require_same_kind` has compared the equations, whatever the rule's name.
-                    del relevant[_KIND], relevant[_GRAPH]
-                owner = f" of the group {group.get('name', number)!r}"
-                differences += differing(relevant, own, owner)
+        rules = zip(groups, self.rules, live.rules, strict=False)
+        for number, (group, saved, own) in enumerate(rules):
+            idle = () if group.get("weight_decay") else DECAY_SWITCHES
+            relevant = {key: x for key, x in saved.items() if key not in idle}
+            is_users = is_users_kind(formula_in(saved))
+            if is_users:
+                del relevant[_KIND]  # A user's rule may be renamed.
+            owner = f" of the group {group.get('name', number)!r}"
+            found = list(differing(relevant, own, owner))
+            # Without a manifest a user may edit the switches, which changes the graph too. With the
+            # same switches, another graph has other equations.
+            has_other_equations = is_users and len(found) == 1 and saved[_GRAPH] != own[_GRAPH]
+            if self.has_manifest or live.has_manifest or has_other_equations:
+                differences += found
         if differences:
             raise OptgraphError(
                 f"the state is of another step: {'; '.join(differences)}. Make the optimizer with "
@@ -125,6 +129,10 @@ def with_numbers(spec: Spec, numbers: Mapping[str, float]) -> Spec:
 def _choices_of(group: Group) -> Choices:
     assert group.rule
     graph = group.rule.graph and xxhash.xxh3_64_hexdigest(group.rule.graph.encode())
+    if is_users_kind(group.rule.kind):
+        from optgraph.language.graphs.forms import equations_digest  # needs ONNX
+
+        graph = equations_digest(group.rule)
     numbers = sorted(group.hyper.keys() - {"weight_decay"})
     own = {_KIND: group.rule.kind, _GRAPH: graph, "the list of numbers": numbers}
     return {**own, **group.rule.switches}

@@ -68,6 +68,7 @@ class ArgumentsRecipe(Recipe):
     def __init__(self, algorithm: Algorithm, settings: dict[str, Any]) -> None:
         """`algorithm` is that of the class, and `settings` are from `overall_settings`."""
         self._algorithm, self._settings = algorithm, settings
+        self._rules_seen = {algorithm.kind: algorithm}
         self.spec = _read_arguments(settings | {"parameters": {"any": [1]}})
 
     @staticmethod
@@ -79,7 +80,17 @@ class ArgumentsRecipe(Recipe):
         return dict(self._settings)
 
     def algorithm_of(self, group: ParamGroup) -> Algorithm:
-        return kinds.named_by(group) or self._algorithm
+        kind = group.get("kind")
+        if kind is None:
+            return self._algorithm
+        # Some trainers copy a saved group's keys into the live group. Two rules may be saved under
+        # one name, so that name means the rule that this optimizer has had.
+        if isinstance(kind, str) and kind in self._rules_seen:
+            return self._rules_seen[kind]
+        algorithm = kinds.named_by(group)
+        assert algorithm
+        self._rules_seen[algorithm.kind] = algorithm
+        return algorithm
 
     def prepare_group(
         self, group: ParamGroup, groups: Sequence[ParamGroup], defaults: ParamGroup
