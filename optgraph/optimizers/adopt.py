@@ -23,7 +23,10 @@ from optgraph.optimizers.references import with_l2_decay
 
 
 def _read_exponent(value: object) -> float | str:
-    return "off" if value is False else values.word_or(value, ["off"], values.NOT_NEGATIVE)
+    # A file's scalars arrive as text.
+    if str(value).strip().lower() == "false":
+        return "off"
+    return values.word_or(value, ["off"], values.NOT_NEGATIVE)
 
 
 def _settle(settings: Settings, given: Mapping[str, object]) -> Settings:

@@ -39,7 +39,8 @@ def embedded(manifest):
     Path("m.json").write_text(json.dumps(manifest))
     run_command("embed", "m.json", "-o", "out")
     options = onnxruntime.SessionOptions()
-    options.register_custom_ops_library("out/liboptgraph_step.so")
+    # By a relative path, the loader could give an earlier test's library that is still open.
+    options.register_custom_ops_library(str(Path("out/liboptgraph_step.so").resolve()))
     return onnxruntime.InferenceSession("out/step_in_place.onnx", options), options
 
 

@@ -7,7 +7,7 @@ from typing import Generic
 from optgraph.runtime.arrays.store import TensorT
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class LayoutCopies(Generic[TensorT]):
     """A step works on these copies: call `fill` before it, and `write_back` after it.
 

@@ -59,7 +59,8 @@ class _AnyArrays:
 ANY_ARRAYS: TensorLibrary[object] = _AnyArrays()
 
 
-@dataclass(frozen=True)
+# A debugger must not print, and so fetch, all of a model's tensors.
+@dataclass(frozen=True, repr=False)
 class Store(Generic[TensorT]):
     """A run's tensors as they are now. Make one for each use, since a host may replace them."""
 
