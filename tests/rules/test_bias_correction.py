@@ -25,7 +25,7 @@ def divisions_of_tensors(manifest):
 
 @pytest.mark.parametrize(("divisor", "value", "divisions"), DIVISORS.values(), ids=DIVISORS)
 def test_only_a_bias_correction_becomes_a_factor(divisor, value, divisions):
-    def divided(param, grad, step, beta=0.75):
+    def divided(param, grad, step, beta=0.75, lr=1.0):
         return {"param": grad / divisor(beta, step)}
 
     manifest = {"parameters": {"w": [9]}, "optimizer": {"kind": custom.rule(divided)}}

@@ -299,6 +299,8 @@ STATE, ONE, ALL = "custom.state()", "custom.state(())", "custom.state((), overal
     ],
 )
 def test_a_mistake_gets_its_line_and_a_remedy(arguments, line, result, message):
+    if "lr=" not in arguments and "*" not in arguments:
+        arguments += ", lr=1"
     source = f"@custom.rule\ndef mine(param, grad, {arguments}):\n    {line}\n    return {result}"
     with pytest.raises(OptgraphError, match=f"^<cell>:{message}"):
         read_manifest(alone(in_a_notebook(source)))

@@ -189,7 +189,7 @@ def newton_schulz(param, grad, lr=1.0):
     return {"param": param - lr * x}
 
 
-def on_the_right(param, grad):
+def on_the_right(param, grad, lr=1.0):
     """A rule that is slow for a wide matrix, with two small squares that do not commute."""
     a, b = grad.T @ grad, grad.T @ param
     return {"param": param @ ((a @ a + a) @ (b @ b)) / custom.norm(a) ** 2}

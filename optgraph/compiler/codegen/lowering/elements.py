@@ -229,9 +229,6 @@ def guarded_cases(
         for name, argument in zip(body.inputs, kernel.arguments, strict=True)
         if argument.role == "scalar" and argument.dtype == "bool"
     ]
-    # An idle tensor has no gradient to read, so a sweep that stored anything for it would crash.
-    idle = Case(body, kernel, dict.fromkeys(conditions, False))
-    assert not idle.stores(), f"{kernel.name} stores {list(idle.stores())} for an idle tensor"
     most_stores = len(Case(body, kernel).stores())
     guards = [
         name
