@@ -9,6 +9,7 @@ def signum(param, grad, m=custom.state(holds="mean"), lr=1e-4, beta=0.9):
 from optgraph.language.declarations import fixed, number, state
 from optgraph.language.decorator import rule
 from optgraph.language.features import matmul
+from optgraph.language.linear_algebra import eigh, qr, sort_columns, when
 from optgraph.language.steps import (
     cautious,
     cautious_decay,
@@ -47,6 +48,7 @@ __all__ = [
     "clamp",
     "debiased",
     "decoupled_decay",
+    "eigh",
     "equal",
     "exp",
     "factored_moments",
@@ -66,16 +68,19 @@ __all__ = [
     "number",
     "orthogonalize",
     "overall",
+    "qr",
     "rms",
     "rule",
     "scale_by_adam",
     "sigmoid",
     "sign",
+    "sort_columns",
     "sqrt",
     "state",
     "tanh",
     "total",
     "trace",
+    "when",
     "where",
     "with_l2_decay",
 ]

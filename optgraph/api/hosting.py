@@ -133,7 +133,7 @@ def _sample_parameters(spec: Spec) -> tuple[tuple[Parameter, ...], tuple[Group, 
 
 def _kind_of(p: Parameter) -> Hashable:
     """All that decides a parameter's kernels, besides its group."""
-    matrices = p.matrices and (p.matrices.row_states, p.matrices.column_states, _is_tall(p))
+    matrices = p.matrices and (replace(p.matrices, batch_axes=0), _is_tall(p))
     return (
         p.dtype,
         p.grad_dtype,
@@ -158,6 +158,8 @@ def _shapeless(parameter: Parameter) -> Parameter:
     if parameter.matrices is None:
         return replace(parameter, shape=(1,))
     shape = (2 if _is_tall(parameter) else 1, 1)
+    if pieces := parameter.matrices.pieces:
+        shape = (sum(rows for rows, _ in pieces), pieces[0][1])
     matrices = replace(parameter.matrices, batch_axes=0)
     return replace(parameter, shape=shape, matrices=matrices, shards=None)
 

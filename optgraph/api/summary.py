@@ -23,6 +23,8 @@ def _calls(plan: Plan, kind: Kind) -> Iterator[tuple[Kernel, Sequence[TensorValu
         yield plan.kernels[call.kernel], call.tensors
     for call in kind.staged:
         for stage in itertools.chain(*plan.pipelines[call.kernel].phases):
+            if stage.routine:
+                continue
             kernel = plan.kernels[stage.kernel]
             held = stage.operands[: sum(x.role == "tensor" for x in kernel.arguments)]
             yield kernel, [call.tensors[x.index] if x.kind == "tensor" else None for x in held]

@@ -46,11 +46,21 @@ def _optimised(plain: "ir.Model", whole_vectors: bool = False) -> "onnx.ModelPro
 
     from optgraph.compiler.graph.builder import restore_primitives
     from optgraph.compiler.ir import primitives
+    from optgraph.language.graphs import functions
+    from optgraph.language.linear_algebra import FUNCTIONS
     from optgraph_passes import step_pipeline
 
+    # To the passes, a decomposition is an operator. They would not see into its loops.
+    for key in [key for key, function in plain.functions.items() if function.name in FUNCTIONS]:
+        del plain.functions[key]
     model = step_pipeline(contract.is_tensor, primitives.NAMES, whole_vectors)(plain).model
     restore_primitives(model)
-    return ir.to_proto(model)
+    proto: onnx.ModelProto = ir.to_proto(model)
+    called = functions.called_by(node for function in proto.functions for node in function.node)
+    # ONNX's own evaluator needs a function to come before those that call it.
+    for name in reversed(called):
+        proto.functions.insert(0, functions.definition(name))
+    return proto
 
 
 def plan(graph: bytes, narrow: Collection[str]) -> bytes:

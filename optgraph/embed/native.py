@@ -19,6 +19,7 @@ from optgraph.format.contract import Role, role_of
 from optgraph.format.plan import CHUNK, Plan
 from optgraph.format.spec import Spec
 from optgraph.runtime.backends.division import Division
+from optgraph.runtime.backends.library_stages import require_none
 from optgraph.runtime.backends.tables import BLOCK, IS_EARLY, KERNEL, ROWS, SCRATCH, ZEROS, Tables
 
 _SOURCES = ("onnxruntime.c", "tasks.c", "cpu.c")
@@ -59,6 +60,7 @@ class Operator:
     def library(self, step: CompiledStep, target: Target, name: str) -> bytes:
         """Build the shared library that registers the operator."""
         plan = step.plan()
+        require_none(plan.routines, "onnxruntime's custom operator")
         objects, kernels = kernel_objects(step, list(plan.kernels.values()), target)
         header = f"{kernels}\n{self._header(plan)}\n".encode()
         with build_folder(target, {"step.h": header} | objects) as build:

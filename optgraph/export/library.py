@@ -12,6 +12,7 @@ from optgraph.export.tables import StepTables
 from optgraph.export.targets import Target
 from optgraph.export.toolchain import NATIVE, build_folder, kernel_objects
 from optgraph.format.spec import Parameter
+from optgraph.runtime.backends.library_stages import require_none
 
 # The header of an earlier export has this, and so its files may be replaced.
 _MARK = "made by `optgraph export`"
@@ -66,6 +67,7 @@ def export(step: CompiledStep, folder: Path, target: Target, prefix: str, force:
     if not force:
         _refuse_overwriting(folder, header, [header, static, shared, *files])
 
+    require_none(step.plan().routines, "an exported library")
     tables = StepTables(step.spec, step.plan())
     objects, kernels = kernel_objects(step, tables.kernels, target, prefix, tables.other_graphs)
     # library.c is compiled with its own names, which macros turn into those with the prefix.

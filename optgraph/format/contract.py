@@ -156,10 +156,8 @@ def key_of(name: str) -> str:
 def matrices_in(metadata: Mapping[str, str]) -> dict[str, Matrices]:
     """How matrix rules see each tensor, from a graph's metadata."""
     try:
-        return {
-            name: Matrices(int(x["batch_axes"]), (*x["row_states"],), (*x["column_states"],))
-            for name, x in json.loads(metadata.get(MATRICES, "{}")).items()
-        }
+        listed = json.loads(metadata.get(MATRICES, "{}"))
+        return {name: Matrices.from_json(content) for name, content in listed.items()}
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise OptgraphError(f"the graph's {MATRICES} is malformed") from None
 
@@ -176,7 +174,7 @@ def state_tensors(spec: Spec) -> Iterator[Tensor]:
 
 
 def coarse_slots(spec: Spec) -> set[str]:
-    """The names of the slots with a value for each block, row or column.
+    """The names of the slots with a value for each block, or another shape than their tensor.
 
     These are always row-major, however their parameter lies in memory.
     """

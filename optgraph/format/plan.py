@@ -174,14 +174,17 @@ class Kind:
 
 @dataclass(frozen=True)
 class Operand:
-    """An operand of a stage: a tensor or scalar of its call, a buffer, or a length.
+    """An operand of a stage: a tensor or scalar of its call, a buffer, a length, or positions.
 
     `index` counts among the call's tensors, among its scalars, or among the pipeline's buffers.
+    Positions are the numbers from 0 up to a length, in float64, once for each matrix of a batch.
     """
 
-    kind: str  # tensor | scalar | buffer | length
+    kind: str  # tensor | scalar | buffer | length | positions
     index: int = 0
     length: Length = ()
+    # For a piece of a buffer, the number of elements before it.
+    offset: int = 0
 
 
 @dataclass(frozen=True)
@@ -194,9 +197,23 @@ class Buffer:
 
 
 @dataclass(frozen=True)
+class Routine:
+    """What a *library stage* calls in the place of a kernel: a function of `linear_algebra.py`.
+
+    Such a stage's operands are the routine's inputs, then its results, and last some flags.
+    """
+
+    name: str
+    dtype: str
+    # The stage runs only where its flags have these values.
+    flags: tuple[bool, ...]
+
+
+@dataclass(frozen=True)
 class Stage:
     """One kernel of a pipeline, with the shape that it loops over and its operands."""
 
+    # It is empty in a stage that has a `routine`.
     kernel: str
     # The batch, the rows and the columns that it walks.
     shape: tuple[Length, Length, Length]
@@ -205,6 +222,7 @@ class Stage:
     writes: tuple[int, ...] = ()
     # For a product, the length of its sums.
     depth: Length = ()
+    routine: Routine | None = None
 
 
 @dataclass(frozen=True)
@@ -238,6 +256,12 @@ class Plan:
     def has_reductions(self) -> bool:
         """Whether the scalars depend on sums of tensors."""
         return any(kind.reductions for kind in self.kinds)
+
+    @property
+    def routines(self) -> list[str]:
+        """The names of the routines that its library stages call."""
+        phases = (phase for pipeline in self.pipelines.values() for phase in pipeline.phases)
+        return sorted({x.routine.name for phase in phases for x in phase if x.routine})
 
     @property
     def rounds(self) -> list[str]:

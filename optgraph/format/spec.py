@@ -73,6 +73,8 @@ class Rule:
     row_states: tuple[str, ...] = ()
     column_states: tuple[str, ...] = ()
     param_states: tuple[str, ...] = ()
+    # Whether a custom rule decomposes or sorts a matrix, or makes an identity.
+    has_linear_algebra: bool = False
     # A record needs none of the following, so `as_json` and comparisons leave them out.
     # A traced rule's declarations as JSON, and its graphs for views that `graph` does not serve.
     signature: str | None = None
@@ -207,7 +209,8 @@ class Parameter(Tensor):
         if slot.endswith(SCALES):
             return scales_shape(self.shape)
         if self.matrices:
-            return self.matrices.shape_of(slot, self.shape)
+            all_rows = sum(self.shards.lengths) if self.shards else None
+            return self.matrices.shape_of(slot, self.shape, all_rows)
         return (self.rows[slot], *self.shape) if slot in self.rows else self.shape
 
 

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 
 from optgraph.base.errors import OptgraphError, brief
 from optgraph.format import limits, values
-from optgraph.format.matrices import COLUMN, ELEMENT, ROW, Extent
+from optgraph.format.matrices import COLUMNS, ELEMENT, ROWS, Extent
 from optgraph.format.spec import SwitchValue
 from optgraph.format.values import Range
 
@@ -25,7 +25,8 @@ _USUAL_RANGES = {
     "eps": values.NOT_NEGATIVE,
     "weight_decay": values.NOT_NEGATIVE,
 }
-_EXTENTS: dict[object, Extent] = {None: ELEMENT, ("rows", 1): ROW, (1, "columns"): COLUMN}
+# Each piece of a tensor has the rule's nodes to itself, so compiling takes time for each.
+_MOST_PIECES = 256
 
 
 class SettingError(OptgraphError):
@@ -185,7 +186,7 @@ class Slot:
     # A "square" is never negative and has its root taken, and a "mean" is divided by that root.
     # A "direction" is orthogonalised.
     holds: Holds = "moment"
-    # What the rule is given at the first step: a number, or "param".
+    # What the rule is given at the first step: a number, "param" or "identity".
     start: float | str = 0
     # It exists only while this setting is on.
     needs: str | None = None
@@ -197,8 +198,8 @@ class Slot:
     needs_float32: str = ""
     # Whether it is another copy of the weights, which `precision.moments` does not narrow.
     is_weight: bool = False
-    # Of a matrix rule: whether it has a value for each element, each row or each column; and
-    # whether only the tensors that it sees as matrices have it, or only the others.
+    # Of a matrix rule: its rows and columns as the rule sees them, and whether only the tensors
+    # that it sees as matrices have it, or only the others.
     extent: Extent = ELEMENT
     only: Literal["matrices", "others"] | None = None
     # The number of tensors that it holds, if it is a memory buffer.
@@ -238,8 +239,9 @@ def state(
 
     Args:
         shape: By default the parameter's. `()` is one float64 for each tensor. A matrix rule may
-            also give `("rows", 1)` or `(1, "columns")`.
-        start: Its value at the first step: a number, or "param" for a copy of the parameter.
+            give a pair of "rows", "columns" and whole numbers, such as `("rows", 1)`.
+        start: Its value at the first step: a number, "param" for a copy of the parameter, or
+            "identity" for a matrix with ones on its diagonal.
         holds: "mean" or "square" if it is a moving average of values or of their squares. 8 bits
             may then store it. "direction" is a mean that the rule orthogonalizes, and "weight" a
             copy of the weights, which is never narrowed.
@@ -263,12 +265,7 @@ def state(
             return Scalar(bool(overall), first)
         if overall:
             raise DeclarationError("a state of all tensors is one number; add shape=()")
-        extent = next((x for known, x in _EXTENTS.items() if known == given_shape), None)
-        if extent is None:
-            raise DeclarationError(
-                f"the shape {brief(shape)} is not supported; a state has the parameter's shape, "
-                '(), ("rows", 1) or (1, "columns")'
-            )
+        extent = ELEMENT if given_shape is None else _read_extent(given_shape)
         if first == "param" and extent != ELEMENT:
             raise DeclarationError('start="param" needs the parameter\'s shape; leave out `shape`')
     except DeclarationError as error:
@@ -287,13 +284,25 @@ def state(
     )
 
 
+def _read_extent(shape: object) -> Extent:
+    def is_length(x: object) -> bool:
+        return x in (ROWS, COLUMNS) or (type(x) is int and 0 < x < 2**31)
+
+    if not (isinstance(shape, tuple) and len(shape) == 2 and all(map(is_length, shape))):
+        raise DeclarationError(
+            f"the shape {shape!r} is not supported; a state has the parameter's shape, (), or a "
+            'pair of "rows", "columns" and whole numbers above 0'
+        )
+    return str(shape[0]), str(shape[1])
+
+
 def _read_start(start: object) -> float | str:
-    if isinstance(start, str) and start == "param":
+    if isinstance(start, str) and start in ("param", "identity"):
         return start
-    if isinstance(start, str) and start == "identity":
-        raise DeclarationError('start="identity" is not supported, since no state is square')
     if not is_real(start):
-        raise DeclarationError(f'start must be a finite number or "param", and is {brief(start)}')
+        raise DeclarationError(
+            f'start must be a finite number, "param" or "identity", and is {brief(start)}'
+        )
     return values.number(start)
 
 
@@ -380,6 +389,23 @@ def derived(default: SwitchValue) -> Any:
     return Derived(default)
 
 
-# What a rule has if it does not declare a rate, and what every rule on [first axis, the rest] has.
+def _read_split(value: object) -> SwitchValue:
+    """A value of `split_rows`: a count of equal pieces, or the rows of each. 0 is no split."""
+    if value is None:
+        return 0
+    if not isinstance(value, list | tuple):
+        count = int(Range(0, _MOST_PIECES, whole=True)(value))
+        return count if count > 1 else 0
+    if not 0 < len(value) <= _MOST_PIECES:
+        raise ValueError(f"expected the rows of 1 to {_MOST_PIECES} matrices, got {brief(value)}")
+    return tuple(int(values.POSITIVE_COUNT(rows)) for rows in value)
+
+
+# What a rule has if it does not declare a rate.
 LR = Number(1e-3).under_name("lr")
-BATCH_AXES = Switch(0, allowed=Range(0, limits.MAX_RANK, whole=True))
+# The settings of every rule on [first axis, the rest]. They say where a tensor's matrices are, and
+# the rule itself never sees them.
+LAYOUT_SETTINGS = {
+    "batch_axes": Switch(0, allowed=Range(0, limits.MAX_RANK, whole=True)),
+    "split_rows": Switch(0, reader=_read_split),
+}

@@ -12,7 +12,7 @@ from optgraph.format.matrices import ELEMENT
 from optgraph.format.traits import Modes
 from optgraph.language import declarations, mistakes, names
 from optgraph.language.declarations import (
-    BATCH_AXES,
+    LAYOUT_SETTINGS,
     DeclarationError,
     Derived,
     Mistaken,
@@ -32,8 +32,12 @@ class _Options(TypedDict, total=False):
 
     # With "last_two" the last two axes are the matrix, and a whole tensor's sum takes in all.
     matrix: bool | Literal["wide", "last_two"]
-    # Whether a tensor with too few axes for a matrix is seen flat. See `only` of `state`.
-    flat_vectors: bool
+    # Whether a tensor with too few axes for a matrix is seen flat. See `only` of `state`. The name
+    # of a flag says that it is, unless that flag is on.
+    flat_vectors: bool | str
+    # The name of a switch that holds a length. A tensor with a longer axis keeps no state that is
+    # square in that axis, and the rule is given None for it.
+    longest_square: str
     # For each library that is followed, its defaults where they are not the signature's.
     conventions: dict[str, Settings]
     # The settings that only one of those conventions has.
@@ -172,16 +176,17 @@ def _define(function: RuleFunction, options: _Options) -> Definition:
             "rate lr, or add lr=1.0 and multiply the update by it"
         )
     if matrix in (True, "wide"):
-        settings["batch_axes"] = BATCH_AXES
+        settings |= LAYOUT_SETTINGS
     slots, scalars = dict[str, Slot](), dict[str, Scalar]()
     for key, word in function.stored_as.items():
         declared = function.declared[key]
         if isinstance(declared, Slot):
-            if declared.extent != ELEMENT and not matrix:
+            is_matrix = declared.extent != ELEMENT or declared.start == "identity"
+            if is_matrix and not matrix:
                 raise DeclarationError(
                     f"{key!r} has rows or columns; write @custom.rule(matrix=True)"
                 )
-            is_factored = declared.extent != ELEMENT and options.get("flat_vectors")
+            is_factored = is_matrix and options.get("flat_vectors")
             slots[word] = replace(declared, only="matrices") if is_factored else declared
         elif isinstance(declared, Scalar):
             scalars[word] = declared
@@ -190,6 +195,10 @@ def _define(function: RuleFunction, options: _Options) -> Definition:
     for key, declared in function.declared.items():
         if isinstance(declared, Slot | Number) and declared.needs not in (None, *settings):
             raise DeclarationError(f"{key!r} needs {declared.needs!r}, which is no setting")
+    for option in ("flat_vectors", "longest_square"):
+        named = options.get(option)
+        if isinstance(named, str) and not isinstance(settings.get(named), Switch):
+            raise DeclarationError(f"{option} names {named!r}, which is no switch")
 
     name = getattr(function.function, "__name__", "")
     conventions = options.get("conventions") or {"torch": {}}
@@ -201,6 +210,7 @@ def _define(function: RuleFunction, options: _Options) -> Definition:
         function,
         matrix=matrix,
         flat_vectors=options.get("flat_vectors", False),
+        longest_square=options.get("longest_square"),
         conventions=conventions,
         only_in=options.get("only_in", {}),
         settler=options.get("settle"),

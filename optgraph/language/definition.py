@@ -9,6 +9,7 @@ then has graphs and no function.
 import functools
 import itertools
 import json
+import math
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -17,11 +18,19 @@ from typing import Any, TypeAlias
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.format import contract, values
-from optgraph.format.matrices import COLUMN, ELEMENT, ROW, Matrices
+from optgraph.format.matrices import COLUMNS, ELEMENT, ONE, ROWS, Matrices, of_transpose
 from optgraph.format.spec import Parameter, Rule, SwitchValue
 from optgraph.format.traits import Modes, Traits
-from optgraph.language.declarations import Number, Scalar, SettingError, Slot, Switch, is_on
-from optgraph.language.function import IS_TALL, RuleFunction
+from optgraph.language.declarations import (
+    LAYOUT_SETTINGS,
+    Number,
+    Scalar,
+    SettingError,
+    Slot,
+    Switch,
+    is_on,
+)
+from optgraph.language.function import IS_TALL, WITHOUT, RuleFunction
 from optgraph.language.symbolic import Symbol
 
 # The settings that keep a rule from magnifying a subnormal state, which is stored as 0 while none
@@ -79,7 +88,8 @@ class Definition:
     forms: dict[str, Form] = field(default_factory=dict)
     # These are the options of `custom.rule`, which explains them.
     matrix: bool | str = False
-    flat_vectors: bool = False
+    flat_vectors: bool | str = False
+    longest_square: str | None = None
     conventions: dict[str, Settings] = field(default_factory=lambda: {"torch": {}})
     only_in: dict[str, str] = field(default_factory=dict)
     settler: Callable[[Settings, Mapping[str, Any]], Settings] | None = None
@@ -210,6 +220,9 @@ class Definition:
             and setting.needs
             and not is_on(settled.get(setting.needs))
         }
+        # Stored rules without a split do not mention it.
+        if not settled.get("split_rows"):
+            unread.add("split_rows")
         return {key: value for key, value in settled.items() if key not in unread}
 
     def resolve(self, given: Mapping[str, Any]) -> tuple[Rule, dict[str, float]]:
@@ -222,11 +235,14 @@ class Definition:
             from optgraph.language.graphs import forms  # needs ONNX
 
             rule = forms.rule_of(self, form)
-        if given.get("batch_axes") and rule.is_split:
+        layout = [key for key in LAYOUT_SETTINGS if rule.switches.get(key)]
+        if layout and rule.is_split:
             problem = (
                 "cannot go with scalar states or sums over all tensors, which are not by matrix"
             )
-            raise SettingError("batch_axes", problem)
+            raise SettingError(layout[0], problem)
+        if len(layout) > 1:
+            raise SettingError("split_rows", "cannot go with batch_axes")
         return replace(rule, traits=self.traits(rule, numbers)), numbers
 
     def require_same_equations(self) -> None:
@@ -262,10 +278,11 @@ class Definition:
 
         key = self.form_key(convention, defaults | own)
         if key not in self.forms:
-            self.forms[key] = forms.traced(self, form, defaults | own)
+            unsplit = {k: x for k, x in switches.items() if k != "split_rows"}
+            self.forms[key] = forms.traced(self, replace(form, switches=unsplit), defaults | own)
         form = self.forms[key]
-        if "batch_axes" in switches:
-            form = replace(form, switches=form.switches | {"batch_axes": switches["batch_axes"]})
+        layout = {key: switches[key] for key in LAYOUT_SETTINGS if key in switches}
+        form = replace(form, switches=form.switches | layout)
         return form, {name: numbers[name] for name in form.numbers}
 
     def form_key(self, convention: str, settings: Mapping[str, Any]) -> str:
@@ -275,7 +292,7 @@ class Definition:
             setting = self.settings[key]
             if isinstance(setting, Number):
                 shaping[key] = [list(setting.named(key, settings[key])), is_on(settings[key])]
-            elif key != "batch_axes":
+            elif key not in LAYOUT_SETTINGS:
                 shaping[key] = settings[key]
         return json.dumps([convention, shaping])
 
@@ -370,37 +387,91 @@ class Definition:
         if not self.matrix:
             return None
         count = max(rank - 2, 0) if self.matrix == "last_two" else int(rule["batch_axes"])
-        if self.flat_vectors and rank < count + 2:
+        if rank < count + 2 and self.sees_vectors_flat(rule.switches):
             return None
         return min(count, max(rank - 1, 0))
 
-    def slots_for(self, rule: Rule, rank: int) -> dict[str, Slot]:
-        """The slots of a tensor with this many axes, by their keys in `Parameter.slots`."""
-        absent = "matrices" if self.batch_axes(rule, rank) is None else "others"
-        return {key: x for key in rule.slots if (x := self.slot(key)).only != absent}
+    def sees_vectors_flat(self, switches: Mapping[str, SwitchValue]) -> bool:
+        flat = self.flat_vectors
+        return not switches[flat] if isinstance(flat, str) else flat
+
+    def depends_on_lengths(self, rule: Rule) -> bool:
+        """Whether a tensor's lengths, and not only its rank, decide the extents of its states."""
+        return self.matrix == "wide" or bool(self.longest_square) or "split_rows" in rule.switches
+
+    def squares_in(self, axes: Collection[str]) -> list[str]:
+        """The states that are square in any of these axes, as the rule sees them."""
+        squares = [(axis, axis) for axis in axes]
+        return [word for word, slot in self.slots.items() if slot.extent in squares]
+
+    def slots_for(self, rule: Rule, shape: tuple[int, ...]) -> dict[str, Slot]:
+        """The slots of a tensor with this shape, by their keys in `Parameter.slots`."""
+        batch_axes = self.batch_axes(rule, len(shape))
+        absent = "matrices" if batch_axes is None else "others"
+        slots = {key: x for key in rule.slots if (x := self.slot(key)).only != absent}
+        if batch_axes is None or not self.longest_square:
+            return slots
+        long_axes = set[str]()
+        for piece in _pieces(rule, shape) or [Matrices(batch_axes).seen(shape)[-2:]]:
+            seen = sorted(piece) if self.matrix == "wide" else piece
+            pairs = zip((ROWS, COLUMNS), seen, strict=True)
+            long_axes |= {axis for axis, length in pairs if length > rule[self.longest_square]}
+        dropped = set(map(self.key_of, self.squares_in(long_axes)))
+        return {key: x for key, x in slots.items() if key not in dropped}
 
     def matrices(self, rule: Rule, shape: tuple[int, ...]) -> Matrices | None:
-        """How a tensor of this shape divides into matrices. None if the rule sees it flat."""
+        """How a tensor of this shape divides into matrices. None if the rule sees it flat.
+
+        It raises `ValueError` if `split_rows` does not fit the shape.
+        """
         batch_axes = self.batch_axes(rule, len(shape))
         if batch_axes is None:
             return None
-        slots = self.slots_for(rule, len(shape)).items()
-        rows, columns = (tuple(key for key, x in slots if x.extent == y) for y in (ROW, COLUMN))
+        slots, pieces = self.slots_for(rule, shape), _pieces(rule, shape)
+        if not pieces:
+            return self._unsplit(slots, batch_axes, shape)
+        views = [(self._unsplit(slots, 0, piece), piece) for piece in pieces]
+        extents = {
+            key: (str(sum(math.prod(view.shape_of(key, piece)) for view, piece in views)), ONE)
+            for key, slot in slots.items()
+            if slot.extent != ELEMENT
+        }
+        return Matrices.with_states(0, extents, pieces)
+
+    def _unsplit(
+        self, slots: Mapping[str, Slot], batch_axes: int, shape: tuple[int, ...]
+    ) -> Matrices:
+        extents = {key: slot.extent for key, slot in slots.items()}
         if self.matrix == "wide" and Matrices(batch_axes).is_tall(shape):
-            return Matrices(batch_axes, columns, rows)
-        return Matrices(batch_axes, rows, columns)
+            extents = {key: of_transpose(extent) for key, extent in extents.items()}
+        return Matrices.with_states(batch_axes, extents)
+
+    def pieces_of(self, rule: Rule, parameter: Parameter) -> list[Parameter]:
+        """Each matrix that `split_rows` makes of a parameter, as if it were a parameter itself."""
+        slots = {key: self.slot(key) for key in parameter.moments(rule)}
+        return [
+            replace(parameter, shape=piece, matrices=self._unsplit(slots, 0, piece), shards=None)
+            for piece in (parameter.matrices.pieces if parameter.matrices else ())
+        ]
 
     def rule_for(self, rule: Rule, parameter: Parameter) -> Rule:
-        """The rule of one parameter. For a matrix it has the further switch `IS_TALL`."""
+        """The rule of one parameter. For a matrix it has further switches, which give its view."""
         matrices = parameter.matrices
         if matrices is None:
             return rule
         is_tall = matrices.is_tall(parameter.shape)
-        factored = [key for key in parameter.moments(rule) if self.slot(key).extent != ELEMENT]
-        if self.matrix == "wide" and factored:
+        if self.matrix == "wide":
             # A shard or a placeholder may have another shape than the tensor that it stands for.
-            is_tall = matrices.extent_of(factored[0]) != self.slot(factored[0]).extent
-        return replace(rule, switches=rule.switches | {IS_TALL: is_tall})
+            for key in parameter.moments(rule):
+                seen = self.slot(key).extent
+                if of_transpose(seen) != seen:
+                    is_tall = matrices.extent_of(key) != seen
+        added: dict[str, SwitchValue] = {IS_TALL: is_tall}
+        squares = self.squares_in((ROWS, COLUMNS))
+        lacking = rule.slots - parameter.slots.keys()
+        if without := [word for word in squares if self.key_of(word) in lacking]:
+            added[WITHOUT] = " ".join(without)
+        return replace(rule, switches=rule.switches | added)
 
     @functools.cached_property
     def update(self) -> Update:
@@ -443,3 +514,19 @@ class Definition:
         from optgraph.language.graphs import forms  # needs ONNX
 
         return forms.guards(self, rule, tuple(numbers))
+
+
+def _pieces(rule: Rule, shape: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
+    """The shapes of the matrices into which `split_rows` cuts a tensor. Raises `ValueError`."""
+    split = rule.switches.get("split_rows")
+    if not split or not shape or not math.prod(shape):
+        return ()
+    rows, columns = Matrices().seen(shape)
+    if isinstance(split, int):
+        if rows % split:
+            raise ValueError(f"its {rows} rows cannot be divided into {split} equal matrices")
+        return ((rows // split, columns),) * split
+    lengths = [int(length) for length in rule["split_rows"]]
+    if sum(lengths) != rows:
+        raise ValueError(f"it has {rows} rows, and {lengths} add up to {sum(lengths)}")
+    return tuple((length, columns) for length in lengths)

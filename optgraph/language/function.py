@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from optgraph.base import dtypes
 from optgraph.base.errors import brief, listing, suggestion
@@ -13,26 +13,44 @@ from optgraph.format.matrices import broadcast, shown
 from optgraph.format.spec import Rule, SwitchValue
 from optgraph.language import mistakes, symbolic
 from optgraph.language.declarations import Derived, Number, Scalar, Slot, Switch, is_off, is_on
+from optgraph.language.linear_algebra import identity_like
 from optgraph.language.symbolic import Symbol, Tracing, equal, where
 
 if TYPE_CHECKING:
     from optgraph.language.definition import Definition
 
 Declaration: TypeAlias = Number | Switch | Derived | Slot | Scalar
-# How a rule sees one tensor. A matrix is "tall" if it has more rows than columns.
-View: TypeAlias = Literal["flat", "matrix", "tall"]
 
 # The arguments that the step gives to any rule that asks for them.
 GIVEN = ("param", "grad", "step", "loss", "machine_epsilon")
-# The switch that the compiler adds for each matrix.
-IS_TALL = "is_tall"
+# The switches that the compiler adds for a matrix. The second lists the states that it lacks.
+IS_TALL, WITHOUT = "is_tall", "without"
+
+
+class View(NamedTuple):
+    """How a rule sees one tensor. A matrix is "tall" if it has more rows than columns."""
+
+    shape: Literal["flat", "matrix", "tall"]
+    # The square states that the tensor is too long for.
+    without: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        """The key of its graph in a `Form`."""
+        return f"{self.shape} without {' '.join(self.without)}" if self.without else self.shape
+
+    def keeps(self, word: str, slot: Slot) -> bool:
+        """Whether such a tensor has this state."""
+        absent = "matrices" if self.shape == "flat" else "others"
+        return slot.only != absent and word not in self.without
 
 
 def view_of(rule: Rule) -> View:
     """How a rule from `Definition.rule_for` sees its tensor."""
     if IS_TALL not in rule.switches:
-        return "flat"
-    return "tall" if rule[IS_TALL] else "matrix"
+        return View("flat")
+    without = str(rule.switches.get(WITHOUT, "")).split()
+    return View("tall" if rule[IS_TALL] else "matrix", tuple(without))
 
 
 def started_flag(word: str) -> str:
@@ -98,7 +116,7 @@ class RuleFunction:
         tracing: Tracing,
     ) -> dict[str, Symbol]:
         """The next value of the parameter and of each state among `inputs`, by its stored name."""
-        is_tall = view == "tall"
+        is_tall = view.shape == "tall"
         is_transposed = is_tall and definition.matrix == "wide"
         replace(tracing, is_tall=is_tall, is_transposed=is_transposed).begin(inputs["param"].graph)
         arguments: dict[str, object] = {key: inputs[key] for key in self.given}
@@ -167,6 +185,8 @@ def _started(state: Slot | Scalar, word: str, inputs: Mapping[str, Symbol]) -> S
         is_first = equal(inputs[started_flag(word)], 0)
     else:
         is_first = equal(inputs["step"], 1)
+    if state.start == "identity":
+        return where(is_first, identity_like(inputs[word]), inputs[word])
     start = inputs["param"] if isinstance(state.start, str) else state.start
     return where(is_first, start, inputs[word])
 

@@ -7,7 +7,7 @@ from optgraph.format import values
 from optgraph.format.contract import NEXT
 from optgraph.format.spec import Rule
 from optgraph.language.declarations import DeclarationError, Number, Switch
-from optgraph.language.function import GIVEN, IS_TALL
+from optgraph.language.function import GIVEN, IS_TALL, WITHOUT
 
 # The step's own slots, and the words that begin the names of its other inputs.
 _STEP_SLOTS = {"master", "ema", "running", "stat", "count", "hyper", "slot", "has_grad"}
@@ -19,7 +19,7 @@ _GROUP_KEYS = {
     *("graph", "hyperparameters", "hidden_states", "memory_buffers", "row_states"),
     *("column_states", "param_states", "scalar_states", "overall_states", "tensors", "params"),
     *("optgraph", "param_names", "initial_lr", "capturable", "differentiable", "self"),
-    *("max_grad_norm", "skip_nonfinite", "in_backward", "norm_group"),
+    *("max_grad_norm", "skip_nonfinite", "in_backward", "norm_group", "split_rows"),
 }
 
 
@@ -44,7 +44,7 @@ def check_settings(settings: Mapping[str, Number | Switch], states: Iterable[str
         if key == "lr" and (not isinstance(setting, Number) or parts or setting.may_be_off):
             raise DeclarationError("'lr' is the learning rate; give it one number as its default")
         # In JSON a rule's switches stand beside its fields.
-        if isinstance(setting, Switch) and key in (*Rule.__annotations__, IS_TALL):
+        if isinstance(setting, Switch) and key in (*Rule.__annotations__, IS_TALL, WITHOUT):
             raise DeclarationError(f"a switch cannot be called {key!r}; choose another name")
         for name in (key, *parts):
             is_of_the_step = name in _STEP_NUMBERS or name.startswith(values.MILESTONE)

@@ -9,14 +9,14 @@ from typing import Any
 from optgraph.base.errors import OptgraphError
 from optgraph.format.traits import Modes
 from optgraph.format.values import ANY, Range
-from optgraph.language.declarations import BATCH_AXES, LR, Number, Scalar, Slot, Switch
+from optgraph.language.declarations import LAYOUT_SETTINGS, LR, Number, Scalar, Slot, Switch
 from optgraph.language.definition import Definition
 
 _VERSION = 1
 # The fields of a definition that are plain JSON.
 _PLAIN = (
     *("name", "is_bare", "matrix", "flat_vectors", "conventions", "only_in", "guard_names"),
-    *("products_fit_16_bits", "sums_tensors"),
+    *("products_fit_16_bits", "sums_tensors", "longest_square"),
 )
 
 
@@ -45,7 +45,10 @@ def from_text(text: str) -> Definition:
         if content["version"] != _VERSION:
             raise ValueError("another version")
         return Definition(
-            settings={key: _setting(x) for key, x in content["settings"].items()},
+            settings={
+                key: LAYOUT_SETTINGS.get(key) or _setting(x)
+                for key, x in content["settings"].items()
+            },
             slots={word: Slot(**x) for word, x in content["slots"].items()},
             scalars={word: Scalar(**x) for word, x in content["scalars"].items()},
             modes=content["modes"] and Modes(**content["modes"]),
@@ -73,7 +76,7 @@ def of_bare_graph(
     settings: dict[str, Number | Switch] = {"lr": LR}
     settings |= {key: Number(x, (ANY,)) for key, x in numbers.items() if key != "lr"}
     if is_matrix:
-        settings["batch_axes"] = BATCH_AXES
+        settings |= LAYOUT_SETTINGS
     # Another tool's graph may measure a tensor in many ways, so it is taken to do so.
     return Definition(
         "custom", settings, slots, scalars, matrix=is_matrix, sums_tensors=True, is_bare=True

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from optgraph.base.errors import OptgraphError
 from optgraph.format.contract import DOMAIN, IR_VERSION, NEXT, OPSET
-from optgraph.format.matrices import COLUMN, ELEMENT, ONE, ROW, Extent
+from optgraph.format.matrices import COLUMN, ELEMENT, ROW, Extent
 from optgraph.language import mistakes, symbolic
 from optgraph.language.definition import Definition
 from optgraph.language.function import as_scalar, as_tensor
@@ -45,16 +45,19 @@ class RuleGraph:
     def model(self, metadata: dict[str, str] | None = None) -> onnx.ModelProto:
         import onnx_ir as ir
 
+        from optgraph.language.graphs import functions  # needs ONNX
+
         model = ir.Model(
             self.graph, ir_version=IR_VERSION, producer_name="optgraph", metadata_props=metadata
         )
         proto: onnx.ModelProto = ir.to_proto(model)
+        proto.functions.extend(map(functions.definition, functions.called_by(proto.graph.node)))
         return proto
 
 
 def shape_of(extent: Extent) -> Shape:
     """An extent as the shape that a graph declares."""
-    return [1 if length == ONE else length for length in extent]
+    return [int(length) if length.isdigit() else length for length in extent]
 
 
 def trace(

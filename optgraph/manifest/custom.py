@@ -63,6 +63,7 @@ def read_definition(
 
     definition = _declarations(document, location, section, graph)
     defaults = definition.defaults()
+    defaults.pop("split_rows", None)
     switches = {"batch_axes": defaults.pop("batch_axes")} if definition.matrix else {}
     graphs = {"matrix" if definition.matrix else "flat": forms.encoded(graph)}
     form = Form(switches, tuple(defaults), tuple(definition.slots), graphs)

@@ -42,14 +42,17 @@ def with_state(
     if rule is None:
         return Parameter(tensor.name, tensor.shape, tensor.dtype, index, None, ema)
 
-    optimizer, rank = optimizers.of_rule(rule), len(tensor.shape)
-    matrices = optimizer.matrices(rule, tensor.shape)
+    optimizer = optimizers.of_rule(rule)
+    try:
+        matrices = optimizer.matrices(rule, tensor.shape)
+    except ValueError as error:
+        raise OptgraphError(f"split_rows does not fit {tensor.name!r}: {error}") from None
     allows_narrow_products = _has_narrow_products(rule, precision, group.name)
     grad_dtype = tensor.dtype if precision.grads == "same" else precision.grads
     slots = _master_slots(tensor, precision)
     buffer_rows = dict(zip(rule.slots, rule.rows, strict=False))
     rows: dict[str, int] = {}
-    for key, slot in optimizer.slots_for(rule, rank).items():
+    for key, slot in optimizer.slots_for(rule, tensor.shape).items():
         stored = _moment_slots(tensor, key, slot, precision.moments, group.name)
         slots |= stored
         if buffer_rows.get(key):
@@ -80,7 +83,7 @@ def _master_slots(tensor: Tensor, precision: schema.Precision) -> dict[str, str]
 
 def _moment_slots(tensor: Tensor, key: str, slot: Slot, moments: str, group: str) -> dict[str, str]:
     """The slots that store one state of a rule under `precision.moments`, with their dtypes."""
-    # There is little to save on a state of rows or columns.
+    # There is little to save on a state of rows or columns, and a decomposition needs its digits.
     if slot.is_weight or slot.extent != ELEMENT:
         return {key: _stored_dtype(tensor, "float64" if moments == "float64" else "float32")}
     named = codecs.CODECS.get(moments, codecs.PLAIN)

@@ -24,6 +24,7 @@ from optgraph.optimizers import (
     rmsprop,
     schedule_free,
     sgd,
+    soap,
     stable_adamw,
 )
 
@@ -106,5 +107,6 @@ for _definition in (
     prodigy.prodigy,
     adopt.adopt,
     came.came,
+    soap.soap,
 ):
     register(_definition)

@@ -1,6 +1,7 @@
 """Gives each optimizer's reference its tensors, its numbers and its sums over all tensors."""
 
 import collections
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from optgraph import optimizers
 from optgraph.base.dtypes import Array
 from optgraph.format.contract import CUSTOM_SLOT, OVERALL, TERM, Count, Role
 from optgraph.format.matrices import ELEMENT
-from optgraph.format.spec import Rule, Spec
+from optgraph.format.spec import Parameter, Rule, Spec
 from optgraph.reference.values import Values, flushed
 
 
@@ -100,6 +101,8 @@ class Rules:
         g = seen(self._grads[index]) if index in self._grads else np.zeros_like(p)
         numbers = self._numbers(index) | self._sums[rule]
         optimizer = optimizers.of_rule(rule)
+        if pieces := optimizer.pieces_of(rule, parameter):
+            return _in_pieces(rule, pieces, p, g, states, numbers), states
         own_rule = optimizer.rule_for(rule, parameter)
         return optimizer.reference(own_rule, p, g, states, numbers), states
 
@@ -114,3 +117,31 @@ class Rules:
         limits = np.finfo(parameter.arithmetic_type(self._rules[index]))
         numbers["machine_epsilon"] = float(limits.eps)
         return numbers | ({"loss": hyper["loss"]} if "loss" in hyper else {})
+
+
+def _in_pieces(
+    rule: Rule,
+    pieces: list[Parameter],
+    p: Array,
+    g: Array,
+    states: dict[str, Array],
+    numbers: dict[str, Any],
+) -> Array:
+    """Run the reference on each matrix of a split tensor. It replaces each of `states`."""
+
+    def cut(x: Array, slot: str) -> list[Array]:
+        shapes = [piece.shape_of(slot) for piece in pieces]
+        parts = np.split(x.ravel(), np.cumsum([math.prod(shape) for shape in shapes[:-1]]))
+        return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+    optimizer, results = optimizers.of_rule(rule), []
+    parts = {x.removeprefix(CUSTOM_SLOT): x for x in pieces[0].moments(rule)}
+    cut_states = {word: cut(states[word], slot) for word, slot in parts.items()}
+    for number, own in enumerate(zip(pieces, cut(p, "param"), cut(g, "param"), strict=True)):
+        piece, own_p, own_g = own
+        slots = {word: x[number] for word, x in cut_states.items()}
+        own_rule = optimizer.rule_for(rule, piece)
+        results.append((optimizer.reference(own_rule, own_p, own_g, slots, numbers), slots))
+    for word in parts:
+        states[word] = np.concatenate([np.ravel(slots[word]) for _, slots in results])
+    return np.concatenate([new for new, _ in results])

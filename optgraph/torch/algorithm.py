@@ -106,6 +106,8 @@ class Algorithm:
                 value = setting.example_like(value)
             elif isinstance(setting.default, bool):
                 value = bool(value)
+            elif isinstance(value, list):
+                value = tuple(value)
             chosen[key] = value
         return chosen
 

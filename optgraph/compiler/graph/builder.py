@@ -11,6 +11,8 @@ from optgraph.compiler.graph.listings import Listing, Listings
 from optgraph.compiler.ir import primitives
 from optgraph.format import contract
 from optgraph.format.spec import Rule
+from optgraph.language.graphs import functions
+from optgraph.language.linear_algebra import FUNCTIONS
 from optgraph.language.symbolic import Symbol, apply, constant, declare_output, onnx_type
 
 _Rule = Callable[..., dict[str, Symbol]]
@@ -93,12 +95,15 @@ class Builder:
 
     def model(self, metadata: dict[str, str]) -> ir.Model:
         called = {node.op_type for node in self.graph}
+        in_rules = {node.op_type for traced in self._traced.values() for node in traced.function}
+        linear_algebra = sorted(in_rules & FUNCTIONS.keys())
         return ir.Model(
             self.graph,
             ir_version=contract.IR_VERSION,
             producer_name="optgraph",
             functions=[
                 *map(_primitive, sorted(called.intersection(primitives.NAMES))),
+                *(ir.serde.deserialize_function(functions.definition(x)) for x in linear_algebra),
                 *(traced.function for traced in self._traced.values()),
             ],
             metadata_props=metadata,

@@ -1,7 +1,10 @@
 """Wrap an optimizer's rule for the step: reshape a matrix rule's tensors, and split off scalars."""
 
+import collections
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -12,8 +15,9 @@ from optgraph.compiler.graph.products import order_products
 from optgraph.format.contract import CUSTOM_SLOT
 from optgraph.format.matrices import ELEMENT, Extent
 from optgraph.format.spec import Parameter, Rule
+from optgraph.language.definition import Definition
 from optgraph.language.graphs.splitting import Split, SplitError
-from optgraph.language.symbolic import Symbol, apply
+from optgraph.language.symbolic import Symbol, apply, concat
 
 
 def argument_name(rule: Rule, key: str) -> str:
@@ -73,6 +77,56 @@ class OnMatrices:
             if self.shape and extents[key] == ELEMENT:
                 results[key] = apply("Reshape", results[key], apply("Shape", p, dtype="int64"))
         return results
+
+
+@dataclass(frozen=True)
+class InPieces:
+    """A rule for a tensor whose first axis holds several matrices. It steps each by itself."""
+
+    pieces: tuple["_Piece", ...]
+
+    @classmethod
+    def of(cls, definition: Definition, rule: Rule, parameter: Parameter) -> "InPieces":
+        pieces = []
+        for piece in definition.pieces_of(rule, parameter):
+            states = {argument_name(rule, x): piece.shape_of(x) for x in piece.moments(rule)}
+            shapes = {"p": piece.shape, "g": piece.shape} | states
+            update = OnMatrices.of(definition.update, rule, piece)
+            pieces.append(_Piece(update, definition.rule_for(rule, piece), tuple(shapes.items())))
+        return cls(tuple(pieces))
+
+    @property
+    def __name__(self) -> str:
+        return self.pieces[0].update.__name__
+
+    def __call__(self, rule: Rule, **given: Symbol) -> dict[str, Symbol]:
+        def numbers(*values: int) -> Symbol:
+            return given["p"].constant(values, "int64")
+
+        def flat(x: Symbol) -> Symbol:
+            return apply("Reshape", replace(x, extent=None), numbers(-1))
+
+        starts = collections.Counter[str]()
+        results = collections.defaultdict[str, list[Symbol]](list)
+        for update, own_rule, shapes in self.pieces:
+            own = dict(given)
+            for key, shape in shapes:
+                start, starts[key] = starts[key], starts[key] + math.prod(shape)
+                elements = apply("Slice", flat(given[key]), numbers(start), numbers(starts[key]))
+                own[key] = apply("Reshape", elements, numbers(*shape))
+            for key, result in update(own_rule, **own).items():
+                results[key].append(flat(result))
+        return {
+            key: apply("Reshape", concat(parts), apply("Shape", given[key], dtype="int64"))
+            for key, parts in results.items()
+        }
+
+
+class _Piece(NamedTuple):
+    update: OnMatrices
+    rule: Rule
+    # The shape that each tensor argument has in this piece.
+    shapes: tuple[tuple[str, tuple[int, ...]], ...]
 
 
 class SplitRule:
@@ -137,7 +191,8 @@ class SplitRule:
         }
         for node in self._split.nodes_for(roots, set(copies))[0]:
             inputs = [copies[value] for value in node.inputs]
-            copy = ir.Node("", node.op_type, inputs, list(node.attributes.values()))
+            attributes, count = list(node.attributes.values()), len(node.outputs)
+            copy = ir.Node(node.domain, node.op_type, inputs, attributes, num_outputs=count)
             given["t"].graph.append(copy)
-            copies[node.outputs[0]] = copy.outputs[0]
+            copies.update(zip(node.outputs, copy.outputs, strict=True))
         return copies

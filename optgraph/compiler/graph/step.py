@@ -18,7 +18,7 @@ from optgraph.base import dtypes
 from optgraph.compiler.codecs import in_symbols
 from optgraph.compiler.graph.builder import Builder
 from optgraph.compiler.graph.listings import Listing, Listings
-from optgraph.compiler.graph.rule_call import OnMatrices, argument_name
+from optgraph.compiler.graph.rule_call import InPieces, OnMatrices, argument_name
 from optgraph.compiler.graph.scalar_states import ScalarStates
 from optgraph.compiler.ir import primitives, rounding
 from optgraph.compiler.rules.clip import norm_factor, scale_gradient, sum_of_squares
@@ -264,7 +264,9 @@ class _Step:
         if rule.is_split:
             equations = update.scalars.split(rule, parameter)
             settings |= update.scalars.arguments(rule, row)
-        if parameter.matrices:
+        if parameter.matrices and parameter.matrices.pieces:
+            equations = InPieces.of(optimizer, rule, parameter)
+        elif parameter.matrices:
             equations = OnMatrices.of(equations, rule, parameter)
         own_rule = optimizer.rule_for(rule, parameter)
         result = call(equations, own_rule, p=p, g=g, t=t, **moments, **settings)
@@ -383,6 +385,6 @@ def _metadata(spec: Spec) -> dict[str, str]:
         "running": [running.name for running in spec.running],
     }
     named: dict[str, object] = {f"{contract.DOMAIN}.{key}": x for key, x in entries.items()}
-    if matrices := {p.name: vars(p.matrices) for p in spec.parameters if p.matrices}:
+    if matrices := {p.name: p.matrices.as_json() for p in spec.parameters if p.matrices}:
         named[contract.MATRICES] = matrices
     return {key: json.dumps(value, ensure_ascii=False) for key, value in named.items()}

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-import onnx.inliner
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
@@ -26,6 +25,7 @@ from optgraph.base.errors import OptgraphError
 from optgraph.format.contract import CUSTOM_SLOT, OVERALL, TERM
 from optgraph.format.matrices import ONE, shown
 from optgraph.format.spec import Rule
+from optgraph.language.graphs import functions
 from optgraph.language.graphs.elementwise import elementwise, kind_of
 from optgraph.language.graphs.matrix import run_on_matrices
 from optgraph.language.sums import give_term, norm, overall_sum
@@ -74,7 +74,7 @@ def retrace(rule: Rule, arguments: Mapping[str, Symbol], is_bare: bool) -> dict[
     model = onnx.ModelProto.FromString(base64.b64decode(rule.graph))
     try:
         onnx.checker.check_graph(model.graph, _checker_context(model))
-        graph = onnx.inliner.inline_local_functions(model).graph
+        graph = functions.inlined(model).graph
     except (onnx.checker.ValidationError, RuntimeError) as error:
         raise OptgraphError(f"the rule is not valid ONNX: {str(error).strip()[:400]}") from None
     rows = {"param": 0} | {
@@ -87,7 +87,7 @@ def retrace(rule: Rule, arguments: Mapping[str, Symbol], is_bare: bool) -> dict[
     symbols |= {f"{OVERALL}{n}": overall_sum(n, p) for n in range(len(terms))}
 
     if rule.is_matrix:
-        values = run_on_matrices(graph, symbols, rule, is_bare)
+        values = run_on_matrices(graph, symbols, rule, is_bare, functions.defined_in(model))
         results = {
             word: _matrix_result(word, values[f"next_{word}"], symbols[word]) for word in rows
         }

@@ -21,12 +21,13 @@ from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.format.contract import CUSTOM_SLOT, NEXT, OVERALL, TERM
-from optgraph.format.matrices import COLUMN, ELEMENT, ROW
+from optgraph.format.matrices import COLUMN, COLUMNS, ELEMENT, ROW, ROWS, of_transpose
 from optgraph.format.spec import Rule
 from optgraph.language import mistakes, signature
 from optgraph.language.declarations import SettingError
 from optgraph.language.definition import Definition, Form, Guards, Settings
 from optgraph.language.function import GIVEN, View, view_of
+from optgraph.language.graphs import functions
 from optgraph.language.graphs.guards import guards_of
 from optgraph.language.graphs.reference import run_custom
 from optgraph.language.graphs.splitting import Split, SplitError
@@ -57,17 +58,29 @@ def traced(definition: Definition, form: Form, settings: Settings) -> Form:
             f"the rule {definition.name} was saved without a graph for {described or 'it'}; use "
             "the Python rule, or list the switch's values in custom.fixed(...) and save it again",
         )
-    views: list[View] = ["matrix", "tall"] if definition.matrix else ["flat"]
-    if definition.matrix and definition.flat_vectors:
-        views.append("flat")
+    views = _views(definition, form)
     graphs: dict[str, str] = {}
     for view in views:
         model = _trace(definition, form, view)
         if model.ByteSize() > MOST_BYTES:
             mistakes.fail(definition.function.function, "its graph is over the limit of 1 MiB")
-        if encoded(model) != graphs.get(views[0]):
-            graphs[view] = encoded(model)
+        if encoded(model) != graphs.get(views[0].name):
+            graphs[view.name] = encoded(model)
     return replace(form, graphs=graphs)
+
+
+def _views(definition: Definition, form: Form) -> list[View]:
+    """Every way in which a form may see a tensor, the plainest first."""
+    if not definition.matrix:
+        return [View("flat")]
+    long_axes = [(), (ROWS,), (COLUMNS,), (ROWS, COLUMNS)] if definition.longest_square else [()]
+    views = []
+    for axes in long_axes:
+        without = tuple(word for word in definition.squares_in(axes) if word in form.slots)
+        views += [View("matrix", without), View("tall", without)]
+    if definition.sees_vectors_flat(form.switches):
+        views.append(View("flat"))
+    return list(dict.fromkeys(views))
 
 
 def _inputs(
@@ -75,15 +88,14 @@ def _inputs(
 ) -> dict[str, Symbol]:
     """Declare the inputs of a form's graph, with tensors of this dtype."""
     assert definition.function
-    absent = "matrices" if view == "flat" else "others"
     slots = {word: definition.slots[word] for word in form.slots}
     extents = {"param": ELEMENT, "grad": ELEMENT}
-    extents |= {word: slot.extent for word, slot in slots.items() if slot.only != absent}
-    if view == "tall" and definition.matrix == "wide":
-        extents = {word: {ROW: COLUMN, COLUMN: ROW}.get(x, x) for word, x in extents.items()}
+    extents |= {word: slot.extent for word, slot in slots.items() if view.keeps(word, slot)}
+    if view.shape == "tall" and definition.matrix == "wide":
+        extents = {word: of_transpose(x) for word, x in extents.items()}
     inputs = {}
     for word, extent in extents.items():
-        if view == "flat":
+        if view.shape == "flat":
             inputs[word] = graph.input(word, ["N"], None, dtype)
         else:
             inputs[word] = graph.input(word, shape_of(extent), extent, dtype)
@@ -217,6 +229,7 @@ def rule_of(definition: Definition, form: Form) -> Rule:
         column_states=tuple(key for key, slot in slots.items() if slot.extent == COLUMN),
         # A traced graph starts its states itself.
         param_states=tuple(k for k, x in slots.items() if definition.is_bare and x.start),
+        has_linear_algebra=any(functions.called_by(model.node) for model in models),
         signature=signature.as_text(replace(definition, sums_tensors=sums_tensors)),
         other_graphs=dict(list(form.graphs.items())[1:]) or None,
     )
@@ -235,15 +248,16 @@ def _numbers_read_by(
 
 def _in_view(definition: Definition, rule: Rule, view: View) -> Rule:
     """The rule with just the graph and the slots of one view."""
-    absent = "matrices" if view == "flat" else "others"
     rows = dict(zip(rule.slots, rule.rows, strict=True))
-    slots = tuple(key for key in rule.slots if definition.slot(key).only != absent)
+    slots = tuple(
+        key for key in rule.slots if view.keeps(key.removeprefix(CUSTOM_SLOT), definition.slot(key))
+    )
     return replace(
         rule,
-        graph=(rule.other_graphs or {}).get(view, rule.graph),
+        graph=(rule.other_graphs or {}).get(view.name, rule.graph),
         slots=slots,
         rows=tuple(rows[key] for key in slots),
-        is_matrix=view != "flat",
+        is_matrix=view.shape != "flat",
     )
 
 

@@ -36,6 +36,8 @@ _AMPLE = 1e-12
 def guards_of(rule: Rule, hyperparameters: tuple[str, ...]) -> Guards:
     """The hyperparameters that guard a custom rule's states, or None if a state is unguarded."""
     assert rule.graph
+    if rule.has_linear_algebra:
+        return None  # A decomposition brings any matrix to full size.
     model = onnx.ModelProto.FromString(base64.b64decode(rule.graph))
     graph = _Graph(onnx.inliner.inline_local_functions(model).graph, rule, hyperparameters)
     found = list(graph.guards())

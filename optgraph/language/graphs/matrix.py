@@ -10,8 +10,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 from optgraph.base.errors import OptgraphError
+from optgraph.format.contract import DOMAIN
 from optgraph.format.spec import Rule
-from optgraph.language import sums
+from optgraph.language import linear_algebra, sums
 from optgraph.language.graphs.elementwise import elementwise, kind_of
 from optgraph.language.symbolic import Symbol, filled, sqrt
 
@@ -26,18 +27,30 @@ class _Shape:
 
 
 def run_on_matrices(
-    graph: onnx.GraphProto, symbols: Mapping[str, Symbol], rule: Rule, is_bare: bool
+    graph: onnx.GraphProto,
+    symbols: Mapping[str, Symbol],
+    rule: Rule,
+    is_bare: bool,
+    routines: Mapping[str, str],
 ) -> dict[str, Any]:
-    """Run a matrix rule's graph on symbols. Returns each value: a symbol, or a constant."""
+    """Run a matrix rule's graph on symbols. Returns each value: a symbol, or a constant.
+
+    `routines` has the routine of each function of linear algebra that the graph may call.
+    """
     values: dict[str, Any] = {x.name: numpy_helper.to_array(x) for x in graph.initializer}
     values |= {x.name: symbols[x.name] for x in graph.input if x.name in symbols}
     tracer = _Tracer(symbols["param"], rule, is_bare)
     for node in graph.node:
         try:
+            given = [values[name] if name else None for name in node.input]
+            if node.domain == DOMAIN and node.op_type in routines:
+                matrices = (_matrix(x).astype(symbols["param"].dtype) for x in given)
+                results = linear_algebra.call(routines[node.op_type], *matrices)
+                values.update(zip(node.output, results, strict=False))
+                continue
             if node.domain not in ("", "ai.onnx"):
                 raise NotImplementedError("only standard operators are supported")
             attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
-            given = [values[name] if name else None for name in node.input]
             values[node.output[0]] = tracer.run(node.op_type, given, attributes)
         except (NotImplementedError, ValueError, TypeError, LookupError) as error:
             name = node.name or node.output[0]

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx.inliner
 from onnx import TensorProto, numpy_helper
 
 from optgraph.base.dtypes import Array
 from optgraph.format.contract import CUSTOM_SLOT, OVERALL, TERM
 from optgraph.format.spec import Rule
+from optgraph.language.graphs import functions
 
 
 @functools.lru_cache(maxsize=16)
@@ -19,7 +19,7 @@ def _evaluator(graph: str) -> tuple[onnx.GraphProto, Any]:
     """A rule's graph with float64 in the place of every float32, and an evaluator of it."""
     from onnx.reference import ReferenceEvaluator
 
-    model = onnx.inliner.inline_local_functions(onnx.ModelProto.FromString(base64.b64decode(graph)))
+    model = functions.inlined(onnx.ModelProto.FromString(base64.b64decode(graph)))
     tensors = list(model.graph.initializer)
     for node in model.graph.node:
         if node.op_type == "ConstantOfShape" and not node.attribute:

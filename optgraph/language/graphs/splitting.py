@@ -124,4 +124,5 @@ def _is_total(node: ir.Node) -> bool:
 
 
 def _mixes_elements(node: ir.Node) -> bool:
-    return node.op_type in ("ReduceSum", "MatMul", "Transpose", "Einsum", "Shape", "Size")
+    mixing = ("ReduceSum", "MatMul", "Transpose", "Einsum", "Shape", "Size")
+    return node.op_type in mixing or bool(node.domain)

@@ -131,8 +131,8 @@ class PendingReports(Protocol):
     def __call__(self) -> Mapping[str, Array]: ...
 
 
-# A step under way. At each point where ranks must meet, it yields the function that `Ranks` gave
-# for that point, and the caller calls that.
+# A step under way. At each point where ranks must meet or a library must work, it yields a
+# function for the caller to call.
 Stages: TypeAlias = Generator[Callable[[], None], None, PendingReports | None]
 
 
@@ -189,8 +189,8 @@ class Compiled(Backend, Protocol):
     def stages(self, batch: Batch) -> Stages:
         """Take a step that pauses wherever it needs the sums of other ranks or devices."""
 
-    def borrow(self, openmp: OpenMp | None) -> None:
-        """Do any work of the CPU on these threads instead of our own."""
+    def borrow(self, openmp: OpenMp | None, library: str) -> None:
+        """Do any work of the CPU on a host's threads, and its linear algebra in this library."""
 
     def adder(self, sizes: Sequence[int], kinds: Sequence[tuple[str, str]]) -> Adder | None:
         """Kernels that sum gradients, or None to leave that to their device.

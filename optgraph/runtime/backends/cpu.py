@@ -17,6 +17,7 @@ from optgraph.runtime.backends.cpu_batches import BatchWriter
 from optgraph.runtime.backends.cpu_sums import CpuSums
 from optgraph.runtime.backends.division import Division, count_of
 from optgraph.runtime.backends.library import load_kernel
+from optgraph.runtime.backends.library_stages import NUMPY, LibraryStages
 from optgraph.runtime.backends.tables import BLOCK, KERNEL, SCRATCH, ZEROS, Tables
 
 # Below this, waking a thread takes longer than the work that it would do.
@@ -31,7 +32,7 @@ class _NativeCall(NamedTuple):
 
     address: int
     tasks: int
-    # What ranks must do together before them.
+    # What ranks must do together, or a library, before them.
     pauses: list[Callable[[], None]]
 
 
@@ -76,21 +77,22 @@ class _Selection:
 
 
 def _cut_at_pauses(
-    tasks: Array, pauses: Mapping[int, list[Callable[[], None]]]
+    tasks: Array, after: Array, pauses: Mapping[int, list[Callable[[], None]]]
 ) -> list[_NativeCall]:
-    """Cut tasks into native calls. Each task then counts those before it from its call's start."""
+    """Cut tasks into native calls. Each task then counts those before it from its call's start.
+
+    `after` has, for each task, how many of all these tasks must have finished before it starts.
+    """
     calls = []
     for first, end in itertools.pairwise([*sorted({0, *pauses}), len(tasks)]):
         own = tasks[first:end]
-        own[:, Task.AFTER] -= first
+        own[:, Task.AFTER] = after[first:end] - first
         calls.append(_NativeCall(own.ctypes.data, len(own), pauses.get(first, [])))
     return calls
 
 
 class CpuBackend:
     """The back end for a CPU. It builds its tables once, and a step writes only new addresses."""
-
-    is_one_call = True
 
     def __init__(
         self,
@@ -118,7 +120,6 @@ class CpuBackend:
         self._write = BatchWriter(spec, plan, tables, block, arrays, functions)
 
         self._tasks = tasks = tables.tasks_in(block)
-        self._calls = _cut_at_pauses(tasks, {})
         kinds = np.array([x.kind for x in plan.kernels.values()])
         self._is_sweep = (kinds == "sweep")[tables.task_kernels]
         # A stage's tasks count bands or tiles, and each is about as long as a chunk.
@@ -128,6 +129,11 @@ class CpuBackend:
         self._ranks: Ranks | None = None
         self._selections: dict[Part, _Selection] = {}
         self._takes_addends = False
+        self._floats, stages = block.view(np.float64), tables.library_stages
+        self._linear_algebra = None
+        if stages:
+            self._linear_algebra = LibraryStages(NUMPY, self._floats, self._scratch, stages)
+        self._cut_whole_step()
 
     def step(self, batch: Batch) -> None:
         for pause in self.stages(batch):
@@ -143,6 +149,8 @@ class CpuBackend:
         for address, count, pauses in calls:
             yield from pauses
             self._team.run(address, count, elements)
+        if self._linear_algebra:
+            self._linear_algebra.end_step()
         return None
 
     def adder(self, sizes: Sequence[int], kinds: Sequence[tuple[str, str]]) -> CpuSums:
@@ -157,20 +165,26 @@ class CpuBackend:
     def relocate(self, addresses: Mapping[str, int]) -> None:
         self._tables.link(self._block, addresses)
 
-    def borrow(self, openmp: OpenMp | None) -> None:
+    def borrow(self, openmp: OpenMp | None, library: str) -> None:
         self._team.openmp = openmp
+        if self._linear_algebra:
+            self._linear_algebra.library = library
 
     def join(self, ranks: Ranks) -> None:
         self._ranks = ranks
+        self._cut_whole_step()
+
+    def _cut_whole_step(self) -> None:
         pauses = self._pauses(None)
-        self._calls, self.is_one_call = _cut_at_pauses(self._tasks, pauses), not pauses
+        after = self._tables.tasks_in(self._tables.image)[:, Task.AFTER]
+        self._calls, self.is_one_call = _cut_at_pauses(self._tasks, after, pauses), not pauses
 
     def _load(self, kernel: Kernel) -> int:
         return load_kernel(self._library(kernel), kernel.symbol)
 
     def _pauses(self, part: Part | None) -> dict[int, list[Callable[[], None]]]:
-        floats, ranks = self._block.view(np.float64), self._ranks
-        return self._tables.pauses(floats, self._scratch, ranks, part) if ranks else {}
+        ranks, library = self._ranks, self._linear_algebra
+        return self._tables.pauses(self._floats, self._scratch, ranks, library, part)
 
     def _select(self, part: Part) -> _Selection:
         """Copy a part's tasks out of the table, and keep them for later steps."""
@@ -187,12 +201,13 @@ class CpuBackend:
         # A task waits for all the chosen tasks of earlier phases.
         phases = np.array(self._tables.phases)
         phase_starts = phases[phases.searchsorted(rows, "right") - 1]
-        tasks[:, Task.AFTER] = rows.searchsorted(phase_starts)
+        after = rows.searchsorted(phase_starts)
 
         pauses: dict[int, list[Callable[[], None]]] = {}
         for first, calls in self._pauses(part).items():
             pauses.setdefault(int(rows.searchsorted(first)), []).extend(calls)
         if len(self._selections) >= MOST_PARTS_KEPT:
             self._selections.clear()
-        self._selections[part] = _Selection(rows, tasks, _cut_at_pauses(tasks, pauses), elements)
+        native_calls = _cut_at_pauses(tasks, after, pauses)
+        self._selections[part] = _Selection(rows, tasks, native_calls, elements)
         return self._selections[part]

@@ -32,6 +32,7 @@ from optgraph.runtime.backends.cuda_launches import Launches, Stretch
 from optgraph.runtime.backends.cuda_products import LibraryProducts
 from optgraph.runtime.backends.cuda_staging import PinnedBuffer, StagedReports, Staging
 from optgraph.runtime.backends.cuda_uploads import SmallArrays, Uploads
+from optgraph.runtime.backends.library_stages import LibraryStages
 from optgraph.runtime.backends.tables import BLOCK, SCRATCH, ZEROS, Tables
 
 # For a compute capability, the cubins and PTX that may run on it, best first.
@@ -104,6 +105,7 @@ class CudaBackend:
         self._floats_of_tables = self._floats[in_tables]
         self._reports_address = address + 8 * in_tables.stop
         products = LibraryProducts(device, self._scratch) if tables.library_products else None
+        self._linear_algebra = self._library_stages()
 
         with self._context.current():
             function = functools.partial(
@@ -151,9 +153,23 @@ class CudaBackend:
                     cuda_driver.copy_to_host_async(buffer.address, *reports, stream)
                     if not is_captured:
                         cuda_driver.record_event(buffer.event, stream)
+        if self._linear_algebra:
+            self._linear_algebra.end_step()
         if buffer is None:
             return None
         return StagedReports(buffer, self._reports.views_of(buffer.words), is_captured)
+
+    def _library_stages(self) -> LibraryStages | None:
+        stages, framework = self._tables.library_stages, self._device.framework
+        if not stages:
+            return None
+        if not framework:
+            raise OptgraphError(
+                f"a GPU computes {stages[0].routine.name} through torch or CuPy, and neither is in "
+                "use; install one that is built for CUDA and, in a program, import it before the "
+                "state is bound or moved"
+            )
+        return LibraryStages(framework, self._floats_of_tables, self._scratch, stages)
 
     def _prepare(self, batch: Batch) -> _Prepared:
         """The launches for a batch, which depend on its part and on which sums are wide."""
@@ -172,6 +188,11 @@ class CudaBackend:
             is_captured = cuda_driver.is_capturing(stream)
             if batch.part and (is_captured or self._uploads.has_graphs):
                 raise OptgraphError("a state that is captured in a CUDA graph cannot step in parts")
+            if is_captured and self._linear_algebra:
+                raise OptgraphError(
+                    "a rule that decomposes matrices, as SOAP does, cannot be captured in a CUDA "
+                    "graph: the host decides at each step which decompositions are due"
+                )
             if is_captured:
                 with cuda_driver.outside_capture():
                     buffer = PinnedBuffer(self._context, self._reports.words)
@@ -198,8 +219,8 @@ class CudaBackend:
     def adder(self, sizes: Sequence[int], kinds: Sequence[tuple[str, str]]) -> None:
         """Leave the sums of gradients to the device, which has a kernel for them."""
 
-    def borrow(self, openmp: OpenMp | None) -> None:
-        """Ignore the host's threads, since a GPU's step has no work for them."""
+    def borrow(self, openmp: OpenMp | None, library: str) -> None:
+        """Ignore both, since a GPU's step has no work for threads, and its device a library."""
 
     def prepare_addends(self) -> bool:
         return False
@@ -208,6 +229,5 @@ class CudaBackend:
         self._ranks = ranks
 
     def _pauses(self, part: Part | None) -> dict[int, list[Callable[[], None]]]:
-        if self._ranks is None:
-            return {}
-        return self._tables.pauses(self._floats_of_tables, self._scratch, self._ranks, part)
+        ranks, library = self._ranks, self._linear_algebra
+        return self._tables.pauses(self._floats_of_tables, self._scratch, ranks, library, part)

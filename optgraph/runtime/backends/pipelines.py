@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from optgraph.base import dtypes
-from optgraph.format.matrices import COLUMNS, ONE, ROWS, Shards
+from optgraph.format.matrices import COLUMNS, ROWS, Shards, length_of
 from optgraph.format.plan import (
     BAND,
     BANDS,
@@ -168,15 +168,14 @@ class _Shape:
         self._call, self.pipeline = call, pipeline
         self.shards = parameter.shards or Shards((0,), (math.prod(parameter.shape[:1]),), 0)
         seen = (parameter.matrices.seen((n, *parameter.shape[1:])) for n in self.shards.lengths)
-        self._parts = [_lengths(math.prod(x[:-2]), *x[-2:]) for x in seen]
         self._is_by_batch = parameter.matrices.batch_axes > 0
         # The lengths that the ranks divide among them.
         self._divided = (BATCH,) if self._is_by_batch else (ROWS, OWN_BANDS)
-        whole = self._parts[0] | {x: sum(part[x] for part in self._parts) for x in self._divided}
-        self._whole = _lengths(whole[BATCH], whole[ROWS], whole[COLUMNS])
-        self._whole[OWN_BANDS] = whole[OWN_BANDS]
-        self.size = _product((BATCH, ROWS, COLUMNS), self._whole)
-        self.rows = self._whole[ROWS]
+        parts = [_named_lengths(math.prod(x[:-2]), *x[-2:]) for x in seen]
+        whole = parts[0] | {x: sum(part[x] for part in parts) for x in self._divided}
+        self._parts = [_Lengths(part, whole) for part in parts]
+        self._whole = _Lengths(whole, whole)
+        self.size, self.rows = self._whole.product((BATCH, ROWS, COLUMNS)), whole[ROWS]
 
     @functools.cached_property
     def scratch_bytes(self) -> int:
@@ -210,12 +209,13 @@ class _Shape:
         for operand in stage.operands:
             if operand.kind == "buffer":
                 buffer = self.pipeline.buffers[operand.index]
-                numbers.append(self._span(buffer, own if is_local else 0, starts, owner)[0])
+                start, _ = self._span(buffer, own if is_local else 0, starts, owner)
+                numbers.append(start + operand.offset * dtypes.itemsize(buffer.dtype))
             else:
-                numbers.append(_product(operand.length, self._whole))
+                numbers.append(self._whole.product(operand.length))
         lengths = self._parts[own] if is_local else self._whole
-        batch, rows, columns, depth = (_product(x, lengths) for x in (*stage.shape, stage.depth))
-        return Placed(stage, (batch, rows, columns, depth), tuple(numbers))
+        shape = *lengths.of(*stage.shape), self._whole.product(stage.depth)
+        return Placed(stage, shape, tuple(numbers))
 
     def _transfers(
         self, stages: list[tuple[int, Stage]], starts: dict[int, int], owner: int
@@ -262,19 +262,33 @@ class _Shape:
         return buffer.shape[0 if self._is_by_batch else 1] in self._divided
 
 
-def _lengths(batch: int, rows: int, columns: int) -> dict[str, int]:
-    """The value of each named length in which a pipeline gives its shapes."""
-    lengths = {ROWS: rows, COLUMNS: columns, ONE: 1}
-    bands = {BANDS + name: count_of(length, BAND) for name, length in lengths.items()}
-    return lengths | bands | {BATCH: batch, OWN_BANDS: bands[BANDS + ROWS]}
+def _named_lengths(batch: int, rows: int, columns: int) -> dict[str, int]:
+    return {BATCH: batch, ROWS: rows, COLUMNS: columns, OWN_BANDS: count_of(rows, BAND)}
 
 
-def _product(length: Length, lengths: dict[str, int]) -> int:
-    return math.prod(map(lengths.__getitem__, length))
+class _Lengths(NamedTuple):
+    """The lengths in which a pipeline gives its shapes: those of one shard, and of the whole."""
+
+    own: dict[str, int]
+    whole: dict[str, int]
+
+    def product(self, length: Length) -> int:
+        return math.prod(_value_of(name, self.own) for name in length)
+
+    def of(self, batch: Length, rows: Length, columns: Length) -> tuple[int, int, int]:
+        """The shape of this shard's part of a value. Its last axis is never divided."""
+        width = math.prod(_value_of(name, self.whole) for name in columns)
+        return self.product(batch), self.product(rows), width
 
 
-def _bytes(buffer: Buffer, lengths: dict[str, int]) -> int:
-    return _product(buffer.shape, lengths) * dtypes.itemsize(buffer.dtype)
+def _value_of(name: str, lengths: dict[str, int]) -> int:
+    length = length_of(name.removeprefix(BANDS), lengths)
+    return count_of(length, BAND) if name.startswith(BANDS) else length
+
+
+def _bytes(buffer: Buffer, lengths: _Lengths) -> int:
+    shape = lengths.of(*((name,) for name in buffer.shape))
+    return math.prod(shape) * dtypes.itemsize(buffer.dtype)
 
 
 def _buffers_of(stage: Stage) -> list[int]:

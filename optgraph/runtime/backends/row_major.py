@@ -8,7 +8,7 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.format import contract
 from optgraph.format.contract import Role, owner_of, tensor_name
-from optgraph.format.spec import Parameter, Spec, Tensor
+from optgraph.format.spec import Parameter, Rule, Spec, Tensor
 from optgraph.runtime.arrays.devices import Device
 from optgraph.runtime.arrays.layout import axis_order
 from optgraph.runtime.arrays.layout_copies import LayoutCopies
@@ -33,7 +33,7 @@ def with_copies(
     unfit = {
         index: p
         for index, p in enumerate(spec.parameters)
-        if p.matrices and not _fits(p, arrays[Role.PARAM.of(p.name)])
+        if p.matrices and not _fits(p, spec.groups[p.group].rule, arrays[Role.PARAM.of(p.name)])
     }
     for name in (p.name for p in unfit.values() if p.has_blocks):
         raise OptgraphError(
@@ -47,15 +47,17 @@ def with_copies(
     )
 
 
-def _fits(parameter: Parameter, array: Array) -> bool:
+def _fits(parameter: Parameter, rule: Rule | None, array: Array) -> bool:
     """Whether the kernels can step the array where it is.
 
-    Channels-last only reorders the columns, which matters only to a rule with a state of columns.
+    Channels-last only reorders the columns, which matters only to a rule that keeps a state for
+    them or decomposes a matrix.
     """
-    assert parameter.matrices
+    assert parameter.matrices and rule
+    needs_order = parameter.matrices.has_states_by_column or rule.has_linear_algebra
     order = [axis for axis in axis_order(array) if array.shape[axis] > 1]
     leading = sum(axis <= parameter.matrices.batch_axes for axis in order)
-    fixed = len(order) if parameter.matrices.column_states else leading
+    fixed = len(order) if needs_order else leading
     return order[:fixed] == sorted(order)[:fixed]
 
 
@@ -112,8 +114,8 @@ class RowMajor:
             )
         self._inner.relocate({n: x for n, x in addresses.items() if n not in self._own})
 
-    def borrow(self, openmp: OpenMp | None) -> None:
-        self._inner.borrow(openmp)
+    def borrow(self, openmp: OpenMp | None, library: str) -> None:
+        self._inner.borrow(openmp, library)
 
     def join(self, ranks: Ranks) -> None:
         self._inner.join(ranks)

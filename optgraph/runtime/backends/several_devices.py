@@ -127,8 +127,8 @@ class SeveralDevices:
         for device, backend in self._backends.items():
             backend.relocate({n: x for n, x in addresses.items() if self._is_on(n, device)})
 
-    def borrow(self, openmp: OpenMp | None) -> None:
-        self._backends[CPU].borrow(openmp)
+    def borrow(self, openmp: OpenMp | None, library: str) -> None:
+        self._backends[CPU].borrow(openmp, library)
 
     def join(self, ranks: Ranks | None) -> None:
         for device, backend in self._backends.items():

@@ -15,6 +15,7 @@ gradients come first, then the scalars, then a rule's own sums and stages, and l
 The plan has each call once for a kind of tensor, and the rows of that kind are made together.
 """
 
+import collections
 import itertools
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -42,6 +43,7 @@ from optgraph.format.spec import Spec
 from optgraph.runtime.backends.backend import Part, Ranks, Sums, Transfer
 from optgraph.runtime.backends.division import Division, count_of
 from optgraph.runtime.backends.image import WORD, Image, OfEachTensor, Word
+from optgraph.runtime.backends.library_stages import Flag, LibraryStage, LibraryStages
 from optgraph.runtime.backends.pipelines import Layout, Placed, lay_out
 
 # The symbols besides the graph's inputs and reports. A row count is added like an address.
@@ -125,6 +127,8 @@ class Tables:
         self._transfers_before: dict[int, list[Transfer]] = {}
         #: The stages that a library runs, by the offset of their call in `image`.
         self.library_products: dict[int, Placed] = {}
+        # The stages that call a routine, by the number of their phase.
+        self._routines_of = collections.defaultdict[int, list[LibraryStage]](list)
 
         for kernel in plan.scalar_arrays:
             self._add_scalars(kernel)
@@ -179,23 +183,37 @@ class Tables:
         """The numbers of a part's tasks."""
         return np.flatnonzero(np.isin(self.task_tensors, owners_in(part)))
 
+    @property
+    def library_stages(self) -> list[LibraryStage]:
+        return list(itertools.chain(*self._routines_of.values()))
+
     def pauses(
-        self, floats: Array, scratch: Array, ranks: Ranks, part: Part | None = None
+        self,
+        floats: Array,
+        scratch: Array,
+        ranks: Ranks | None,
+        library: LibraryStages | None,
+        part: Part | None = None,
     ) -> dict[int, list[Callable[[], None]]]:
-        """What ranks must do together, by the number of the task that it precedes.
+        """What ranks must do together or a library must do, by the number of the task after it.
 
         `floats` is a block, read as float64.
         """
         pauses: dict[int, list[Callable[[], None]]] = {}
+        if ranks is None and library is None:
+            return pauses
         chosen = set(self._names) if part is None else {self._names[n] for n in part.tensors}
         for phase, first in enumerate(self.phases):
-            reductions = self._sums_before.get(phase, ())
+            reductions = self._sums_before.get(phase, ()) if ranks else ()
             sums = [x for each in reductions for x in self._views(floats, each, chosen)]
-            if sums:
+            if ranks and sums:
                 pauses.setdefault(first, []).append(ranks.combine(sums))
             transfers = [x for x in self._transfers_before.get(phase, ()) if x.tensor in chosen]
-            if transfers:
+            if ranks and transfers:
                 pauses.setdefault(first, []).append(ranks.exchange(scratch, transfers))
+            stages = [x for x in self._routines_of.get(phase, ()) if x.tensor in chosen]
+            if library and stages:
+                pauses.setdefault(first, []).append(library.pause(stages))
         return pauses
 
     def _views(self, floats: Array, sums: _Sums, chosen: set[str]) -> Iterator[Sums]:
@@ -370,7 +388,10 @@ class Tables:
         values = list(map(_address_of, layout.call.tensors))
         scalars = [self._entry(entry, tensors) for entry in layout.call.scalars]
         for phase, placed in layout.stages:
-            _, rows, columns, _ = placed.shape
+            if placed.stage.routine:
+                self._add_library_stages(layout, phase, placed)
+                continue
+            batch, rows, columns, _ = placed.shape
             words: list[Word] = [(None, 0)] * CallRow.ADDRESSES
             words[CallRow.SIZE], words[CallRow.ROWS] = (None, columns), (None, rows)
             for operand, number in zip(placed.stage.operands, placed.numbers, strict=True):
@@ -380,6 +401,9 @@ class Tables:
                     words.append(scalars[operand.index])
                 elif operand.kind == "buffer":
                     words.append((SCRATCH, starts + number))
+                elif operand.kind == "positions":
+                    positions = np.tile(np.arange(number, dtype=np.float64), batch)
+                    words.append((BLOCK, self._image.append(positions)))
                 else:
                     words.append((BLOCK, self._image.append(np.array([number], np.int64))))
             kernel = self._plan.kernels[placed.stage.kernel]
@@ -393,6 +417,25 @@ class Tables:
                     products = map(placed.moved, starts.tolist())
                     self.library_products.update(zip(work["row"].tolist(), products, strict=True))
                 yield work
+
+    def _add_library_stages(self, layout: Layout, phase: int, placed: Placed) -> None:
+        """Note a stage that calls a routine, for all of a layout's members."""
+        routine = placed.stage.routine
+        assert routine
+        count = len(placed.numbers) - len(routine.flags)
+        for member in layout.members if placed.shape[0] else ():
+            numbers, flags = placed.moved(member.start).numbers, []
+            for operand, number in zip(placed.stage.operands[count:], numbers[count:], strict=True):
+                if operand.kind == "buffer":
+                    flags.append(Flag(True, number))
+                else:
+                    entry = layout.call.scalars[operand.index]
+                    symbol, offset = self._entry(entry, np.array(member.tensor))
+                    assert symbol == BLOCK, "a flag is a result of the scalars"
+                    flags.append(Flag(False, int(offset)))
+            name, shape = self._names[member.tensor], placed.shape[:3]
+            stage = LibraryStage(name, routine, shape, numbers[:count], tuple(flags))
+            self._routines_of[len(self._phases) + member.first_phase + phase].append(stage)
 
     def _add_tasks(self, rows: Array) -> None:
         """End the image with all the tasks, and list their cells under their symbols."""

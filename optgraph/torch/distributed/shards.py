@@ -6,6 +6,7 @@ of its mesh. A matrix of 5 rows on 3 ranks has shards of 2, 2 and 1 rows.
 
 from __future__ import annotations
 
+import math
 import sys
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from optgraph.base.errors import OptgraphError
-from optgraph.format.matrices import COLUMN, Shards
+from optgraph.format.matrices import ROWS, Shards
 from optgraph.format.spec import Parameter
 from optgraph.torch.memory.tensors import is_sharded, local
 
@@ -74,23 +75,23 @@ def kernel_shape(parameter: Parameter, tensor: torch.Tensor) -> tuple[int, ...]:
 
 
 def stand_in(parameter: Parameter, slot: str, tensor: torch.Tensor) -> torch.Tensor:
-    """Returns a tensor without memory that is shaped and sharded as a state of rows or columns.
+    """Returns a tensor without memory that is shaped and sharded as one of a matrix's states.
 
     Args:
         parameter: A parameter of a matrix rule.
-        slot: The name of a state that has one number for each row or each column.
+        slot: The name of a state that has another shape than the parameter.
         tensor: The parameter's tensor.
     """
     matrices = parameter.matrices
     assert matrices
-    local_shape = matrices.shape_of(slot, row_shard_shape(tensor))
+    local_shape = matrices.shape_of(slot, row_shard_shape(tensor), math.prod(tensor.shape[:1]))
     part = torch.empty((), device=local(tensor).device).expand(local_shape)
     sharded = as_dtensor(tensor)
     if sharded is None:
         return part
     placements = row_placements(sharded)
-    if matrices.extent_of(slot) == COLUMN and not matrices.batch_axes:
-        # Every rank has a part of every column.
+    if matrices.extent_of(slot)[0] != ROWS and not matrices.batch_axes:
+        # Only the tensor's rows are divided, so each rank keeps all of this state.
         placements = (sys.modules[_DTENSOR_MODULE].Replicate(),) * len(placements)
     return from_part(part, sharded, placements, parameter.shape_of(slot))
 

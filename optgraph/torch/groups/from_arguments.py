@@ -147,6 +147,7 @@ class ArgumentsRecipe(Recipe):
             choices = self._choices(group, defaults)
             resolved.append(self._resolve_group(group, place, choices))
             definition, rule = self.algorithm_of(group).definition, resolved[-1].rule
+            needs_lengths = rule is not None and definition.depends_on_lengths(rule)
             for index, tensor in enumerate(group["params"]):
                 name = next(names)
                 if id(tensor) in seen or not has_values(tensor):
@@ -157,13 +158,12 @@ class ArgumentsRecipe(Recipe):
                 if name in tensors:  # Two models' parameters may have one name.
                     name = f"{name} ({len(tensors)})"
                 tensors[name] = tensor
-                sample = _sample_spec(choices, place, index, tensor)
                 shape = tuple(tensor.shape)
-                parameter = replace(sample.parameters[0], name=name, shape=shape, group=place)
-                if definition.matrix == "wide" and rule:
-                    # Its states of rows and columns depend on whether it is tall.
-                    parameter = replace(parameter, matrices=definition.matrices(rule, shape))
-                parameters.append(parameter)
+                alike = shape if needs_lengths else _smallest_alike(shape)
+                sample = _sample_spec(choices, place, index, dtypes.name_of(tensor), alike)
+                parameters.append(
+                    replace(sample.parameters[0], name=name, shape=shape, group=place)
+                )
                 if "seed" in sample.hyper:
                     hyper["seed"] = sample.hyper["seed"]
         # The spec's last group is `default`, which has no place among torch's.
@@ -203,14 +203,16 @@ def _read_arguments(manifest: dict[str, Any]) -> Spec:
 
 
 def _sample_spec(
-    choices: _Choices, place: int, index: int = 0, tensor: torch.Tensor | None = None
+    choices: _Choices,
+    place: int,
+    index: int = 0,
+    dtype: str = "float32",
+    shape: tuple[int, ...] = (),
 ) -> Spec:
-    """The spec of one tensor like this, by default a float32 number, in a group of these choices.
+    """The spec of one tensor in a group of these choices.
 
     `place` and `index` say where it is in `param_groups`, and serve only to name it in an error.
     """
-    dtype = "float32" if tensor is None else dtypes.name_of(tensor)
-    shape = _smallest_alike(() if tensor is None else tensor.shape)
     if (choices, dtype, shape) not in _samples:
         manifest = {
             "optimizer": dict(choices.optimizer),

@@ -264,7 +264,7 @@ class Binding:
         arrays |= {name: as_array(x, name, device) for name, x in self._counters.tensors.items()}
         arrays |= contract.options(spec) | contract.reports(spec)
         backend = cast(Compiled, backends(arrays, cores_of_rank()))
-        backend.borrow(torch_openmp())
+        backend.borrow(torch_openmp(), TORCH)
         return Stepper(spec, arrays, device, backend)
 
     def _join_ranks(self, description: Description) -> dict[str, Array]:

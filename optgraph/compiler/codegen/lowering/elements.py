@@ -189,6 +189,11 @@ class Case:
                 return _row_name(node.inputs[0], int(index.payload))
         if node.op == "Where" and (condition := self.source(node.inputs[0])) in self.assumed:
             return self.source(node.inputs[1 if self.assumed[condition] else 2])
+        if node.op == "Where" and self.kernel.source and condition in self.body.inputs:
+            # A stage has a choice for each of its conditions, and any one can leave it undone.
+            chosen, other = map(self.source, node.inputs[1:])
+            if chosen == other:
+                return other
         if node.op in ("Cast", STOCHASTIC):
             # A value that is widened and narrowed again stays as it was.
             inner = self.body.nodes.get(self.source(node.inputs[0]))

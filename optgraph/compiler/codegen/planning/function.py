@@ -13,6 +13,8 @@ from optgraph.base.errors import OptgraphError
 from optgraph.compiler.ir import primitives
 from optgraph.compiler.ir.rounding import GRIDS
 from optgraph.format.plan import Argument, Kernel
+from optgraph.language.graphs import functions
+from optgraph.language.linear_algebra import FUNCTIONS
 
 COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 # A call of one of the functions of `rounding.py`.
@@ -52,7 +54,7 @@ class Bodies:
     """The `Body` of each function of a model, apart from the primitives."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
-        self._known = primitives.defined_in(model)
+        self._known = primitives.defined_in(model) | functions.defined_in(model)
         self.functions = {f.name: f for f in model.functions if f.name not in self._known}
         self._bodies = {name: Body(f, self._known) for name, f in self.functions.items()}
 
@@ -128,6 +130,8 @@ class Body:
 def _node(node: onnx.NodeProto, known: Mapping[str, str]) -> Node:
     """Read one node. A call of a primitive that has not been edited becomes that primitive."""
     if node.domain and (primitive := known.get(node.op_type)):
+        if node.op_type in FUNCTIONS:
+            return Node(node.name, primitive, tuple(node.input))
         grid = primitives.ROUNDINGS.get(primitive)
         result = grid or primitives.result_type(primitive)
         return Node(node.name, STOCHASTIC if grid else primitive, tuple(node.input), result)

@@ -127,6 +127,7 @@ class _Planner:
         self.known: dict[object, Kernel] = {}
         self.calls: dict[object, Call] = {}
         self.pipelines: dict[str, Pipeline] = {}
+        self.pipeline_names: dict[object, str] = {}
         # The state that the scalars have replaced so far.
         self.advanced: set[str] = set()
 
@@ -295,13 +296,15 @@ class _Planner:
 
     def _staged(self, use: _Use, matrices: Matrices, is_narrow: bool) -> Call:
         """The call of a matrix rule. Its pipeline is made the first time that it is met."""
-        name = f"{use.function} in 16 bits" if is_narrow else use.function
+        body = self.bodies[use.function]
+        extents = {
+            body.inputs[place]: matrices.extent_of(value.slot)
+            for place, value in _tensors_by_place(use).items()
+        }
+        # One function may serve states of several shapes.
+        key = use.function, is_narrow, *extents.values()
+        name = self.pipeline_names.setdefault(key, f"pipeline{len(self.pipeline_names)}")
         if name not in self.pipelines:
-            body = self.bodies[use.function]
-            extents = {
-                body.inputs[place]: matrices.extent_of(value.slot)
-                for place, value in _tensors_by_place(use).items()
-            }
             function = self.bodies.functions[use.function]
             terms = Terms(function, body, use.arguments, extents, is_narrow)
             stores = [

@@ -6,18 +6,17 @@ copy of `g`, one for each product, and a last one that writes `p`. Stages that d
 other share a *phase*.
 """
 
-import base64
 import collections
+import graphlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import onnx
-from onnx import helper
-
-from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError
+from optgraph.base.linear_algebra import ROUTINES
 from optgraph.compiler.codegen.planning import terms
+from optgraph.compiler.codegen.planning.conditions import Condition, conditions_of
+from optgraph.compiler.codegen.planning.stage_function import Register, StageFunction, factor_layout
 from optgraph.compiler.codegen.planning.terms import (
     LEAF,
     PRODUCT,
@@ -27,7 +26,7 @@ from optgraph.compiler.codegen.planning.terms import (
     dependencies,
     untransposed,
 )
-from optgraph.format.matrices import ONE, Extent
+from optgraph.format.matrices import ONE, ROWS, Extent
 from optgraph.format.plan import (
     BANDS,
     BATCH,
@@ -37,14 +36,12 @@ from optgraph.format.plan import (
     Argument,
     Buffer,
     Kernel,
-    Length,
     Operand,
     Pipeline,
+    Routine,
     Stage,
 )
 
-# A function that adds a kernel with these operands to the plan, and returns its name there.
-Register = Callable[[Kernel, Sequence[Operand]], str]
 _FOLDS = (terms.COLUMN_SUMS, terms.TOTAL)
 
 
@@ -78,39 +75,60 @@ class _Cutter:
         self._live = dependencies(self._results, lambda term: term.inputs)
         for term in self._results:
             term.is_stored |= term.op == TRANSPOSE
+        self._conditions = conditions_of(self._results, self._live)
+        for flag, _ in itertools.chain(*self._conditions.values()):
+            flag.is_stored = flag.op != LEAF
         self._fuse_after_products()
         self._stored = [term for term in self._live if term.is_stored]
-        self._guard = self._find_guard(name, all_terms) if self._stored else None
-        self._buffer_numbers = {term: number for number, term in enumerate(self._stored)}
+        if self._stored:
+            steps = Condition(self._find_guard(name, all_terms), True)
+            for term in self._stored:
+                self._conditions[term] = tuple(dict.fromkeys([steps, *self._conditions[term]]))
+        self._homes = [term for term in self._stored if not term.within]
+        self._buffer_numbers = {term: number for number, term in enumerate(self._homes)}
 
     def pipeline(self) -> Pipeline:
+        sources = {term: self._sources(term) for term in self._stored}
         phase_of: dict[Term, int] = {}
-        last_read: dict[Term, int] = {}
+        for term in graphlib.TopologicalSorter(sources).static_order():
+            latest = max(map(phase_of.__getitem__, sources[term]), default=-1)
+            phase_of[term] = latest if term.op in terms.WITHOUT_STAGE else latest + 1
+
         stages: dict[object, list[Term]] = {}
-        for term in self._stored:
+        for term in (x for x in self._stored if x.op not in terms.WITHOUT_STAGE):
             inside = _reads(term)
-            sources = [x for x in inside if x.is_stored]
-            phase = phase_of[term] = 1 + max(map(phase_of.__getitem__, sources), default=-1)
-            last_read |= {x: max(phase, last_read.get(x, 0)) for x in sources}
             # Those that walk the same elements at the same time share the walk.
-            is_alone = term.op in _FOLDS or PRODUCT in (x.op for x in _computed([term], inside))
+            is_alone = term.op in (*_FOLDS, *ROUTINES) or term.is_flag
+            is_alone |= PRODUCT in (x.op for x in _computed([term], inside))
             reads = any(x.is_tensor_leaf for x in inside), any(x.block > 1 for x in inside)
-            stages.setdefault(
-                term if is_alone else (phase, _walked_extent(term), reads), []
-            ).append(term)
+            key = term if is_alone else (phase_of[term], _walked_extent(term), reads)
+            stages.setdefault((key, self._conditions[term]), []).append(term)
 
         phases: list[list[Stage]] = [[] for _ in range(max(phase_of.values(), default=-1) + 2)]
         for roots in stages.values():
             phases[phase_of[roots[0]]].append(self._stage(roots))
-        last_read |= dict.fromkeys(dependencies(self._results, computed_from), len(phases) - 1)
         for extent in dict.fromkeys(target.extent for target, _ in self._stores):
             phases[-1].append(self._last_stage([x for x in self._stores if x[0].extent == extent]))
-        return Pipeline(self._buffers(phase_of, last_read), tuple(map(tuple, phases)))
+
+        # The phases in which each buffer is written or read.
+        uses = collections.defaultdict[Term, list[int]](list)
+        for term in self._stored:
+            for x in (term, *sources[term]):
+                uses[_home(x)].append(phase_of[term])
+        for term in dependencies(self._results, computed_from):
+            uses[_home(term)].append(len(phases) - 1)
+        return Pipeline(self._buffers(uses), tuple(map(tuple, phases)))
+
+    def _sources(self, term: Term) -> list[Term]:
+        """The stored terms that must be there before this one is."""
+        flags = (condition.flag for condition in self._conditions[term])
+        return [x for x in (*_reads(term), *flags) if x.is_stored]
 
     def _fuse_after_products(self) -> None:
         """Store each product as late as possible, so that its stage does the work after it.
 
-        The stage goes on for as long as it needs no tensor of the state and no other product.
+        The stage goes on for as long as it needs no tensor of the state and no other product, and
+        is needed on the same steps.
         """
         readers = collections.defaultdict(set)
         for term in self._live:
@@ -120,8 +138,13 @@ class _Cutter:
             while not term.is_stored and len(readers[term]) == 1 and term not in self._results:
                 (reader,) = readers[term]
                 others = dependencies((x for x in reader.inputs if x is not term), computed_from)
-                if reader.proto is None or any(
-                    x.is_tensor_leaf or (x.op == PRODUCT and not x.is_stored) for x in others
+                is_needed_alike = self._conditions[reader] == self._conditions[term]
+                if (
+                    reader.proto is None
+                    or not is_needed_alike
+                    or any(
+                        x.is_tensor_leaf or (x.op == PRODUCT and not x.is_stored) for x in others
+                    )
                 ):
                     break
                 term = reader
@@ -139,52 +162,74 @@ class _Cutter:
                 return guard
         raise OptgraphError(f"cannot lower {name!r}: it steps a tensor that has no gradient")
 
-    def _buffers(self, phase_of: dict[Term, int], last_read: dict[Term, int]) -> tuple[Buffer, ...]:
-        """A buffer for each stored term. A place is used again once its last reader is done."""
+    def _buffers(self, uses: Mapping[Term, list[int]]) -> tuple[Buffer, ...]:
+        """A buffer for each term that needs one. A place is used again after its last reader."""
         buffers: dict[Term, Buffer] = {}
         holders: list[Term] = []
-        for term in sorted(self._stored, key=phase_of.__getitem__):
+        for term in sorted(self._homes, key=lambda x: min(uses[x])):
             wanted = Buffer(_buffer_shape(term), term.stored_type, len(holders))
             for place, holder in enumerate(holders):
-                is_free = last_read[holder] < phase_of[term]
+                is_free = max(uses[holder]) < min(uses[term])
                 if is_free and buffers[holder] == replace(wanted, place=place):
                     buffers[term], holders[place] = buffers[holder], term
                     break
             else:
                 buffers[term] = wanted
                 holders.append(term)
-        return tuple(buffers[term] for term in self._stored)
+        return tuple(buffers[term] for term in self._homes)
+
+    def _operand(self, term: Term) -> Operand:
+        """Where a stage finds a stored term, or a scalar of its call."""
+        if term.operand:
+            return term.operand
+        home, offset = term.within or (term, 0)
+        return Operand("buffer", self._buffer_numbers[home], offset=offset)
 
     def _stage(self, roots: list[Term]) -> Stage:
         """The stage that computes and stores these terms."""
         first = roots[0]
         if first.op in _FOLDS:
-            (source,) = first.inputs
-            operands = tuple(Operand("buffer", self._buffer_numbers[x]) for x in (source, first))
-            batch, parts, width = ((x,) for x in (_buffer_shape(source)))
-            shape = ((), batch + parts, ()) if first.op == terms.TOTAL else (batch, parts, width)
-            kernel = self._register(Kernel(FOLD, FOLD, "", (), ()), ())
-            return Stage(kernel, shape, operands, (self._buffer_numbers[first],))
-
+            return self._fold(first)
+        if first.op in ROUTINES:
+            return self._routine(first)
         if first.op == PRODUCT and first.is_narrow:
             return self._library_product(first)
 
-        assert self._guard
-        function = _Function(_walked_extent(first), self._buffer_numbers, roots)
+        function = StageFunction(
+            None if first.is_flag else _walked_extent(first), self._operand, roots
+        )
         for root in roots:
             value = function.value(root.inputs[0] if root.op in terms.SUMS else root)
             layout = root.op if root.op in terms.SUMS else "whole"
-            if root.is_narrow:
+            if root.stored_type != root.dtype:
                 value = function.cast(value, root.stored_type)
             argument = Argument("tensor", root.stored_type, layout=layout)
-            target = function.input(argument, Operand("buffer", self._buffer_numbers[root]))
-            function.store(
-                target, function.node("Where", function.value(self._guard), value, target)
-            )
-        return replace(
-            function.stage(self._register),
-            writes=tuple(map(self._buffer_numbers.__getitem__, roots)),
-        )
+            target = function.input(argument, self._operand(root))
+            for flag, wanted in reversed(self._conditions[root]):
+                branches = (value, target) if wanted else (target, value)
+                value = function.node("Where", function.value(flag), *branches)
+            function.store(target, value)
+        writes = tuple(self._operand(root).index for root in roots)
+        return replace(function.stage(self._register), writes=writes)
+
+    def _fold(self, total: Term) -> Stage:
+        """The stage that adds up partial sums. It is short, and so runs on every step."""
+        (source,) = total.inputs
+        operands = self._operand(source), self._operand(total)
+        batch, parts, width = ((x,) for x in (_buffer_shape(source)))
+        shape = ((), batch + parts, ()) if total.op == terms.TOTAL else (batch, parts, width)
+        kernel = self._register(Kernel(FOLD, FOLD, "", (), ()), ())
+        return Stage(kernel, shape, operands, (operands[-1].index,))
+
+    def _routine(self, result: Term) -> Stage:
+        """The library stage that makes a routine's results."""
+        seconds = [x for x in self._stored if x.op == terms.SECOND_RESULT and result in x.inputs]
+        results = [self._operand(x) for x in (result, *seconds)]
+        flags, values = zip(*self._conditions[result], strict=True)
+        operands = (*map(self._operand, result.inputs), *results, *map(self._operand, flags))
+        rows, columns = _walked_extent(result)
+        writes, routine = tuple(x.index for x in results), Routine(result.op, result.dtype, values)
+        return Stage("", ((BATCH,), (rows,), (columns,)), operands, writes, routine=routine)
 
     def _library_product(self, product: Term) -> Stage:
         """The stage of a product that the GPU's framework computes.
@@ -193,17 +238,16 @@ class _Cutter:
         """
         left, right = product.inputs
         assert left.extent and product.extent
-        layouts = _factor_layout(left, "left"), _factor_layout(right, "right"), "whole"
+        layouts = factor_layout(left, "left"), factor_layout(right, "right"), "whole"
         arguments = tuple(Argument("tensor", product.stored_type, layout=x) for x in layouts)
-        numbers = [self._buffer_numbers[untransposed(x)] for x in (left, right, product)]
-        operands = tuple(Operand("buffer", number) for number in numbers)
+        operands = tuple(self._operand(untransposed(x)) for x in (left, right, product))
         kernel = self._register(Kernel(LIBRARY_PRODUCT, LIBRARY_PRODUCT, "", arguments, (2,)), ())
         shape = (BATCH,), (product.extent[0],), (product.extent[1],)
-        return Stage(kernel, shape, operands, (numbers[-1],), depth=(left.extent[1],))
+        return Stage(kernel, shape, operands, (operands[-1].index,), depth=(left.extent[1],))
 
     def _last_stage(self, stores: list[tuple[Term, Term]]) -> Stage:
         """The stage that writes these tensors of the state, which have one extent."""
-        function = _Function(_walked_extent(stores[0][0]), self._buffer_numbers, [])
+        function = StageFunction(_walked_extent(stores[0][0]), self._operand, [])
         for target, value in stores:
             function.store(function.value(target), function.node("Identity", function.value(value)))
         return function.stage(self._register)
@@ -214,8 +258,9 @@ def _computed(roots: Sequence[Term], inside: Sequence[Term]) -> list[Term]:
     return [*roots, *(term for term in inside if not term.is_stored)]
 
 
-def _factor_layout(factor: Term, side: str) -> str:
-    return f"{side} transposed" if factor.op == TRANSPOSE else side
+def _home(term: Term) -> Term:
+    """The term whose buffer holds this one."""
+    return term.within[0] if term.within else term
 
 
 def _walked_extent(root: Term) -> Extent:
@@ -231,115 +276,5 @@ def _buffer_shape(term: Term) -> tuple[str, str, str]:
     if term.op != terms.BAND_SUMS:
         return BATCH, *term.extent
     # A rank that sums its own rows has bands of its own.
-    is_own = any(x.is_tensor_leaf for x in _reads(term))
+    is_own = _walked_extent(term)[0] == ROWS and any(x.is_tensor_leaf for x in _reads(term))
     return BATCH, OWN_BANDS if is_own else BANDS + _walked_extent(term)[0], term.extent[1]
-
-
-class _Function:
-    """A stage's function under construction. Equal work gives equal nodes, and so one kernel."""
-
-    def __init__(self, extent: Extent, numbers: dict[Term, int], roots: Sequence[Term]) -> None:
-        self._extent, self._buffer_numbers, self._roots = extent, numbers, roots
-        self._inputs: dict[str, tuple[Argument, Operand | None]] = {}
-        self._nodes: list[onnx.NodeProto] = []
-        self._outputs: dict[str, str] = {}
-        self._names: dict[Term, str] = {}
-        self._fresh = (f"x{number}" for number in itertools.count())
-        self._depth: Length = ()
-
-    def input(self, argument: Argument, operand: Operand | None) -> str:
-        name = next(self._fresh)
-        self._inputs[name] = argument, operand
-        return name
-
-    def node(self, op: str, *inputs: str, like: onnx.NodeProto | None = None) -> str:
-        """Add a node, with the operator and attributes of `like` if given. Returns its result."""
-        name = next(self._fresh)
-        node = helper.make_node(like.op_type if like else op, inputs, [name])
-        node.name = like.name if like else name
-        if like:
-            node.domain = like.domain
-            node.attribute.extend(like.attribute)
-        self._nodes.append(node)
-        return name
-
-    def cast(self, value: str, dtype: str) -> str:
-        to = helper.np_dtype_to_tensor_dtype(dtypes.NUMPY[dtype])
-        return self.node("Cast", value, like=helper.make_node("Cast", [], [], "Cast", to=to))
-
-    def store(self, target: str, value: str) -> None:
-        self._outputs[value] = target
-
-    def value(self, root: Term) -> str:
-        """The name of a term's value. The nodes and inputs that it needs are added first."""
-        waiting = [root]
-        while waiting:
-            term = waiting[-1]
-            is_read = term.op in (LEAF, PRODUCT, TRANSPOSE) or self._is_earlier(term)
-            if missing := [x for x in term.inputs if not is_read and x not in self._names]:
-                waiting += reversed(missing)
-            elif waiting.pop() not in self._names:
-                names = () if is_read else map(self._names.__getitem__, term.inputs)
-                self._names[term] = (
-                    self._read(term) if is_read else self.node(term.op, *names, like=term.proto)
-                )
-        return self._names[root]
-
-    def stage(self, register: Register) -> Stage:
-        """Finish the function, and register it as a kernel."""
-        # A call's row has the addresses of the tensors first.
-        inputs = dict(sorted(self._inputs.items(), key=lambda item: item[1][0].role != "tensor"))
-        arguments = tuple(argument for argument, _ in inputs.values())
-        function = helper.make_function(
-            "", "stage", list(inputs), list(self._outputs), self._nodes, []
-        )
-        is_flat = all(argument.layout == "whole" for argument in arguments)
-        kind = "sweep" if is_flat else "rows"
-        if self._depth:
-            kind = "product"
-        if kind != "sweep" and any(argument.block > 1 for argument in arguments):
-            raise OptgraphError(
-                "`moments: 8bit` cannot hold a state that its rule combines with a value for each "
-                "row or column; give that rule's groups `moments: bfloat16`"
-            )
-        writes = tuple(map(list(inputs).index, self._outputs.values()))
-        source = base64.b64encode(function.SerializeToString()).decode()
-        kernel = Kernel(kind, kind, "", arguments, writes, source=source)
-        operands = tuple(operand for _, operand in inputs.values() if operand)
-        shape = (BATCH,), (self._extent[0],), (self._extent[1],)
-        return Stage(register(kernel, operands), shape, operands, depth=self._depth)
-
-    def _is_earlier(self, term: Term) -> bool:
-        """Whether an earlier stage has stored the term."""
-        return term.is_stored and term not in self._roots
-
-    def _read(self, term: Term) -> str:
-        """Add the inputs through which the stage gets a term that no node of it computes."""
-        if self._is_earlier(term):
-            return self._buffer(term, self._layout(term))
-        if term.op == LEAF:
-            role = "tensor" if term.extent else "scalar"
-            return self.input(Argument(role, term.dtype, block=term.block), term.operand)
-        if term.op == TRANSPOSE:
-            return self._buffer(term.inputs[0], "transposed")
-        left, right = term.inputs
-        assert left.extent
-        self._depth = (left.extent[1],)
-        self._buffer(untransposed(left), _factor_layout(left, "left"))
-        self._buffer(untransposed(right), _factor_layout(right, "right"))
-        layout = "symmetric" if term.polynomial_in else "general"
-        return self.input(Argument("product", term.dtype, layout=layout), None)
-
-    def _buffer(self, term: Term, layout: str) -> str:
-        argument = Argument("tensor" if term.extent else "scalar", term.stored_type, layout=layout)
-        name = self.input(argument, Operand("buffer", self._buffer_numbers[term]))
-        return self.cast(name, term.dtype) if term.is_narrow else name
-
-    def _layout(self, term: Term) -> str:
-        """How a stored term is indexed from the positions that this stage loops over."""
-        if term.extent in (None, self._extent):
-            return "whole"
-        rows, columns = term.extent
-        if rows == ONE and columns == ONE:
-            return "by matrix"
-        return "by row" if columns == ONE else "by column"

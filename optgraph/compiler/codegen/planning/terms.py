@@ -6,22 +6,33 @@ through it in another order or extent. In `x / norm(x, axis=-1)`, the squares ar
 their row sums are.
 """
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import onnx
+from onnx import helper
 
+from optgraph.base import dtypes
+from optgraph.base.linear_algebra import ROUTINES
 from optgraph.compiler.codegen.planning.function import Body, Node, result_type
 from optgraph.format import matrices
 from optgraph.format.matrices import ONE, Extent
 from optgraph.format.plan import BATCH, NARROW_PRODUCT_TYPE, Argument, Length, Operand
+from optgraph.language.linear_algebra import IDENTITY, result_extents
 
 # The kinds of term that are not ONNX's element-wise operators. A sum down columns is first taken
 # over bands of rows.
 LEAF, TRANSPOSE, PRODUCT = "leaf", "transpose", "product"
 ROW_SUMS, BAND_SUMS, COLUMN_SUMS, TOTAL = "row sums", "band sums", "column sums", "total"
 SUMS = (ROW_SUMS, BAND_SUMS, COLUMN_SUMS, TOTAL)
+# The first result of a library's routine has that routine's name as its `op`.
+SECOND_RESULT = "second result"
+# Under `split_rows`: some neighbouring elements of a stored term, and stored terms laid end to end.
+PIECE, JOINED = "piece", "joined"
+# The stored terms that have no stage of their own, since those of their inputs fill them.
+WITHOUT_STAGE = (SECOND_RESULT, PIECE, JOINED)
 
 
 @dataclass(eq=False)
@@ -44,14 +55,23 @@ class Term:
     is_stored: bool = False
     # Whether it is stored in 16 bits, as a library's product and its factors are.
     is_narrow: bool = False
+    # The term in whose buffer it is stored, if not its own, and the number of elements before it.
+    within: tuple["Term", int] | None = None
+
+    @property
+    def is_flag(self) -> bool:
+        return self.dtype == "bool" and self.extent is None
 
     @property
     def stored_type(self) -> str:
+        # No sweep writes bools. A stage reads a flag as one, from the first byte of its 0 or 1.
+        if self.is_flag:
+            return "int64"
         return NARROW_PRODUCT_TYPE if self.is_narrow else self.dtype
 
     @property
     def is_tensor_leaf(self) -> bool:
-        return self.op == LEAF and self.extent is not None
+        return self.operand is not None and self.operand.kind == "tensor"
 
 
 class Gram(NamedTuple):
@@ -94,6 +114,8 @@ class Terms:
     ) -> None:
         self._body, self.all, self._narrow_products = body, list[Term](), narrow_products
         self._copies: dict[Term, Term] = {}
+        # The stored copy of each term that is cut into pieces.
+        self._wholes: dict[Term, Term] = {}
         # Those that come of a sum or a product, and so exist only while the tensor steps.
         self._late: set[Term] = set()
         self.named: dict[str, Term] = {}
@@ -107,7 +129,9 @@ class Terms:
         for proto in function.node:
             node = body.nodes[proto.output[0]]
             try:
-                if term := self._read(node, proto):
+                if node.op in ROUTINES:
+                    self.named.update(zip(proto.output, self._routine(node), strict=True))
+                elif term := self._read(node, proto):
                     self.named[proto.output[0]] = term
             except (ValueError, LookupError) as error:
                 cause = str(error) if isinstance(error, ValueError) else "an input is no value"
@@ -116,19 +140,23 @@ class Terms:
     def _add(self, op: str, inputs: Sequence[Term], dtype: str, extent: Extent | None) -> Term:
         term = Term(len(self.all), op, tuple(inputs), dtype, extent)
         self.all.append(term)
-        term.is_stored = op in SUMS
-        if op in (*SUMS, PRODUCT) or not self._late.isdisjoint(inputs):
+        term.is_stored = op in (*SUMS, *ROUTINES, *WITHOUT_STAGE)
+        if term.is_stored or op == PRODUCT or not self._late.isdisjoint(inputs):
             self._late.add(term)
         return term
 
     def _read(self, node: Node, proto: onnx.NodeProto) -> Term | None:
-        """The term of a node, or None for a shape or a list of axes, which is no value."""
-        if node.op == "Shape" or (node.op == "Constant" and node.payload.ndim):
-            return None  # read by the node that takes it
+        """The term of a node, or None for one that means something only to its reader."""
+        if node.op in ("Shape", "Slice", "Concat") or (node.op == "Constant" and node.payload.ndim):
+            return None
         source = self._body.nodes.get(node.inputs[0]) if node.inputs else None
         if node.op == "Gather" and source and source.op == "Shape":
             (axis,) = self._axes(node)
             return self._length((_extent(self.named[source.inputs[0]])[axis],))
+        if node.op == "Reshape" and source and source.op == "Slice":
+            return self._piece(source, node)
+        if node.op == "Reshape" and source and source.op == "Concat":
+            return self._joined(source, node)
         if node.op in ("Reshape", "Identity") or (node.op == "Gather" and not source):
             return self.named[node.inputs[0]]
         if node.op == "Size":
@@ -142,6 +170,8 @@ class Terms:
             return self._transpose(*inputs)
         if node.op == "MatMul":
             return self._product(*inputs)
+        if node.op == IDENTITY:
+            return self._identity_like(*inputs)
         return self._elementwise(node, proto, inputs)
 
     def _axes(self, node: Node) -> list[int]:
@@ -196,6 +226,65 @@ class Terms:
             term.polynomial_in = Gram(x, is_of_columns=is_transposed)
         return term
 
+    def _identity_like(self, x: Term) -> Term:
+        """The identity matrix, as the places where a row's number equals a column's."""
+        rows, columns = _extent(x)
+        numbers = []
+        for length, extent in ((rows, (rows, ONE)), (columns, (ONE, columns))):
+            leaf = self._add(LEAF, (), "float64", extent)
+            leaf.operand = Operand("positions", length=(length,))
+            numbers.append(self._stored(leaf))
+        is_diagonal = self._add("Equal", numbers, "bool", (rows, columns))
+        is_diagonal.proto = helper.make_node("Equal", [], [], "Equal")
+        identity = self._add("Cast", [is_diagonal], x.dtype, (rows, columns))
+        identity.proto = cast_to(x.dtype)
+        return identity
+
+    def _routine(self, node: Node) -> list[Term]:
+        """The results of a call of the library."""
+        # A term that is also a factor would be stored in 16 bits.
+        store = self._own_copy if self._narrow_products else self._stored
+        inputs = [store(self.named[name]) for name in node.inputs]
+        first, *others = result_extents(node.op, _extent(inputs[0]))
+        result = self._add(node.op, inputs, inputs[0].dtype, first)
+        seconds = [self._add(SECOND_RESULT, [result], result.dtype, x) for x in others]
+        return [self._kept_wide(x) for x in (result, *seconds)]
+
+    def _piece(self, cut: Node, reshape: Node) -> Term:
+        """The matrix that `InPieces` slices from a flattened term and then reshapes."""
+        x = self.named[cut.inputs[0]]
+        if x not in self._wholes:
+            self._wholes[x] = self._own_copy(x)
+        (start,), (rows, columns) = map(self._constant, (cut.inputs[1], reshape.inputs[1]))
+        piece = self._add(PIECE, [self._wholes[x]], x.dtype, (str(rows), str(columns)))
+        piece.within = self._wholes[x], start
+        return self._kept_wide(piece)
+
+    def _joined(self, concat: Node, reshape: Node) -> Term:
+        """The term that `InPieces` makes of its pieces' results, in the shape of another."""
+        like = self.named[self._body.nodes[reshape.inputs[1]].inputs[0]]
+        pieces = [self._own_copy(self.named[name]) for name in concat.inputs]
+        joined, start = self._add(JOINED, pieces, pieces[0].dtype, like.extent), 0
+        for piece in pieces:
+            piece.within = joined, start
+            start += math.prod(map(int, _extent(piece)))
+        return joined
+
+    def _constant(self, name: str) -> list[int]:
+        return list(self._body.nodes[name].payload.tolist())
+
+    def _own_copy(self, x: Term) -> Term:
+        """A stored copy of `x` that no product reads."""
+        copy = self._add(
+            "Identity", [self._stored(x) if x.op == TRANSPOSE else x], x.dtype, x.extent
+        )
+        copy.proto, copy.is_stored = helper.make_node("Identity", [], [], "Identity"), True
+        return copy
+
+    def _kept_wide(self, x: Term) -> Term:
+        """`x`, or with 16-bit products a term for them to narrow in its place."""
+        return self._add("Identity", [x], x.dtype, x.extent) if self._narrow_products else x
+
     def _elementwise(self, node: Node, proto: onnx.NodeProto, inputs: list[Term]) -> Term:
         extent = matrices.broadcast(*(x.extent for x in inputs))
         inputs = [
@@ -240,6 +329,12 @@ class Terms:
         wide = self._add(x.op, list(map(self._in_rows, x.inputs)), x.dtype, x.extent)
         wide.proto = x.proto
         return wide
+
+
+def cast_to(dtype: str) -> onnx.NodeProto:
+    """A Cast without inputs or outputs, for a stage to copy."""
+    to = helper.np_dtype_to_tensor_dtype(dtypes.NUMPY[dtype])
+    return helper.make_node("Cast", [], [], "Cast", to=to)
 
 
 def _scaled_matrix(term: Term) -> Term | None:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from optgraph.format import matrices
 from optgraph.format.matrices import COLUMNS, ONE, ROWS, Extent
+from optgraph.language.linear_algebra import FUNCTIONS, result_extents
 from optgraph.language.symbolic import Symbol, apply
 
 _COMPARISONS = {"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"}
@@ -54,7 +55,15 @@ class Trace:
         # Operands come before their readers.
         self.nodes: list[ir.Node] = []
         for node in reversed(live):
-            if all(value in self._symbols for value in node.inputs):
+            if not all(value in self._symbols for value in node.inputs):
+                continue
+            if node.op_type in FUNCTIONS:
+                # Nothing rewrites a decomposition, but the products after it have known shapes.
+                x = self.operands(node)[0]
+                extents = result_extents(FUNCTIONS[node.op_type][0], extent_of(x))
+                for value, extent in zip(node.outputs, extents, strict=True):
+                    self._symbols[value] = replace(x, value=value, extent=extent)
+            else:
                 symbol = self._infer(node)
                 if symbol is not None:
                     self._symbols[symbol.value] = symbol
