@@ -438,6 +438,18 @@ class Definition:
         }
         return Matrices.with_states(0, extents, pieces)
 
+    def idle_layout(self, rule: Rule, shape: tuple[int, ...]) -> tuple[list[str], Matrices | None]:
+        """The fewest slots that a matrix rule's tensor can have, if it never steps, and its view.
+
+        A buffer that is only averaged is such a tensor.
+        """
+        switches = rule.switches | dict.fromkeys(LAYOUT_SETTINGS, 0)
+        if self.longest_square:
+            switches[self.longest_square] = 0
+        plain = replace(rule, switches=switches)
+        seen = () if self.sees_vectors_flat(switches) else shape
+        return list(self.slots_for(plain, seen)), self.matrices(plain, seen)
+
     def _unsplit(
         self, slots: Mapping[str, Slot], batch_axes: int, shape: tuple[int, ...]
     ) -> Matrices:
