@@ -44,6 +44,8 @@ NAMES = {
     "prodigy": Names("Prodigy", "prodigyopt.Prodigy"),
     "adopt": Names("Adopt", "timm.optim.Adopt"),
     "came": Names("CAME", "came_pytorch.CAME"),
+    "soap": Names("SOAP", "pytorch_optimizer.SOAP"),
+    "normuon": Names("NorMuon", "emerging_optimizers.orthogonalized_optimizers.AdaptiveMuon"),
 }
 
 _MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq"}
@@ -67,6 +69,8 @@ STATE_KEYS = {
     "prodigy": _MOMENTS,
     "adopt": _MOMENTS,
     "came": _MOMENTS,
+    "soap": _MOMENTS,
+    "normuon": _MOMENTS | {"velocity": "momentum_buffer"},
 }
 
 
@@ -86,7 +90,13 @@ def group_switches(rule: Rule, settings: Iterable[str] = ()) -> dict[str, object
             "decoupled_weight_decay": rule["decay"] != "l2",
             "maximize": rule["maximize"],
         }
-    return {key: rule[key] for key in settings if key in rule.switches}
+    switches = {key: rule[key] for key in settings if key in rule.switches}
+    # torch.distributed.checkpoint refuses a checkpoint that lacks a key, as older ones do this.
+    if rule.kind in NAMES and not switches.get("cautious"):
+        switches.pop("cautious", None)
+    if rule.kind in NAMES and "ns_table" in rule.switches:
+        switches["ns_coefficients"] = rule["ns_table"]
+    return switches
 
 
 def adam_switches(group: Mapping[str, object]) -> dict[str, object]:

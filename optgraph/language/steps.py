@@ -7,6 +7,7 @@ inf - inf of such a weight, and with k = 0 also 0 inf. The decays here leave it 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 from optgraph.language.sums import count, mean, norm
 from optgraph.language.symbolic import (
@@ -22,6 +23,23 @@ from optgraph.language.symbolic import (
 
 # In more iterations on one Gram matrix, float32 would lose its small eigenvalues.
 _MOST_ON_ONE_GRAM = 3
+
+Triple: TypeAlias = Sequence[Operand]
+USUAL_STEPS, USUAL_COEFFICIENTS = 5, (3.4445, -4.775, 2.0315)
+# Any further iterations take a table's last triple.
+NAMED_TABLES = {
+    # Amsel et al., 2025, with their safety factor of 1.01.
+    "polar_express": (
+        (8.2051, -22.9019, 16.4607),
+        (4.0664, -2.8612, 0.5184),
+        (3.9096, -2.8234, 0.5250),
+        (3.2856, -2.4153, 0.4853),
+        (2.2779, -1.6198, 0.3985),
+        (1.8726, -1.2307, 0.3585),
+        (1.8564, -1.2132, 0.3568),
+        (1.8750, -1.2500, 0.3750),
+    ),
+}
 
 
 def moving_average(average: Symbol, x: Symbol, beta: Operand) -> Symbol:
@@ -118,30 +136,51 @@ def factored_scale(rows: Symbol, columns: Symbol, least_mean: Operand | None = N
 
 def orthogonalize(
     x: Symbol,
-    steps: int = 5,
-    coefficients: Sequence[Operand] = (3.4445, -4.775, 2.0315),
+    steps: int | None = None,
+    coefficients: Triple | Sequence[Triple] | str = USUAL_COEFFICIENTS,
     eps: Operand = 1e-7,
 ) -> Symbol:
     """A matrix with its singular values brought near 1, by Muon's Newton-Schulz iteration.
 
     Args:
         x: A matrix, tall or wide.
-        steps: The number of iterations, as a Python int.
-        coefficients: The a, b and c of X = a X + (b A + c A^2) X, where A = X X^T.
+        steps: The number of iterations, as a Python int. By default 5, or the length of a list.
+        coefficients: The a, b and c of X = a X + (b A + c A^2) X, where A = X X^T. It may also be
+            a list with such a triple for each iteration, or "polar_express".
         eps: The least number by which `x` is divided first, in the place of its norm.
     """
     x = x / clamp(norm(x, axis=(0, 1)), low=eps)
-    full_runs, remainder = divmod(range(steps).stop, _MOST_ON_ONE_GRAM)
-    runs = [_MOST_ON_ONE_GRAM] * full_runs
-    if remainder:
-        runs.insert(0, remainder)
-    a, b, c = coefficients
-    for length in runs:
-        x = _newton_schulz(x, length, a, b, c)
+    triples = _for_each_iteration(coefficients, steps)
+    # The shortest run comes first.
+    for end in reversed(range(len(triples), 0, -_MOST_ON_ONE_GRAM)):
+        x = _newton_schulz(x, triples[max(end - _MOST_ON_ONE_GRAM, 0) : end])
     return x
 
 
-def _newton_schulz(x: Symbol, steps: int, a: Operand, b: Operand, c: Operand) -> Symbol:
+def is_table(coefficients: object) -> bool:
+    """Whether Newton-Schulz coefficients are a table's name or its triples, and not one triple."""
+    if isinstance(coefficients, str) or not isinstance(coefficients, Sequence):
+        return isinstance(coefficients, str)
+    return any(isinstance(x, Sequence) and not isinstance(x, str) for x in coefficients)
+
+
+def _for_each_iteration(coefficients: Any, steps: int | None) -> list[Triple]:
+    if isinstance(coefficients, str):
+        if coefficients not in NAMED_TABLES:
+            known = ", ".join(NAMED_TABLES)
+            raise ValueError(f"there are no coefficients {coefficients!r}; there is {known}")
+        table = NAMED_TABLES[coefficients]
+    elif is_table(coefficients):
+        if steps not in (None, len(coefficients)):
+            raise ValueError(f"{steps} steps need as many triples, not {len(coefficients)}")
+        return list(coefficients)
+    else:
+        table = (coefficients,)
+    count = USUAL_STEPS if steps is None else steps
+    return [table[min(number, len(table) - 1)] for number in range(count)]
+
+
+def _newton_schulz(x: Symbol, triples: Sequence[Triple]) -> Symbol:
     """Some Newton-Schulz iterations on `x`, with only two products that involve `x` itself.
 
     Each iteration multiplies X by a + W, where W is a polynomial in its Gram matrix, so it is
@@ -149,11 +188,13 @@ def _newton_schulz(x: Symbol, steps: int, a: Operand, b: Operand, c: Operand) ->
     """
     is_tall = Tracing.of(x).sees_as_tall(x)
     gram = x.T @ x if is_tall else x @ x.T
+    a, b, c = triples[0]
     s = a
     q = w = b * gram + c * (gram @ gram)
-    for _ in range(steps - 1):
+    for triple in triples[1:]:
         half = a * gram + w @ gram
         gram = a * half + w @ half
+        a, b, c = triple
         w = b * gram + c * (gram @ gram)
         s, q = a * s, a * q + s * w + w @ q
     return s * x + (x @ q if is_tall else q @ x)

@@ -19,6 +19,7 @@ from optgraph.optimizers import (
     lion,
     muon,
     nadam,
+    normuon,
     prodigy,
     radam,
     rmsprop,
@@ -108,5 +109,6 @@ for _definition in (
     adopt.adopt,
     came.came,
     soap.soap,
+    normuon.normuon,
 ):
     register(_definition)

@@ -21,7 +21,8 @@ import numpy as np
 from optgraph import custom
 from optgraph.language.declarations import SettingError, derived
 from optgraph.language.definition import Settings
-from optgraph.optimizers.references import finite_part
+from optgraph.optimizers.decay import decay_term
+from optgraph.optimizers.references import decay_mask, finite_part
 
 _ONLY_IN = {
     "beta2_decay": "torch",
@@ -75,6 +76,7 @@ def adafactor(
     scale_parameter=True,
     relative_step=True,
     warmup_init=False,
+    cautious=False,
     convention=derived("torch"),
 ):
     g, is_torch = -grad if maximize else grad, convention == "torch"
@@ -100,7 +102,7 @@ def adafactor(
         u = lr / custom.clamp(custom.rms(u, like=param) / clip_threshold, low=1) * u
         if m is not None:
             u = m = custom.moving_average(m, u, beta1)
-    change = u + custom.decoupled_decay(param, lr * weight_decay)
+    change = u + decay_term(param, lr * weight_decay, u, cautious)
     return {"param": param - change, "row_var": row_var, "col_var": col_var, "v": v, "m": m}
 
 
@@ -127,11 +129,12 @@ def _reference(rule, p, g, slots, h):
     u = u / np.maximum(1, length / h["d" if is_torch else "clip_threshold"])
     size, lr = np.maximum(size, h["eps2"]), h["lr"]
     if is_torch:
-        return p * (1 - lr * h["weight_decay"]) - size * min(lr, t**-0.5) * u
+        shrinking = lr * h["weight_decay"] * decay_mask(rule, p, u)
+        return p * (1 - shrinking) - size * min(lr, t**-0.5) * u
     if rule["relative_step"]:
         lr = lr * min(1e-6 * t if rule["warmup_init"] else 1e-2, t**-0.5)
     lr = lr * (size if rule["scale_parameter"] else 1)
     u = lr * u
     if "m" in slots:
         u = slots["m"] = h["beta1"] * slots["m"] + (1 - h["beta1"]) * u
-    return p * (1 - lr * h["weight_decay"]) - u
+    return p * (1 - lr * h["weight_decay"] * decay_mask(rule, p, u)) - u

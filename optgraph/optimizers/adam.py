@@ -16,7 +16,7 @@ from optgraph import custom
 from optgraph.format import values
 from optgraph.language.declarations import SettingError
 from optgraph.language.definition import Settings
-from optgraph.optimizers.references import with_l2_decay
+from optgraph.optimizers.references import decay_mask, with_l2_decay
 
 _CONVENTIONS: dict[str, Settings] = {
     "torch": {},
@@ -42,8 +42,9 @@ def _read_amsgrad(value: object) -> str | bool:
 
 def _settle(settings: Settings, given: Mapping[str, object]) -> Settings:
     decay, amsgrad = settings["decay"], settings["amsgrad"]
-    if settings["cautious"] and decay != "before":
-        raise SettingError("cautious", f"needs `decay: before`, but the decay is {decay}")
+    if settings["cautious"] and decay not in ("before", "after"):
+        problem = f"needs `decay: before` or `decay: after`, but the decay is {decay}"
+        raise SettingError("cautious", problem)
     if decay == "none" and settings["weight_decay"] and "weight_decay" in given:
         problem = "has no effect, because the decay is `none`; use `kind: adamw` or set `decay`"
         raise SettingError("weight_decay", problem)
@@ -117,10 +118,10 @@ def _reference(rule, p, g, slots, h):
     e = h["eps"] if rule["eps_mode"] == "corrected" else h["eps"] / np.sqrt(c2)
     u = (m / c1) / (np.sqrt(w) + e)
     k = h.get("weight_decay", 0) * (lr if rule["decay_scaled_by_lr"] else 1)
-    mask = (p >= 0) == (m >= 0) if rule["cautious"] else 1
+    mask = decay_mask(rule, p, m)
     if rule["decay"] == "before":
         return p * (1 - k * mask) - lr * u
-    return (p - lr * u) * (1 - k if rule["decay"] == "after" else 1)
+    return (p - lr * u) * (1 - k * mask if rule["decay"] == "after" else 1)
 
 
 adamw = adam.with_conventions("adamw", _OF_ADAMW)

@@ -8,6 +8,8 @@ p = p - lr (u + wd p)
 import numpy as np
 
 from optgraph import custom
+from optgraph.optimizers.decay import decay_term
+from optgraph.optimizers.references import decay_mask
 
 
 @custom.rule(guards=["eps"])
@@ -25,6 +27,7 @@ def ademamix(
     eps=1e-8,
     eps_root=custom.number(0, at_least=0),
     weight_decay=0,
+    cautious=False,
 ):
     beta1, beta2, beta3 = betas
     m = custom.moving_average(m, grad, beta1)
@@ -33,7 +36,7 @@ def ademamix(
     slow = slow + (1 - beta3) * (grad - slow)
     root = custom.sqrt(custom.debiased(v, beta2, step) + eps_root)
     u = (custom.debiased(m, beta1, step) + alpha * slow) / (root + eps)
-    change = lr * (u + custom.decoupled_decay(param, weight_decay))
+    change = lr * (u + decay_term(param, weight_decay, u, cautious))
     return {"param": param - change, "m": m, "v": v, "slow": slow}
 
 
@@ -43,4 +46,4 @@ def _reference(rule, p, g, slots, h):
         slots[slot] = h[key] * slots[slot] + (1 - h[key]) * x
     m, v = slots["m"] / (1 - h["beta1"] ** h["step"]), slots["v"] / (1 - h["beta2"] ** h["step"])
     u = (m + h["alpha"] * slots["slow"]) / (np.sqrt(v + h["eps_root"]) + h["eps"])
-    return p * (1 - h["lr"] * h["weight_decay"]) - h["lr"] * u
+    return p * (1 - h["lr"] * h["weight_decay"] * decay_mask(rule, p, u)) - h["lr"] * u

@@ -19,7 +19,8 @@ from optgraph import custom
 from optgraph.format import values
 from optgraph.language.declarations import SettingError
 from optgraph.language.definition import Settings
-from optgraph.optimizers.references import with_l2_decay
+from optgraph.optimizers.decay import cautious_needs, decay_term
+from optgraph.optimizers.references import decay_mask, with_l2_decay
 
 
 def _read_exponent(value: object) -> float | str:
@@ -30,6 +31,7 @@ def _read_exponent(value: object) -> float | str:
 
 
 def _settle(settings: Settings, given: Mapping[str, object]) -> Settings:
+    cautious_needs("decoupled")(settings, given)
     if "max_lr_snapshot" in given or not settings["corrected_weight_decay"]:
         return settings
     if not settings["lr"]:
@@ -54,6 +56,7 @@ def adopt(
     max_lr_snapshot=custom.number(1e-3, above=0, needs="corrected_weight_decay"),
     caution=False,
     maximize=False,
+    cautious=False,
 ):
     g, is_first = -grad if maximize else grad, custom.equal(step, 1)
     if not decoupled:
@@ -67,7 +70,7 @@ def adopt(
     update = custom.cautious(m, g) if caution else m
     if decoupled:
         share = lr / max_lr_snapshot if corrected_weight_decay else 1
-        update = update + custom.decoupled_decay(param, share * weight_decay)
+        update = update + decay_term(param, share * weight_decay, m, cautious)
     return {
         "param": param - custom.where(is_first, 0, lr) * update,
         "m": m,
@@ -92,5 +95,5 @@ def _reference(rule, p, g, slots, h):
         m = np.where(agrees, m, 0) / max(agrees.sum() / max(p.size, 1), 1e-3)
     if rule["decoupled"]:
         rate = lr**2 / h["max_lr_snapshot"] if rule["corrected_weight_decay"] else lr
-        p = p * (1 - rate * h["weight_decay"])
+        p = p * (1 - rate * h["weight_decay"] * decay_mask(rule, p, slots["m"]))
     return p - lr * m

@@ -13,6 +13,8 @@ the second is 1. `eps` is [eps1, eps2].
 import numpy as np
 
 from optgraph import custom
+from optgraph.optimizers.decay import decay_term
+from optgraph.optimizers.references import decay_mask
 
 
 @custom.rule(matrix="last_two", flat_vectors=True, guards=[])
@@ -31,6 +33,7 @@ def came(
     clip_threshold=custom.number(1.0, above=0),
     betas=(0.9, 0.999, 0.9999),
     weight_decay=0,
+    cautious=False,
 ):
     is_matrix, square = v is None, grad * grad + eps[0]
     if is_matrix:
@@ -46,7 +49,7 @@ def came(
         row_res, col_res = custom.factored_moments(row_res, col_res, residual, 1 - betas[2])
         update = m * custom.factored_scale(row_res, col_res)
     return {
-        "param": param - lr * (update + custom.decoupled_decay(param, weight_decay)),
+        "param": param - lr * (update + decay_term(param, weight_decay, m, cautious)),
         "m": m,
         "row_var": row_var,
         "col_var": col_var,
@@ -56,7 +59,7 @@ def came(
     }
 
 
-@came.checked_by()
+@came.checked_by(deciding_slot=("cautious", "m"))
 def _reference(rule, p, g, slots, h):
     def averaged(key, x, beta):
         slots[key] = beta * slots[key] + (1 - beta) * x
@@ -73,4 +76,4 @@ def _reference(rule, p, g, slots, h):
     m = averaged("m", u, h["beta1"])
     if "v" not in slots:
         m = m / np.sqrt(factored("res", (u - m) ** 2 + h["eps2"], h["beta3"]))
-    return p * (1 - h["lr"] * h["weight_decay"]) - h["lr"] * m
+    return p * (1 - h["lr"] * h["weight_decay"] * decay_mask(rule, p, m)) - h["lr"] * m

@@ -7,7 +7,8 @@ p = p - lr (|p| / |u|) u            the ratio is 1 if either norm is 0
 import numpy as np
 
 from optgraph import custom
-from optgraph.optimizers.references import finite_part
+from optgraph.optimizers.decay import decay_term
+from optgraph.optimizers.references import decay_mask, finite_part
 
 
 @custom.rule(guards=["eps"], sums_tensors=True)
@@ -22,22 +23,23 @@ def lamb(
     eps=1e-6,
     eps_root=custom.number(0, at_least=0),
     weight_decay=0,
+    cautious=False,
 ):
     m = custom.moving_average(m, grad, betas[0])
     v = custom.moving_square(v, grad, betas[1])
     u = custom.scale_by_adam(m, v, step, betas, eps, eps_root)
-    u = u + custom.decoupled_decay(param, weight_decay)
+    u = u + decay_term(param, weight_decay, m, cautious)
     size, length = custom.norm(custom.finite_part(param)), custom.norm(u)
     trust = custom.where((size == 0) | (length == 0), 1, size / length)
     return {"param": param - lr * trust * u, "m": m, "v": v}
 
 
-@lamb.checked_by()
+@lamb.checked_by(deciding_slot=("cautious", "m"))
 def _reference(rule, p, g, slots, h):
     b1, b2, t = h["beta1"], h["beta2"], h["step"]
     m = slots["m"] = b1 * slots["m"] + (1 - b1) * g
     v = slots["v"] = b2 * slots["v"] + (1 - b2) * g**2
     u = m / (1 - b1**t) / (np.sqrt(v / (1 - b2**t) + h["eps_root"]) + h["eps"])
-    u = u + h["weight_decay"] * finite_part(p)
+    u = u + h["weight_decay"] * decay_mask(rule, p, m) * finite_part(p)
     size, length = np.linalg.norm(finite_part(p)), np.linalg.norm(u)
     return p - h["lr"] * u * (size / length if size and length else 1)

@@ -7,14 +7,24 @@ m = b2 m + (1 - b2) g
 import numpy as np
 
 from optgraph import custom
+from optgraph.optimizers.decay import decay_term
+from optgraph.optimizers.references import decay_mask
 
 
 @custom.rule
-def lion(param, grad, m=custom.state(holds="mean"), lr=1e-4, betas=(0.9, 0.99), weight_decay=0):
+def lion(
+    param,
+    grad,
+    m=custom.state(holds="mean"),
+    lr=1e-4,
+    betas=(0.9, 0.99),
+    weight_decay=0,
+    cautious=False,
+):
     beta1, beta2 = betas
     direction = custom.sign(custom.moving_average(m, grad, beta1))
     return {
-        "param": param - lr * (direction + custom.decoupled_decay(param, weight_decay)),
+        "param": param - lr * (direction + decay_term(param, weight_decay, direction, cautious)),
         "m": custom.moving_average(m, grad, beta2),
     }
 
@@ -23,4 +33,5 @@ def lion(param, grad, m=custom.state(holds="mean"), lr=1e-4, betas=(0.9, 0.99), 
 def _reference(rule, p, g, slots, h):
     m, b1, b2 = slots["m"], h["beta1"], h["beta2"]
     slots["m"] = b2 * m + (1 - b2) * g
-    return p * (1 - h["lr"] * h["weight_decay"]) - h["lr"] * np.sign(b1 * m + (1 - b1) * g)
+    u = np.sign(b1 * m + (1 - b1) * g)
+    return p * (1 - h["lr"] * h["weight_decay"] * decay_mask(rule, p, u)) - h["lr"] * u

@@ -9,10 +9,11 @@ p = p - lr u / (sqrt(v / c2) + eps)
 import numpy as np
 
 from optgraph import custom
-from optgraph.optimizers.references import with_l2_decay
+from optgraph.optimizers.decay import cautious_needs, decay_term
+from optgraph.optimizers.references import decay_mask, with_l2_decay
 
 
-@custom.rule(guards=["eps"])
+@custom.rule(settle=cautious_needs("decoupled_weight_decay"), guards=["eps"])
 def nadam(
     param,
     grad,
@@ -27,6 +28,7 @@ def nadam(
     momentum_decay=custom.number(4e-3, at_least=0),
     decoupled_weight_decay=False,
     maximize=False,
+    cautious=False,
 ):
     beta1, beta2 = betas
     g = -grad if maximize else grad
@@ -41,7 +43,7 @@ def nadam(
     root = custom.sqrt(1 - beta2**step)
     change = lr * root * (u / (custom.sqrt(v) + eps * root))
     if decoupled_weight_decay:
-        change = change + custom.decoupled_decay(param, lr * weight_decay)
+        change = change + decay_term(param, lr * weight_decay, u, cautious)
     return {"param": param - change, "m": m, "v": v, "mu_product": mu_product}
 
 
@@ -49,13 +51,13 @@ def nadam(
 def _reference(rule, p, g, slots, h):
     b1, b2, t = h["beta1"], h["beta2"], h["step"]
     g = -g if rule["maximize"] else g
-    if rule["decoupled_weight_decay"]:
-        p = p * (1 - h["lr"] * h["weight_decay"])
-    else:
+    if not rule["decoupled_weight_decay"]:
         g = with_l2_decay(g, p, h["weight_decay"])
     m = slots["m"] = b1 * slots["m"] + (1 - b1) * g
     v = slots["v"] = b2 * slots["v"] + (1 - b2) * g**2
     now, later = b1 * (1 - 0.5 * 0.96 ** (np.array([t, t + 1]) * h["momentum_decay"]))
     product = slots["mu_product"] = now * (slots["mu_product"] if t > 1 else 1)
     u = g * (1 - now) / (1 - product) + m * later / (1 - product * later)
+    if rule["decoupled_weight_decay"]:
+        p = p * (1 - h["lr"] * h["weight_decay"] * decay_mask(rule, p, u))
     return p - h["lr"] * u / (np.sqrt(v / (1 - b2**t)) + h["eps"])

@@ -20,7 +20,8 @@ import numpy as np
 from optgraph import custom
 from optgraph.format.contract import OVERALL, TERM
 from optgraph.language.declarations import derived
-from optgraph.optimizers.references import with_l2_decay
+from optgraph.optimizers.decay import cautious_needs, decay_term
+from optgraph.optimizers.references import decay_mask, with_l2_decay
 
 # With the switch `SAMPLED`, the sums pass over each element whose `p0` is this. Only the PyTorch
 # class sets that switch, for `slice_p`.
@@ -28,6 +29,7 @@ SAMPLED, LEFT_OUT = "is_sampled", 2.0**127
 
 
 @custom.rule(
+    settle=cautious_needs("decouple"),
     guards=["eps"],
     sums_tensors=True,
     sums_all=True,
@@ -56,6 +58,7 @@ def prodigy(
     d0=custom.number(1e-6, above=0),
     d_coef=custom.number(1.0, above=0),
     growth_rate=custom.number(math.inf, at_least=1),
+    cautious=False,
     is_sampled=derived(False),
 ):
     where, clamp = custom.where, custom.clamp
@@ -91,7 +94,7 @@ def prodigy(
     # With no average, prodigyopt scales the gradient by the new d.
     u = where(beta1 > 0, 1, new_d / d) * m / (custom.sqrt(v) + new_d * eps)
     if decouple:
-        u = u + custom.decoupled_decay(param, weight_decay)
+        u = u + decay_term(param, weight_decay, m, cautious)
     return {
         "param": param - where(moves, a, 0) * u,
         "m": m,
@@ -105,7 +108,7 @@ def prodigy(
     }
 
 
-@prodigy.checked_by()
+@prodigy.checked_by(deciding_slot=("cautious", "m"))
 def _reference(rule, p, g, slots, h):
     b1, b2, b3, d0 = h["beta1"], h["beta2"], h.get("beta3", math.sqrt(h["beta2"])), h["d0"]
     d, d_max, k = slots["d"] or d0, slots["d_max"] or d0, slots["k"] + 1
@@ -129,4 +132,5 @@ def _reference(rule, p, g, slots, h):
     d_max = max(d_max, estimate)
     slots |= {"d": min(d_max, d * h.get("growth_rate", math.inf)), "d_max": d_max, "k": k}
     u = (slots["m"] if b1 else slots["d"] * g) / (np.sqrt(slots["v"]) + slots["d"] * h["eps"])
-    return p * (1 - rate * h["weight_decay"] * rule["decouple"]) - rate * u
+    shrinking = rate * h["weight_decay"] * rule["decouple"] * decay_mask(rule, p, u)
+    return p * (1 - shrinking) - rate * u

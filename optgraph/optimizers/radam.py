@@ -9,10 +9,11 @@ p = p - lr (m / c1)                                     until then
 import numpy as np
 
 from optgraph import custom
-from optgraph.optimizers.references import with_l2_decay
+from optgraph.optimizers.decay import cautious_needs, decay_term
+from optgraph.optimizers.references import decay_mask, with_l2_decay
 
 
-@custom.rule(guards=["eps"])
+@custom.rule(settle=cautious_needs("decoupled_weight_decay"), guards=["eps"])
 def radam(
     param,
     grad,
@@ -25,6 +26,7 @@ def radam(
     weight_decay=0,
     decoupled_weight_decay=False,
     maximize=False,
+    cautious=False,
 ):
     beta1, beta2 = betas
     g = -grad if maximize else grad
@@ -41,7 +43,7 @@ def radam(
     rate = lr / c1 * custom.where(is_adaptive, k * custom.sqrt(c2), 1)
     change = rate * (m / custom.where(is_adaptive, custom.sqrt(v) + eps, 1))
     if decoupled_weight_decay:
-        change = change + custom.decoupled_decay(param, lr * weight_decay)
+        change = change + decay_term(param, lr * weight_decay, m, cautious)
     return {"param": param - change, "m": m, "v": v}
 
 
@@ -50,13 +52,11 @@ def _rectifier(rho):
     return (rho - 4) * (rho - 2) / rho
 
 
-@radam.checked_by(has_l2_decay=True)
+@radam.checked_by(has_l2_decay=True, deciding_slot=("cautious", "m"))
 def _reference(rule, p, g, slots, h):
     b1, b2, t = h["beta1"], h["beta2"], h["step"]
     g = -g if rule["maximize"] else g
-    if rule["decoupled_weight_decay"]:
-        p = p * (1 - h["lr"] * h["weight_decay"])
-    else:
+    if not rule["decoupled_weight_decay"]:
         g = with_l2_decay(g, p, h["weight_decay"])
     m = slots["m"] = b1 * slots["m"] + (1 - b1) * g
     v = slots["v"] = b2 * slots["v"] + (1 - b2) * g**2
@@ -65,4 +65,6 @@ def _reference(rule, p, g, slots, h):
     if r > 5:
         k = np.sqrt((r - 4) * (r - 2) * limit / ((limit - 4) * (limit - 2) * r))
         u = u * k * np.sqrt(1 - b2**t) / (np.sqrt(v) + h["eps"])
+    if rule["decoupled_weight_decay"]:
+        p = p * (1 - h["lr"] * h["weight_decay"] * decay_mask(rule, p, u))
     return p - h["lr"] * u

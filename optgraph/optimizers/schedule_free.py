@@ -13,7 +13,8 @@ import numpy as np
 
 from optgraph import custom
 from optgraph.format.traits import Modes
-from optgraph.optimizers.references import finite_part
+from optgraph.optimizers.decay import decay_term
+from optgraph.optimizers.references import decay_mask, finite_part
 
 
 @custom.rule(guards=["eps"], modes=Modes(towards="z", weight="beta1"))
@@ -33,6 +34,7 @@ def schedule_free_adamw(
     warmup_steps=custom.number(0, at_least=0, whole=True),
     r=custom.number(0, at_least=0),
     weight_lr_power=custom.number(2.0, at_least=0),
+    cautious=False,
 ):
     beta1, beta2 = betas
     a = lr * (step / custom.clamp(warmup_steps, low=step))
@@ -42,7 +44,7 @@ def schedule_free_adamw(
     c = custom.where(weight_sum > 0, w / weight_sum, 0)
     v = custom.moving_square(v, grad, beta2)
     u = grad / (custom.sqrt(custom.debiased(v, beta2, step)) + eps)
-    u = u + custom.decoupled_decay(param, weight_decay)
+    u = u + decay_term(param, weight_decay, grad, cautious)
     change = c * custom.if_finite(param, z - param) + a * (beta1 * (1 - c) - 1) * u
     return {
         "param": param + change,
@@ -62,6 +64,7 @@ def _reference(rule, p, g, slots, h):
     total = slots["weight_sum"] = slots["weight_sum"] + weight
     c, z = weight / total if total else 0, slots["z"] if t > 1 else p
     v = slots["v"] = b2 * slots["v"] + (1 - b2) * g**2
-    u = g / (np.sqrt(v / (1 - b2**t)) + h["eps"]) + h["weight_decay"] * finite_part(p)
+    u = g / (np.sqrt(v / (1 - b2**t)) + h["eps"])
+    u = u + h["weight_decay"] * decay_mask(rule, p, g) * finite_part(p)
     slots["z"] = z - rate * u
     return np.where(np.isinf(p), p, (1 - c) * p + c * z) - rate * (1 - b1 * (1 - c)) * u

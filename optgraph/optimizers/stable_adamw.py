@@ -9,6 +9,8 @@ p = p - lr / max(1, r) (m / (sqrt(v) + eps) + wd p)
 import numpy as np
 
 from optgraph import custom
+from optgraph.optimizers.decay import decay_term
+from optgraph.optimizers.references import decay_mask
 
 
 @custom.rule(guards=["eps"], sums_tensors=True)
@@ -22,6 +24,7 @@ def stable_adamw(
     betas=(0.9, 0.99),
     weight_decay=0.01,
     eps=1e-6,
+    cautious=False,
 ):
     w1, w2 = ((1 - beta) / (1 - beta**step) for beta in betas)
     m = (1 - w1) * m + w1 * grad
@@ -29,15 +32,16 @@ def stable_adamw(
     rms = custom.sqrt(custom.mean(grad * grad / custom.clamp(v, low=eps * eps), like=grad))
     # A NaN counts as 1, and so stays in its own element.
     rate = lr / custom.where(rms > 1, rms, 1)
-    change = rate * (m / (custom.sqrt(v) + eps) + custom.decoupled_decay(param, weight_decay))
+    change = rate * (m / (custom.sqrt(v) + eps) + decay_term(param, weight_decay, m, cautious))
     return {"param": param - change, "m": m, "v": v}
 
 
-@stable_adamw.checked_by()
+@stable_adamw.checked_by(deciding_slot=("cautious", "m"))
 def _reference(rule, p, g, slots, h):
     for slot, beta, x in (("m", h["beta1"], g), ("v", h["beta2"], g**2)):
         kept = beta * (1 - beta ** (h["step"] - 1)) / (1 - beta ** h["step"])
         slots[slot] = kept * slots[slot] + (1 - kept) * x
     rms = np.sqrt(np.sum(g**2 / np.maximum(slots["v"], h["eps"] ** 2)) / np.float64(g.size))
     rate = h["lr"] / np.fmax(1, rms)
-    return p * (1 - rate * h["weight_decay"]) - rate * slots["m"] / (np.sqrt(slots["v"]) + h["eps"])
+    shrinking = rate * h["weight_decay"] * decay_mask(rule, p, slots["m"])
+    return p * (1 - shrinking) - rate * slots["m"] / (np.sqrt(slots["v"]) + h["eps"])

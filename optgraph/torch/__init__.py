@@ -38,11 +38,13 @@ from optgraph.torch.classes.lamb import Lamb
 from optgraph.torch.classes.lion import Lion
 from optgraph.torch.classes.muon import Muon
 from optgraph.torch.classes.nadam import NAdam
+from optgraph.torch.classes.normuon import NorMuon
 from optgraph.torch.classes.prodigy import Prodigy
 from optgraph.torch.classes.radam import RAdam
 from optgraph.torch.classes.rmsprop import RMSprop
 from optgraph.torch.classes.schedule_free import AdamWScheduleFree
 from optgraph.torch.classes.sgd import SGD
+from optgraph.torch.classes.soap import SOAP
 from optgraph.torch.classes.stable_adamw import StableAdamW
 from optgraph.torch.from_manifest import Optimizer
 from optgraph.torch.rule_classes import optimizer_class
@@ -50,6 +52,7 @@ from optgraph.torch.rule_classes import optimizer_class
 __all__ = [
     "CAME",
     "SGD",
+    "SOAP",
     "AdEMAMix",
     "Adadelta",
     "Adafactor",
@@ -63,6 +66,7 @@ __all__ = [
     "Lion",
     "Muon",
     "NAdam",
+    "NorMuon",
     "Optimizer",
     "Prodigy",
     "RAdam",

@@ -4,7 +4,7 @@ Each file of `classes` declares the `Algorithm` of its class. A user's rule has 
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
@@ -43,6 +43,8 @@ class Algorithm:
     starts: Mapping[str, float | str] = field(default_factory=dict)
     # The states that a group shows for users' logs, each with the setting that it starts from.
     shown: Mapping[str, str] = field(default_factory=dict)
+    # The states that give the others their meaning, so that a group cannot go on without them.
+    bases: tuple[str, ...] = ()
     # Whether it refuses a state that does not name its rule, since that could pass for its own.
     needs_named_state: bool = False
     # The arguments of its class that a group holds, with their defaults. The class fills them in.
@@ -93,6 +95,10 @@ class Algorithm:
         """The check of a number, by its name in the graph."""
         return self.ranges.get(name) or self.definition.range_of(name)
 
+    def holds_numbers(self, group: ParamGroup, key: str) -> bool:
+        """Whether a group has numbers under a hyperparameter's key, and not Muon's table."""
+        return key in group
+
     def shaping_settings(self, group: ParamGroup) -> dict[str, Any]:
         """The settings of a parameter group that shape the graph, as a manifest gives them.
 
@@ -119,6 +125,12 @@ class Algorithm:
 
     def settle_group(self, group: ParamGroup) -> None:
         """Fill in what the followed class's constructor derives from its other arguments."""
+
+    def make_switches_plain(self, group: ParamGroup, keys: Iterable[str]) -> None:
+        """Check these settings of a group, and turn them into values that `torch.load` accepts."""
+        for key in keys:
+            if key in group:
+                group[key] = checked(key, group[key], self.definition.settings[key].read)
 
     def decay_divisor(self, group: ParamGroup) -> str | None:
         """The key of the rate by which a group's weight decay is divided, if any."""
@@ -149,9 +161,8 @@ class UsersAlgorithm(Algorithm):
         # Once for each optimizer, which settles its defaults, and for each group that names it.
         if "params" not in group or "kind" in group:
             self.definition.require_same_equations()
-        for key, setting in self.definition.settings.items():
-            if key in group and isinstance(setting, Switch):
-                group[key] = checked(key, group[key], setting.read)
+        settings = self.definition.settings.items()
+        self.make_switches_plain(group, [key for key, x in settings if isinstance(x, Switch)])
 
 
 # The algorithms of the classes in `optgraph.torch`, by kind. Defining such a class adds its own.

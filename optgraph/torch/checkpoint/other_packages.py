@@ -127,6 +127,35 @@ def _from_came_pytorch(group: ParamGroup, members: Members) -> None:
                 state[f"col_{ours}"] = state.pop(f"{theirs}_col").unsqueeze(-2)
 
 
+def _from_pytorch_optimizer(group: ParamGroup, members: Members) -> None:
+    """Its SOAP keeps lists of factors and bases, and a momentum that is not turned into those."""
+    if "max_precondition_dim" not in group:
+        raise OptgraphError("of its classes, only SOAP is followed")
+    # That class counts steps for a whole group, and has no KL form.
+    steps, group["kl"] = int(group.pop("step", 0)), False
+    for parameter, state in members.items():
+        factors, bases = state.pop("GG"), state.pop("Q")
+        for key in ("precondition_frequency", "shampoo_beta"):
+            del state[key]
+        state["step"] = steps
+        if parameter.ndim > 2:
+            raise OptgraphError(
+                f"its SOAP has a factor for each axis of a tensor of {list(parameter.shape)}, and "
+                "ours sees [first axis, the rest]; load just the model, and start afresh"
+            )
+        if parameter.ndim < 2 and not group["precondition_1d"]:
+            continue
+        # We see a vector as a column, and its axis of length 1 has a basis too.
+        m = state["exp_avg"].double().reshape((*parameter.shape, 1, 1)[:2])
+        padding = [m.new_ones(1, 1) for _ in range(2 - parameter.ndim)]
+        factors, bases = [*factors, *map(torch.zeros_like, padding)], [*bases, *padding]
+        for side, factor, basis in zip(("left", "right"), factors, bases, strict=True):
+            if len(factor):
+                state[side], state[f"{side}_basis"] = factor, basis
+                m = basis.double().T @ m if side == "left" else m @ basis.double()
+        state["exp_avg"] = m.reshape(parameter.shape)
+
+
 _TRANSLATIONS: dict[tuple[str | None, str], Callable[[ParamGroup, Members], None]] = {
     ("prodigyopt", "prodigy"): _from_prodigyopt,
     ("schedulefree", "schedule_free_adamw"): _from_schedulefree,
@@ -134,4 +163,5 @@ _TRANSLATIONS: dict[tuple[str | None, str], Callable[[ParamGroup, Members], None
     ("transformers", "adafactor"): _from_transformers,
     ("timm", "adopt"): _from_timm,
     ("came_pytorch", "came"): _from_came_pytorch,
+    ("pytorch_optimizer", "soap"): _from_pytorch_optimizer,
 }

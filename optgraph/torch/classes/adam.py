@@ -12,7 +12,7 @@ from optgraph.torch.groups.hyperparameters import Scalar
 
 class _AdamAlgorithm(Algorithm):
     def shaping_settings(self, group: ParamGroup) -> dict[str, object]:
-        return torch_optim.adam_switches(group)
+        return torch_optim.adam_switches(group) | {"cautious": bool(group.get("cautious"))}
 
 
 class Adam(DropIn):
