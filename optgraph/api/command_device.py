@@ -3,14 +3,15 @@
 import importlib
 import importlib.util
 
-from optgraph.format.spec import Spec
+from optgraph.api.step import CompiledStep
 from optgraph.runtime.arrays.cuda_frameworks import CUPY, TORCH, likeliest
 from optgraph.runtime.arrays.devices import CPU, Device, find_device
 
 
-def device_for_command(wanted: str, spec: Spec) -> Device:
-    """The device named `wanted`. If the step's products need torch or CuPy, one is imported."""
-    if find_device(wanted) is not CPU and spec.has_narrow_products:
+def device_for_command(wanted: str, step: CompiledStep) -> Device:
+    """The device named `wanted`. If the step needs torch or CuPy, one is imported."""
+    is_gpu = find_device(wanted) is not CPU
+    if is_gpu and (step.spec.has_narrow_products or step.plan().routines):
         import_gpu_library()
     return find_device(wanted)
 

@@ -64,6 +64,19 @@ def _kernel_summaries(spec: Spec, plan: Plan) -> list[dict[str, Any]]:
     return [kernels[name] for name in plan.kernels if name in kernels]
 
 
+def _library_stages(plan: Plan) -> list[dict[str, Any]]:
+    """For each routine of linear algebra: its tensors, and its stages for all of them together."""
+    tensors, stages = Counter[str](), Counter[str]()
+    for place, count in Counter(plan.tensor_kinds).items():
+        pipelines = [plan.pipelines[call.kernel] for call in plan.kinds[place].staged]
+        phases = [phase for pipeline in pipelines for phase in pipeline.phases]
+        names = [stage.routine.name for stage in itertools.chain(*phases) if stage.routine]
+        for name, own in Counter(names).items():
+            tensors[name] += count
+            stages[name] += count * own
+    return [{"name": x, "tensors": tensors[x], "stages": stages[x]} for x in sorted(tensors)]
+
+
 def summarize(program: Program) -> dict[str, Any]:
     """What `optgraph inspect` shows of a program, in a form that JSON can hold."""
     spec, plan = compiled_step(program).spec, compiled_step(program).plan()
@@ -106,6 +119,7 @@ def summarize(program: Program) -> dict[str, Any]:
         "tied": spec.ties,
         "running": [running.name for running in spec.running],
         "kernels": kernels,
+        "library_stages": _library_stages(plan),
         "memory": dict(memory),
         "bytes_moved": moved,
         "bytes_per_parameter": {

@@ -45,7 +45,7 @@ def search(
     `starting` is called with the name of each setting in turn, and then for the final run.
     """
     spec = compiled_step(program).spec
-    device, settings = device_for_command(device_name, spec), space(device_name)
+    device, settings = device_for_command(device_name, compiled_step(program)), space(device_name)
     params, grads = sample_data(spec)
     # All candidates step one state, so this needs no more memory than training does.
     state = program.bind(copies_on(device, params))

@@ -46,7 +46,7 @@ def bench(
     from optgraph.runtime.arrays.cuda import CudaDevice
 
     program = open_program(source)
-    place = device_for_command(device, compiled_step(program).spec)
+    place = device_for_command(device, compiled_step(program))
     named = [peer for peer in peers if peer != "none"]
     if isinstance(place, CudaDevice):
         if threads:

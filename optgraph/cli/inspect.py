@@ -96,6 +96,11 @@ def _print_program(summary: dict[str, Any]) -> None:
             for kernel in summary["kernels"]
         ),
     )
+    if summary["library_stages"]:
+        print_table(
+            ["Library routine", "Tensors>", "Stages>"],
+            ([x["name"], x["tensors"], x["stages"]] for x in summary["library_stages"]),
+        )
     memory = summary["memory"] | {"total": sum(summary["memory"].values())}
     elements, each = summary["elements"], summary["bytes_per_parameter"]
     print_table(

@@ -7,6 +7,7 @@ import onnx
 from optgraph.base.errors import OptgraphError, brief, listing, suggestion
 from optgraph.compiler.ir import primitives, rounding
 from optgraph.format import contract
+from optgraph.language.graphs import functions
 
 # Since this opset, every operator outside the primitives has had its present meaning.
 _OLDEST_OPSET = 15
@@ -27,7 +28,8 @@ def merge_step(
         raise OptgraphError("prefix must be text, and inputs a dict from name to name")
     opsets = {entry.domain.removesuffix("ai.onnx"): entry.version for entry in host.opset_import}
     opset = opsets.get("", next(entry.version for entry in step.opset_import if not entry.domain))
-    oldest = rounding.OPSET if primitives.defined_in(step) else _OLDEST_OPSET
+    is_fixed = primitives.defined_in(step) or functions.defined_in(step)
+    oldest = rounding.OPSET if is_fixed else _OLDEST_OPSET
     if opset < oldest:
         raise OptgraphError(
             f"the model has opset {opset} and the step needs {oldest} or newer; "

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from optgraph import optimizers
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, brief
 from optgraph.format import codecs
 from optgraph.format.contract import tensor_name
-from optgraph.format.spec import Parameter, Spec, Tensor
+from optgraph.format.spec import Parameter, Rule, Spec, Tensor
 from optgraph.torch.algorithm import Algorithm, algorithm_of
 from optgraph.torch.memory.tensors import has_values, local
 
@@ -110,7 +111,8 @@ def describe(
         and has_values(buffer)
         and id(buffer) not in taken
     }
-    parameters += [_as_parameter(name, x, like=parameters[0]) for name, x in averaged.items()]
+    like, rule = parameters[0], spec.groups[parameters[0].group].rule
+    parameters += [_as_parameter(name, x, like, rule) for name, x in averaged.items()]
 
     spec = replace(
         spec,
@@ -126,17 +128,22 @@ def describe(
     return Description(spec, used, frozenset(averaged), groups)
 
 
-def _as_parameter(name: str, buffer: torch.Tensor, like: Parameter) -> Parameter:
+def _as_parameter(name: str, buffer: torch.Tensor, like: Parameter, rule: Rule | None) -> Parameter:
     """A buffer as a parameter that never has a gradient, which a step then only averages."""
-    dtype = dtypes.name_of(buffer)
+    dtype, shape = dtypes.name_of(buffer), tuple(buffer.shape)
     values = codecs.storages(Spec((like,), ()))
     slots = [slot for slot in like.slots if tensor_name(slot, like.name) in values]
+    matrices = like.matrices and replace(like.matrices, batch_axes=0)
+    # Pieces fit only their own tensor, and square states can be far larger than the buffer.
+    if rule and matrices and (matrices.pieces or matrices.other_states):
+        moments, matrices = optimizers.of_rule(rule).idle_layout(rule, shape)
+        slots = [*moments, *(slot for slot in slots if slot not in rule.slots)]
     return replace(
         like,
         name=name,
-        shape=tuple(buffer.shape),
+        shape=shape,
         dtype=dtype,
         grad_dtype=dtype,
         slots=dict.fromkeys(slots, dtypes.arithmetic_type(dtype)),
-        matrices=like.matrices and replace(like.matrices, batch_axes=0),
+        matrices=matrices,
     )
