@@ -200,16 +200,16 @@ def test_the_public_names():
 
 EXPORTS = {
     "custom": """
-        cautious cautious_decay clamp debiased decoupled_decay equal exp factored_moments
+        cautious cautious_decay clamp debiased decoupled_decay eigh equal exp factored_moments
         factored_scale finite_part fixed if_finite length log matmul maximum mean minimum
-        moving_average moving_square norm number orthogonalize overall rms rule scale_by_adam
-        sigmoid sign sqrt state tanh total trace where with_l2_decay
+        moving_average moving_square norm number orthogonalize overall qr rms rule scale_by_adam
+        sigmoid sign sort_columns sqrt state tanh total trace when where with_l2_decay
     """,
     "ort": "CheckpointState Module Optimizer make_artifacts",
     "testing": "assert_equivalent",
     "torch": """
         AdEMAMix Adadelta Adafactor Adagrad Adam AdamW AdamWScheduleFree Adamax Adopt CAME Lamb Lion
-        Muon NAdam Optimizer Prodigy RAdam RMSprop SGD StableAdamW optimizer_class
+        Muon NAdam NorMuon Optimizer Prodigy RAdam RMSprop SGD SOAP StableAdamW optimizer_class
     """,
     "torch.lightning": "OptgraphCallback",
     "torch.transformers": "OptgraphCallback",

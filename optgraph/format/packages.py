@@ -12,16 +12,17 @@ _UNREADABLE = {
     "projector": "galore-torch",
 }
 # The keys by which a package's parameter groups are known. The first that fit decide.
-_GROUP_KEYS = {
-    "optimi": {"setup", "kahan_sum"},
-    "schedulefree": {"weight_lr_power", "k"},
-    "prodigyopt": {"d_numerator", "d_coef"},
-    "dadaptation": {"numerator_weighted"},
-    "pytorch_optimizer": {"weight_decouple"},
-    "transformers": {"relative_step", "scale_parameter", "clip_threshold"},
-    "came_pytorch": {"clip_threshold", "betas"},
-    "timm": {"clip_exp", "decoupled"},
-}
+_GROUP_KEYS = [
+    ("optimi", {"setup", "kahan_sum"}),
+    ("schedulefree", {"weight_lr_power", "k"}),
+    ("prodigyopt", {"d_numerator", "d_coef"}),
+    ("dadaptation", {"numerator_weighted"}),
+    ("pytorch_optimizer", {"weight_decouple"}),
+    ("pytorch_optimizer", {"max_precondition_dim", "normalize_gradient"}),
+    ("transformers", {"relative_step", "scale_parameter", "clip_threshold"}),
+    ("came_pytorch", {"clip_threshold", "betas"}),
+    ("timm", {"clip_exp", "decoupled"}),
+]
 # Keys of the `state_dict` that ZeRO wraps around an optimizer's, and of its file.
 _OF_DEEPSPEED = {"base_optimizer_state", "ds_version"}
 
@@ -36,7 +37,7 @@ def is_ours(groups: Sequence[Mapping[str, Any]]) -> bool:
 
 def of_group(group: Mapping[str, Any]) -> str | None:
     """The package that a parameter group's keys point to, if any."""
-    return next((name for name, keys in _GROUP_KEYS.items() if keys <= group.keys()), None)
+    return next((name for name, keys in _GROUP_KEYS if keys <= group.keys()), None)
 
 
 def of_unreadable(state: Mapping[str, Any]) -> str | None:

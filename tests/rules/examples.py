@@ -25,6 +25,7 @@ _BY_KIND = {
         "weight_lr_power": (1,),
     },
     "muon": {"weight_decay": (0.3, 0), "momentum": (0.5, 0), "ns_coefficients": ((2, -1.5, 0.5),)},
+    "normuon": {"ns_coefficients": ((2, -1.5, 0.5),), "variance_eps": (0.05, 1e-3)},
     "adafactor": {
         "beta2_decay": (-0.5, -1),
         "eps": ((0.1, 2), (1e-3, 0.1)),
@@ -48,7 +49,7 @@ _BY_KIND = {
     },
 }
 # The switches whose values cannot be listed.
-_OPEN_SWITCHES = {"ns_steps": [5, 1]}
+_OPEN_SWITCHES = {"ns_steps": [5, 1], "max_precondition_dim": [5]}
 
 
 def examples_of(kind, key):

@@ -135,4 +135,5 @@ def _choices_of(group: Group) -> Choices:
         graph = equations_digest(group.rule)
     numbers = sorted(group.hyper.keys() - {"weight_decay"})
     own = {_KIND: group.rule.kind, _GRAPH: graph, "the list of numbers": numbers}
-    return {**own, **group.rule.switches}
+    # As they come back from JSON, in which a tuple is a list.
+    return {**own, **json.loads(json.dumps(group.rule.switches))}

@@ -113,9 +113,11 @@ class ArgumentsRecipe(Recipe):
             group["precision"] = merged_precision(group["precision"])
         choices = self._choices(group, defaults)
         _sample_spec(choices, place)
+        is_split = bool(group.get("split_rows"))
         for index, parameter in enumerate(group["params"]):
             if _is_float("a parameter", parameter) and has_values(parameter):
-                _sample_spec(choices, place, index, parameter)
+                shape = tuple(parameter.shape) if is_split else _smallest_alike(parameter.shape)
+                _sample_spec(choices, place, index, dtypes.name_of(parameter), shape)
 
     def restore_group(self, group: ParamGroup, is_unpickled: bool) -> None:
         # As in torch, AdamW's decay is decoupled whatever the optimizer that was saved.

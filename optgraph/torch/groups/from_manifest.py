@@ -268,4 +268,6 @@ def _fixed_switches(group: Group) -> dict[str, object]:
     algorithm = algorithm_of(group)
     assert group.rule
     sampling = {key: x for key, x in algorithm.arguments.items() if key == "slice_p"}
-    return algorithm.group_switches(group.rule) | _numbers_left_off(group) | sampling
+    # A saved group does not always name this switch.
+    caution = {key: x for key, x in group.rule.switches.items() if key == "cautious"}
+    return caution | algorithm.group_switches(group.rule) | _numbers_left_off(group) | sampling

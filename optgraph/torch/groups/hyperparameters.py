@@ -49,7 +49,7 @@ def make_plain(group: ParamGroup, algorithm: Algorithm) -> None:
         return value if isinstance(value, torch.Tensor | np.ndarray) else number
 
     for key, setting in algorithm.definition.settings.items():
-        if key not in group or not isinstance(setting, Number):
+        if not (isinstance(setting, Number) and algorithm.holds_numbers(group, key)):
             continue
         if not setting.parts:
             group[key] = plain_number(key, group[key], setting.default)

@@ -68,6 +68,12 @@ def steps_taken(description: Description, parameter: Parameter, state: State) ->
     keys = keys_of(spec, parameter, description.tensors[parameter.name])
     moments = [key for slot, key in keys.items() if not follows_weights(slot)]
     count = state.get("step")
+    dropped = [key for key in algorithm.bases if key in state and key not in keys.values()]
+    if dropped and count:
+        raise OptgraphError(
+            f"the moments of {parameter.name!r} are in {listing(dropped)}, which its group's "
+            "settings no longer keep; restore those, or delete optimizer.state[parameter]"
+        )
     if algorithm.first_step:
         buffer = algorithm.first_step[0]
         has_buffer = state.get(buffer, state.get(buffer + CODES)) is not None
