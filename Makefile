@@ -75,7 +75,7 @@ wheel-check: .venv/installed
 	tools/check_wheel.sh $(BIN)/python
 
 bench: .venv/installed $(TRAINING)/installed
-	$(BIN)/pip install --quiet matplotlib torchao==0.18.0 bitsandbytes==0.51.0 heavyball==3.2.1
+	$(BIN)/pip install --quiet matplotlib torchao==0.18.0 bitsandbytes==0.51.0
 	mkdir -p build
 	$(BIN)/python tools/benchmark.py > $(ROWS)
 	$(BIN)/python tools/benchmark_packed.py >> $(ROWS)

@@ -1,4 +1,4 @@
-"""Random manifests that between them have every optimizer, storage format and kind of setting.
+"""Random manifests that between them have each optimizer, storage format and kind of setting.
 
 Compiling is what a random manifest costs, so all properties share `COVERING`, and its kernels.
 Each choice is dealt from a shuffled deck, which gives every value once before it repeats any.
@@ -14,7 +14,8 @@ from optgraph.manifest.resolve import read_manifest
 from optgraph.optimizers import OPTIMIZERS
 from tests.rules.examples import choices_of, examples_of
 
-BUILT_IN = list(OPTIMIZERS)
+# SOAP magnifies rounding beyond these tests' tolerances, so rules/test_soap.py has its manifests.
+BUILT_IN = [kind for kind in OPTIMIZERS if kind != "soap"]
 # Large enough that no tensor is one number, which can cancel and leave no scale to judge by.
 SHAPES = [[15], [16], [17], [5, 7], [2, 1, 3, 4], [32769]]
 EMPTY_SHAPES = [[0], [3, 0]]
@@ -78,7 +79,10 @@ class Dealer:
 def examples(optimizer):
     """For each of its settings, the values to try."""
     numbers = {key: examples_of(optimizer.kind, key) for key in optimizer.defaults()}
-    return {"convention": list(optimizer.conventions)} | numbers | choices_of(optimizer.kind)
+    found = {"convention": list(optimizer.conventions)} | numbers | choices_of(optimizer.kind)
+    # Only in Adam does a cautious decay go by a stored sign, which back ends can share.
+    left_out = ("split_rows",) if optimizer.formula == "adam" else ("split_rows", "cautious")
+    return {key: values for key, values in found.items() if key not in left_out}
 
 
 def _settings(dealer, kind):
@@ -90,7 +94,7 @@ def _settings(dealer, kind):
 def _candidate(dealer, kind, narrow_states):
     """A manifest whose parts may not go together, with one of `narrow_states` if any are given."""
     first_shapes = LARGE_SHAPES if narrow_states else SHAPES
-    if kind in ("muon", "adafactor"):
+    if kind in ("muon", "normuon", "adafactor"):
         first_shapes = [shape for shape in first_shapes if len(shape) > 1]
     shapes = [dealer.one(repr(first_shapes), first_shapes)]
     for _ in range(dealer.one("more tensors", [0, 1, 2])):

@@ -9,6 +9,7 @@ import itertools
 import pickle
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -21,12 +22,15 @@ IN_OPTAX = [kind for kind in KINDS if NAMES[kind].followed.startswith("optax")]
 SHAPES = {"matrix": (5, 7), "conv": (3, 2, 3, 3), "vector": (33,), "scalar": (), "empty": (3, 0)}
 # Growing gradients reach StableAdamW's limit, and shrinking ones Adamax's decay.
 SCALES = (1, 0.3, 2, 9, 1, 0.1, 0.1, 1, 5, 1)
+# The switches that the followed classes lack. Each has tests of its own.
+OUR_SWITCHES = ("batch_axes", "split_rows", "cautious", "kl")
 
 
 def groups_of(kind):
     """The defaults, and each combination of switches with other numbers."""
-    choices, groups = choices_of(kind), [{}]
-    examples = {key: examples_of(kind, key) for key in OPTIMIZERS[kind].defaults()}
+    choices, groups = {k: x for k, x in choices_of(kind).items() if k not in OUR_SWITCHES}, [{}]
+    keys = [key for key in OPTIMIZERS[kind].defaults() if key not in OUR_SWITCHES]
+    examples = {key: examples_of(kind, key) for key in keys}
     for n, chosen in enumerate(itertools.product(*choices.values())):
         own = {key: values[n % len(values)] for key, values in examples.items()}
         groups.append(own | dict(zip(choices, chosen, strict=True)))
@@ -57,6 +61,25 @@ def oracle_of(kind):
         return timm_adopt()
     module, _, name = NAMES[kind].followed.rpartition(".")
     return getattr(importlib.import_module(module), name)
+
+
+def in_heavyball(name, start, grads, schedule=None, **settings):
+    """A float64 array after steps of one of HeavyBall's classes, uncompiled.
+
+    `schedule` says for the number of a step whether it ends with a new basis.
+    """
+    import heavyball
+    import torch
+
+    p = torch.tensor(start, dtype=torch.float64)
+    with mock.patch.object(heavyball.utils, "compile_mode", None):
+        make = getattr(heavyball, name)
+        optimizer = make([p], storage_dtype="float64", compile_step=False, **settings)
+        optimizer.precond_schedule = schedule
+        for grad in grads:
+            p.grad = torch.tensor(grad, dtype=torch.float64)
+            optimizer.step()
+    return p.numpy()
 
 
 def required(kind, settings):

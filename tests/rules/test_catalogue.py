@@ -33,7 +33,11 @@ from tests.support import (
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")
 
 
-def mixed(kinds=oracles.KINDS, shape=(5, 7), **more):
+# SOAP's first basis is partly arbitrary on these shapes, so test_soap.py has its cases.
+KINDS = [kind for kind in oracles.KINDS if kind != "soap"]
+
+
+def mixed(kinds=KINDS, shape=(5, 7), **more):
     """A tensor for each kind, which is named after it, and one for AdamW."""
     return {
         "parameters": {name: list(shape) for name in (*kinds, "rest")},
@@ -54,7 +58,8 @@ def optax_results(tmp_path_factory):
 
 
 # test_matrices.py has these: torch's Muon is bfloat16, and all of Prodigy's groups act together.
-@pytest.mark.parametrize("kind", [x for x in oracles.KINDS if x not in ("muon", "prodigy")])
+# NorMuon's oracle is in test_muon_variants.py.
+@pytest.mark.parametrize("kind", [x for x in KINDS if x not in ("muon", "prodigy", "normuon")])
 @pytest.mark.slow_on_cuda
 def test_each_equals_its_oracle(backend, kind, request):
     groups = oracles.groups_of(kind)
@@ -82,7 +87,7 @@ def test_each_equals_its_oracle(backend, kind, request):
 def test_kinds_share_one_clip_skip_and_average(backend):
     program, state = bound(FULL, backend)
     # With no clip or average of their own, and each from its own defaults.
-    alone = {kind: {"kind": kind} for kind in oracles.KINDS} | {"rest": FULL["optimizer"]}
+    alone = {kind: {"kind": kind} for kind in KINDS} | {"rest": FULL["optimizer"]}
     params = random_params(program)
     states = {
         name: compiled({"parameters": {name: [5, 7]}, "optimizer": optimizer}).bind(
@@ -206,7 +211,7 @@ def test_a_custom_rule_beside_a_built_in_one(backend):
 
 
 IN_A_BYTE = ["rmsprop", "nadam", "radam", "lion", "lamb", "stable_adamw", "schedule_free_adamw"]
-IN_A_BYTE += ["muon", "adafactor", "adopt"]
+IN_A_BYTE += ["muon", "adafactor", "adopt", "normuon"]
 
 
 def test_8_bit_moments_stay_near_float32(backend):
@@ -220,7 +225,7 @@ def test_8_bit_moments_stay_near_float32(backend):
         changes.append({n: state.params[n] - x for n, x in random_params(program).items()})
     for name, (wide, packed) in ((name, [x[name] for x in changes]) for name in IN_A_BYTE):
         # Muon raises a momentum's small directions, and the rounding in them too.
-        share = 0.1 if name == "muon" else 0.06
+        share = 0.1 if name.endswith("muon") else 0.06
         assert 0 < np.linalg.norm(packed - wide) < share * np.linalg.norm(wide), name
 
 

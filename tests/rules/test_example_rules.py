@@ -1,9 +1,12 @@
-"""The examples of rules from papers, each beside a NumPy loop of the paper's equations."""
+"""The examples of rules from papers, each beside a plain loop of the paper's equations."""
 
 import numpy as np
+import pytest
+import torch
 
 from examples.rules.adam_mini import adam_mini
 from examples.rules.cautious_lion import cautious_lion
+from examples.rules.low_rank import RANK, low_rank
 from tests.support import assert_close, assert_same_update, bound, random_grads, random_params
 
 SHAPES = {"linear": [6, 35], "conv": [9, 2, 3], "gain": [21]}
@@ -17,7 +20,7 @@ def trained(manifest, backend):
     history = [random_grads(program, step) for step in range(STEPS)]
     for grads in history:
         state.step(grads)
-    by_tensor = {name: [grads[name].astype("float64") for grads in history] for name in SHAPES}
+    by_tensor = {name: [grads[name].astype("float64") for grads in history] for name in history[0]}
     return state, random_params(program), by_tensor
 
 
@@ -53,3 +56,40 @@ def test_adam_mini(backend):
             p = p - 0.02 * (m / (1 - 0.8**t)) / (np.sqrt(v / (1 - 0.95**t)) + 1e-8)
         assert_same_update(state.params[name], p.reshape(shape), start[name], STEPS, name)
         assert np.asarray(state.slots[name]["v"]).size == shape[0]
+
+
+def low_rank_in_torch(p, grads):
+    """The rule for one wide matrix, with its moments in torch's own Adam."""
+    basis, small = torch.eye(len(p), RANK, dtype=p.dtype), p.new_zeros(RANK, p.shape[1])
+    adam = torch.optim.Adam([small], lr=0.25 * 0.02, betas=(0.8, 0.95))
+    for step, g in enumerate(grads):
+        if step % 3 == 0:
+            q, r = torch.linalg.qr(torch.linalg.matrix_power(g @ g.T, 2) @ basis)
+            basis = q * r.diagonal().sign()
+        small.zero_().grad = basis.T @ g
+        adam.step()
+        p = (1 - 0.02 * 0.3) * p + basis @ small
+    return p
+
+
+def assert_low_rank_follows_torch(backend):
+    shapes = {"wide": [12, 35], "tall": [40, 11], "conv": [10, 2, 3, 3]}
+    parameters = {name: {"shape": shape, "dtype": "float64"} for name, shape in shapes.items()}
+    optimizer = {"kind": low_rank, "update_every": 3, **SETTINGS}
+    state, start, history = trained({"parameters": parameters, "optimizer": optimizer}, backend)
+    for name, shape in shapes.items():
+        arrays = [start[name], *history[name]]
+        p, *grads = (torch.tensor(x.T if name == "tall" else x).flatten(1) for x in arrays)
+        expected = low_rank_in_torch(p, grads).numpy()
+        expected = expected.T if name == "tall" else expected.reshape(shape)
+        assert_same_update(state.params[name], expected, start[name], STEPS, name, factor=128)
+        assert np.asarray(state.slots[name]["m"]).size == RANK * p.shape[1]
+
+
+def test_low_rank():
+    assert_low_rank_follows_torch("onnxruntime")
+
+
+@pytest.mark.slow
+def test_low_rank_on_every_back_end(backend):
+    assert_low_rank_follows_torch(backend)

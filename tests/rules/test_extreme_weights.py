@@ -54,7 +54,8 @@ def decaying(kind):
     return {"weight_decay": 0.1} if kind == "adamw" or not record.checks.has_l2_decay else {}
 
 
-KINDS = list(OPTIMIZERS)
+# SOAP's kernels take long to compile, so it has a slow case of its own.
+KINDS = [kind for kind in OPTIMIZERS if kind != "soap"]
 IN_16_BITS = ["sgd", "adamw", "lion", "schedule_free_adamw"]
 SLOW = pytest.mark.slow
 
@@ -66,6 +67,7 @@ SLOW = pytest.mark.slow
         pytest.param(KINDS, "float32", {}, id="float32"),
         pytest.param(["adamw"], "bfloat16", {"master": "split8", "moments": "8bit"}, id="packed"),
         pytest.param(["adamw"], "float16", LEAN | {"ema": "float16"}, id="float16"),
+        pytest.param(["soap"], "float32", {}, id="soap", marks=SLOW),
         pytest.param(KINDS, "float64", {}, id="float64", marks=SLOW),
         pytest.param(IN_16_BITS, "bfloat16", {}, id="master", marks=SLOW),
         pytest.param(IN_16_BITS, "bfloat16", LEAN, id="lean", marks=SLOW),

@@ -73,12 +73,11 @@ def as_matrix(x):
 @pytest.mark.slow_on_cuda
 def test_muon_is_torchs_in_float64_and_near_it_in_bfloat16(backend, settings, monkeypatch):
     found, start = stepped({"kind": "muon", **settings}, backend), oracles.tensors(None)
-    theirs = {key: x for key, x in settings.items() if key != "batch_axes"}
-    for name, p in by_pytorch(lambda x: torch.optim.Muon(x, **theirs), as_matrix).items():
+    for name, p in by_pytorch(lambda x: torch.optim.Muon(x, **settings), as_matrix).items():
         assert np.linalg.norm(found[name] - p) < 0.03 * np.linalg.norm(p - start[name]), name
 
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
-    exact = by_pytorch(lambda x: torch.optim.Muon(x, **theirs), as_matrix, "float64")
+    exact = by_pytorch(lambda x: torch.optim.Muon(x, **settings), as_matrix, "float64")
     rest = {"lr": settings.get("lr", 1e-3), "weight_decay": settings.get("weight_decay", 0.1)}
     exact |= by_pytorch(lambda x: torch.optim.AdamW(x, **rest), lambda x: x if x.ndim < 2 else None)
     assert len(exact) == 4

@@ -57,10 +57,14 @@ def entry_of(kind):
     return next(x for x in optim_db if x.optim_cls is oracle_of(kind))
 
 
+# NorMuon has the arguments of Muon, and not those of the class whose update it has.
 @pytest.mark.parametrize("kind", [kind for kind in CLASSES if kind not in IN_OPTAX])
 def test_the_arguments_are_the_oracles(kind):
-    ours, theirs = (inspect.signature(x).parameters for x in (CLASSES[kind], oracle_of(kind)))
-    assert list(ours)[:-6] == list(theirs)
+    oracle = oracle_of("muon" if kind == "normuon" else kind)
+    ours, theirs = (inspect.signature(x).parameters for x in (CLASSES[kind], oracle))
+    theirs = {name: x for name, x in theirs.items() if x.kind != x.VAR_KEYWORD}
+    added = {"soap": ["kl"], "normuon": ["beta2", "variance_eps"]}.get(kind, [])
+    assert list(ours)[:-6] == [*theirs, *added]
     for name, argument in theirs.items():
         assert ours[name].kind == argument.kind
         # CAME's package refuses its own default rate, which is None.

@@ -22,7 +22,7 @@ COMMON = {
     "precision": None,
 }
 # Where the followed class spells the same default in another way.
-SPELLINGS = {("muon", "adjust_lr_fn"): None}
+SPELLINGS = {("muon", "adjust_lr_fn"): None, ("normuon", "adjust_lr_fn"): None}
 
 
 def test_every_kind_has_its_names_and_its_class():
