@@ -83,6 +83,7 @@ bench: .venv/installed $(TRAINING)/installed
 	$(BIN)/python tools/benchmark_offload.py >> $(ROWS)
 	$(BIN)/python tools/benchmark_optimizers.py >> $(ROWS)
 	$(BIN)/python tools/benchmark_matrices.py >> $(ROWS)
+	$(BIN)/python tools/benchmark_matrices.py --one-layer >> $(ROWS)
 	$(BIN)/python tools/benchmark_backward.py >> $(ROWS)
 	$(BIN)/python tools/benchmark_rules.py >> $(ROWS)
 	$(BIN)/python tools/benchmark_export.py >> $(ROWS)

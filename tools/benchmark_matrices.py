@@ -1,10 +1,14 @@
-"""Time Muon and Adafactor beside torch's, a plain float32 loop and HeavyBall's.
+"""Time the matrix rules beside their peers: Muon and Adafactor on a model, or more on one layer.
 
-Usage: python tools/benchmark_matrices.py [--workloads NAME...] [--peers NAME...] [KIND ...]
+Usage: python tools/benchmark_matrices.py [KIND...] [--one-layer] [--workloads NAME...]
+           [--peers NAME...]
 """
 
 import argparse
 import functools
+import random
+import statistics
+import time
 from pathlib import Path
 
 import torch
@@ -17,6 +21,9 @@ from optgraph.bench.measure import interleave
 
 WORKLOADS = Path(__file__).parent / "workloads"
 RATE = 1e-5
+# SOAP finds new bases once in so many steps.
+CYCLE = 10
+TITLES = {"muon": "Muon", "normuon": "NorMuon", "soap": "SOAP", "kl-soap": "KL-SOAP"}
 
 
 class Loop(torch.optim.Optimizer):
@@ -60,12 +67,37 @@ def adafactor_peers():
     }
 
 
-def shapes_of(kind, workload):
-    """The shapes that an optimizer is timed on. Muon gets only the hidden layers' matrices."""
+def heavyball_soap(name):
+    """One of HeavyBall's classes, with the factors and the refreshes that the others have."""
+    import heavyball
+
+    settings = {"precondition_frequency": CYCLE, "max_precond_dim": 10000, "merge_dims": False}
+    return functools.partial(getattr(heavyball, name), **settings)
+
+
+def layer_contenders(kind):
+    """What makes our optimizer, and what makes each of its peers."""
+    import pytorch_optimizer
+
+    if kind == "muon":
+        return optgraph.torch.Muon, muon_peers()
+    if kind == "normuon":
+        return optgraph.torch.NorMuon, {"our Muon": optgraph.torch.Muon}
+    if kind == "soap":
+        peers = {"pytorch_optimizer": pytorch_optimizer.SOAP, "HeavyBall": heavyball_soap("SOAP")}
+        return optgraph.torch.SOAP, peers
+    peers = {"our SOAP": optgraph.torch.SOAP, "HeavyBall": heavyball_soap("KLSOAP")}
+    return functools.partial(optgraph.torch.SOAP, kl=True), peers
+
+
+def shapes_of(workload, layers=None):
+    """All of a workload's shapes, or those of the matrices in the layers with this prefix."""
     shapes = yaml.safe_load((WORKLOADS / f"{workload}.yaml").read_bytes())["parameters"]
-    is_hidden = ("encoder.layer.", "h.")
+    if layers is None:
+        return list(shapes.values())
+    prefixes = (f"encoder.layer.{layers}", f"h.{layers}")
     return [
-        x for n, x in shapes.items() if kind != "muon" or (len(x) == 2 and n.startswith(is_hidden))
+        shape for name, shape in shapes.items() if len(shape) == 2 and name.startswith(prefixes)
     ]
 
 
@@ -90,7 +122,8 @@ def step_of(make, shapes):
 
 def compare(kind, workload, seconds, peers):
     """Print our time beside each peer's for Muon, and beside the best peer's for Adafactor."""
-    name, shapes = kind.title(), shapes_of(kind, workload)
+    # Muon is meant for the hidden layers alone.
+    name, shapes = kind.title(), shapes_of(workload, "" if kind == "muon" else None)
     makers = {"ours": getattr(optgraph.torch, name)}
     makers |= muon_peers() if kind == "muon" else adafactor_peers()
     steps = {
@@ -105,17 +138,66 @@ def compare(kind, workload, seconds, peers):
         print_row("matrices", name, workload, peer, *compared(ours, times[peer]))
 
 
+class LayerRun:
+    """An optimizer that has warmed up, and gets new gradients, so that its factors fill."""
+
+    def __init__(self, make, shapes):
+        self._generator = torch.Generator().manual_seed(0)
+        self._weights = [torch.nn.Parameter(0.02 * self._noise(shape)) for shape in shapes]
+        self._optimizer = optimizer = make(self._weights, lr=RATE)
+        self.timed_step()
+        # HeavyBall compiles its refresh when it first runs.
+        if schedule := getattr(optimizer, "precond_schedule", None):
+            optimizer.precond_schedule = 1.0
+            self.timed_step()
+            optimizer.precond_schedule = schedule
+        self.timed_step()
+
+    def _noise(self, shape):
+        return torch.randn(shape, generator=self._generator)
+
+    def timed_step(self):
+        """Take a step, and return its milliseconds."""
+        for weight in self._weights:
+            weight.grad = 0.01 * self._noise(weight.shape)
+        start = time.perf_counter()
+        self._optimizer.step()
+        return 1000 * (time.perf_counter() - start)
+
+
+def compare_layer(kind, workload, seconds, peers):
+    """Print our time for one layer beside each peer's. SOAP's is its mean over whole cycles."""
+    ours, others = layer_contenders(kind)
+    makers = {"ours": ours} | {key: x for key, x in others.items() if not peers or key in peers}
+    runs = {key: LayerRun(make, shapes_of(workload, "0.")) for key, make in makers.items()}
+    has_cycles, shuffler = kind.endswith("soap"), random.Random(0)
+    times = {key: [] for key in runs}
+    deadline = time.perf_counter() + seconds
+    while not times["ours"] or time.perf_counter() < deadline:
+        for _ in range(CYCLE if has_cycles else 1):
+            for key in shuffler.sample(list(runs), len(runs)):
+                times[key].append(runs[key].timed_step())
+    typical = statistics.mean if has_cycles else statistics.median
+    own = typical(times.pop("ours"))
+    for peer, found in times.items():
+        print_row("layers", TITLES[kind], workload, peer, *compared(own, typical(found)))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kinds", nargs="*", default=["adafactor", "muon"])
+    parser.add_argument("kinds", nargs="*", help=f"adafactor or muon; for one layer {list(TITLES)}")
+    parser.add_argument("--one-layer", action="store_true")
     parser.add_argument("--workloads", nargs="+", default=["minilm", "gpt2"])
     parser.add_argument("--peers", nargs="+", help="only these")
     parser.add_argument("--seconds", type=float, default=5)
     arguments = parser.parse_args()
     torch.set_num_threads(available_cores())
+    run, kinds = (
+        (compare_layer, TITLES) if arguments.one_layer else (compare, ["adafactor", "muon"])
+    )
     for workload in arguments.workloads:
-        for kind in arguments.kinds:
-            compare(kind, workload, arguments.seconds, arguments.peers)
+        for kind in arguments.kinds or kinds:
+            run(kind, workload, arguments.seconds, arguments.peers)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from optgraph.optimizers import OPTIMIZERS
 
 WORKLOADS = Path(__file__).parent / "workloads"
 # Other scripts time these.
-ELSEWHERE = ("adam", "adamw", "sgd", "muon", "adafactor", "custom")
+ELSEWHERE = ("adam", "adamw", "sgd", "muon", "normuon", "soap", "adafactor", "custom")
 # Its package cannot be imported without torchvision.
 WITHOUT_PEER = ("adopt",)
 KINDS = [kind for kind in OPTIMIZERS if kind not in (*ELSEWHERE, *WITHOUT_PEER)]

@@ -17,7 +17,7 @@ from optgraph.optimizers.adam import adamw
     matrix=True,
     flat_vectors=True,
     settle=muon.settle,
-    guards=["eps", "variance_eps"],
+    guards=["eps"],
     products_fit_16_bits=True,
 )
 def normuon(

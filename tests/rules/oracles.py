@@ -3,6 +3,7 @@
 JAX has a process of its own, since its threads would endanger the tests that fork.
 """
 
+import contextlib
 import importlib.machinery
 import importlib.util
 import itertools
@@ -72,9 +73,12 @@ def in_heavyball(name, start, grads, schedule=None, **settings):
     import torch
 
     p = torch.tensor(start, dtype=torch.float64)
-    with mock.patch.object(heavyball.utils, "compile_mode", None):
-        make = getattr(heavyball, name)
-        optimizer = make([p], storage_dtype="float64", compile_step=False, **settings)
+    with mock.patch.object(heavyball.utils, "compile_mode", None), contextlib.ExitStack() as stack:
+        # Its scalars have the default dtype.
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float64)
+        group = {"params": [p], **settings}
+        optimizer = getattr(heavyball, name)([group], storage_dtype="float64", compile_step=False)
         optimizer.precond_schedule = schedule
         for grad in grads:
             p.grad = torch.tensor(grad, dtype=torch.float64)

@@ -88,7 +88,7 @@ def test_the_kernels_follow_the_reference(backend):
     ],
 )
 def test_it_is_heavyballs(kind, name, settings):
-    # The two put eps in different places, and HeavyBall rounds its rate to float32.
+    # The two put eps in different places.
     settings = settings | {"lr": 0.125, "betas": (0.6, 0.8), "eps": 1e-30, "weight_decay": 0.5}
     start, *grads = np.random.default_rng(0).standard_normal((7, 40))
     expected = oracles.in_heavyball(name, start, grads, cautious_weight_decay=True, **settings)

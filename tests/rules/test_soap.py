@@ -97,7 +97,7 @@ def test_every_back_end_follows_it_in_float64(backend, case):
 def assert_kl_follows_heavyball(backend, dtype):
     """HeavyBall starts from the identity's basis, so it is given the gradients in our first one."""
     shapes = {"wide": [4, 11], "tall": [12, 5], "conv": [4, 2, 3, 3]}
-    # The two put eps in different places, and HeavyBall rounds its rate to float32.
+    # The two put eps in different places.
     settings = {"lr": 0.125, "betas": (0.6, 0.8), "shampoo_beta": 0.7, "eps": 1e-30}
     settings |= {"weight_decay": 0}
     manifest = manifest_of(shapes, dtype, kl=True, precondition_frequency=3, **settings)
