@@ -6,7 +6,6 @@ an averaged model. It learns the bytes of Python's own manual. Needs torch and t
     python examples/gpt/train.py
 """
 
-import copy
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -21,7 +20,8 @@ STEPS, BATCH, CONTEXT = 120, 8, 64
 TEXT = torch.tensor(list(" ".join(topics.values()).encode()))
 ROWS = TEXT[: len(TEXT) // CONTEXT * CONTEXT].view(-1, CONTEXT)
 ROWS = ROWS[torch.randperm(len(ROWS), generator=torch.Generator().manual_seed(0))]
-HELD_OUT, BATCHES = ROWS[:64], ROWS[64:].split(BATCH)[:STEPS]
+HELD_OUT, TRAINING = ROWS[:64], ROWS[64:]
+BATCHES = TRAINING.split(BATCH)[:STEPS]
 
 
 def loss_of(model, rows):
@@ -71,13 +71,17 @@ def with_torch(model):
     return [*losses, held_out_loss(average)], seconds
 
 
-torch.manual_seed(0)
-no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0)
-sizes = {"vocab_size": 256, "n_positions": CONTEXT, "n_embd": 96, "n_layer": 2, "n_head": 4}
-gpt = GPT2LMHeadModel(GPT2Config(**sizes, **no_dropout, bos_token_id=0, eos_token_id=0))
-(ours, our_seconds), (theirs, their_seconds) = with_optgraph(copy.deepcopy(gpt)), with_torch(gpt)
+def new_model(seed=0):
+    torch.manual_seed(seed)
+    no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0)
+    sizes = {"vocab_size": 256, "n_positions": CONTEXT, "n_embd": 96, "n_layer": 2, "n_head": 4}
+    return GPT2LMHeadModel(GPT2Config(**sizes, **no_dropout, bos_token_id=0, eos_token_id=0))
 
-print("step  optgraph     torch")
-for label, a, b in zip([*range(20, STEPS + 1, 20), "EMA"], ours, theirs, strict=True):
-    print(f"{label:>4}  {a:8.4f}  {b:8.4f}")
-print(f"Seconds in the optimizer: {our_seconds:.2f} and {their_seconds:.2f}")
+
+if __name__ == "__main__":
+    ours, our_seconds = with_optgraph(new_model())
+    theirs, their_seconds = with_torch(new_model())
+    print("step  optgraph     torch")
+    for label, a, b in zip([*range(20, STEPS + 1, 20), "EMA"], ours, theirs, strict=True):
+        print(f"{label:>4}  {a:8.4f}  {b:8.4f}")
+    print(f"Seconds in the optimizer: {our_seconds:.2f} and {their_seconds:.2f}")

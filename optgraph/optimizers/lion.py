@@ -7,7 +7,6 @@ m = b2 m + (1 - b2) g
 import numpy as np
 
 from optgraph import custom
-from optgraph.optimizers.decay import decay_term
 from optgraph.optimizers.references import decay_mask
 
 
@@ -23,10 +22,10 @@ def lion(
 ):
     beta1, beta2 = betas
     direction = custom.sign(custom.moving_average(m, grad, beta1))
-    return {
-        "param": param - lr * (direction + decay_term(param, weight_decay, direction, cautious)),
-        "m": custom.moving_average(m, grad, beta2),
-    }
+    decay = custom.decoupled_decay(param, weight_decay)
+    if cautious:
+        decay = custom.cautious_decay(decay, param, direction)
+    return {"param": param - lr * (direction + decay), "m": custom.moving_average(m, grad, beta2)}
 
 
 @lion.checked_by(may_jump=True)

@@ -24,7 +24,8 @@ def normuon(
     param,
     grad,
     step,
-    velocity=custom.state(holds="direction", only="matrices"),
+    # Codes of 8 bits cannot be combined with a value for each row or column.
+    velocity=custom.state(holds="direction", only="matrices", fits_a_byte=False),
     # A rule cannot name "the longer axis, or the rows of a square", so it keeps both averages.
     row_var=custom.state(("rows", 1), holds="square"),
     col_var=custom.state((1, "columns"), holds="square"),

@@ -211,7 +211,7 @@ def test_a_custom_rule_beside_a_built_in_one(backend):
 
 
 IN_A_BYTE = ["rmsprop", "nadam", "radam", "lion", "lamb", "stable_adamw", "schedule_free_adamw"]
-IN_A_BYTE += ["muon", "adafactor", "adopt", "normuon"]
+IN_A_BYTE += ["muon", "adafactor", "adopt"]
 
 
 def test_8_bit_moments_stay_near_float32(backend):
@@ -225,7 +225,7 @@ def test_8_bit_moments_stay_near_float32(backend):
         changes.append({n: state.params[n] - x for n, x in random_params(program).items()})
     for name, (wide, packed) in ((name, [x[name] for x in changes]) for name in IN_A_BYTE):
         # Muon raises a momentum's small directions, and the rounding in them too.
-        share = 0.1 if name.endswith("muon") else 0.06
+        share = 0.1 if name == "muon" else 0.06
         assert 0 < np.linalg.norm(packed - wide) < share * np.linalg.norm(wide), name
 
 
