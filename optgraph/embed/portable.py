@@ -8,11 +8,14 @@ import onnx.inliner
 from onnx import TensorProto
 
 from optgraph.base.errors import OptgraphError, listing
+from optgraph.base.linear_algebra import ROUTINES
 from optgraph.embed.state import LIMB
 from optgraph.embed.wiring import DO_STEP, Nodes
 from optgraph.format import contract
 from optgraph.format.contract import NEXT
 from optgraph.format.spec import Spec
+from optgraph.language.graphs import functions
+from optgraph.runtime.backends.library_stages import require_none
 
 OLDEST_OPSET = 15
 
@@ -40,6 +43,9 @@ def add_portable_step(
 
     The runtime can assign only float32, so each counter is stored as two float32 digits.
     """
+    # The bodies of the decompositions would run at every step, and take minutes.
+    routines = set(functions.defined_in(model).values()) & ROUTINES.keys()
+    require_none(sorted(routines), "--kernel portable")
     # `names` has, for each value of the step's graph, the name of its copy among `nodes`.
     graph, names = onnx.inliner.inline_local_functions(model).graph, dict(sources)
     counters = contract.counters(spec)

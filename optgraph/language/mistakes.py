@@ -18,8 +18,8 @@ torch cannot take. It has Python's operators, abs, and these functions of optgra
 clamp(x, low, high)
   in place of `if`: where(condition, a, b), with & | ~ for and, or, not
   of a whole tensor: total(x), mean(x), norm(x); and of all tensors: overall(scalar)
-With matrix=True, it sees [rows, columns] and also has x.T, x @ y, length(x, axis) and \
-`axis` in total, mean and norm. It can never index a tensor."""
+With matrix=True, it sees [rows, columns] and also has x.T, x @ y, length(x, axis), qr(x), \
+eigh(x) and `axis` in total, mean and norm. It can never index a tensor."""
 # What to write in the place of each method or function of NumPy and torch.
 _REMEDIES = {
     "sum": "write custom.total(x)",

@@ -196,11 +196,15 @@ def _work_of(graph: str) -> dict[str, str]:
         return value
 
     digests = {x.name: repr(plain(x)) for x in model.graph.initializer}
-    functions = [x.SerializeToString(deterministic=True) for x in model.functions]
+    # Those of linear algebra never change, but another version of ONNX may write them otherwise.
+    known = functions.defined_in(model)
+    bodies = [
+        x.SerializeToString(deterministic=True) for x in model.functions if x.name not in known
+    ]
     for node in model.graph.node:
         attributes = sorted((x.name, plain(helper.get_attribute_value(x))) for x in node.attribute)
         operands = [digests.get(name, name) for name in node.input]
-        called = functions if node.domain else []
+        called = bodies if node.domain else []
         for place, name in enumerate(node.output):
             text = repr((node.op_type, attributes, operands, place, called))
             digests[name] = hashlib.sha256(text.encode()).hexdigest()

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 import onnx
 import onnx.inliner
 import onnx.parser
+from onnx import helper, numpy_helper
 
 from optgraph.format.contract import DOMAIN, OPSET
 from optgraph.language.linear_algebra import FUNCTIONS
@@ -236,8 +237,27 @@ def defined_in(model: onnx.ModelProto) -> dict[str, str]:
     return {
         function.name: FUNCTIONS[function.name][0]
         for function in model.functions
-        if function.name in FUNCTIONS and function == definition(function.name)
+        if function.name in FUNCTIONS and _is_unedited(function)
     }
+
+
+def _is_unedited(function: onnx.FunctionProto) -> bool:
+    own = definition(function.name)
+    return function == own or (function.domain == DOMAIN and outline(function) == outline(own))
+
+
+def outline(value: object) -> object:
+    """A function or a part of one as plain data, without what tools change as they rewrite it."""
+    if isinstance(value, onnx.FunctionProto | onnx.GraphProto):
+        ends = [[getattr(x, "name", x) for x in side] for side in (value.input, value.output)]
+        return [*ends, *map(outline, value.node)]
+    if isinstance(value, onnx.NodeProto):
+        attributes = {x.name: outline(helper.get_attribute_value(x)) for x in value.attribute}
+        return [value.domain, value.op_type, [*value.input], [*value.output], attributes]
+    if isinstance(value, onnx.TensorProto):
+        array = numpy_helper.to_array(value)
+        return [array.dtype.name, array.tolist()]
+    return value
 
 
 def inlined(model: onnx.ModelProto) -> onnx.ModelProto:

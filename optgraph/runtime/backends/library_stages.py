@@ -2,16 +2,18 @@
 
 The library is torch under PyTorch, the state's framework on a GPU, and otherwise NumPy. The
 matrices of one shape in a phase go to it in one call, on its current stream. Only the flags that
-say which of them are due must reach the host, so a GPU is waited for once in each step, and again
-for each condition that a rule takes from a tensor's values.
+say which of them are due must reach the host, so a GPU is waited for once in each step. It is
+waited for again for each condition that a rule takes from a tensor's values, and after each
+decomposition, since a GPU's library may fail without raising an error.
 """
 
 import collections
+import contextlib
 import functools
+import importlib
 import math
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import NamedTuple
 
@@ -20,12 +22,14 @@ import numpy as np
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, warn
-from optgraph.base.linear_algebra import ROUTINES, Stack
+from optgraph.base.linear_algebra import DECOMPOSITIONS, ROUTINES, Stack, Stacks
 from optgraph.format.plan import Routine
 from optgraph.runtime.arrays.cuda_frameworks import TORCH
 from optgraph.runtime.backends.image import WORD
 
 NUMPY = "numpy"
+# What the libraries raise when a decomposition does not converge, or finds no room to work in.
+_FAILURES = (np.linalg.LinAlgError, RuntimeError, MemoryError)
 
 
 class Flag(NamedTuple):
@@ -45,6 +49,16 @@ class LibraryStage(NamedTuple):
     # In scratch memory: the offsets of its inputs, and then of the results that are read.
     offsets: tuple[int, ...]
     flags: tuple[Flag, ...]
+
+    def operands(self) -> list[tuple[slice, tuple[int, int, int]]]:
+        """The bytes of scratch memory that each of `offsets` begins, and their shape."""
+        signature, (batch, rows, columns) = ROUTINES[self.routine.name], self.shape
+        found = []
+        for offset, is_row in zip(self.offsets, signature.inputs + signature.results, strict=False):
+            shape = batch, 1 if is_row else rows, columns
+            end = offset + math.prod(shape) * dtypes.itemsize(self.routine.dtype)
+            found.append((slice(offset, end), shape))
+        return found
 
 
 def require_none(routines: Sequence[str], host: str) -> None:
@@ -76,8 +90,13 @@ class LibraryStages:
         self._flags: Array | None = None
         self._failures: list[str] = []
 
+    def begin_step(self, has_scalars: bool) -> None:
+        """Start a step or a part of one. Its flags are new only if its scalars run."""
+        if has_scalars:
+            self._flags = None
+
     def end_step(self) -> None:
-        """Forget the step's flags. Its warnings come only now, since they may be set to raise."""
+        """Give the step's warnings. They come only now, since they may be set to raise."""
         failures, self._failures, self._flags = self._failures, [], None
         for failure in failures:
             warn(failure)
@@ -107,73 +126,92 @@ class LibraryStages:
                 return False
         return True
 
+    @functools.cached_property
+    def _memory(self) -> Stack:
+        """The scratch memory as the library's array. To share a GPU's is to wait, so it is kept."""
+        library = sys.modules[self.library]
+        if self.library != TORCH:
+            return self._scratch if library is np else library.from_dlpack(self._scratch)
+        # Or a state that first steps under inference_mode could not step outside it.
+        with library.inference_mode(False):
+            return library.from_dlpack(self._scratch)
+
     def _run(self, batch: Sequence[LibraryStage]) -> None:
         """Run stages that have one routine and one shape of matrix, in one call."""
-        library, signature = sys.modules[self.library], ROUTINES[batch[0].routine.name]
-        count = len(signature.inputs)
-        memory = self._scratch if library is np else library.from_dlpack(self._scratch)
-        with _plain_arithmetic(library, memory):
-            views = [_views(library, memory, stage) for stage in batch]
-            inputs = [library.concatenate([own[n] for own in views]) for n in range(count)]
-            try:
-                results = signature.function(library, *inputs)
-            except _FAILURES:
-                for stage, own in zip(batch, views, strict=True):
-                    _store([own[count:]], self._with_care(library, stage, own[:count]))
-            else:
-                _store([own[count:] for own in views], results)
-
-    def _with_care(
-        self, library: ModuleType, stage: LibraryStage, inputs: Sequence[Stack]
-    ) -> Sequence[Stack]:
-        """Try one stage again in float64. If that fails too, its matrix counts as zeros."""
-        function = ROUTINES[stage.routine.name].function
         try:
-            return function(library, *(library.asarray(x, dtype=library.float64) for x in inputs))
+            with _plain_arithmetic(sys.modules[self.library], self._memory):
+                failed = self._run_in_library(batch)
+        except _FAILURES:
+            failed = list(batch)
+        for stage in failed:
+            self._run_on_host(stage)
+
+    def _run_in_library(self, batch: Sequence[LibraryStage]) -> list[LibraryStage]:
+        """Call the library and store its results. Returns the stages whose vectors are spoiled."""
+        library, routine = sys.modules[self.library], batch[0].routine
+        signature, dtype = ROUTINES[routine.name], getattr(library, routine.dtype)
+        count = len(signature.inputs)
+        views = [
+            [self._memory[span].view(dtype).reshape(shape) for span, shape in stage.operands()]
+            for stage in batch
+        ]
+        inputs = views[0][:count]
+        if len(batch) > 1:
+            inputs = [library.concatenate([own[n] for own in views]) for n in range(count)]
+        results = signature.function(library, *inputs)
+        start = 0
+        for own in views:
+            end = start + len(own[0])
+            for target, result in zip(own[count:], results, strict=False):
+                target[...] = result[start:end]
+            start = end
+        # The vectors' entries lie between -1 and 1, so their sum is finite if they all are.
+        if routine.name not in DECOMPOSITIONS or math.isfinite(results[0].sum()):
+            return []
+        pairs = zip(batch, views, strict=True)
+        return [stage for stage, own in pairs if not math.isfinite(own[count].sum())]
+
+    @np.errstate(all="ignore")
+    def _run_on_host(self, stage: LibraryStage) -> None:
+        """Try a stage again in NumPy and float64, which takes none of a GPU's memory."""
+        signature, dtype = ROUTINES[stage.routine.name], stage.routine.dtype
+        operands, count = stage.operands(), len(signature.inputs)
+        inputs = [
+            np.asarray(self._scratch[span]).view(dtype).reshape(shape)
+            for span, shape in operands[:count]
+        ]
+        try:
+            results = signature.function(np, *(x.astype(np.float64) for x in inputs))
+            if stage.routine.name in DECOMPOSITIONS and not np.isfinite(results[0]).all():
+                raise np.linalg.LinAlgError("its vectors are not finite")
         except _FAILURES as error:
+            results = _results_for_zeros(stage.routine.name, inputs[0])
             self._failures.append(
                 f"{stage.routine.name} failed for {stage.tensor!r}, so this step takes the "
                 f"identity for its basis: {error}"
             )
-        if stage.routine.name == "sort_columns":
-            return inputs[:1]
-        identity = library.zeros_like(inputs[0])
-        diagonal = list(range(min(identity.shape[1:])))
-        identity[:, diagonal, diagonal] = 1
-        return identity, library.zeros_like(identity[:, :1])
+        for (span, _), result in zip(operands[count:], results, strict=False):
+            self._scratch[span] = np.ascontiguousarray(result, dtype).reshape(-1).view(np.uint8)
 
 
-# What the libraries raise when a decomposition does not converge, or finds no room to work in.
-_FAILURES = (np.linalg.LinAlgError, RuntimeError, MemoryError)
+def _results_for_zeros(routine: str, x: Array) -> Stacks:
+    """What a routine gives for matrices or keys of zeros. `x` is its first input."""
+    if routine not in DECOMPOSITIONS:
+        return (x,)
+    identity = np.broadcast_to(np.eye(*x.shape[1:], dtype=x.dtype), x.shape)
+    return identity, np.zeros_like(x[:, :1])
 
 
-def _plain_arithmetic(library: ModuleType, memory: Stack) -> AbstractContextManager[object]:
-    """A context for work on the memory's device, whatever modes the program has turned on."""
-    context: AbstractContextManager[object]
-    if library.__name__ == TORCH:
-        context = library.autocast(memory.device.type, enabled=False)
-    else:
-        context = np.errstate(all="ignore") if library is np else memory.device
-    return context
-
-
-def _views(library: ModuleType, memory: Stack, stage: LibraryStage) -> list[Stack]:
-    """A stage's inputs and results, each as a stack of matrices."""
-    signature, dtype = ROUTINES[stage.routine.name], stage.routine.dtype
-    batch, rows, columns = stage.shape
-    views = []
-    for offset, is_row in zip(stage.offsets, signature.inputs + signature.results, strict=False):
-        shape = batch, 1 if is_row else rows, columns
-        end = offset + math.prod(shape) * dtypes.itemsize(dtype)
-        views.append(memory[offset:end].view(getattr(library, dtype)).reshape(shape))
-    return views
-
-
-def _store(targets: Sequence[Sequence[Stack]], results: Sequence[Stack]) -> None:
-    """Hand out each result's matrices to the stages, in order."""
-    start = 0
-    for own in targets:
-        end = start + len(own[0])
-        for target, result in zip(own, results, strict=False):
-            target[...] = result[start:end]
-        start = end
+@contextlib.contextmanager
+def _plain_arithmetic(library: ModuleType, memory: Stack) -> Iterator[None]:
+    """A block for work on the memory's device, whatever modes the program has turned on."""
+    with contextlib.ExitStack() as modes:
+        if library is np:
+            modes.enter_context(np.errstate(all="ignore"))
+        elif library.__name__ == TORCH:
+            modes.enter_context(library.autocast(memory.device.type, enabled=False))
+        else:
+            modes.enter_context(memory.device)
+            # By default CuPy returns whatever cuSOLVER has left.
+            modes.enter_context(importlib.import_module("cupyx").errstate(linalg="raise"))
+        yield
