@@ -4,9 +4,11 @@ A team is the threads that share one sum. Its size fixes the order of that sum, 
 the shape alone. `compiler/codegen/cuda/sums.py` has the kernels.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
+from optgraph.base import dtypes
 from optgraph.format.plan import (
     BAND,
     CUDA_ROW_LANES,
@@ -18,13 +20,14 @@ from optgraph.format.plan import (
     WARP,
     Kernel,
 )
-from optgraph.format.spec import Spec
+from optgraph.format.spec import Parameter, Spec
 from optgraph.runtime.backends.division import Division, Share, StageShape, count_of
 
 # Many short tasks end together, but each takes room in the table and time to find its operands.
 _WANTED_TASKS, _LEAST_CHUNK, _LARGEST_CHUNK = 1 << 14, 1 << 12, 1 << 15
-# Each phase of a wave is a launch, and should fill the card.
-_WAVE_BYTES = 512 << 20
+# Each phase of a wave is a launch, and should fill the card. A wave's scratch memory may be a fifth
+# of what the matrices and their state take, within these bounds.
+_WAVE_SHARE, _LEAST_WAVE_BYTES, _MOST_WAVE_BYTES = 5, 512 << 20, 2 << 30
 # A team grows beyond a warp only while each thread keeps this many loads to overlap.
 _LOADS_OF_A_THREAD = 4
 
@@ -42,7 +45,11 @@ class CudaDivision(Division):
         """The division that gives this model's sweeps enough tasks to fill a card."""
         elements = sum(parameter.size for parameter in spec.parameters)
         chunk = _power_of_two(elements // _WANTED_TASKS)
-        return cls(min(max(chunk, _LEAST_CHUNK), _LARGEST_CHUNK), _WAVE_BYTES)
+        wave_bytes = sum(_bytes_held(p) for p in spec.parameters if p.matrices) // _WAVE_SHARE
+        return cls(
+            min(max(chunk, _LEAST_CHUNK), _LARGEST_CHUNK),
+            min(max(wave_bytes, _LEAST_WAVE_BYTES), _MOST_WAVE_BYTES),
+        )
 
     def shares(self, kernel: Kernel, shape: StageShape) -> list[Share]:
         batch, rows, columns, depth = shape
@@ -71,6 +78,12 @@ class CudaDivision(Division):
         if "band sums" in written:
             shares.append(Share(batch * count_of(rows, BAND) * packets, CUDA_THREADS, NO_TEAM))
         return shares
+
+
+def _bytes_held(parameter: Parameter) -> int:
+    """The bytes of a weight and all of its state."""
+    slots = {"param": parameter.dtype} | parameter.slots
+    return sum(math.prod(parameter.shape_of(x)) * dtypes.itemsize(slots[x]) for x in slots)
 
 
 def _fold(batch: int, parts: int, width: int) -> Share:

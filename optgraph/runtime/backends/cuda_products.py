@@ -4,7 +4,9 @@ The factors and the results lie in the step's scratch memory. Tensors of one sha
 equal distances there, so one call of the library takes them all.
 """
 
+import collections
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -87,9 +89,15 @@ class LibraryProducts:
 
 
 def _batches(stages: Sequence[Placed]) -> list[list[Placed]]:
-    """Group neighbouring stages that one batched product can compute."""
-    batches: list[list[Placed]] = []
+    """Group the stages that one batched product can compute.
+
+    Where a tensor has several in a phase, as its pieces do, each goes with its like in the others.
+    """
+    alike = collections.defaultdict[object, list[Placed]](list)
     for stage in stages:
+        alike[stage.shape, stage.stage.operands].append(stage)
+    batches: list[list[Placed]] = []
+    for stage in itertools.chain(*alike.values()):
         if batches and _continues(batches[-1], stage):
             batches[-1].append(stage)
         else:

@@ -30,6 +30,7 @@ from optgraph.compiler.codegen.emitter import (
     i64,
     literal,
     minimum,
+    quotient,
 )
 from optgraph.compiler.codegen.lowering.elements import Case, Elements, guarded_cases
 from optgraph.compiler.codegen.lowering.grid import Grid
@@ -37,6 +38,9 @@ from optgraph.format.plan import CPU_TILE, PRODUCT_BLOCK, Cpu
 
 # This fixes the order in which a row is summed, so it is the same on every CPU.
 _ROW_LANES = 16
+# This many rows of a transposed left factor are copied at once. One strip would use a small part of
+# each cache line, and the lines lie too far apart to stay in the cache until the next strip.
+_TRANSPOSED_ROWS = 48
 
 
 def emit_rows(grid: Grid) -> None:
@@ -125,10 +129,11 @@ class _Product:
         has_32_registers = vector == 64 or not cpu.platform.startswith("x86_64")
         self._strip, self._panel = 12 if has_32_registers else 6, 2 * lanes
         self._tile = _on_stack(emitter, dtype, CPU_TILE * CPU_TILE)
-        self._left = _on_stack(emitter, dtype, self._strip * PRODUCT_BLOCK)
+        self._left_rows = _TRANSPOSED_ROWS if grid.with_layout("left transposed") else self._strip
+        self._left = _on_stack(emitter, dtype, self._left_rows * PRODUCT_BLOCK)
         self._right = _on_stack(emitter, dtype, PRODUCT_BLOCK * CPU_TILE)
         # What lies beyond an edge is multiplied too, and a subnormal number there would be slow.
-        for block, width in ((self._left, self._strip), (self._right, CPU_TILE)):
+        for block, width in ((self._left, self._left_rows), (self._right, CPU_TILE)):
             with range_loop(emitter, i64(0), i64(width * PRODUCT_BLOCK), lanes) as index:
                 block.store(index, literal(0, dtype, lanes))
 
@@ -145,14 +150,16 @@ class _Product:
             self._copy_right(*b, first, depth, left, width)
             with emitter.loop(let(ceil_div(height, self._strip))) as strip:
                 row = let(strip * self._strip)
-                self._copy_left(
-                    *a, first, depth, top + row, let(minimum(height - row, self._strip))
-                )
+                # The strip's first row among those that are on the stack.
+                held = let(row - quotient(row, self._left_rows) * self._left_rows)
+                with emitter.when(held < 1):
+                    count = let(minimum(height - row, self._left_rows))
+                    self._copy_left(*a, first, depth, top + row, count)
                 needed = (
                     minimum(width, top + row + self._strip - left) if grid.is_symmetric else width
                 )
                 with emitter.loop(let(ceil_div(needed, self._panel))) as panel:
-                    self._multiply_panel(a[1], depth, row, panel, first > 0)
+                    self._multiply_panel(a[1], depth, row, held, panel, first > 0)
 
     def finish(self, case: Case, matrix: Expr, top: Expr, left: Expr) -> None:
         """The element-wise work on the tile, and on its mirror image."""
@@ -180,7 +187,7 @@ class _Product:
                 )
 
     def _multiply_panel(
-        self, is_transposed: bool, depth: Expr, row: Expr, panel: Expr, adds: Expr
+        self, is_transposed: bool, depth: Expr, row: Expr, held: Expr, panel: Expr, adds: Expr
     ) -> None:
         """Sum `depth` terms for one strip and panel, into the tile.
 
@@ -193,7 +200,9 @@ class _Product:
             origin = emitter.let((panel * PRODUCT_BLOCK + k) * self._panel)
             b = {c: self._right.load(origin + c, lanes) for c in range(0, self._panel, lanes)}
             for r in range(strip):
-                a = self._left.load(k * strip + r if is_transposed else k + r * PRODUCT_BLOCK)
+                a = self._left.load(
+                    k * self._left_rows + held + r if is_transposed else k + r * PRODUCT_BLOCK
+                )
                 for c, vector in b.items():
                     sums[r, c].add_product(broadcast_lanes(a, lanes), vector)
             for c in b:
@@ -209,9 +218,9 @@ class _Product:
         self, source: Memory, is_transposed: bool, first: Expr, depth: Expr, row: Expr, count: Expr
     ) -> None:
         """Copy `depth` terms from `first`, of `count` rows of the left factor, to the stack."""
-        grid, strip = self._grid, self._strip
+        grid, lanes = self._grid, self._lanes
         if is_transposed:
-            shape, lanes = (depth, count), strip // 3
+            shape = depth, count
             self._copy(
                 source,
                 first * grid.rows + row,
@@ -219,10 +228,10 @@ class _Product:
                 shape,
                 lanes,
                 self._left,
-                lambda k, r: k * strip + r,
+                lambda k, r: k * self._left_rows + r,
             )
         else:
-            shape, lanes = (count, depth), self._lanes
+            shape = count, depth
             self._copy(
                 source,
                 row * grid.depth + first,

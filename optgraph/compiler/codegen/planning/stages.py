@@ -110,14 +110,16 @@ class _Cutter:
         for extent in dict.fromkeys(target.extent for target, _ in self._stores):
             phases[-1].append(self._last_stage([x for x in self._stores if x[0].extent == extent]))
 
-        # The phases in which each buffer is written or read.
+        # The phase of each term that writes or reads a buffer.
         uses = collections.defaultdict[Term, list[int]](list)
         for term in self._stored:
             for x in (term, *sources[term]):
                 uses[_home(x)].append(phase_of[term])
         for term in dependencies(self._results, computed_from):
             uses[_home(term)].append(len(phases) - 1)
-        return Pipeline(self._buffers(uses), tuple(map(tuple, phases)))
+        alone = (roots[0] for roots in stages.values() if len(roots) == 1)
+        overwritable = {term: _overwritable_by(term, uses) for term in alone}
+        return Pipeline(self._buffers(uses, overwritable), tuple(map(tuple, phases)))
 
     def _sources(self, term: Term) -> list[Term]:
         """The stored terms that must be there before this one is."""
@@ -162,14 +164,20 @@ class _Cutter:
                 return guard
         raise OptgraphError(f"cannot lower {name!r}: it steps a tensor that has no gradient")
 
-    def _buffers(self, uses: Mapping[Term, list[int]]) -> tuple[Buffer, ...]:
-        """A buffer for each term that needs one. A place is used again after its last reader."""
+    def _buffers(
+        self, uses: Mapping[Term, list[int]], overwritable: Mapping[Term, list[Term]]
+    ) -> tuple[Buffer, ...]:
+        """A buffer for each term that needs one.
+
+        A place is used again after its last reader, or by that reader if it is `overwritable`.
+        """
         buffers: dict[Term, Buffer] = {}
         holders: list[Term] = []
         for term in sorted(self._homes, key=lambda x: min(uses[x])):
             wanted = Buffer(_buffer_shape(term), term.stored_type, len(holders))
             for place, holder in enumerate(holders):
                 is_free = max(uses[holder]) < min(uses[term])
+                is_free |= holder in overwritable.get(term, ())
                 if is_free and buffers[holder] == replace(wanted, place=place):
                     buffers[term], holders[place] = buffers[holder], term
                     break
@@ -256,6 +264,20 @@ class _Cutter:
 def _computed(roots: Sequence[Term], inside: Sequence[Term]) -> list[Term]:
     """The terms that a stage computes, and does not just read."""
     return [*roots, *(term for term in inside if not term.is_stored)]
+
+
+def _overwritable_by(term: Term, uses: Mapping[Term, list[int]]) -> list[Term]:
+    """The stored terms in whose place a stage that stores only `term` may write it.
+
+    The stage must be their last reader, and read each element just where it then writes.
+    """
+    inside = _reads(term)
+    is_elementwise = term.proto is not None and term.extent is not None and not term.within
+    if not is_elementwise or PRODUCT in (x.op for x in _computed([term], inside)):
+        return []
+    phase = min(uses[term])
+    sources = (x for x in inside if x.is_stored and x.extent == term.extent and not x.within)
+    return [x for x in sources if [n for n in uses[x] if n >= phase] == [phase]]
 
 
 def _home(term: Term) -> Term:

@@ -213,8 +213,7 @@ class Terms:
         extent = matrices.product(_extent(left), _extent(right))
         if left.dtype not in ("float32", "float64"):
             raise ValueError("only float32 and float64 can be multiplied")
-        # A product reads a transpose in place.
-        left, right = (x if x.op == TRANSPOSE else self._stored(x) for x in (left, right))
+        left, right = map(self._factor, (left, right))
         term = self._add(PRODUCT, [left, right], left.dtype, extent)
         if self._narrow_products:
             for x in (term, *map(untransposed, (left, right))):
@@ -225,6 +224,16 @@ class Terms:
         elif other == (x, not is_transposed):
             term.polynomial_in = Gram(x, is_of_columns=is_transposed)
         return term
+
+    def _factor(self, x: Term) -> Term:
+        """`x` as a product reads it: stored, or as a transpose that is read in place.
+
+        That transpose is the product's own. If another reader had it stored, the matrix under it
+        would seem to be needed no longer, and its memory would be used again too soon.
+        """
+        if x.op != TRANSPOSE:
+            return self._stored(x)
+        return self._add(TRANSPOSE, x.inputs, x.dtype, x.extent)
 
     def _identity_like(self, x: Term) -> Term:
         """The identity matrix, as the places where a row's number equals a column's."""
