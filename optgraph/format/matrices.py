@@ -8,6 +8,8 @@ from typing import Any, Self, TypeAlias
 # The lengths that a value's last two axes can have: these names, or a whole number as text.
 ROWS, COLUMNS, ONE = "rows", "columns", "1"
 Extent: TypeAlias = tuple[str, str]
+# The rows and columns of each matrix that `split_rows` makes of a tensor.
+Pieces: TypeAlias = tuple[tuple[int, int], ...]
 ELEMENT, ROW, COLUMN = (ROWS, COLUMNS), (ROWS, ONE), (ONE, COLUMNS)
 
 
@@ -51,14 +53,14 @@ class Matrices:
     other_states: tuple[tuple[str, Extent], ...] = ()
     # With `split_rows`, the rows and columns of each matrix that the tensor holds. A slot without
     # the tensor's shape is then one column, which holds that of each of these pieces in turn.
-    pieces: tuple[tuple[int, int], ...] = ()
+    pieces: Pieces = ()
 
     @classmethod
     def with_states(
         cls,
         batch_axes: int,
         extents: Mapping[str, Extent],
-        pieces: tuple[tuple[int, int], ...] = (),
+        pieces: Pieces = (),
     ) -> Self:
         """The view of a tensor whose slots have these extents."""
         rows, columns = (tuple(key for key, x in extents.items() if x == y) for y in (ROW, COLUMN))

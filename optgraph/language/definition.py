@@ -18,11 +18,12 @@ from typing import Any, TypeAlias
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.format import contract, values
-from optgraph.format.matrices import COLUMNS, ELEMENT, ONE, ROWS, Matrices, of_transpose
+from optgraph.format.matrices import COLUMNS, ELEMENT, ONE, ROWS, Matrices, Pieces, of_transpose
 from optgraph.format.spec import Parameter, Rule, SwitchValue
 from optgraph.format.traits import Modes, Traits
 from optgraph.language.declarations import (
     LAYOUT_SETTINGS,
+    Derived,
     Number,
     Scalar,
     SettingError,
@@ -380,6 +381,11 @@ class Definition:
                     others.append(f"{key} {rule[key]}")
             elif rule[key] != setting.default:
                 flags.append(key if rule[key] else f"no {key}")
+        # A table, such as one of coefficients, is a switch that the rule derives from a setting.
+        declared = self.function.declared if self.function else {}
+        for key in (key for key, x in declared.items() if x == Derived(False)):
+            if isinstance(table := rule.switches.get(key), str | tuple):
+                others.append(f"{key} {table}")
         return flags + others
 
     def batch_axes(self, rule: Rule, rank: int) -> int | None:
@@ -428,15 +434,14 @@ class Definition:
         if batch_axes is None:
             return None
         slots, pieces = self.slots_for(rule, shape), _pieces(rule, shape)
-        if not pieces:
-            return self._unsplit(slots, batch_axes, shape)
-        views = [(self._unsplit(slots, 0, piece), piece) for piece in pieces]
-        extents = {
-            key: (str(sum(math.prod(view.shape_of(key, piece)) for view, piece in views)), ONE)
-            for key, slot in slots.items()
-            if slot.extent != ELEMENT
-        }
-        return Matrices.with_states(0, extents, pieces)
+        return self._split(slots, pieces) if pieces else self._unsplit(slots, batch_axes, shape)
+
+    def with_pieces(self, rule: Rule, parameter: Parameter, pieces: Pieces) -> Parameter:
+        """A split parameter with the same slots and rank, whose matrices have these shapes."""
+        slots = {key: self.slot(key) for key in parameter.moments(rule)}
+        rank, (_, columns) = len(parameter.shape), pieces[0]
+        shape = (sum(rows for rows, _ in pieces), columns, *[1] * rank)[:rank]
+        return replace(parameter, shape=shape, matrices=self._split(slots, pieces))
 
     def idle_layout(self, rule: Rule, shape: tuple[int, ...]) -> tuple[list[str], Matrices | None]:
         """The fewest slots that a matrix rule's tensor can have, if it never steps, and its view.
@@ -449,6 +454,15 @@ class Definition:
         plain = replace(rule, switches=switches)
         seen = () if self.sees_vectors_flat(switches) else shape
         return list(self.slots_for(plain, seen)), self.matrices(plain, seen)
+
+    def _split(self, slots: Mapping[str, Slot], pieces: Pieces) -> Matrices:
+        views = [(self._unsplit(slots, 0, piece), piece) for piece in pieces]
+        extents = {
+            key: (str(sum(math.prod(view.shape_of(key, piece)) for view, piece in views)), ONE)
+            for key, slot in slots.items()
+            if slot.extent != ELEMENT
+        }
+        return Matrices.with_states(0, extents, pieces)
 
     def _unsplit(
         self, slots: Mapping[str, Slot], batch_axes: int, shape: tuple[int, ...]
@@ -528,7 +542,7 @@ class Definition:
         return forms.guards(self, rule, tuple(numbers))
 
 
-def _pieces(rule: Rule, shape: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
+def _pieces(rule: Rule, shape: tuple[int, ...]) -> Pieces:
     """The shapes of the matrices into which `split_rows` cuts a tensor. Raises `ValueError`."""
     split = rule.switches.get("split_rows")
     if not split or not shape or not math.prod(shape):

@@ -2,7 +2,7 @@
 
 import importlib.util
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -27,22 +27,34 @@ from optgraph.verify.comparison import Comparison
 from optgraph.verify.equivalence import PROOF_SECONDS, compare
 from optgraph.verify.graphs.interface import Interface, differences
 from optgraph.verify.graphs.repetition import alike_tensors, repeats
-from optgraph.verify.graphs.shrinking import proportional_shapes, shrink, small_shapes
+from optgraph.verify.graphs.shrinking import (
+    proportional_shapes,
+    seen_alike,
+    shrink,
+    small_shapes,
+    with_small_pieces,
+)
 from optgraph.verify.progress import MANY_TENSORS, log_progress
 from optgraph.verify.running.backends import (
     Check,
     LargestError,
+    Measurement,
     backend_runner,
     measure,
     with_shapes,
 )
 from optgraph.verify.running.card import Card
 from optgraph.verify.running.execution import Runner, graph_runner, onnxruntime_runner
-from optgraph.verify.running.scenarios import TWO_STEPS
+from optgraph.verify.running.scenarios import TWO_STEPS, Scenario, periodic_scenarios
 
 Step: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Program | onnx.ModelProto
 _GRAPH_SUFFIXES = (".onnx", ".onnxtxt")
 _PLAIN = "the plain graph"
+_SMALL_PIECES = (
+    "The tensors with split_rows were compiled again with smaller pieces, and ran with this step's "
+    "own kernels; --full runs the real ones."
+)
+_TINY_MATRICES = "onnxruntime ran tiny matrices, since its decompositions are slow."
 _OUTDATED = (
     "Another version of optgraph compiled this folder, so `load` does not use its step.onnx. "
     "Compile it again to check what `load` runs."
@@ -126,7 +138,7 @@ class _Checker:
     def check_all_tensors(self, interface: Interface) -> Check:
         """Compare the graph with the one before the passes, and then run each back end."""
         log_progress(len(interface.tensors), "Building the plain graph")
-        plain = Interface(ir.to_proto(build_step(self.step.spec)), _PLAIN)
+        plain = Interface(self.plain_graph(), _PLAIN)
         if self.step.artifact.is_outdated:
             # Today's graph may mend an earlier version's, as it may a golden graph.
             passes = compare(interface, plain, self.seed, self.seconds)
@@ -137,7 +149,10 @@ class _Checker:
 
         notes = self._complete_kernels()
         log_progress(len(interface.tensors), "Running the back ends")
-        return self._run_back_ends(plain.model, passes, notes)
+        checker = self if self.full else self._with_small_pieces()
+        if checker is self:
+            return self.run_back_ends(plain.model, passes, notes)
+        return checker.run_back_ends(checker.plain_graph(), passes, [*notes, _SMALL_PIECES])
 
     def check_by_sample(self, interface: Interface) -> Check | None:
         """Check a few tensors of each kind, and show that the graph treats the others alike.
@@ -163,16 +178,34 @@ class _Checker:
         check = replace(self, program=sample, is_folder=False).check_all_tensors(sampled)
 
         log_progress(count, f"Stepping all {count:,} tensors")
-        real = _real_shapes(spec)
-        shapes = {name: tuple(min(n, 2) for n in shape) for name, shape in real.items()}
+        checker = self._with_small_pieces()
+        if checker is not self:
+            interface = Interface(checker.program.model, interface.label)
+        real = _real_shapes(checker.step.spec)
+        shapes = {
+            name: seen_alike(shape, tuple(min(n, 2) for n in shape), interface.matrices.get(name))
+            for name, shape in real.items()
+        }
         interface.reshape(real, shapes)
-        errors = self._run_kernels_twice(interface, shapes, "all tensors")
+        errors = checker.run_kernels(interface, shapes, "all tensors", TWO_STEPS)
         note = (
             f"Checked {len(names)} of {count:,} tensors, a sample of each kind and group, and "
             "showed that the graph treats the others alike. All then took two steps at a few "
             "elements each; --full runs them all at their real sizes."
         )
         return replace(check, errors=(*check.errors, *errors), notes=(note, *notes, *check.notes))
+
+    def plain_graph(self) -> onnx.ModelProto:
+        plain: onnx.ModelProto = ir.to_proto(build_step(self.step.spec))
+        return plain
+
+    def _with_small_pieces(self) -> "_Checker":
+        """A checker of the step with its split tensors made small, or this one if they are."""
+        spec = with_small_pieces(self.step.spec)
+        if spec.parameters == self.step.spec.parameters:
+            return self
+        program = _with_kernels_of(self.step, compiled_step(compile_spec(spec)))
+        return replace(self, program=program)
 
     def _complete_kernels(self) -> list[str]:
         """Build the kernels that are missing. Returns a note if a folder's own were not usable."""
@@ -181,7 +214,7 @@ class _Checker:
             return ["The folder has no kernels for this CPU and version; they come from its graph."]
         return []
 
-    def _run_back_ends(self, plain: onnx.ModelProto, passes: Comparison, notes: list[str]) -> Check:
+    def run_back_ends(self, plain: onnx.ModelProto, passes: Comparison, notes: list[str]) -> Check:
         """Step both graphs and every back end beside the reference, at small sizes by default."""
         spec = self.step.spec
         real = _real_shapes(spec)
@@ -199,39 +232,75 @@ class _Checker:
             GRAPH: graph_runner(graph, GRAPH),
             "tvm": self._cpu_runner(small),
         }
-        if importlib.util.find_spec("onnxruntime"):
-            runners["onnxruntime"] = onnxruntime_runner(graph, available_cores())
-        else:
+        routines, has_onnxruntime = self.step.plan().routines, _has_onnxruntime()
+        if not has_onnxruntime:
             notes.append("onnxruntime is not installed, so it was not checked.")
+        elif not routines:
+            runners["onnxruntime"] = onnxruntime_runner(graph, available_cores())
         runners |= self.card.runners("cuda", self.step, small)
-        notes += self.card.notes(small)
+        notes += self.card.notes(self.step)
 
-        interface = Interface(plain, _PLAIN)
-        interface.reshape(real, shapes)
-        steps, errors = measure(small, interface, runners, self.seed)
+        interface = _reshaped(plain, real, shapes)
+        measured = Measurement(small, interface, runners, self.seed)
+        errors = measured.errors
+        if unreached := [name for name in routines if name not in measured.routines["tvm"]]:
+            notes.append(
+                f"No step met the condition of {' and '.join(unreached)}, so the kernels were not "
+                "checked on the steps that do."
+            )
+        if routines and has_onnxruntime:
+            errors += self._with_small_pieces().run_onnxruntime_alone()
+            notes.append(_TINY_MATRICES)
         errors += self.card.narrow_product_errors(self.step, small, interface, self.seed)
         if any(p.matrices and p.size and shapes[p.name] != p.shape for p in spec.parameters):
             # A matrix rule may depend on the ratio of rows to columns, which was not kept above.
             shapes = proportional_shapes(_tensors_by_kind(self.step))
-            interface = Interface(plain, _PLAIN)
-            interface.reshape(real, shapes)
-            errors += self._run_kernels_twice(interface, shapes, "in proportion")
-        return Check(steps, errors, passes, tuple(notes))
+            interface = _reshaped(plain, real, shapes)
+            steps = (*TWO_STEPS, *periodic_scenarios(interface))
+            errors += self.run_kernels(interface, shapes, "in proportion", steps)
+        return Check(measured.steps, errors, passes, tuple(notes))
 
-    def _run_kernels_twice(
-        self, interface: Interface, shapes: Mapping[str, tuple[int, ...]], title: str
+    def run_onnxruntime_alone(self) -> tuple[LargestError, ...]:
+        """The errors of step.onnx in onnxruntime, with tiny matrices."""
+        spec, model = self.step.spec, self.program.model
+        real = _real_shapes(spec)
+        shapes = small_shapes(_tensors_by_kind(self.step), are_matrices_tiny=True)
+        runners = {"onnxruntime": onnxruntime_runner(shrink(model, real, shapes), 1)}
+        interface = _reshaped(model, real, shapes)
+        return measure(with_shapes(spec, shapes), interface, runners, self.seed)[1]
+
+    def run_kernels(
+        self,
+        interface: Interface,
+        shapes: Mapping[str, tuple[int, ...]],
+        title: str,
+        steps: Sequence[Scenario],
     ) -> tuple[LargestError, ...]:
-        """The kernels' errors over two steps at these shapes, which `interface` must have."""
+        """The kernels' errors over these steps at these shapes, which `interface` must have."""
         small = with_shapes(self.step.spec, shapes)
         runners = {f"tvm, {title}": self._cpu_runner(small)}
         runners |= self.card.runners(f"cuda, {title}", self.step, small)
-        _, errors = measure(small, interface, runners, self.seed, TWO_STEPS)
-        return errors
+        return measure(small, interface, runners, self.seed, steps)[1]
 
     def _cpu_runner(self, resized: Spec) -> Runner:
         """A runner of the program's own kernels, which serve any shapes."""
         step = CompiledStep(replace(self.step.artifact, spec=resized))
         return backend_runner(resized, step.native_backend(CPU), available_cores())
+
+
+def _has_onnxruntime() -> bool:
+    return importlib.util.find_spec("onnxruntime") is not None
+
+
+def _reshaped(
+    model: onnx.ModelProto,
+    real: Mapping[str, tuple[int, ...]],
+    shapes: Mapping[str, tuple[int, ...]],
+) -> Interface:
+    """The interface of a graph, with `shapes` in the place of `real`."""
+    interface = Interface(model, _PLAIN)
+    interface.reshape(real, shapes)
+    return interface
 
 
 def _real_shapes(spec: Spec) -> dict[str, tuple[int, ...]]:

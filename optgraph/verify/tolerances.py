@@ -19,6 +19,9 @@ MOST_ROUNDED_APART = 1 / 16
 # The share of an 8-bit tensor's blocks that may differ at all. Float32's errors reach about one
 # in ten thousand.
 MOST_BLOCKS_APART = 1 / 64
+# The share of a tensor's elements whose cautious decay may differ. Float32's errors change the sign
+# of about one update in a hundred thousand, and a wrong mask one in two.
+MOST_MASKED_APART = 1 / 1024
 
 
 def tolerance(dtype: str, is_magnified: bool) -> float:

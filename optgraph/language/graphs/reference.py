@@ -17,7 +17,7 @@ from optgraph.language.graphs import functions
 @functools.lru_cache(maxsize=16)
 def _evaluator(graph: str) -> tuple[onnx.GraphProto, Any]:
     """A rule's graph with float64 in the place of every float32, and an evaluator of it."""
-    from onnx.reference import ReferenceEvaluator
+    from optgraph.language.graphs.evaluation import evaluator  # slow to import
 
     model = functions.inlined(onnx.ModelProto.FromString(base64.b64decode(graph)))
     tensors = list(model.graph.initializer)
@@ -40,7 +40,7 @@ def _evaluator(graph: str) -> tuple[onnx.GraphProto, Any]:
         tensor.CopyFrom(
             numpy_helper.from_array(numpy_helper.to_array(tensor).astype(float), tensor.name)
         )
-    return model.graph, ReferenceEvaluator(model)
+    return model.graph, evaluator(model)
 
 
 def run_custom(

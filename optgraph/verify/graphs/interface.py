@@ -13,10 +13,13 @@ from onnx import helper, numpy_helper
 
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, listing
+from optgraph.base.linear_algebra import ROUTINES
 from optgraph.format import contract
 from optgraph.format.contract import HAS_GRAD, NEXT, Count, Role, owner_of, role_of
 from optgraph.format.matrices import Matrices
 from optgraph.format.spec import Tensor, scales_shape
+from optgraph.language.graphs import functions
+from optgraph.language.linear_algebra import FUNCTIONS
 
 # The length of an axis, or its name in the graph.
 Dim = TypeVar("Dim", bound=int | str)
@@ -105,15 +108,27 @@ class Interface:
                     x, shape=resized(name, x.shape, old, new, self.matrices)
                 )
 
+    @functools.cached_property
+    def routines(self) -> set[str]:
+        """The routines of linear algebra that the graph has."""
+        return set(functions.defined_in(self.model).values()) & ROUTINES.keys()
+
+    @functools.cached_property
+    def nodes(self) -> list[onnx.NodeProto]:
+        """The nodes of the graph and of its functions, but for those of linear algebra."""
+        known = functions.defined_in(self.model)
+        bodies = (x.node for x in self.model.functions if x.name not in known)
+        return [node for body in (self.model.graph.node, *bodies) for node in body]
+
     def has_products(self, owner: str | None) -> bool:
-        """Whether a tensor's update involves matrix products."""
+        """Whether a tensor's update involves matrix products or decompositions."""
         return owner in self._multiplied
 
     @functools.cached_property
     def _multiplied(self) -> set[str]:
-        """The matrices that reach a call of a function with a `MatMul` in it."""
+        """The matrices that reach a call of a function that multiplies or decomposes."""
         nodes = ((f.name, x.op_type) for f in self.model.functions for x in f.node)
-        names = {name for name, op in nodes if op == "MatMul"}
+        names = {name for name, op in nodes if op == "MatMul" or op in FUNCTIONS}
         producers = {output: node for node in self.model.graph.node for output in node.output}
         owners, seen = set(), set()
         waiting = [x for node in self.model.graph.node if node.op_type in names for x in node.input]
@@ -283,6 +298,9 @@ def differences(a: Interface, b: Interface) -> Iterator[tuple[str, str]]:
         counts = a.matrices[name].batch_axes, b.matrices[name].batch_axes
         if counts[0] != counts[1]:
             yield Role.PARAM.of(name), f"the count of batch axes of {name!r} is {each(*counts)}"
+        splits = [[rows for rows, _ in x.matrices[name].pieces] or "off" for x in (a, b)]
+        if splits[0] != splits[1]:
+            yield Role.PARAM.of(name), f"split_rows of {name!r} is {each(*splits)}"
     groups = b.group_of()
     for tensor, group in a.group_of().items():
         if (moved := groups.get(tensor, group)) != group:

@@ -2,30 +2,43 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import onnx
 
+from optgraph import optimizers
 from optgraph.format.contract import NEXT, Role, is_tensor, matrices_in, owner_of, role_of
+from optgraph.format.matrices import Matrices, Pieces
 from optgraph.format.plan import CHUNK, CPU_TILE
-from optgraph.format.spec import Parameter, Tensor
+from optgraph.format.spec import Parameter, Spec, Tensor
 from optgraph.verify.graphs.interface import owner_and_slot, resized
 
 # Neither size is a whole number of vectors, and the first is more than one task.
 _SIZES = (CHUNK + 37, 53)
 _SHORTEST = 3
+# The limits on a matrix's rows, on its next axis and on the others. A large one keeps a whole tile
+# and a part of one each way.
+_LARGE, _SMALL, _TINY = (CPU_TILE + 5, CPU_TILE + 19, 2), (7, 21, 2), (7, 11, 1)
 
 
-def small_shapes(kinds: Iterable[list[Tensor]]) -> dict[str, tuple[int, ...]]:
+def small_shapes(
+    kinds: Iterable[list[Tensor]], are_matrices_tiny: bool = False
+) -> dict[str, tuple[int, ...]]:
     """Small shapes for the largest and the last tensor of each kind. The others become empty."""
     shapes: dict[str, tuple[int, ...]] = {}
     for tensors in kinds:
         shapes |= {tensor.name: (0,) * max(len(tensor.shape), 1) for tensor in tensors}
         largest = max(tensors, key=lambda tensor: tensor.size)
         for tensor, size in reversed(list(zip((largest, tensors[-1]), _SIZES, strict=True))):
-            cut = (*[1] * (len(tensor.shape) - 1), size)
-            if isinstance(tensor, Parameter) and tensor.matrices:
-                cut = _cut_matrices(tensor.shape, tensor.matrices.batch_axes, size > CHUNK)
-            shapes[tensor.name] = tensor.shape if tensor.size <= size else cut
+            if isinstance(tensor, Parameter) and tensor.matrices and are_matrices_tiny:
+                shapes[tensor.name] = _cut_matrices(tensor.shape, tensor.matrices, _TINY)
+            elif tensor.size <= size:
+                shapes[tensor.name] = tensor.shape
+            elif isinstance(tensor, Parameter) and tensor.matrices:
+                limits = _LARGE if size > CHUNK else _SMALL
+                shapes[tensor.name] = _cut_matrices(tensor.shape, tensor.matrices, limits)
+            else:
+                shapes[tensor.name] = (*[1] * (len(tensor.shape) - 1), size)
     return shapes
 
 
@@ -40,7 +53,8 @@ def proportional_shapes(kinds: Iterable[list[Tensor]]) -> dict[str, tuple[int, .
         matrices = [x for x in tensors if isinstance(x, Parameter) and x.matrices and x.size]
         if matrices:
             for tensor in (min(matrices, key=_aspect), max(matrices, key=_aspect)):
-                shapes[tensor.name] = in_proportion(tensor.shape, CHUNK)
+                cut = in_proportion(tensor.shape, CHUNK)
+                shapes[tensor.name] = seen_alike(tensor.shape, cut, tensor.matrices)
     return shapes
 
 
@@ -50,11 +64,49 @@ def _aspect(parameter: Parameter) -> float:
     return rows / columns
 
 
-def _cut_matrices(shape: tuple[int, ...], batch_axes: int, is_large: bool) -> tuple[int, ...]:
-    """A small shape for a matrix. A large one keeps a whole tile and a part of one each way."""
-    side = CPU_TILE + 5 if is_large else 7
-    limits = [*[2] * batch_axes, side, side + 14, *[2] * len(shape)]
-    return tuple(map(min, shape, limits))
+def _cut_matrices(
+    shape: tuple[int, ...], matrices: Matrices, limits: tuple[int, int, int]
+) -> tuple[int, ...]:
+    rows, columns, others = limits
+    by_axis = [*[2] * matrices.batch_axes, rows, columns, *[others] * len(shape)]
+    return seen_alike(shape, tuple(map(min, shape, by_axis)), matrices)
+
+
+def seen_alike(
+    shape: tuple[int, ...], cut: tuple[int, ...], matrices: Matrices | None
+) -> tuple[int, ...]:
+    """The shape nearest to `cut` that the graph of a tensor with `shape` can take.
+
+    A tall matrix has a graph of its own, and the lengths of pieces are constants in theirs.
+    """
+    if matrices is None or 0 in cut:
+        return cut
+    if matrices.pieces:
+        return shape
+    if matrices.is_tall(cut) == matrices.is_tall(shape):
+        return cut
+    axis, columns = matrices.batch_axes, matrices.seen(cut)[-1]
+    rows = columns + 1 if matrices.is_tall(shape) else columns
+    return (*cut[:axis], rows, *cut[axis + 1 :])
+
+
+def with_small_pieces(spec: Spec) -> Spec:
+    """The step with each split tensor made small. Its lengths keep their order."""
+
+    def small(parameter: Parameter) -> Parameter:
+        rule = spec.groups[parameter.group].rule
+        if not (rule and parameter.matrices and parameter.matrices.pieces):
+            return parameter
+        pieces = _small_pieces(parameter.matrices.pieces)
+        return optimizers.of_rule(rule).with_pieces(rule, parameter, pieces)
+
+    return replace(spec, parameters=tuple(map(small, spec.parameters)))
+
+
+def _small_pieces(pieces: Pieces) -> Pieces:
+    lengths = sorted({length for piece in pieces for length in piece})
+    small = {length: min(length, 11 + 8 * place) for place, length in enumerate(lengths)}
+    return tuple((small[rows], small[columns]) for rows, columns in pieces)
 
 
 def in_proportion(shape: tuple[int, ...], elements: int) -> tuple[int, ...]:

@@ -1,7 +1,10 @@
 """Check each way of running one step against the float64 reference."""
 
-from collections.abc import Mapping, Sequence
+import collections
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,16 +12,17 @@ from optgraph import optimizers
 from optgraph.base.dtypes import Array
 from optgraph.format import codecs, contract
 from optgraph.format.contract import GIVEN, HAS_GRAD, NEXT, Role, role_of, slot_of, tensor_name
-from optgraph.format.spec import Spec
+from optgraph.format.spec import Group, Spec
 from optgraph.reference.step import ReferenceBackend
 from optgraph.runtime.arrays.devices import CPU, Device, copies_on
 from optgraph.runtime.backends.backend import BackendFactory, Batch
 from optgraph.verify.comparison import Comparison, json_safe
 from optgraph.verify.graphs.interface import Interface, owner_and_slot
+from optgraph.verify.running.decompositions import Decompositions
 from optgraph.verify.running.execution import Runner, errors
 from optgraph.verify.running.packed import LossyValues
 from optgraph.verify.running.scenarios import Run, Scenario, scenarios
-from optgraph.verify.tolerances import TOLERANCES, tolerance
+from optgraph.verify.tolerances import MOST_MASKED_APART, TOLERANCES, tolerance
 
 
 @dataclass(frozen=True)
@@ -124,66 +128,160 @@ def measure(
     Every step starts from the reference's state, so that errors do not add up. `only` takes the
     place of the usual scenarios.
     """
-    reference, lossy, summed = (
-        reference_runner(spec),
-        LossyValues(interface.inputs),
-        _states_from_sums(spec),
-    )
-    decay_signs: dict[str, int] = {}
-    # The tensors whose rule can jump, and the slots by whose sign a rule goes.
-    jumping: set[str] = set()
-    deciding: dict[str, str] = {}
-    for parameter in spec.parameters:
-        if rule := spec.groups[parameter.group].rule:
+    measurement = Measurement(spec, interface, runners, seed, only)
+    return measurement.steps, measurement.errors
+
+
+class Measurement:
+    """The run that `measure` describes, with its arguments. Making it takes all the steps."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        interface: Interface,
+        runners: Mapping[str, Runner],
+        seed: int,
+        only: Sequence[Scenario] = (),
+    ) -> None:
+        self._interface, self._lossy = interface, LossyValues(interface.inputs)
+        self._reference, self._summed = reference_runner(spec), _states_from_sums(spec)
+        self._incautious = reference_runner(
+            replace(spec, groups=tuple(map(_incautious, spec.groups)))
+        )
+        self._decay_signs: dict[str, int] = {}
+        # The tensors whose rule can jump, and the slots by whose sign a rule goes.
+        self._jumping: set[str] = set()
+        self._deciding: dict[str, str] = {}
+        # The tensors whose cautious decay goes by the sign of a value that is not stored.
+        self._masked: set[str] = set()
+        self._read_rules(spec)
+        self._largest: dict[tuple[str, str, str, bool], LargestError] = {}
+        #: For each runner, the routines of linear algebra that it has called.
+        self.routines = collections.defaultdict[str, set[str]](set)
+
+        run, steps = Run(interface, seed, self._decay_signs), only or list(scenarios(interface))
+        for scenario in steps:
+            run.advance(self._step(runners, run.feeds(scenario), scenario))
+        self.steps, self.errors = len(steps), tuple(self._largest.values())
+
+    def _read_rules(self, spec: Spec) -> None:
+        for parameter in spec.parameters:
+            rule, name = spec.groups[parameter.group].rule, parameter.name
+            if rule is None:
+                continue
             optimizer = optimizers.of_rule(rule)
             checks = optimizer.checks
             if checks.has_l2_decay and ("decay" not in optimizer.settings or rule["decay"] == "l2"):
                 # With this sign of gradient times weight, the decay cannot cancel the gradient.
-                decay_signs[parameter.name] = -1 if rule["maximize"] else 1
+                self._decay_signs[name] = -1 if rule["maximize"] else 1
             if checks.may_jump:
-                jumping.add(parameter.name)
-            if checks.deciding_slot and rule[checks.deciding_slot[0]]:
-                deciding[parameter.name] = tensor_name(checks.deciding_slot[1], parameter.name)
+                self._jumping.add(name)
+            if checks.deciding_slot and rule.switches.get(checks.deciding_slot[0]):
+                self._deciding[name] = tensor_name(checks.deciding_slot[1], name)
+            elif rule.switches.get("cautious") and not rule.graph:
+                self._masked.add(name)
 
-    run, steps = Run(interface, seed, decay_signs), only or list(scenarios(interface))
-    largest: dict[tuple[str, str, str, bool], LargestError] = {}
-    for scenario in steps:
-        feeds = run.feeds(scenario)
-        state = reference(feeds)
-        before, expected = lossy.decoded(feeds), lossy.decoded(state)
-        nearby = []
-        if jumping:
-            nearby = [lossy.decoded(reference(_nudged(feeds, direction))) for direction in (1, -1)]
+    def _step(
+        self, runners: Mapping[str, Runner], feeds: Mapping[str, Array], scenario: Scenario
+    ) -> Mapping[str, Array]:
+        """Take one step with each runner, and return the reference's outputs."""
+        state, before = self._reference(feeds), self._lossy.decoded(feeds)
+        alone = self._expected(feeds, Decompositions(), state)
         for backend, runner in runners.items():
-            for name, actual in lossy.decoded(runner(feeds)).items():
-                owner, slot = owner_and_slot(name)
+            calls = Decompositions()
+            outputs = self._lossy.decoded(calls.record(functools.partial(runner, feeds)))
+            self.routines[backend] |= calls.routines
+            expected = self._expected(feeds, calls) if calls.routines else alone
+            for name, actual in outputs.items():
                 if not actual.size:
                     continue
-                error = errors(actual, expected[name], before.get(name))
-                if owner in jumping:
-                    sides = [other[name] for other in nearby]
-                    for other in (*sides, _nearest_between(actual, *sides)):
-                        error = np.minimum(error, errors(actual, other, before.get(name)))
-                is_magnified = interface.has_products(owner) or name in summed
-                # A product's own error may exceed a split weight's last place.
-                if not (is_magnified and role_of(name) is Role.PARAM):
-                    error = lossy.flag_other_rounding(name, error, actual, expected[name])
-                if owner in deciding:
-                    new, old = expected[deciding[owner]], before[deciding[owner]]
-                    # Where that slot nearly cancels, rounding decides its sign.
-                    is_unsure = np.abs(new) < TOLERANCES[new.dtype.name] * np.abs(old)
-                    error = np.where(is_unsure, 0, error)
-                dtype = lossy.format_of(name) or summed.get(name)
-                dtype = dtype or _limiting_dtype(interface, name, owner)
+                owner, slot = owner_and_slot(name)
+                is_magnified = self._interface.has_products(owner) or name in self._summed
+                dtype = self._lossy.format_of(name) or self._summed.get(name)
+                dtype = dtype or _limiting_dtype(self._interface, name, owner)
+                bound = max(self._lossy.tolerance(name), tolerance(dtype, is_magnified))
+                error = self._error(name, actual, expected, before, bound, is_magnified)
                 key = (backend, slot, dtype, is_magnified)
-                if key not in largest or error.max() > largest[key].error:
-                    bound = max(lossy.tolerance(name), tolerance(dtype, is_magnified))
+                if key not in self._largest or error > self._largest[key].error:
                     output = NEXT + name if name in feeds else name
-                    largest[key] = LargestError(
-                        backend, slot, dtype, float(error.max()), bound, output, scenario.name
+                    self._largest[key] = LargestError(
+                        backend, slot, dtype, error, bound, output, scenario.name
                     )
-        run.advance(state)
-    return len(steps), tuple(largest.values())
+        return state
+
+    def _expected(
+        self,
+        feeds: Mapping[str, Array],
+        calls: Decompositions,
+        known: Mapping[str, Array] | None = None,
+    ) -> "_Expected":
+        """What the reference gives if it follows these calls. Its outputs may be `known`."""
+
+        def decoded(runner: Runner, inputs: Mapping[str, Array]) -> dict[str, Array]:
+            return self._lossy.decoded(calls.follow(functools.partial(runner, inputs)))
+
+        @functools.cache
+        def nearby() -> list[dict[str, Array]]:
+            return [decoded(self._reference, _nudged(feeds, direction)) for direction in (1, -1)]
+
+        @functools.cache
+        def unmasked() -> list[dict[str, Array]]:
+            decay = Role.HYPER.of("weight_decay")
+            undecayed = {**feeds, decay: np.zeros_like(feeds[decay])}
+            return [decoded(self._incautious, inputs) for inputs in (feeds, undecayed)]
+
+        values = self._lossy.decoded(known) if known else decoded(self._reference, feeds)
+        return _Expected(values, nearby, unmasked)
+
+    def _error(
+        self,
+        name: str,
+        actual: Array,
+        expected: "_Expected",
+        before: Mapping[str, Array],
+        bound: float,
+        is_magnified: bool,
+    ) -> float:
+        """The largest error of one output, leaving out what a jump of its rule explains."""
+        (owner, _), wanted, old = owner_and_slot(name), expected.values[name], before.get(name)
+        error = errors(actual, wanted, old)
+        if owner in self._jumping:
+            sides = [other[name] for other in expected.nearby()]
+            for other in (*sides, _nearest_between(actual, *sides)):
+                error = np.minimum(error, errors(actual, other, old))
+        count = np.count_nonzero(error > bound)
+        if owner in self._masked and 0 < count <= 1 + error.size * MOST_MASKED_APART:
+            # Where the update nearly cancels, rounding decides whether an element decays.
+            for outputs in expected.unmasked():
+                error = np.minimum(error, errors(actual, outputs[name], old))
+        # A product's own error may exceed a split weight's last place.
+        if not (is_magnified and role_of(name) is Role.PARAM):
+            error = self._lossy.flag_other_rounding(name, error, actual, wanted)
+        if owner in self._deciding:
+            new, last = expected.values[self._deciding[owner]], before[self._deciding[owner]]
+            # Where that slot nearly cancels, rounding decides its sign.
+            is_unsure = np.abs(new) < TOLERANCES[new.dtype.name] * np.abs(last)
+            if is_unsure.shape == error.shape:
+                error = np.where(is_unsure, 0, error)
+        return float(error.max())
+
+
+class _Expected(NamedTuple):
+    """The reference's outputs, and functions that give those on both sides of a rule's jumps."""
+
+    values: Mapping[str, Array]
+    # With gradients that are slightly larger and smaller.
+    nearby: Callable[[], list[dict[str, Array]]]
+    # With a cautious decay in every element, and in none.
+    unmasked: Callable[[], list[dict[str, Array]]]
+
+
+def _incautious(group: Group) -> Group:
+    """The group with a plain decay in the place of a cautious one."""
+    rule = group.rule
+    if not (rule and rule.switches.get("cautious")):
+        return group
+    return replace(group, rule=replace(rule, switches=rule.switches | {"cautious": False}))
 
 
 def _states_from_sums(spec: Spec) -> dict[str, str]:

@@ -26,6 +26,7 @@ _LACKS_EXTRA = (
     "This machine's GPU was not checked, since that needs optgraph's `cuda` or `cuda12` extra."
 )
 _LACKS_LIBRARY = "The GPU's 16-bit products were not checked, since they need torch or CuPy."
+_LACKS_ROUTINES = "This machine's GPU was not checked, since decompositions need torch or CuPy."
 _FROM_ZERO = Scenario("a step from zero weights", 0.1, restart=True, weights=0, staggered=True)
 
 
@@ -44,7 +45,7 @@ class Card:
 
         Its products are exact, since 16 bits would hide a small fault in the work around them.
         """
-        if not self._is_usable:
+        if not self._is_usable or _lacks_routines(step):
             return {}
         resized = CompiledStep(replace(step.artifact, spec=spec))
         return {name: _runner(resized.with_exact_products())}
@@ -67,15 +68,22 @@ class Card:
         place = worst, _FROM_ZERO.name
         return (LargestError("cuda", "update", "16bit", errors[worst], NARROW_PRODUCTS, *place),)
 
-    def notes(self, spec: Spec) -> list[str]:
+    def notes(self, step: CompiledStep) -> list[str]:
         """Sentences on what could not be checked, although the machine has a GPU."""
         if not self._is_present:
             return []
         if not self._is_usable:
             return [_LACKS_EXTRA]
-        if spec.has_narrow_products and not import_gpu_library():
+        if _lacks_routines(step):
+            return [_LACKS_ROUTINES]
+        if step.spec.has_narrow_products and not import_gpu_library():
             return [_LACKS_LIBRARY]
         return []
+
+
+def _lacks_routines(step: CompiledStep) -> bool:
+    """Whether the step has library stages, and no library could run them on a GPU."""
+    return bool(step.plan().routines) and not import_gpu_library()
 
 
 def _error_in_norm(actual: Array, expected: Array) -> float:

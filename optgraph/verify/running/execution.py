@@ -1,23 +1,29 @@
 """Run steps on real arrays, and measure how far their results lie apart."""
 
+import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
+from dataclasses import replace
 from typing import TypeAlias, TypeVar
 
 import numpy as np
 import onnx
-from onnx.reference import ReferenceEvaluator
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import LIMITS, Array
 from optgraph.base.errors import OptgraphError
+from optgraph.base.linear_algebra import ROUTINES, reported, watched_by
 from optgraph.format import contract
 from optgraph.format.contract import NEXT, Role, owner_of, role_of
 from optgraph.format.spec import BLOCK
+from optgraph.language.graphs import functions
+from optgraph.language.graphs.evaluation import evaluator
+from optgraph.language.linear_algebra import FUNCTIONS
 from optgraph.runtime.backends.onnxruntime import open_session, run_session
 from optgraph.verify.comparison import Comparison, Counterexample, shortest_spelling
 from optgraph.verify.graphs.interface import Interface, owner_and_slot
-from optgraph.verify.graphs.shrinking import in_proportion, shrink
+from optgraph.verify.graphs.shrinking import in_proportion, seen_alike, shrink
+from optgraph.verify.running.decompositions import Decompositions
 from optgraph.verify.running.packed import LossyValues
 from optgraph.verify.running.scenarios import Run, more_scenarios
 from optgraph.verify.tolerances import MOST_ROUNDED_APART, TOLERANCES, tolerance
@@ -30,10 +36,18 @@ Result = TypeVar("Result")
 # A larger step is first run with smaller tensors, which still hold several blocks of packed state.
 _MOST_REAL_ELEMENTS = 1 << 21
 _SMALLER_ELEMENTS = 32 * BLOCK
+# A graph decomposes at every step, due or not, so such a step is run only with small tensors.
+_DECOMPOSED_ELEMENTS = 2 * BLOCK
+_RAN_SMALL = "both graphs were run with smaller tensors, since they decompose matrices"
 
 
-def graph_runner(model: onnx.ModelProto, label: str) -> Runner:
-    """A runner of the graph in ONNX's own evaluator. `label` names the graph in errors."""
+def graph_runner(
+    model: onnx.ModelProto, label: str, in_numpy: Container[str] = FUNCTIONS
+) -> Runner:
+    """A runner of the graph in ONNX's own evaluator. `label` names the graph in errors.
+
+    NumPy computes the functions of linear algebra that are named in `in_numpy`.
+    """
 
     def attempt(action: Callable[[], Result]) -> Result:
         try:
@@ -45,30 +59,60 @@ def graph_runner(model: onnx.ModelProto, label: str) -> Runner:
                 f"{label}: could not be checked, as it does not run: {cause}"
             ) from None
 
-    evaluator = attempt(lambda: ReferenceEvaluator(model))
+    session = attempt(lambda: evaluator(model, in_numpy))
 
     def run(feeds: Mapping[str, Array]) -> dict[str, Array]:
-        results = attempt(lambda: evaluator.run(None, dict(feeds)))
-        return dict(zip(evaluator.output_names, map(np.asarray, results), strict=True))
+        results = attempt(lambda: session.run(None, dict(feeds)))
+        return dict(zip(session.output_names, map(np.asarray, results), strict=True))
 
     return run
 
 
 def onnxruntime_runner(model: onnx.ModelProto, threads: int) -> Runner:
-    session = open_session(model.SerializeToString(), threads)
+    """A runner in onnxruntime. It runs the bodies of the routines, and reports their calls."""
+    probed, calls = _with_calls_as_outputs(model)
+    session = open_session(probed.SerializeToString(), threads)
+    likes = {
+        value.name: np.empty(
+            [dim.dim_value for dim in value.type.tensor_type.shape.dim],
+            onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type),
+        )
+        for value in model.graph.output
+    }
 
     def run(feeds: Mapping[str, Array]) -> dict[str, Array]:
-        outputs = {
-            value.name: np.empty(
-                [dim.dim_value for dim in value.type.tensor_type.shape.dim],
-                onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type),
-            )
-            for value in model.graph.output
-        }
+        if len(likes) < len(probed.graph.output):
+            # The graph does not declare the shapes of the further outputs.
+            with watched_by(None):
+                likes.update({**graph_runner(probed, "step.onnx")(feeds), **likes})
+        outputs = {name: np.empty(x.shape, x.dtype) for name, x in likes.items()}
         run_session(session, feeds, outputs)
+        for routine, names in calls:
+            operands, count = tuple(map(outputs.pop, names)), len(ROUTINES[routine].inputs)
+            reported(routine, operands[:count], operands[count:])
         return outputs
 
     return run
+
+
+def _with_calls_as_outputs(
+    model: onnx.ModelProto,
+) -> tuple[onnx.ModelProto, list[tuple[str, list[str]]]]:
+    """The model with each routine's inputs and results as outputs, and their names by call."""
+    routines = {name: x for name, x in functions.defined_in(model).items() if x in ROUTINES}
+    if not routines:
+        return model, []
+    probed, calls = functions.inlined(model), list[tuple[str, list[str]]]()
+    for number, node in enumerate([x for x in probed.graph.node if x.op_type in routines]):
+        routine, dtype = FUNCTIONS[node.op_type]
+        element = onnx.helper.np_dtype_to_tensor_dtype(dtypes.NUMPY[dtype])
+        names = []
+        for place, operand in enumerate([*node.input, *node.output]):
+            names.append(f"call {number} operand {place}")
+            probed.graph.node.append(onnx.helper.make_node("Identity", [operand], names[-1:]))
+            probed.graph.output.append(onnx.helper.make_tensor_value_info(names[-1], element, None))
+        calls.append((routine, names))
+    return probed, calls
 
 
 def errors(actual: Array, expected: Array, before: Array | None) -> Array:
@@ -112,9 +156,14 @@ def compare_by_running(a: Interface, b: Interface, seed: int) -> Comparison:
 
     That can find a difference but rule none out, so the verdict is `differs` or `undecided`.
     """
-    real = _model_shapes(a)
-    if sum(map(math.prod, real.values())) > _MOST_REAL_ELEMENTS:
-        shapes = {name: in_proportion(shape, _SMALLER_ELEMENTS) for name, shape in real.items()}
+    real, decomposes = _model_shapes(a), bool(a.routines or b.routines)
+    elements = _DECOMPOSED_ELEMENTS if decomposes else _SMALLER_ELEMENTS
+    shapes = {
+        name: seen_alike(shape, in_proportion(shape, elements), a.matrices.get(name))
+        for name, shape in real.items()
+    }
+    is_large = decomposes or sum(map(math.prod, real.values())) > _MOST_REAL_ELEMENTS
+    if is_large and shapes != real:
         try:
             small = [Interface(shrink(x.model, real, shapes), x.label) for x in (a, b)]
             small[1].groups = b.groups
@@ -123,15 +172,21 @@ def compare_by_running(a: Interface, b: Interface, seed: int) -> Comparison:
             return _run_both(a, b, seed)  # The graphs work only at their real shapes.
         if result.verdict != "differs":
             return result
+        if decomposes:
+            return replace(result, reasons=(_RAN_SMALL,))
     return _run_both(a, b, seed)
 
 
 def _run_both(a: Interface, b: Interface, seed: int) -> Comparison:
-    first, second = graph_runner(a.model, a.label), graph_runner(b.model, b.label)
+    # If one graph has a routine's body in another form, only the same body can choose alike.
+    shared = functions.defined_in(a.model).keys() & functions.defined_in(b.model).keys()
+    in_numpy = shared if any(map(_has_other_loops, (a, b))) else FUNCTIONS.keys()
+    first, second = (graph_runner(x.model, x.label, in_numpy) for x in (a, b))
     run, cases, lossy = Run(a, seed, {}), 0, LossyValues(a.inputs)
-    for scenario in more_scenarios(a):
-        feeds = run.feeds(scenario)
-        expected, actual = first(feeds), _reordered(second(_reordered(feeds, a, b)), b, a)
+    for scenario in more_scenarios(a, b):
+        feeds, calls = run.feeds(scenario), Decompositions()
+        actual = calls.record(functools.partial(second, _reordered(feeds, a, b)))
+        expected, actual = calls.follow(functools.partial(first, feeds)), _reordered(actual, b, a)
         before, actual = lossy.decoded(feeds), lossy.decoded(actual)
         for name, array in lossy.decoded(expected).items():
             error = errors(actual[name], array, before.get(name))
@@ -147,6 +202,10 @@ def _run_both(a: Interface, b: Interface, seed: int) -> Comparison:
         run.advance(expected)
         cases += 1
     return Comparison("undecided", cases)
+
+
+def _has_other_loops(interface: Interface) -> bool:
+    return any(node.op_type == "Loop" for node in interface.nodes)
 
 
 def _reordered(

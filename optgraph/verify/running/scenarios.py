@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import onnx
+from onnx import numpy_helper
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import LIMITS, Array
@@ -51,10 +53,44 @@ class Scenario:
 _EACH_ITS_OWN = Scenario("a step of all tensors", 0.1, restart=True, weights=0.1, staggered=True)
 # The second step has moments, which the first lacks.
 TWO_STEPS = (_EACH_ITS_OWN, Scenario("a second step of all tensors", 0.1, staggered=True))
+_MOST_PERIODS = 6
 
 
-def scenarios(interface: Interface) -> Iterator[Scenario]:
-    """The steps that every back end takes beside the reference."""
+def periodic_scenarios(*interfaces: Interface) -> Iterator[Scenario]:
+    """The steps on which a matrix rule may do its rare work, if it has any.
+
+    Some gradients of one size come first. After a single one, a basis would be exact already, and
+    a refresh would leave it as it is.
+    """
+    has_remainder = any(
+        node.op_type == "Floor" for one in interfaces if one.matrices for node in one.nodes
+    )
+    if not (has_remainder or any(one.routines for one in interfaces)):
+        return
+    yield Scenario("a first step", 0.1, restart=True)
+    yield Scenario("step 2", 0.1)
+    periods = dict.fromkeys(itertools.chain(*map(_whole_numbers, interfaces)))
+    chosen = itertools.islice(periods, _MOST_PERIODS * len(interfaces))
+    for count in sorted({2, *(n + offset for n in chosen for offset in (-1, 0))} - {1}):
+        yield Scenario(f"step {count + 1:,}", 0.1, count)
+    yield Scenario("the step after those", 0.1)
+
+
+def _whole_numbers(interface: Interface) -> list[int]:
+    """The numbers that may be a rule's period: its hyperparameters, and then its constants."""
+    defaults = interface.default_values().items()
+    numbers = [x for (name, _), x in defaults if owner_of(name) not in HYPERPARAMETERS]
+    attributes = (x for node in interface.nodes for x in node.attribute if x.HasField("t"))
+    constants = (x for x in interface.model.graph.initializer if x.name not in interface.inputs)
+    for tensor in (*(x.t for x in attributes), *constants):
+        if tensor.data_type == onnx.TensorProto.DOUBLE and not tensor.dims:
+            numbers.append(float(numpy_helper.to_array(tensor)))
+    return [int(x) for x in numbers if 2 <= x < 2**31 and x == int(x)]
+
+
+def scenarios(interface: Interface, *others: Interface) -> Iterator[Scenario]:
+    """The steps that every back end takes beside the reference, or beside the `others` graphs."""
+    yield from periodic_scenarios(interface, *others)
     yield Scenario("a first gradient near eps", 1e-8, restart=True)
     yield Scenario("zero gradients", 0)
     yield Scenario("a first step with a large norm", 3, restart=True)
@@ -77,9 +113,9 @@ def scenarios(interface: Interface) -> Iterator[Scenario]:
     yield Scenario("a NaN gradient", restart=True, poison=np.nan)
 
 
-def more_scenarios(interface: Interface) -> Iterator[Scenario]:
+def more_scenarios(interface: Interface, other: Interface) -> Iterator[Scenario]:
     """A longer series of steps, for graphs that can be compared only by running them."""
-    yield from scenarios(interface)
+    yield from scenarios(interface, other)
     for weights in (30, 1, 0.01):
         yield Scenario("larger weights", 0.1, 3, restart=True, weights=weights)
         yield Scenario("larger weights", 0.1, 10**5)

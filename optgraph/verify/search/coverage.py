@@ -13,6 +13,7 @@ import numpy as np
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.verify.symbolic.expressions import COMMUTATIVE, Expr, dependencies
+from optgraph.verify.symbolic.grids import JOINED
 from optgraph.verify.symbolic.intervals import CASE_COUNT, Interval, apart, is_packing
 
 COMPARISONS = ("Less", "LessOrEqual", "Equal")
@@ -89,8 +90,9 @@ class Coverage:
         return [expr for expr in self.unmatched if len(self._outcomes[expr]) < 2]
 
     def unevaluated(self) -> list[Expr]:
-        """The parts of which the cases say nothing."""
+        """The parts of which the cases say nothing, or only what their first row holds."""
         found = [x for x in self.varying if x in self._never_known]
+        found += [x for x in self.parts if x.op == "Across" and x.payload.op == JOINED]
         for pair in self._pairs:
             a, b = (self._packings(root) for root in pair)
             found += [(a | b)[key] for key in a.keys() ^ b.keys()]

@@ -29,14 +29,19 @@ from optgraph.verify.graphs.interface import Interface
 Grid: TypeAlias = tuple[int, int, int]
 PLACES = 4
 EVERY_AXIS = (0, 1, 2)
+# Under `split_rows`: one of a tensor's matrices, and a tensor that is made of such matrices.
+PIECE, JOINED = "Piece", "Joined"
 
 
 class Across(NamedTuple):
     """Work that moves values between the places of a matrix."""
 
-    op: str  # MatMul | Transpose | Expand | ReduceSum
+    # MatMul | Transpose | Expand | ReduceSum, PIECE or JOINED, or a routine of linear algebra.
+    op: str
     operands: tuple[Grid, ...]
     result: Grid
+    # For a piece, the number of elements before it. For a routine, the place among its results.
+    offset: int = 0
 
 
 def grid_of(shape: tuple[int, ...]) -> Grid:
@@ -88,6 +93,23 @@ def terms(x: Array, grid: Grid, axes: Sequence[int]) -> list[Array]:
 
 def transposed(x: Array) -> Array:
     return _folded(_unfolded(x).swapaxes(2, 3))
+
+
+def piece(x: Array, work: Across) -> Array:
+    """Some whole rows of a matrix, or a run of one column's elements in the shape of a matrix."""
+    held = _unfolded(x)
+    if work.operands[0][-1] == work.result[-1]:
+        return fit_to_grid(_folded(held[:, :, -1:] if work.offset else held), work.result)
+    result = np.tile(held[:, :, -1:, :1], (1, 1, 2, 2))
+    if not work.offset:
+        result[:, :, 0, 0] = held[:, :, 0, 0]
+    return fit_to_grid(_folded(result), work.result)
+
+
+def joined(first: Array, others: float, grid: Grid) -> Array:
+    """A matrix that begins as its `first` piece does, and has the value `others` in later rows."""
+    top = _unfolded(first)[:, :, :1, : grid[-1]]
+    return fit_to_grid(_folded(np.concatenate([top, np.full_like(top, others)], axis=2)), grid)
 
 
 def product(left: Array, right: Array, depth: int) -> Array:

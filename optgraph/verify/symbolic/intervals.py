@@ -154,7 +154,15 @@ class Evaluation:
         if work.op == "ReduceSum":
             axes = [axis for axis in grids.EVERY_AXIS if work.result[axis] == 1]
             return self._sum(_terms_along(x, grid, axes), dtype)
-        return Interval(*map(grids.transposed, x)) if work.op == "Transpose" else x
+        if work.op == "Transpose":
+            return Interval(*map(grids.transposed, x))
+        if work.op == grids.PIECE:
+            return Interval(*(grids.piece(end, work) for end in x))
+        if work.op == grids.JOINED:
+            ends = zip(x, (-np.inf, np.inf), strict=True)
+            return Interval(*(grids.joined(end, others, work.result) for end, others in ends))
+        # In a basis or an identity, no two rows are alike, so a grid cannot hold it.
+        return x if work.op == "Expand" else _UNKNOWN
 
     def _product(self, a: Interval, b: Interval, depth: int, dtype: str) -> Interval:
         """A matrix product, from the centres of its factors and with a fixed margin.

@@ -71,7 +71,9 @@ class Prover:
                 alike = ~apart(samples, _sampled([values[expr]])).any(axis=1)
                 fitting = (self._meanings[parts[index]] for index in np.flatnonzero(alike))
                 candidates = [x for x in dict.fromkeys(fitting) if x.dtype == real.dtype]
-                candidates.sort(key=lambda x: (x.op != real.op, -x.number))
+                candidates.sort(
+                    key=lambda x: (x.op != real.op, x.payload != real.payload, -x.number)
+                )
                 proved = (x for x in candidates[:_MOST_CANDIDATES] if self._equal(x, real))
                 self._meanings[expr] = next(proved, real)
         return [self._equal(self._meanings[a], self._meanings[b]) for a, b in pairs]

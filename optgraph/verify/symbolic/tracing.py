@@ -20,19 +20,22 @@ from onnx.reference import ReferenceEvaluator
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
+from optgraph.base.linear_algebra import ROUTINES
 from optgraph.compiler.ir import primitives
 from optgraph.format import contract
 from optgraph.format.contract import Role, owner_of, role_of
 from optgraph.format.spec import scales_shape
+from optgraph.language.graphs import functions
 from optgraph.verify.graphs.interface import Interface
 from optgraph.verify.progress import log_progress
 from optgraph.verify.symbolic.expressions import Expr, Expressions, Leaf
-from optgraph.verify.symbolic.grids import Across, Grid, grid_of
+from optgraph.verify.symbolic.grids import JOINED, PIECE, Across, Grid, grid_of
 from optgraph.verify.symbolic.intervals import FUNCTIONS, PREDICATES
 
 _MOVES = ("Gather", "Concat", "Slice", "Split", "Transpose", "Tile", "GatherElements")
 _RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _SUMS = ("ReduceSum", "ReduceSumSquare", "ReduceL1", "ReduceL2", "ReduceMean")
+_FOLDED = ("Add", "Sub", "Mul", "Div", "Neg", "Sqrt")
 _MOST_SMALL_ELEMENTS = 1 << 20
 _OLDEST_OPSET = 13
 
@@ -72,6 +75,7 @@ class Trace:
         self._table, self._grids, self.label = table, grids, interface.label
         #: The node that first made each expression.
         self.origins: dict[Expr, str] = {}
+        self._folded: dict[Expr, float] = {}
         #: By output and entry. Tensors with no elements are left out.
         self.outputs: dict[tuple[str, str | None], Expr] = {}
 
@@ -81,14 +85,17 @@ class Trace:
 
         log_progress(len(interface.tensors), f"Tracing {interface.label}")
         self._primitives = primitives.defined_in(interface.model)
+        self._routines = functions.defined_in(interface.model)
         try:
-            kept = [(contract.DOMAIN, name) for name in self._primitives]
+            kept = [(contract.DOMAIN, name) for name in self._primitives | self._routines]
             model = onnx.inliner.inline_selected_functions(interface.model, kept, exclude=True)
         except (RuntimeError, onnx.checker.ValidationError) as error:
             cause = str(error).rpartition("failed")[2].lstrip(": ")
             raise OptgraphError(f"{interface.label}: not valid ONNX: {cause}") from None
         if any(x.version < _OLDEST_OPSET for x in model.opset_import if not x.domain):
             raise Untraceable(f"an opset older than {_OLDEST_OPSET}")
+        has_pieces = any(view.pieces for view in interface.matrices.values())
+        self._splits = _splits_and_joins(model.graph) if has_pieces else {}
         values = self._run(model.graph, dict(self._inputs(interface)))
         for name, described in interface.outputs.items():
             value, entries = values[name], interface.entries(name)
@@ -134,18 +141,58 @@ class Trace:
             if tensor.name not in values:
                 values[tensor.name] = self._constant(numpy_helper.to_array(tensor))
         for node in graph.node:
+            if node.output[0] in self._splits:
+                continue  # It is traced with the Reshape that reads it.
             # Inlining adds a number to the name, which would mean nothing to the user.
             name = re.sub(r"__\d+$", "", node.name or node.output[0])
             self._place = f"{node.op_type} at {name!r}"
             try:
-                if node.domain in ("", "ai.onnx"):
+                if node.input and node.input[0] in self._splits:
+                    results = self._split_or_join(node, values)
+                elif node.domain in ("", "ai.onnx"):
                     results = self._node(node, values)
+                elif node.domain == contract.DOMAIN and node.op_type in self._routines:
+                    results = self._routine(node, values)
                 else:
                     results = self._primitive(node, values)
                 values.update(zip(node.output, results, strict=True))
             except (Untraceable, ValueError, LookupError, TypeError):
                 raise Untraceable(self._place) from None
         return values
+
+    def _routine(self, node: onnx.NodeProto, values: dict[str, _Value]) -> Sequence[_Value]:
+        """The outputs of a call of linear algebra, each as an unknown function of its inputs."""
+        routine, given = self._routines[node.op_type], [values[name] for name in node.input]
+        *batch, rows, columns = given[0].shape
+        are_rows = ROUTINES[routine].results if routine in ROUTINES else (False,)
+        return [
+            self._across(routine, given, (*batch, 1 if is_row else rows, columns), place)
+            for place, is_row in enumerate(are_rows[: len(node.output)])
+        ]
+
+    def _split_or_join(
+        self, reshape: onnx.NodeProto, values: dict[str, _Value]
+    ) -> Sequence[_Value]:
+        """One matrix of a split tensor, or the tensor that such matrices make."""
+        node = self._splits[reshape.input[0]]
+        given = [values[name] for name in node.input]
+        shape = tuple(_constant_integers(values[reshape.input[1]]).tolist())
+        grid = 1, shape[0], math.prod(shape[1:])
+        if node.op_type == "Slice":
+            start, end = (_constant_integers(x).item() for x in given[1:])
+            op, given, size = PIECE, given[:1], end - start
+        else:
+            op, start, size = JOINED, 0, sum(math.prod(x.shape) for x in given)
+        grids = tuple(_grid(x) or (1, math.prod(x.shape), 1) for x in given)
+        # Pieces are whole rows, unless the tensor holds them all in one column.
+        _, _, columns = grids[0] if op == PIECE else grid
+        is_by_rows = all(x[-1] == columns for x in (grid, *grids)) and start % columns == 0
+        is_flat = all(len(x.shape) == 1 and not getattr(x, "rows", None) for x in given)
+        if not (is_flat and (is_by_rows or columns == 1)) or start < 0 or size != math.prod(shape):
+            raise Untraceable
+        work = Across(op, grids, grid, start)
+        expr = self._make("Across", list(map(_single_expr, given)), _dtype(given[0]), work)
+        return [_tensor(expr, shape, grid)]
 
     def _primitive(self, node: onnx.NodeProto, values: dict[str, _Value]) -> Sequence[_Value]:
         """The outputs of a call of one of our functions for rounding or packing."""
@@ -245,12 +292,14 @@ class Trace:
         expr = self._apply(op, *map(_single_expr, operands))
         return _Tensor(expr, shape, next(iter(rows), None), next(iter(grids), None))
 
-    def _across(self, op: str, operands: Sequence[_Value], shape: tuple[int, ...]) -> _Value:
+    def _across(
+        self, op: str, operands: Sequence[_Value], shape: tuple[int, ...], place: int = 0
+    ) -> _Value:
         """An operator that moves values within matrices, such as a product or a transpose.
 
         The operands must be whole matrices, either in the result's batch or one for all of it.
         """
-        work = Across(op, tuple(grid_of(x.shape) for x in operands), grid_of(shape))
+        work = Across(op, tuple(grid_of(x.shape) for x in operands), grid_of(shape), place)
         for x, grid in zip(operands, work.operands, strict=True):
             is_stacked = isinstance(x, _Tensor) and x.rows
             if is_stacked or _grid(x) not in (None, grid) or grid[0] not in (1, work.result[0]):
@@ -287,7 +336,14 @@ class Trace:
             return self._cast(self._make(op, args, "float32", payload), dtype)
         expr = self._table.make(op, args, dtype, payload)
         self.origins.setdefault(expr, self._place)
+        if op in _FOLDED and dtype == "float64" and None not in map(self._number, args):
+            with np.errstate(all="ignore"):
+                self._folded[expr] = float(FUNCTIONS[op](*map(self._number, args)))
         return expr
+
+    def _number(self, x: Expr) -> float | None:
+        """The value of a constant, or of plain float64 arithmetic on constants."""
+        return x.payload if x.op == "Constant" else self._folded.get(x)
 
     def _cast(self, x: Expr, dtype: str) -> Expr:
         if dtype == x.dtype:
@@ -296,9 +352,9 @@ class Trace:
             return self._apply("Not", self._apply("Equal", x, self._table.constant(0, x.dtype)))
         if dtype not in dtypes.NUMPY:
             raise Untraceable
-        if x.op == "Constant" and (x.dtype, dtype) == ("float64", "float32"):
+        if (x.dtype, dtype) == ("float64", "float32") and (number := self._number(x)) is not None:
             with np.errstate(over="ignore"):  # as folding would
-                return self._table.constant(float(np.float32(x.payload)), dtype)
+                return self._table.constant(float(np.float32(number)), dtype)
         return self._make("Cast", [x], dtype)
 
     def _shape_operator(self, op: str, given: list[_Value], attributes: dict[str, Any]) -> _Value:
@@ -387,6 +443,22 @@ class Trace:
             return [replace(x, shape=_run_node(node, feeds)[0].shape)]
         feeds[node.input[0]] = np.arange(x.size).reshape(x.shape)
         return [np.asarray(x.ravel()[moved], object) for moved in _run_node(node, feeds)]
+
+
+def _splits_and_joins(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:
+    """The Slices and Concats that lie between Reshapes, as those of `split_rows` do, by result."""
+    reshapes = [node for node in graph.node if node.op_type == "Reshape"]
+    reshaped, read = {x.output[0] for x in reshapes}, {x.input[0] for x in reshapes}
+    read -= {value.name for value in graph.output}
+    read -= {name for node in graph.node if node.op_type != "Reshape" for name in node.input}
+    tensors = {"Slice": slice(1), "Concat": slice(None)}
+    return {
+        node.output[0]: node
+        for node in graph.node
+        if node.op_type in tensors
+        and node.output[0] in read
+        and reshaped.issuperset(node.input[tensors[node.op_type]])
+    }
 
 
 def _buffer_operator(op: str, given: list[Any], axis: int) -> Any:
