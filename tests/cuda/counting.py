@@ -13,6 +13,8 @@ from optgraph.format.spec import Tensor
 from optgraph.runtime.arrays import cuda_driver, cuda_frameworks
 from optgraph.runtime.arrays.cuda import CudaDevice
 from optgraph.runtime.arrays.cuda_context import Context
+from optgraph.runtime.backends.cuda_division import CudaDivision
+from optgraph.runtime.backends.tables import Tables
 from optgraph.runtime.state.binding import small_arrays
 from optgraph.runtime.state.open_step import OpenStep
 from optgraph.runtime.state.stepper import Stepper
@@ -50,6 +52,9 @@ class CountedRun:
         monkeypatch.setattr(step, "cuda_images", lambda capability: [b""])
         arrays = allocated(list(contract.state_tensors(spec))) | small_arrays(spec, device)
         self.stepper = Stepper(spec, arrays, device, step.native_backend(device)(arrays, 1))
+        self.scratch_bytes = Tables(
+            spec, step.cuda_plan(), CudaDivision.fitting(spec)
+        ).scratch_bytes
         gradients = [Tensor(p.name, p.shape, p.grad_dtype) for p in spec.parameters]
         self._gradients = [allocated(gradients) for _ in range(2)]
 

@@ -122,6 +122,79 @@ class Pooled:
         return dlpack.export(self.region, (dlpack.CUDA, 0), max_version)
 
 
+class CupyView:
+    """CuPy's view of one of our arrays. What is computed from it is NumPy's, on the host."""
+
+    device = contextlib.nullcontext()
+
+    def __init__(self, array):
+        self._array, self.shape = array, array.shape
+
+    def __getitem__(self, index):
+        return CupyView(self._array[index])
+
+    def __setitem__(self, index, values):
+        self._array[index] = values
+
+    def __array__(self, dtype=None, copy=None):
+        return np.asarray(self._array, dtype)
+
+    def __len__(self):
+        return len(self._array)
+
+    def __neg__(self):
+        return -np.asarray(self)
+
+    def sum(self):
+        return np.asarray(self).sum()
+
+    def view(self, dtype):
+        return self._with([self._array.nbytes // np.dtype(dtype).itemsize], np.dtype(dtype))
+
+    def reshape(self, shape):
+        return self._with(shape, self._array.dtype)
+
+    def _with(self, shape, dtype):
+        region = Region.dense(self._array.ctypes.data, shape, dtype, owner=self._array)
+        return CupyView(self._array.place.wrap(region))
+
+
+def _cupy_functions(monkeypatch):
+    """The functions of CuPy's that library stages may call. They have NumPy's arguments."""
+    modes = []
+
+    @contextlib.contextmanager
+    def errstate(linalg):
+        modes.append(linalg)
+        try:
+            yield
+        finally:
+            modes.pop()
+
+    def on_host(function):
+        def call(*given, **options):
+            return function(
+                *(np.asarray(x) if type(x) is CupyView else x for x in given), **options
+            )
+
+        return call
+
+    def qr(x):
+        assert modes == ["raise"], "CuPy would ignore a failure"
+        return np.linalg.qr(x)
+
+    def eigh(x):
+        assert modes == ["raise"] and x.ndim == 2, "CuPy would ignore a failure, or be slow"
+        return np.linalg.eigh(x)
+
+    monkeypatch.setitem(sys.modules, "cupyx", SimpleNamespace(errstate=errstate))
+    names = """amax amin argsort concatenate diagonal isfinite isnan maximum ones_like stack
+        take_along_axis where zeros_like"""
+    functions = {name: on_host(getattr(np, name)) for name in names.split()}
+    linalg = SimpleNamespace(qr=qr, eigh=eigh)
+    return functions | {"linalg": linalg, "float32": np.float32, "float64": np.float64}
+
+
 def install_cupy(monkeypatch):
     """Gives its pool and its class of arrays."""
     pool = Pool()
@@ -134,7 +207,9 @@ def install_cupy(monkeypatch):
         Device=lambda number: contextlib.nullcontext(),
         alloc=alloc,
     )
-    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda))
+    cupy = SimpleNamespace(cuda=cuda, __name__="cupy", from_dlpack=CupyView)
+    vars(cupy).update(_cupy_functions(monkeypatch))
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
     return pool, functools.partial(type("ndarray", (Pooled,), {"__module__": "cupy"}), pool)
 
 

@@ -1,5 +1,8 @@
 """Lets tests that were written for NumPy arrays run with `backend="cuda"`."""
 
+import importlib
+import os
+
 import numpy as np
 
 from optgraph import Program
@@ -85,6 +88,8 @@ def install(monkeypatch):
         if backend == "cuda":
             # These tests have float32's tolerances. test_products.py is about 16-bit products.
             exact = Program(compiled_step(program).with_exact_products().artifact)
+            if "EMULATED_CUDA" in os.environ and compiled_step(exact).plan().routines:
+                importlib.import_module("tests.cuda.frameworks").install_torch(monkeypatch)
             return Mirrored(exact, params, options)
         return bind(program, params, backend=backend, **options)
 

@@ -55,4 +55,18 @@ def test_muon_multiplies_many_matrices_in_a_call(monkeypatch, products, has_libr
     kernels = [launch.kernel for launch in run.step()]
     assert ("bmm" in kernels) == has_library
     assert any(name.startswith("product") for name in kernels) != has_library
-    assert len(kernels) <= 1000
+    assert len(kernels) <= 300
+    assert run.scratch_bytes <= 1.5 * 2**30
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "most"),
+    # NorMuon's variances take about ten more phases.
+    [({"kind": "muon", "ns_coefficients": "polar_express"}, 300), ({"kind": "normuon"}, 350)],
+    ids=["polar express", "normuon"],
+)
+def test_muons_variants_take_few_calls_too(monkeypatch, settings, most):
+    groups = [{"match": "layers.*", "ndim": 2, **settings}]
+    run = CountedRun(monkeypatch, {"parameters": LLAMA_1B, "optimizer": "adamw", "groups": groups})
+    assert len(run.step()) <= most

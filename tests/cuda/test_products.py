@@ -1,5 +1,6 @@
 """Muon's 16-bit products, which a GPU leaves to torch or CuPy."""
 
+import functools
 import json
 import os
 
@@ -9,6 +10,7 @@ import torch
 
 import optgraph.torch
 from optgraph import OptgraphError
+from optgraph.language.steps import NAMED_TABLES
 from optgraph.runtime.arrays import cuda_frameworks
 from tests.cuda import frameworks
 from tests.support import bound, random_grads, random_params, run_command
@@ -69,6 +71,55 @@ def test_the_update_is_closer_to_the_exact_one_than_torchs(spectrum):
     ours = errors(first_updates(optgraph.torch.Muon, grads, "cuda"), exact)
     theirs = errors(first_updates(torch.optim.Muon, grads, "cpu" if IS_EMULATED else "cuda"), exact)
     assert (ours < theirs).all()
+
+
+def in_bfloat16(grads, table):
+    """The iteration in the arithmetic of torch.optim.Muon, which takes only one triple."""
+    for grad in grads:
+        rows, columns = grad.shape
+        x = (grad.T if rows > columns else grad).bfloat16()
+        x = x / x.norm()
+        for a, b, c in table:
+            gram = x @ x.T
+            x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        yield -1e-3 * max(1, rows / columns) ** 0.5 * (x.T if rows > columns else x).double()
+
+
+def normalized(updates):
+    """NorMuon's first step from Muon's: unit rows, or columns if wide, and then the same norm."""
+    for x in updates:
+        y = x / x.norm(dim=int(x.shape[0] >= x.shape[1]), keepdim=True)
+        yield y * x.norm() / y.norm()
+
+
+@pytest.mark.slow_on_cuda
+@pytest.mark.parametrize("spectrum", ["falling", "low rank", "rank one"])
+@pytest.mark.parametrize("kind", ["Muon", "NorMuon"])
+def test_polar_express_is_closer_to_the_exact_update_than_in_torchs_arithmetic(kind, spectrum):
+    generator = torch.Generator().manual_seed(0)
+    grads = [gradient(shape, spectrum, generator) for shape in SHAPES[:3]]
+    make = functools.partial(getattr(optgraph.torch, kind), ns_coefficients="polar_express")
+    exact = first_updates(make, grads, "cpu", torch.float64)
+    theirs = in_bfloat16(grads, NAMED_TABLES["polar_express"][:5])
+    theirs = errors(normalized(theirs) if kind == "NorMuon" else theirs, exact)
+    ours = errors(first_updates(make, grads, "cuda"), exact)
+    print(kind, spectrum, ours, theirs)
+    assert (ours > 1e-5).all() and (ours < theirs).all()
+
+
+@pytest.mark.slow_on_cuda
+def test_pieces_are_multiplied_as_tensors_are():
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(2 * SIDE, SIDE), (SIDE // 2, SIDE), (SIDE // 2, SIDE)]
+    pieces = [gradient(shape, "falling", generator) for shape in shapes * 2]
+
+    def split(params):
+        return optgraph.torch.Muon([{"params": params, "split_rows": [x for x, _ in shapes]}])
+
+    fused = first_updates(split, [torch.cat(pieces[:3]), torch.cat(pieces[3:])], "cuda")
+    found = torch.cat(fused).split([len(piece) for piece in pieces])
+    ours = errors(found, exact_updates(pieces))
+    assert (ours > 1e-5).all() and (ours < MOST_ERROR).all()
 
 
 def test_a_gradient_of_rank_one_is_the_worst_case():

@@ -1,17 +1,34 @@
 """Decompositions, `when` and states of any shape, against NumPy on every back end."""
 
 import functools
+import hashlib
+import json
 import pickle
+from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import optgraph
 from optgraph import OptgraphError, OptgraphWarning, custom
+from optgraph.language.graphs import functions
+from optgraph.language.linear_algebra import FUNCTIONS
 from optgraph.runtime.backends import cpu
-from tests.support import assert_close, compiled, contents, random_grads, random_params
+from tests.export.host import Host, export
+from tests.rules.linear_rules import COLUMNS, ROWS, assorted
+from tests.support import (
+    assert_close,
+    assert_identical,
+    bound,
+    compiled,
+    contents,
+    random_grads,
+    random_params,
+    run_command,
+    train,
+)
 
-ROWS, COLUMNS = ("rows", "rows"), ("columns", "columns")
 SHAPES = {"wide": [5, 9], "tall": [70, 2, 2], "square": [6, 6], "vector": [7], "scalar": []}
 
 
@@ -176,17 +193,20 @@ def test_when_leaves_scratch_memory_untouched_on_other_steps(monkeypatch):
         assert (scratch == 255).all() == (step != 2)
 
 
+@pytest.mark.parametrize("is_silent", [False, True])
 @pytest.mark.parametrize("fails_in", [("float32",), ("float32", "float64")])
 def test_a_decomposition_that_fails_is_tried_in_float64_and_then_gives_the_identity(
-    monkeypatch, recwarn, fails_in
+    monkeypatch, recwarn, fails_in, is_silent
 ):
     manifest = manifest_of(DECOMPOSE[True], {"w": [6, 6]}, "float32")
     _, healthy = one_step(manifest, "tvm")
 
     def eigh(x, function=np.linalg.eigh):
-        if x.dtype.name in fails_in:
-            raise np.linalg.LinAlgError("did not converge")
-        return function(x)
+        if x.dtype.name not in fails_in:
+            return function(x)
+        if is_silent:
+            return x[:, 0] * np.nan, x * np.nan
+        raise np.linalg.LinAlgError("did not converge")
 
     monkeypatch.setattr(np.linalg, "eigh", eigh)
     _, found = one_step(manifest, "tvm")
@@ -240,5 +260,169 @@ def test_a_mistake_is_named(body, message):
     def wrong(param, grad, lr=1.0):
         return {"param": param - lr * body(grad)}
 
-    with pytest.raises(OptgraphError, match=message):
+    place = f"test_linear_algebra.py:{body.__code__.co_firstlineno}: .*"
+    with pytest.raises(OptgraphError, match=place + message):
         optgraph.compile(manifest_of(wrong, {"w": [3, 4]}))
+
+
+def assert_follows_the_reference(manifest, backend, factor=10):
+    """Over steps with micro-batches and absent gradients."""
+    (program, state), (_, expected) = bound(manifest, backend), bound(manifest, "reference")
+    for run in (state, expected):
+        train(program, run, range(5))
+    found, wanted = contents(state), contents(expected)
+    for name in wanted:
+        assert_close(found[name], wanted[name], name, factor=factor)
+
+
+ASSORTED = manifest_of(assorted, {"wide": [5, 9], "square": [7, 7], "empty": [0, 4]}, "float32")
+
+
+@pytest.mark.slow_on_cuda
+def test_states_of_every_shape_follow_the_reference(backend):
+    assert_follows_the_reference(ASSORTED, backend)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shapes", "settings"),
+    [
+        ({"tall": [70, 3, 2], "vector": [4], "scalar": [], "empty": [4, 0]}, {}),
+        ({"tall": [3, 9, 4], "wide": [2, 4, 9], "empty": [0, 4, 4]}, {"batch_axes": 1}),
+        ({"w": [14, 6]}, {"split_rows": [9, 4, 1]}),
+    ],
+    ids=["other shapes", "stacks", "pieces"],
+)
+def test_other_views_follow_the_reference(backend, shapes, settings):
+    assert_follows_the_reference(manifest_of(assorted, shapes, **settings), backend)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "precision", [{}, {"moments": "bfloat16", "master": False}, {"moments": "8bit"}], ids=str
+)
+def test_only_states_of_the_weights_shape_are_narrowed(backend, precision):
+    manifest = manifest_of(assorted, {"w": [48, 100]}, "bfloat16") | {"precision": precision}
+    (program, state), (_, expected) = bound(manifest, backend), bound(manifest, "reference")
+    for run in (state, expected):
+        train(program, run, range(4))
+    assert_close(state.params["w"], expected.params["w"])
+    for word in ("basis", "turned", "size"):
+        assert np.asarray(state.slots["w"][word]).dtype == np.float32
+        assert_close(state.slots["w"][word], expected.slots["w"][word], word, factor=10)
+
+
+def test_channels_last_is_stepped_as_a_contiguous_tensor_is():
+    program = compiled(manifest_of(assorted, {"w": [4, 3, 2, 2]}, "float32"))
+    plain = random_params(program)
+    last = {"w": plain["w"].transpose(0, 2, 3, 1).copy().transpose(0, 3, 1, 2)}
+    states = [program.bind(params) for params in (plain, last)]
+    for state in states:
+        train(program, state, range(4))
+    assert_identical(*map(contents, states))
+
+
+@pytest.mark.usefixtures("in_scratch_folder")
+def test_a_run_resumes_exactly_from_its_record_and_its_folder():
+    program, state = bound(ASSORTED)
+    train(program, state, range(3))
+    state.save("record.safetensors")
+    program.save("folder")
+    resumed = optgraph.load("folder").bind(random_params(program, 1))
+    resumed.load("record.safetensors")
+    copied = program.bind(random_params(program, 2))
+    copied.load_state_dict(pickle.loads(pickle.dumps(state.state_dict())))
+    for run in (state, resumed, copied):
+        train(program, run, range(3, 6))
+    assert_identical(contents(resumed), contents(state))
+    assert_identical(contents(copied), contents(state))
+    stages = json.loads(run_command("inspect", "folder", "--json"))["library_stages"]
+    assert stages == [{"name": "qr", "tensors": 2, "stages": 2}]
+    assert "Library routine" in run_command("inspect", "folder")
+
+
+@pytest.mark.usefixtures("in_scratch_folder")
+@pytest.mark.parametrize("command", ["export", "embed"])
+def test_a_host_without_linear_algebra_refuses_a_decomposition(command):
+    Path("m.yaml").write_text("{parameters: {w: [4, 6]}, optimizer: soap}")
+    output = run_command(command, "m.yaml", "-o", "out", "--cpu", "native", status=2)
+    assert "has no linear algebra, which this step needs for eigh and qr" in output
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("in_scratch_folder")
+def test_an_exported_library_has_identities_conditions_and_pieces():
+    assorted.save("rule.onnx")
+    manifest = manifest_of("custom", {"w": [5, 9], "qkv": [12, 9]}, "float32", decomposes=False)
+    manifest["optimizer"]["graph"] = str(Path("rule.onnx").resolve())
+    manifest["groups"] = [{"match": "qkv", "split_rows": 2}]
+    export(manifest, "library", "--cpu", "native")
+    program, state = bound(manifest)
+    host = Host("library", random_params(program))
+    for step in range(4):
+        for run in (host, state):
+            run.step(random_grads(program, step))
+    assert_identical(host.params, dict(state.params))
+
+
+@custom.rule
+def flat_when(param, grad, step, m=custom.state(), seen=custom.state(()), lr=0.1):
+    def counted():
+        return grad, seen + custom.norm(grad)
+
+    m, seen = custom.when(step % 2 == 1, counted, (m, seen))
+    return {"param": param - lr * m / seen, "m": m, "seen": seen}
+
+
+def test_when_serves_a_flat_rule_and_a_scalar_state(backend):
+    program, state = bound(manifest_of(flat_when, {"w": [5]}), backend)
+    wanted, seen = random_params(program)["w"], 0
+    for step in range(4):
+        state.step(grads := random_grads(program, step))
+        if step % 2 == 0:
+            m, seen = grads["w"], seen + np.linalg.norm(grads["w"])
+        wanted = wanted - 0.1 * m / seen
+    assert_close(state.params["w"], wanted)
+
+
+@pytest.mark.slow
+def test_a_traced_function_decomposes_tall_and_wide_tensors(backend):
+    def projected(param, grad, step, lr):
+        basis = custom.qr(grad)
+        return {"param": param - custom.when(step > 0, lambda: basis @ basis.T @ param, lr * grad)}
+
+    graph = custom.trace(projected, matrix=True)
+    manifest = manifest_of("custom", {"tall": [9, 4], "wide": [4, 9]}, graph=graph)
+    (program, state), grads = bound(manifest, backend), random_grads(compiled(manifest), 0)
+    state.step(grads)
+    for name, param in random_params(program).items():
+        q, _ = np.linalg.qr(grads[name])
+        np.testing.assert_allclose(state.params[name], param - q @ q.T @ param, atol=1e-13)
+
+
+@custom.rule(matrix=True)
+def late_transpose(
+    param, grad, square=custom.state(COLUMNS), turned=custom.state(("columns", "rows")), lr=1.0
+):
+    x, gram = custom.tanh(grad), param @ param.T
+    y = custom.tanh(gram @ param)
+    for _ in range(3):
+        y = custom.tanh(gram @ y)
+    return {"param": param - lr * y, "square": x.T @ y, "turned": x.T}
+
+
+@pytest.mark.slow
+def test_a_transpose_that_is_stored_can_still_be_a_factor_later(backend):
+    assert_follows_the_reference(manifest_of(late_transpose, {"w": [5, 9]}), backend, factor=1000)
+
+
+def test_the_graph_is_standard_onnx():
+    model = compiled(manifest_of(DECOMPOSE[True], SHAPES)).model
+    assert len(functions.defined_in(model)) == 4
+    onnx.checker.check_model(model, full_check=True)
+
+
+def test_the_bodies_of_the_functions_never_change():
+    """Saved rules and compiled folders hold them, and an edited one is not recognised."""
+    bodies = repr([functions.outline(functions.definition(name)) for name in sorted(FUNCTIONS)])
+    assert hashlib.sha256(bodies.encode()).hexdigest()[:16] == "8c10b41731fb6400"

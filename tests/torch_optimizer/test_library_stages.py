@@ -1,0 +1,115 @@
+"""Rules that decompose matrices, and states of every shape, in PyTorch's optimizers."""
+
+import contextlib
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import optgraph.torch
+from tests.rules.linear_rules import assorted
+from tests.support import ROOT, assert_close
+from tests.warm import run_ranks
+
+Assorted = optgraph.torch.optimizer_class(assorted)
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(9, 5, bias=False), nn.Linear(5, 5, bias=False))
+
+
+def train(model, optimizer, steps, around=contextlib.nullcontext):
+    for step in steps:
+        x = torch.randn(8, 9, generator=torch.Generator().manual_seed(step))
+        optimizer.zero_grad()
+        model(x).tanh().square().sum().backward()
+        with around(step):
+            optimizer.step()
+    return [p.detach().clone() for p in model.parameters()]
+
+
+def plain_run():
+    return train(model := network(), Assorted(model.parameters()), range(5))
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_torch_decomposes_and_follows_the_reference(monkeypatch):
+    shapes, qr = [], torch.linalg.qr
+    monkeypatch.setattr(torch.linalg, "qr", lambda x: shapes.append(tuple(x.shape)) or qr(x))
+    optimizer = Assorted((model := network()).named_parameters())
+    weights = {name: p.detach().numpy().copy() for name, p in model.named_parameters()}
+    expected = optimizer.program.bind(weights, backend="reference")
+    for step in range(4):
+        train(model, optimizer, [step])
+        expected.step({name: p.grad.numpy() for name, p in model.named_parameters()})
+    assert shapes == [(2, 5, 5)] * 2
+    for name, p in model.named_parameters():
+        assert_close(p.detach(), weights[name], name)
+    state = {key: tuple(x.shape) for key, x in optimizer.state[model[0].weight].items()}
+    assert state.items() >= {"basis": (5, 5), "turned": (9, 5), "size": (1, 1)}.items()
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [torch.inference_mode, lambda: torch.autocast("cpu"), lambda: torch.device("meta")],
+    ids=["inference_mode", "autocast", "another default device"],
+)
+def test_torchs_modes_change_nothing(mode):
+    def around(step):
+        """The first decomposition runs in the mode, and the second outside it."""
+        return mode() if step == 1 else contextlib.nullcontext()
+
+    found = train(model := network(), Assorted(model.parameters()), range(5), around)
+    assert_same(found, plain_run())
+
+
+@pytest.mark.parametrize("way", ["state_dict", "pickle", "deepcopy"])
+def test_a_run_resumes_exactly(way):
+    train(model := network(), optimizer := Assorted(model.parameters()), range(3))
+    if way == "state_dict":
+        torch.save(optimizer.state_dict(), file := io.BytesIO())
+        optimizer = Assorted(model.parameters())
+        optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    elif way == "pickle":
+        model, optimizer = pickle.loads(pickle.dumps((model, optimizer)))
+    else:
+        model, optimizer = copy.deepcopy((model, optimizer))
+    assert_same(train(model, optimizer, range(3, 5)), plain_run())
+
+
+def test_a_step_in_backward_is_the_ordinary_one():
+    found = train(model := network(), Assorted(model.parameters(), in_backward=True), range(5))
+    assert all(p.grad is None for p in model.parameters())
+    for ours, wanted in zip(found, plain_run(), strict=True):
+        assert_close(ours, wanted)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "settings"), [("soap", {}), ("muon", {"split_rows": [4, 1]})])
+def test_an_averaged_buffer_gets_no_squares_and_no_pieces(kind, settings):
+    (model := network()).register_buffer("table", torch.ones(300, 7))
+    groups = [{"params": model.parameters(), "kind": kind, **settings}]
+    optimizer = optgraph.torch.AdamW(groups, ema_decay=0.5)
+    optimizer.ema.include_buffers(model)
+    train(model, optimizer, [0])
+    model.table.fill_(3)
+    train(model, optimizer, [1])
+    with optimizer.ema.applied():
+        assert (model.table == 2).all()
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    assert len(file.getvalue()) < 4 * 300 * 300
+
+
+@pytest.mark.slow
+def test_ranks_follow_one_process_across_a_checkpoint(tmp_path):
+    script = ROOT / "tests/torch_optimizer/decomposing_ranks.py"
+    for count, jobs in ((2, ["saving", "replicas"]), (3, ["resuming", "columns"])):
+        result = run_ranks(count, script, tmp_path, *jobs)
+        assert result.returncode == 0 and result.stdout.count("agreed") == 2 * count, result.stderr
