@@ -252,7 +252,9 @@ def _register():
         scratch.replace(path)
     fallback, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     fallback.fallback(_compute, "CUDA")
-    aten.impl("copy_", functools.partial(_compute, torch.ops.aten.copy_.default), "CUDA")
+    # torch's own `abs` would resize an empty result, which the fallback cannot do.
+    for name in ("copy_", "abs"):
+        aten.impl(name, functools.partial(_compute, getattr(torch.ops.aten, name).default), "CUDA")
     return ctypes.CDLL(path), fallback, aten
 
 

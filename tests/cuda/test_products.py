@@ -103,7 +103,6 @@ def test_polar_express_is_closer_to_the_exact_update_than_in_torchs_arithmetic(k
     theirs = in_bfloat16(grads, NAMED_TABLES["polar_express"][:5])
     theirs = errors(normalized(theirs) if kind == "NorMuon" else theirs, exact)
     ours = errors(first_updates(make, grads, "cuda"), exact)
-    print(kind, spectrum, ours, theirs)
     assert (ours > 1e-5).all() and (ours < theirs).all()
 
 
