@@ -182,11 +182,14 @@ PUBLIC = {
     "StepReport": None,
     "Program": "bind merge_into model save",
     "TrainState": """
-        accumulate devices ema eval fork groups hyper load load_state_dict loss lr metadata
+        accumulate devices ema emas eval fork groups hyper load load_state_dict loss lr metadata
         num_params params restore running save skip_count slots snapshot state_dict step step_count
         stepping to train
     """,
-    "EMA": "applied copy_from copy_to decay export get_params load save update",
+    "EMA": """
+        applied copy_from copy_to decay export get_params load load_state_dict save state_dict
+        update
+    """,
     "RunningState": "devices fork load name num_params save to update valid value value_sync",
 }
 

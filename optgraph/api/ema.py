@@ -1,13 +1,15 @@
 """`optgraph.EMA`: a state with no optimizer, which is given the parameters at each update."""
 
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from optgraph.api import torch_models
 from optgraph.api.loading import compile_spec
 from optgraph.api.program import compiled_step, thread_count
 from optgraph.base import dtypes
@@ -15,18 +17,22 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, brief, checked
 from optgraph.base.signals import uninterrupted, uninterrupted_if
 from optgraph.format import values
+from optgraph.format.averages import Ema
 from optgraph.format.contract import Count, tensor_name
 from optgraph.format.spec import Parameter, Spec, Tensor
 from optgraph.manifest.arguments import Arguments
 from optgraph.manifest.resolve import read_manifest
+from optgraph.manifest.torch_names import unwrapped
 from optgraph.runtime.arrays.devices import CPU, Device, copies_on, device_among
 from optgraph.runtime.arrays.layout import axis_order, is_dense, same_view
-from optgraph.runtime.arrays.views import as_array, float_views, is_integer
+from optgraph.runtime.arrays.views import as_array, float_views, is_integer, torch_tensor_type
 from optgraph.runtime.averages import ema_files
 from optgraph.runtime.averages.average import assign
 from optgraph.runtime.averages.swap import SwapRequest
 from optgraph.runtime.backends.backend import BackendFactory, Batch
-from optgraph.runtime.records.record import open_record
+from optgraph.runtime.records.info import Info
+from optgraph.runtime.records.memory_record import MemoryRecord, as_dict
+from optgraph.runtime.records.record import Record, open_record, write_record
 from optgraph.runtime.state.binding import Binding, small_arrays
 from optgraph.runtime.state.bound import BoundState
 from optgraph.runtime.state.ema import StateEma
@@ -47,16 +53,28 @@ class EMA:
     def __init__(
         self, decay: float | None = None, *, threads: int | None = None, **settings: object
     ) -> None:
-        self._threads = thread_count(threads)
+        for key in settings.keys() & {"name", "precision"}:
+            raise OptgraphError(
+                f"ema.{key}: is only for the averages of a manifest or an optimizer"
+            )
         if decay is None and str(settings.get("schedule")).lower() not in ("swa", "power"):
             decay = 0.9999
         ema = settings if decay is None else {"decay": decay, **settings}
-        spec = read_manifest(Arguments({"parameters": {"any": []}, "ema": ema}))
+        self._start(_spec_of(ema), threads)
+
+    def _start(self, spec: Spec, threads: int | None) -> None:
+        self._most_threads, self._threads = threads, thread_count(threads)
         # It has no tensors until its first update, and is replaced when they change in kind.
         self._state = _state_around({}, spec, self._threads)
-        self._ema, self._lock = StateEma(self._state), self._state.lock
+        self._ema, self._lock = StateEma(self._state, self._kind), self._state.lock
         self._is_list = False
+        # Whether it has been given torch's tensors, and so has those in its `state_dict`.
+        self._is_torch = False
         self._last_params: dict[str, object] | None = None
+
+    @property
+    def _kind(self) -> Ema:
+        return self._state.spec.emas[0]
 
     @property
     def decay(self) -> float:
@@ -66,8 +84,17 @@ class EMA:
     def decay(self, value: float) -> None:
         self._ema.decay = value
 
-    def __reduce__(self) -> NoReturn:
-        raise OptgraphError("an EMA cannot be pickled or copied so; use save() and load()")
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            state = as_dict(*self._as_record())
+            return {"state": state, "threads": self._most_threads, "is_torch": self._is_torch}
+
+    def __setstate__(self, pickled: Mapping[str, Any]) -> None:
+        record = MemoryRecord.from_dict(pickled["state"])
+        spec = replace(_spec_of({"schedule": record.info.ema}), hyper=record.info.hyper)
+        self._start(spec, pickled["threads"])
+        self._take(record)
+        self._is_torch = pickled["is_torch"]
 
     def update(self, params: Params) -> None:
         """Move the average towards `params`, a dict or a list of arrays. The first call copies."""
@@ -79,6 +106,7 @@ class EMA:
                 views = self._checked(given, writable=False)
                 state = self._next_state(_allocate(views, state.averages()), views)
                 located = state.gradients.find(_floats(given), accumulating=False)
+                self._is_torch |= _has_torch_tensors(given)
             with uninterrupted_if(state is not self._state):
                 self._is_list, self._last_params = is_list, given
                 state.run(located, 1.0, {}, None, mark_written=lambda: None)
@@ -106,7 +134,8 @@ class EMA:
                 state = self._next_state(_allocate(self._checked(given, writable=False), {}))
                 state.arrays[Count.EMA][...] = 1
             with uninterrupted():
-                StateEma(state).copy_from(given)
+                StateEma(state, self._kind).copy_from(given)
+                self._is_torch |= _has_torch_tensors(given)
                 self._state.replace_with(state)
                 self._is_list = is_list
 
@@ -125,39 +154,88 @@ class EMA:
                 raise OptgraphError("the average is already applied to other arrays")
             return SwapRequest(average, find_weights=lambda: weights)
 
-        return self._state.swap.applied(self._lock, prepare)
+        return self._state.swap.applied(self._lock, self._kind.slot, prepare)
 
-    def export(self, path: str | os.PathLike[str], dtype: object = None) -> None:
-        """Write the averages as a model `.safetensors` file, in `dtype` if one is given."""
+    def export(
+        self, path: str | os.PathLike[str], dtype: object = None, *, model: object = None
+    ) -> None:
+        """Write the averages as a model `.safetensors` file.
+
+        Args:
+            path: The file to write.
+            dtype: The type of its floating-point tensors. By default each keeps its average's.
+            model: A PyTorch model. The file then has its whole `state_dict`, with its buffers and
+                under its names, or a PEFT model's adapter.
+        """
         with self._lock:
-            if not self._state.spec.parameters:
+            if not (averages := self._state.averages()):
                 raise OptgraphError("there is no average to export before the first update")
-            self._ema.export(path, dtype)
+            if model is None:
+                self._ema.export(path, dtype)
+                return
+            torch_models.require_module(model)
+            sources = self._last_params or {}
+            owners = torch_models.owners_in(model, averages, sources, self._is_list)
+            by_id = {id(x): torch_models.as_tensor(averages[name]) for name, x in owners.items()}
+            state = torch_models.averaged_state(model, by_id, lambda: self.applied(owners))
+            weights = dict(zip(unwrapped(state), state.values(), strict=True))
+            ema_files.export_weights(path, torch_models.as_arrays(weights), dtype)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a record of the average and its counter."""
         with self._lock:
-            state = self._state
-            count, spec = state.arrays[Count.EMA], state.current_spec()
-            ema_files.save_average(path, state.averages(), count, spec, self._is_list)
+            write_record(path, *self._as_record())
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Take the average and its counter from the record of an EMA or of a whole state."""
         with self._lock, open_record(path) as record:
-            self._state.swap.refuse("load")
-            stored = ema_files.stored_average(record)
-            # New memory, so that not even a failing disk can harm the present average.
-            average = copies_on(self._state.device, self._state.averages())
-            if not average:
-                orders = [range(len(tensor.shape)) for tensor in stored.values()]
-                average = dict(zip(stored, CPU.allocate([*stored.values()], orders), strict=True))
-            state = self._next_state(average)
-            record.read_into(ema_files.check_average(record, state.arrays, state.spec))
-            if not state.arrays[Count.EMA]:
-                state = _state_around({}, state.spec, self._threads)
-            with uninterrupted():
-                self._state.replace_with(state)
-                self._is_list = record.info.is_list
+            self._take(record)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What `save` writes, in memory: copies of the arrays, and the rest under "info".
+
+        An average of torch's tensors gives those, so that `torch.load` takes it as it is.
+        """
+        with self._lock:
+            content = as_dict(*self._as_record())
+            arrays = {name: x for name, x in content.items() if isinstance(x, np.ndarray)}
+            if not self._state.spec.parameters:
+                # It has met no library's arrays yet, and its counter is 0.
+                return {name: x for name, x in content.items() if name not in arrays}
+            if self._is_torch and "torch" in sys.modules:
+                content |= {name: torch_models.as_tensor(x) for name, x in arrays.items()}
+            return content
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """As `load`, from what `state_dict` gave."""
+        record = MemoryRecord.from_dict(state_dict)
+        if record.info.kind == "ema" and not record.tensors:
+            record = MemoryRecord({Count.EMA: np.zeros((), np.int64)}, record.info)
+        with self._lock:
+            self._take(record)
+            self._is_torch |= _has_torch_tensors(state_dict)
+
+    def _as_record(self) -> tuple[dict[str, Array], Info]:
+        state = self._state
+        count, spec = state.arrays[Count.EMA], state.current_spec()
+        return ema_files.as_record(state.averages(), count, spec, self._kind, self._is_list)
+
+    def _take(self, record: Record) -> None:
+        """Replace the average and its counter by a record's."""
+        self._state.swap.refuse("load")
+        stored = ema_files.stored_average(record, self._kind)
+        # New memory, so that not even a failing disk can harm the present average.
+        average = copies_on(self._state.device, self._state.averages()) if stored else {}
+        if not average:
+            orders = [range(len(tensor.shape)) for tensor in stored.values()]
+            average = dict(zip(stored, CPU.allocate([*stored.values()], orders), strict=True))
+        state = self._next_state(average)
+        record.read_into(ema_files.check_average(record, state.arrays, state.spec, self._kind))
+        if not state.arrays[Count.EMA]:
+            state = _state_around({}, state.spec, self._threads)
+        with uninterrupted():
+            self._state.replace_with(state)
+            self._is_list = record.info.is_list
 
     def _locate(self, given: dict[str, object]) -> LocatedGradients | None:
         """Where the arrays lie. None unless the kernels fit their names, dtypes and device."""
@@ -202,6 +280,14 @@ class _Uncompiled:
 
     def step(self, batch: Batch) -> None:
         raise AssertionError("an update compiles before it steps")
+
+
+def _spec_of(settings: Mapping[str, object]) -> Spec:
+    return read_manifest(Arguments({"parameters": {"any": []}, "ema": settings}))
+
+
+def _has_torch_tensors(arrays: Mapping[str, object]) -> bool:
+    return any(isinstance(x, torch_tensor_type()) for x in arrays.values())
 
 
 def _state_around(

@@ -22,6 +22,7 @@ def torch_step(
     """A function that takes the step with torch's own clip, optimizers and average.
 
     With `fused` it is torch's fastest: the fused optimizer, and foreach for the clip and the EMA.
+    torch has no guards, so a clip by the same norm stands for one.
     """
     if threads:
         torch.set_num_threads(threads)
@@ -36,19 +37,20 @@ def torch_step(
             groups.setdefault(name, []).append({"params": members, **_settings(group, group.rule)})
     options = {"fused": True} if fused else {}
     steps = [getattr(torch.optim, name)(own, **options).step for name, own in groups.items()]
-    averages = [weight.clone() for weight in weights] if spec.ema else []
+    averages = {ema.key("ema_decay"): [x.clone() for x in weights] for ema in spec.emas}
     foreach = fused or None
 
     def step() -> None:
         if spec.clip == "value":
             torch.nn.utils.clip_grad_value_(weights, spec.hyper["clip_value"], foreach=foreach)
         elif spec.clip:
-            for scope in weights if spec.clip == "tensor" else [weights]:
+            for scope in weights if spec.clips_each else [weights]:
                 torch.nn.utils.clip_grad_norm_(scope, spec.hyper["clip_norm"], foreach=foreach)
         for take_step in steps:
             take_step()
-        if averages:
-            torch._foreach_lerp_(averages, weights, 1 - spec.hyper["ema_decay"])
+        for decay, average in averages.items():
+            # At a rate of 0, as an uncapped schedule's decay gives, it does the same work.
+            torch._foreach_lerp_(average, weights, 1 - spec.hyper[decay])
 
     return step
 

@@ -7,6 +7,7 @@ import warnings
 import click
 
 from optgraph import OptgraphError, OptgraphWarning, __version__
+from optgraph.cli.average import average
 from optgraph.cli.bench import bench
 from optgraph.cli.compile import compile_manifest
 from optgraph.cli.convert import convert
@@ -50,5 +51,6 @@ def main() -> None:
     """Compile a model's optimizer step to standard ONNX and to fused native kernels."""
 
 
-for _command in (init, compile_manifest, inspect, verify, bench, tune, embed, export, convert):
+_COMMANDS = init, compile_manifest, inspect, verify, bench, tune, embed, export, convert, average
+for _command in _COMMANDS:
     main.add_command(_command)

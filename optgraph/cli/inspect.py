@@ -41,6 +41,11 @@ def _print_record(summary: dict[str, Any]) -> None:
     say("All checksums match.")
     keys = ("name", "optimizer", "schedule", "clip", "ema", "loss", "lr")
     rows = {key: summary[key] for key in keys if summary[key] is not None}
+    rows |= {ema["slot"]: ema["schedule"] for ema in summary["emas"][1:]}
+    for profile in summary["profiles"]:
+        rows[profile["slot"]] = "gamma {gamma:g}, over {length:,} steps from {start:,}".format(
+            **profile
+        )
     rows |= {key: len(summary[key]) for key in ("tensors", "running") if summary[key]}
     rows |= summary["counters"]
     if summary["is_evaluating"]:
@@ -64,10 +69,14 @@ def _print_program(summary: dict[str, Any]) -> None:
     parts = [
         f"{key} {summary[key]}" for key in ("optimizer", "schedule", "clip", "ema") if summary[key]
     ]
+    parts += [f"{ema['slot']} {ema['schedule']}" for ema in summary["emas"][1:]]
     say(", ".join(counts))
     if summary["skip_nonfinite"]:
         skipped = "tensors" if summary["skip_nonfinite"] == "tensor" else "steps"
         parts.append(f"skips non-finite {skipped}")
+    if summary["spike_window"]:
+        watched = "norm and the loss" if summary["skips_loss_spikes"] else "norm"
+        parts.append(f"skips spikes of the {watched} over {summary['spike_window']} steps")
     say(", ".join(parts))
     if summary["hyper"]:
         say(_settings(summary["hyper"]))

@@ -47,6 +47,8 @@ def _beyond_stock(spec: Spec) -> Iterator[str]:
             (g.rule, g.hyper) != (rule, group.hyper) for g in used
         ),
         "ema": spec.ema,
+        f"the clip {spec.clip}": spec.clip in ("zclip", "adagc"),
+        "skip_spikes": spec.spike_window,
         "clip by value": spec.clip == "value",
         "clip with scope: tensor": spec.clip == "tensor",
         f"a clip eps other than {_CLIP_EPS}": spec.hyper.get("clip_eps", _CLIP_EPS) != _CLIP_EPS,

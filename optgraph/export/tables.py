@@ -45,7 +45,6 @@ _NAMED_PLACES = {
     "GRAD_NORM": "grad_norm",
     "ZEROS": ZEROS,
     "STEP_COUNTS": Count.STEPS,
-    "EMA_COUNT": Count.EMA,
     "TENSOR_IDS": library_buffers.TENSORS,
     "CHANGES": library_buffers.SETTINGS,
 }
@@ -161,9 +160,9 @@ class StepTables:
         spec = self._spec
         # By the name of an average: its parameter's index, and the kernel that starts it.
         self._averages = {
-            tensor_name("ema", p.name): (index, summing.gather(p.dtype, p.slots["ema"]))
+            tensor_name(ema.slot, p.name): (index, summing.gather(p.dtype, p.slots[ema.slot]))
             for index, p in enumerate(spec.parameters)
-            if spec.ema
+            for ema in spec.emas
         }
         self._mode_changes = mode_changes(spec)
         for_modes = [x for change in self._mode_changes for x in (change.to_train, change.to_eval)]
@@ -227,7 +226,10 @@ class StepTables:
             described = string(x.name), string(CODES[x.dtype]), len(x.shape), first_length
             averaged, start = self._averages.get(x.name, (-1, None))
             place = self._places.get(x.name, NO_PLACE)
-            yield *described, _bytes(x), place, averaged, self._number(start)
+            updates = (
+                self._places[contract.updates_of(contract.slot_of(x.name))] if start else NO_PLACE
+            )
+            yield *described, _bytes(x), place, updates, averaged, self._number(start)
             first_length += len(x.shape)
 
     def _vectors(self) -> Iterator[_Row]:

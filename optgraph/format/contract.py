@@ -12,11 +12,13 @@ Names are plain strings, because they are the keys of records and of torch's sta
 import enum
 import json
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
+from optgraph.format.averages import is_average
 from optgraph.format.matrices import ELEMENT, Matrices
 from optgraph.format.spec import SCALES, Spec, Tensor
 
@@ -38,9 +40,9 @@ class Role(enum.Enum):
     RUNNING = "running"
     # State that belongs to one of those two: a moment, an average, a master copy.
     SLOT = "slot"
-    # A rule's state that has one number for each parameter, in one vector for all of them.
+    # A rule's or a guard's state with one number for each parameter, in one vector for them all.
     SCALAR = "scalar"
-    # A rule's state that has one number for all of its parameters.
+    # A rule's state that has one number for all of its parameters, or a guard's statistics.
     OVERALL = "overall"
     GRAD = "grad"
     STAT = "stat"
@@ -57,7 +59,7 @@ WEIGHTS = (Role.PARAM, Role.RUNNING)
 GIVEN = (Role.GRAD, Role.STAT)
 _TENSORS = (*WEIGHTS, Role.SLOT, *GIVEN)
 
-# These slots are their own prefix. The name of any other begins with `CUSTOM_SLOT`.
+# These slots and the further averages are their own prefix. Any other begins with `CUSTOM_SLOT`.
 _NAMED_SLOTS = ("master", "m", "v", "vmax", "ema")
 CUSTOM_SLOT = Role.SLOT.of("")
 _ROLES = {role.value: role for role in Role} | dict.fromkeys(_NAMED_SLOTS, Role.SLOT)
@@ -81,8 +83,27 @@ class Count:
     STEPS = Role.COUNT.of("steps")  # for each parameter
     APPLIED = Role.COUNT.of("applied")
     SKIPPED = Role.COUNT.of("skipped")
-    EMA = Role.COUNT.of("ema")
+    EMA = Role.COUNT.of("ema")  # of the first average
     RUNNING = Role.COUNT.of("running")  # for each running state
+
+
+class Window(NamedTuple):
+    """The names of a ring of recent values, and of the count of all that have entered it."""
+
+    values: str
+    entered: str
+
+
+class Guard:
+    """The names of the guards' statistics. A colon keeps them apart from any rule's states."""
+
+    ZCLIP_STEPS = Role.COUNT.of("zclip:steps")
+    ZCLIP_MEAN = Role.OVERALL.of("zclip:mean")
+    ZCLIP_VARIANCE = Role.OVERALL.of("zclip:variance")
+    ADAGC_STEPS = Role.SCALAR.of("adagc:steps")
+    ADAGC_NORM = Role.SCALAR.of("adagc:norm")
+    NORMS = Window(Role.OVERALL.of("spikes:norms"), Role.COUNT.of("spikes:norms"))
+    LOSSES = Window(Role.OVERALL.of("spikes:losses"), Role.COUNT.of("spikes:losses"))
 
 
 class Hyper:
@@ -106,10 +127,17 @@ def tensor_name(slot: str, owner: str) -> str:
     return f"{slot}/{owner}"
 
 
+def updates_of(average: str) -> str:
+    """The name of the counter of the average with this slot."""
+    return Role.COUNT.of(average)
+
+
 def role_of(name: str) -> Role | None:
     """The role of an input. It is None for `has_grad`, outputs and unknown names."""
     prefix, slash, _ = name.partition("/")
-    return _ROLES.get(prefix) if slash else None
+    if not slash:
+        return None
+    return _ROLES.get(prefix) or (Role.SLOT if is_average(prefix) else None)
 
 
 def is_tensor(name: str) -> bool:
@@ -187,13 +215,37 @@ def coarse_slots(spec: Spec) -> set[str]:
 
 
 def scalar_states(spec: Spec) -> dict[str, Array]:
-    """The rules' scalar states, as zeros. A parameter whose rule lacks one keeps its 0."""
+    """The rules' scalar states and the guards' statistics, as zeros.
+
+    A parameter whose rule lacks one keeps its 0.
+    """
     rules = (spec.groups[index].rule for index in sorted({p.group for p in spec.parameters}))
     shapes: dict[str, tuple[int, ...]] = {}
     for rule in filter(None, rules):
         shapes |= {Role.SCALAR.of(word): (len(spec.parameters),) for word in rule.scalars}
         shapes |= {Role.OVERALL.of(word): () for word in rule.overall}
-    return {name: np.zeros(shape) for name, shape in shapes.items()}
+    return {name: np.zeros(shape) for name, shape in shapes.items()} | guard_states(spec)
+
+
+def spike_windows(spec: Spec) -> list[Window]:
+    """What `skip_spikes` watches."""
+    if not spec.spike_window:
+        return []
+    return [Guard.NORMS, Guard.LOSSES] if spec.skips_loss_spikes else [Guard.NORMS]
+
+
+def guard_states(spec: Spec) -> dict[str, Array]:
+    """The guards' statistics, as zeros."""
+    states: dict[str, Array] = {}
+    if spec.clip == "zclip":
+        states[Guard.ZCLIP_STEPS] = np.zeros((), np.int64)
+        states |= {name: np.zeros(()) for name in (Guard.ZCLIP_MEAN, Guard.ZCLIP_VARIANCE)}
+    if spec.clip == "adagc":
+        states |= {x: np.zeros(len(spec.parameters)) for x in (Guard.ADAGC_STEPS, Guard.ADAGC_NORM)}
+    for window in spike_windows(spec):
+        states[window.values] = np.zeros(spec.spike_window)
+        states[window.entered] = np.zeros((), np.int64)
+    return states
 
 
 def counters(spec: Spec) -> dict[str, Array]:
@@ -204,8 +256,8 @@ def counters(spec: Spec) -> dict[str, Array]:
     shapes[Count.APPLIED] = ()
     if spec.skip_nonfinite:
         shapes[Count.SKIPPED] = ()
-    if spec.ema:
-        shapes[Count.EMA] = ()
+    for ema in spec.emas:
+        shapes[updates_of(ema.slot)] = ()
     if spec.running:
         shapes[Count.RUNNING] = (len(spec.running),)
     counts = {name: np.zeros(shape, np.int64) for name, shape in shapes.items()}

@@ -7,6 +7,8 @@ MAX_ELEMENTS = 1 << 40
 MAX_RANK = 32
 MAX_ROWS = 64
 MAX_MILESTONES = 100
+MAX_AVERAGES = 4
+MAX_SPIKE_WINDOW = 4096
 MAX_NAME_LENGTH = 1024
 # Values after aliases are expanded: room for the most tensors, each written out at length.
 MAX_VALUES = 40 * MAX_TENSORS

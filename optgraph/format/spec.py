@@ -11,6 +11,8 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from optgraph.base import dtypes
+from optgraph.format import averages
+from optgraph.format.averages import Ema
 from optgraph.format.matrices import Matrices, Shards
 from optgraph.format.traits import Traits
 
@@ -173,7 +175,7 @@ class Parameter(Tensor):
     group: int
     # None without an optimizer.
     grad_dtype: str | None
-    # The dtype of each tensor of state: the rule's slots, the ema, and the codecs' parts.
+    # The dtype of each tensor of state: the rule's slots, the averages, and the codecs' parts.
     slots: dict[str, str]
     # The rows of each slot that is a memory buffer, and so has the shape [rows, *shape].
     rows: dict[str, int] = field(default_factory=dict)
@@ -237,7 +239,8 @@ class Spec:
     # The kind of the group `default`. Another group's rule may be of another.
     optimizer: str | None = None
     schedule: str | None = None
-    clip: str | None = None  # global | tensor | value
+    clip: str | None = None  # global | tensor | value | zclip | adagc
+    # The schedule of the first average.
     ema: str | None = None
     skip_nonfinite: bool = False
     # True if the manifest itself turns the skip off, which permits loss scaling without it.
@@ -249,16 +252,35 @@ class Spec:
     excluded: tuple[str, ...] = ()
     # Whether a gradient or a statistic that is not finite counts as absent.
     skips_tensors: bool = False
+    ema_name: str | None = None
+    further_emas: tuple[Ema, ...] = ()
+    # How many steps `skip_spikes` looks back on, or 0 without it, and whether it watches the loss.
+    spike_window: int = 0
+    skips_loss_spikes: bool = False
+
+    @property
+    def emas(self) -> tuple[Ema, ...]:
+        return averages.listed(self.ema, self.ema_name, self.further_emas)
+
+    @property
+    def clips_together(self) -> bool:
+        """Whether all gradients get one factor, from their global norm."""
+        return self.clip in ("global", "zclip")
+
+    @property
+    def clips_each(self) -> bool:
+        """Whether each gradient gets a factor from its own norm."""
+        return self.clip in ("tensor", "adagc")
 
     @property
     def computes_norm(self) -> bool:
-        return self.optimizer is not None and (
-            self.skip_nonfinite or self.skips_tensors or self.clip in ("global", "tensor")
-        )
+        """Whether the step needs the gradients' norms before it updates anything."""
+        skips = self.skip_nonfinite or self.skips_tensors
+        return self.optimizer is not None and (skips or self.clips_together or self.clips_each)
 
     @functools.cached_property
     def reads_loss(self) -> bool:
-        return any(group.rule and group.rule.reads_loss for group in self.groups)
+        return self.skips_loss_spikes or any(x.rule and x.rule.reads_loss for x in self.groups)
 
     def common_numbers(self) -> dict[tuple[str, str], list[int]]:
         """The groups that must agree on a hyperparameter, by the rule's kind and that key."""

@@ -6,14 +6,15 @@ The manifest and the setters of a running state both check through here. Each fu
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from optgraph.base.errors import brief, suggestion
 from optgraph.format import limits
+from optgraph.format.averages import Ema, plain_key
 
 Value = TypeVar("Value")
 
@@ -92,6 +93,9 @@ BETA = Range(0, 1, open_high=True)
 COUNT = Range(0, 2**53, whole=True)
 POSITIVE_COUNT = Range(1, 2**53, whole=True)
 
+# Past 0.2886 the exponent of a power average's profile would be negative.
+SIGMA_REL = Range(1e-4, 0.2886)
+
 # Each milestone of a schedule has this name and then its number.
 MILESTONE = "schedule_milestone"
 RANGES = {
@@ -108,6 +112,12 @@ RANGES = {
     "clip_norm": POSITIVE,
     "clip_value": POSITIVE,
     "clip_eps": NOT_NEGATIVE,
+    "clip_warmup_steps": POSITIVE_COUNT,
+    "clip_alpha": FRACTION,
+    "clip_z_thresh": POSITIVE,
+    "clip_beta": FRACTION,
+    "clip_lambda_rel": POSITIVE,
+    "spike_sigmas": POSITIVE,
     "ema_decay": FRACTION,
     "ema_min_decay": FRACTION,
     "ema_update_after_step": COUNT,
@@ -121,7 +131,7 @@ RANGES = {
 
 def shared_range(key: str) -> Range:
     """The range of a hyperparameter that belongs to the step, and not to an optimizer."""
-    return RANGES[MILESTONE if key.startswith(MILESTONE) else key]
+    return RANGES[MILESTONE if key.startswith(MILESTONE) else plain_key(key)]
 
 
 def uncommon(kind: str, key: str) -> str:
@@ -129,26 +139,38 @@ def uncommon(kind: str, key: str) -> str:
     return f"{kind} has one state for all its tensors, so its groups cannot differ in {key}"
 
 
-# Some numbers and a gap that add up to at most another number, and what to say if they do not.
-ORDERS = (
-    (("warmup_steps",), 1, "total_steps", "total_steps must be more than warmup_steps"),
-    (
-        ("warmup_steps", "schedule_decay_steps"),
-        0,
-        "total_steps",
-        "total_steps must be at least warmup_steps and decay_steps together",
-    ),
-    (("ema_min_decay",), 0, "ema_decay", "the EMA's min_decay must be at most its decay"),
-)
+class Order(NamedTuple):
+    """Some hyperparameters and a gap must add up to at most `limit`, or without one to 0."""
+
+    keys: tuple[str, ...]
+    gap: float
+    limit: str | None
+    problem: str
 
 
-def conflict(hyper: Mapping[str, float], ema: str | None) -> str | None:
+def orders(hyper: Mapping[str, float], emas: Iterable[Ema]) -> Iterator[Order]:
+    """What a step with these hyperparameters and averages must keep to."""
+    if "total_steps" in hyper:
+        problem = "total_steps must be more than warmup_steps"
+        yield Order(("warmup_steps",), 1, "total_steps", problem)
+    if "schedule_decay_steps" in hyper:
+        problem = "total_steps must be at least warmup_steps and decay_steps together"
+        yield Order(("warmup_steps", "schedule_decay_steps"), 0, "total_steps", problem)
+    for ema in emas:
+        decay, whose = ema.key("ema_decay"), f"{ema.label}'s"
+        problem = f"{whose} min_decay must be at most its decay"
+        yield Order((ema.key("ema_min_decay"),), 0, decay, problem)
+        if ema.schedule == "debiased":
+            # A decay is below 1 if it is at most the float before 1.
+            problem = f"{whose} decay must be below 1 to be debiased"
+            yield Order((decay,), -math.nextafter(1, 0), None, problem)
+
+
+def conflict(hyper: Mapping[str, float], emas: Iterable[Ema]) -> str | None:
     """What is wrong with hyperparameters that are each in range, if anything."""
-    for keys, gap, limit, problem in ORDERS:
-        if sum(hyper.get(key, 0) for key in keys) + gap > hyper.get(limit, math.inf):
+    for keys, gap, limit, problem in orders(hyper, emas):
+        if sum(hyper[key] for key in keys) + gap > (hyper[limit] if limit else 0):
             return problem
-    if ema == "debiased" and hyper["ema_decay"] == 1:
-        return "the EMA's decay must be below 1 to be debiased"
     return None
 
 

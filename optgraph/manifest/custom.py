@@ -127,7 +127,7 @@ def _hyperparameters(
 
 def _check_names(document: Document, location: Location, declared: list[str]) -> None:
     for name in declared:
-        is_free = name not in _TAKEN and not name.startswith(("clip_", "ema_"))
+        is_free = name not in _TAKEN and not name.startswith(("clip_", "ema_", "spike_"))
         is_word = re.fullmatch(r"[^\W\d_]\w*", name)
         if not (is_free and is_word) or declared.count(name) > 1:
             document.fail(

@@ -1,6 +1,6 @@
 """The types in which a parameter's state is stored, and settings that those types cannot carry."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,8 @@ from optgraph.format.matrices import ELEMENT
 from optgraph.format.spec import Group, Parameter, Rule, Spec, Tensor
 from optgraph.language.declarations import Slot
 from optgraph.manifest import schema
-from optgraph.manifest.document import Document
+from optgraph.manifest.averages import ResolvedEma
+from optgraph.manifest.document import Document, Location
 
 _FLOAT32, _FLOAT16 = (ml_dtypes.finfo(dtypes.FLOATS[name]) for name in ("float32", "float16"))
 # In float32, a change below this share of a value can be lost before any rounding to 16 bits.
@@ -34,10 +35,14 @@ def precision_of(manifest: schema.Manifest, group: str) -> schema.Precision:
 
 
 def with_state(
-    tensor: Tensor, index: int, group: Group, precision: schema.Precision, has_ema: bool
+    tensor: Tensor,
+    index: int,
+    group: Group,
+    precision: schema.Precision,
+    averages: Sequence[ResolvedEma],
 ) -> Parameter:
     """The tensor as a parameter of the group with this index, with the dtype of each slot."""
-    ema = {"ema": _stored_dtype(tensor, precision.ema)} if has_ema else {}
+    ema = {x.ema.slot: _stored_dtype(tensor, x.dtype or precision.ema) for x in averages}
     rule = group.rule
     if rule is None:
         return Parameter(tensor.name, tensor.shape, tensor.dtype, index, None, ema)
@@ -140,13 +145,13 @@ def idle_master(precisions: Iterable[Mapping[str, Any]], types: set[str]) -> str
     return None
 
 
-def warn_of_lost_updates(document: Document, spec: Spec) -> None:
+def warn_of_lost_updates(document: Document, spec: Spec, averages: Sequence[ResolvedEma]) -> None:
     """Warn of settings whose effect would be lost to rounding or underflow."""
-    for location, problem in dict(_problems(spec)).items():
+    for location, problem in dict(_problems(spec, averages)).items():
         warn(document.describe(list(location), problem))
 
 
-def _problems(spec: Spec) -> Iterator[tuple[tuple[str, ...], str]]:
+def _problems(spec: Spec, averages: Sequence[ResolvedEma]) -> Iterator[tuple[Location, str]]:
     """Each such setting's place in the manifest, and what would go wrong."""
     kinds = {(p.group, p.dtype, *p.slots.items()): p for p in spec.parameters}
     for parameter in kinds.values():
@@ -157,19 +162,23 @@ def _problems(spec: Spec) -> Iterator[tuple[tuple[str, ...], str]]:
         ):
             for key, problem in _adaptive_rule_problems(group.hyper):
                 yield key, f"in the group {group.name!r}, {problem}"
-        if parameter.slots.get("ema") == "float16" and parameter.dtype != "float16":
-            yield (
-                ("precision", "ema"),
-                f"a float16 EMA can underflow: it loses digits under "
-                f"{_FLOAT16.smallest_normal:.2g} and is infinite over {_FLOAT16.max:.0f}; "
-                "bfloat16 has the weights' range",
-            )
-        decay = spec.hyper.get("ema_decay", 1)
-        if parameter.slots.get("ema") != "float64" and 0 < 1 - decay < _LOST / _TOLERABLE_LAG:
-            yield (
-                ("ema", "decay"),
-                f"the EMA can stall: {_lag(decay)}; set `precision.ema: float64`",
-            )
+        for average in averages:
+            yield from _average_problems(parameter, average)
+
+
+def _average_problems(parameter: Parameter, average: ResolvedEma) -> Iterator[tuple[Location, str]]:
+    """The `_problems` of one average of a parameter."""
+    dtype, decay = parameter.slots[average.ema.slot], average.hyper[average.ema.key("ema_decay")]
+    if dtype == "float16" and parameter.dtype != "float16":
+        yield (
+            (*average.place, "precision") if average.dtype else ("precision", "ema"),
+            f"a float16 EMA can underflow: it loses digits under "
+            f"{_FLOAT16.smallest_normal:.2g} and is infinite over {_FLOAT16.max:.0f}; "
+            "bfloat16 has the weights' range",
+        )
+    if dtype != "float64" and 0 < 1 - decay < _LOST / _TOLERABLE_LAG:
+        remedy = "its `precision: float64`" if average.dtype else "`precision.ema: float64`"
+        yield (*average.place, "decay"), f"the EMA can stall: {_lag(decay)}; set {remedy}"
 
 
 def _adaptive_rule_problems(hyper: Mapping[str, float]) -> Iterator[tuple[tuple[str, ...], str]]:

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import inspect
 import os
+import re
 import typing
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, TypeAlias
@@ -263,14 +264,54 @@ class Schedule(Section):
     gamma: Annotated[float, RANGES["schedule_gamma"]] = 0.1
 
 
+# What each kind of clip that adapts its limit takes, with the defaults of its package.
+ADAPTIVE_CLIPS = {
+    "zclip": {"norm": 1.0, "eps": 1e-6, "warmup_steps": 25.0, "alpha": 0.97, "z_thresh": 2.5},
+    "adagc": {"norm": 1.0, "eps": 1e-8, "warmup_steps": 100.0, "beta": 0.98, "lambda_rel": 1.05},
+}
+
+
+def _clip_kind(value: object) -> str:
+    """The kind of a clip. A bare number stands where that would, and so is refused here."""
+    try:
+        limit = values.number(value)
+    except ValueError:
+        return values.choice(value, list(ADAPTIVE_CLIPS))
+    raise ValueError(f"expected a mapping such as {{norm: {limit:g}}}, or zclip or adagc")
+
+
 class Clip(Section):
+    shorthand = "kind"
+    kind: Annotated[str | None, _clip_kind] = None
     norm: Annotated[float | None, RANGES["clip_norm"]] = None
     value: Annotated[float | None, RANGES["clip_value"]] = None
     scope: Annotated[str, _one_of("global", "tensor")] = "global"
     eps: Annotated[float, RANGES["clip_eps"]] = 1e-6
+    warmup_steps: Annotated[float | None, RANGES["clip_warmup_steps"]] = None
+    alpha: Annotated[float | None, RANGES["clip_alpha"]] = None
+    z_thresh: Annotated[float | None, RANGES["clip_z_thresh"]] = None
+    beta: Annotated[float | None, RANGES["clip_beta"]] = None
+    lambda_rel: Annotated[float | None, RANGES["clip_lambda_rel"]] = None
+
+
+class SkipSpikes(Section):
+    shorthand = "enabled"
+    enabled: Annotated[bool, values.flag] = True
+    window: Annotated[float, values.Range(8, limits.MAX_SPIKE_WINDOW, whole=True)] = 128.0
+    sigmas: Annotated[float, RANGES["spike_sigmas"]] = 6.0
+    loss: Annotated[bool, values.flag] = False
+
+
+def _word(value: object) -> str:
+    """The name of an average, which becomes a part of its tensors' names."""
+    name = values.name(value)
+    if not re.fullmatch(r"[\w-]+", name) or name.isdigit():
+        raise ValueError(f"expected a word such as long, got {brief(value)}")
+    return name
 
 
 class Ema(Section):
+    name: Annotated[str | None, _word] = None
     schedule: Annotated[str, _one_of("constant", "ratio", "warm", "power", "debiased", "swa")] = (
         "constant"
     )
@@ -280,8 +321,8 @@ class Ema(Section):
     update_every: Annotated[float, RANGES["ema_update_every"]] = 1.0
     gamma: Annotated[float | None, RANGES["ema_gamma"]] = None
     power: Annotated[float, RANGES["ema_power"]] = 2 / 3
-    # Past 0.2886 the profile's exponent would be negative.
-    sigma_rel: Annotated[float, values.Range(1e-4, 0.2886)] = 0.1
+    sigma_rel: Annotated[float, values.SIGMA_REL] = 0.1
+    precision: Dtype = None
 
 
 class Manifest(Section):
@@ -292,9 +333,16 @@ class Manifest(Section):
     schedule: Schedule | None = None
     clip: Clip | None = None
     skip_nonfinite: Annotated[bool | str | None, _word_or("tensor", values.flag)] = None
-    ema: Ema | None = None
+    skip_spikes: SkipSpikes | None = None
+    ema: Ema | list[Ema] | None = None
     running_state: dict[str, Running] | None = None
     precision: Precision | None = None
+
+    def emas(self) -> dict[Location, Ema]:
+        """The averages, by their places in the manifest."""
+        if isinstance(self.ema, list):
+            return {("ema", place): ema for place, ema in enumerate(self.ema)}
+        return {("ema",): self.ema} if self.ema else {}
 
 
 def validate(document: Document) -> Manifest:
@@ -337,8 +385,9 @@ class _Reading:
                 return inner[1](value)
             if origin is None:
                 return self._section(hint, value, place)
-            if origin not in (list, dict):  # `X | None`
-                return None if value is None else self.read(inner[0], value, place)
+            if origin not in (list, dict):  # `X | None`, or `X | list[X] | None`
+                is_listed = isinstance(value, list) and typing.get_origin(inner[1]) is list
+                return None if value is None else self.read(inner[is_listed], value, place)
             if not isinstance(value, origin):
                 expected = "a list" if origin is list else "a mapping of names"
                 raise ValueError(f"expected {expected}, got {brief(value)}")

@@ -45,7 +45,7 @@ struct optgraph_state {
   void *allocated, *allocated_sums;
   char *memory;
   char *bound[TENSORS];
-  bool has_loss, has_shown_average[TENSORS];
+  bool has_loss, has_shown_average[OPTGRAPH_BUFFERS];
 
   /* The protocol, and the arrays that it points to. */
   Protocol protocol;
@@ -99,7 +99,7 @@ static int unless_refused(State *state, Refusal refusal) {
       return fail(state, "cannot step in eval mode, where the weights are the average; call "
                          "optgraph_train first");
     case REFUSED_STEPPED_TWICE: return fail(state, "'%s' has stepped already", name_of(culprit));
-    case REFUSED_NO_LOSS: return fail(state, "the rule reads \"loss\"; set it for each step");
+    case REFUSED_NO_LOSS: return fail(state, "the step reads \"loss\"; set it for each step");
     case REFUSED_GROUPS_DIFFER: return fail(state, "%s", agreement_problems[culprit]);
     case REFUSED_OUT_OF_ORDER: return fail(state, "%s", order_problems[culprit]);
     case REFUSED_OUT_OF_RANGE: break;
@@ -645,10 +645,10 @@ int optgraph_get_buffer(State *state, int64_t number, optgraph_buffer *buffer) {
   void *data = x->place < 0 ? state->bound[number] : AT(char, x->place);
   /* Until its first update an average reads as the weights. It is filled only the first time,
    * since afterwards the host may have loaded it and not yet its counter. */
-  if (x->averaged >= 0 && !state->has_shown_average[x->averaged]) {
-    state->has_shown_average[x->averaged] = true;
+  if (x->averaged >= 0 && !state->has_shown_average[number]) {
+    state->has_shown_average[number] = true;
     intptr_t weights = (intptr_t)state->bound[x->averaged];
-    if (!*AT(int64_t, EMA_COUNT))
+    if (!*AT(int64_t, x->updates))
       queue_gather(state, x->averaged, x->start, (intptr_t)data, weights, false);
     run_queue(state);
   }

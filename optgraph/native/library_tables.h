@@ -20,7 +20,9 @@ typedef struct {
   char dtype[8];       /* A pointer would cost a relocation in each row. */
   int32_t rank, shape; /* `shape` is an index in `shapes`. */
   int64_t bytes, place;
-  /* For an average: its parameter's index, and the kernel that copies that into it. Otherwise -1. */
+  /* For an average: the place of its counter, its parameter's index, and the kernel that copies
+   * that parameter into it. Otherwise -1. */
+  int64_t updates;
   int32_t averaged, start;
 } Buffer;
 

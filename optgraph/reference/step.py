@@ -11,9 +11,10 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.format import codecs
-from optgraph.format.contract import Count, Role, owner_of, role_of
+from optgraph.format.contract import Count, Role, owner_of, role_of, updates_of
 from optgraph.format.spec import Spec
 from optgraph.format.values import MILESTONE
+from optgraph.reference import guards
 from optgraph.reference.rules import Rules
 from optgraph.reference.values import Values
 from optgraph.runtime.backends.backend import Batch, as_kernels_see
@@ -57,6 +58,8 @@ def reference_step(spec: Spec, state: Mapping[str, Array], given: Mapping[str, A
         np.isfinite(x).all() for x in given.values()
     )
     state["applied"][...] = finite or not spec.skip_nonfinite
+    if finite and guards.is_spike(spec, state, hyper, norm):
+        state["applied"][...] = False
     if not state["applied"]:
         state[Count.SKIPPED][...] += 1
         return
@@ -66,24 +69,30 @@ def reference_step(spec: Spec, state: Mapping[str, Array], given: Mapping[str, A
         grads = {n: g for n, g in grads.items() if np.isfinite(norms[n] + hyper.get("loss", 0))}
         given = {name: x for name, x in given.items() if np.isfinite(x).all()}
     values = Values(spec, state)
-    decay = _ema_decay(spec.ema, int(state[Count.EMA]) + 1, hyper) if spec.ema else None
-    for index, g in grads.items():
-        grads[index] = _clip(spec.clip, g, norms[index], norm, hyper)
+    decays = {}
+    for ema in spec.emas:
+        number = int(state[updates_of(ema.slot)]) + 1
+        if (decay := _ema_decay(ema.schedule, number, ema.numbers(hyper))) is not None:
+            decays[ema.slot] = decay
+    grads = guards.clipped(spec, state, hyper, grads, norm)
+    for index in grads:
         state[Count.STEPS][index] += 1
     rules = Rules(spec, state, hyper, values, grads)
     for index, parameter in enumerate(spec.parameters):
         p = rules.update(index) if index in grads else None
-        if decay is not None:
-            old = values.read("ema", parameter)
-            # It follows a weight with a master as computed, and any other as it was rounded.
-            if p is None or not any(codecs.is_weight_part(slot) for slot in parameter.slots):
-                p = values.read("param", parameter)
-            if spec.optimizer:
-                p = rules.evaluated(index, p)
+        if not decays:
+            continue
+        # An average follows a weight with a master as computed, and any other as it was rounded.
+        if p is None or not any(codecs.is_weight_part(slot) for slot in parameter.slots):
+            p = values.read("param", parameter)
+        if spec.optimizer:
+            p = rules.evaluated(index, p)
+        for slot, decay in decays.items():
+            old = values.read(slot, parameter)
             new = p if decay == 0 else old + (1 - decay) * (p - old)
-            values.write("ema", parameter, np.where(np.isinf(old) & (decay != 0), old + p, new))
-    if spec.ema:
-        state[Count.EMA][...] += 1
+            values.write(slot, parameter, np.where(np.isinf(old) & (decay != 0), old + p, new))
+    for ema in spec.emas:
+        state[updates_of(ema.slot)][...] += 1
 
     _update_running(spec, state, given, hyper, values)
 
@@ -114,17 +123,6 @@ def _mean(rows: Array) -> Array:
     return result
 
 
-def _clip(
-    kind: str | None, g: Array, own_norm: float, norm: float, hyper: Mapping[str, Array]
-) -> Array:
-    if kind == "value":
-        g = np.clip(g, -hyper["clip_value"], hyper["clip_value"])
-    elif kind:
-        measured = norm if kind == "global" else own_norm
-        g = g * np.minimum(1, hyper["clip_norm"] / (measured + hyper["clip_eps"]))
-    return g
-
-
 def schedule_factor(kind: str | None, done: int, hyper: Mapping[str, Array]) -> float:
     """The factor on the rate after `done` applied steps."""
     h = {key.removeprefix("schedule_"): float(x) for key, x in hyper.items() if np.ndim(x) == 0}
@@ -152,7 +150,7 @@ def schedule_factor(kind: str | None, done: int, hyper: Mapping[str, Array]) -> 
 
 def _ema_decay(kind: str, n: int, hyper: Mapping[str, Array]) -> float | None:
     """The decay of the nth call, or None if that call does nothing."""
-    h = {key.removeprefix("ema_"): float(x) for key, x in hyper.items() if key.startswith("ema_")}
+    h = {key.removeprefix("ema_"): float(x) for key, x in hyper.items()}
     after, every, decay = int(h["update_after_step"]), int(h["update_every"]), h["decay"]
     if (n - 1) % every:
         return None

@@ -1,18 +1,22 @@
-"""`optimizer.ema`. The runtime's `Average` and `Swap` do its work, on torch's tensors."""
+"""`optimizer.ema` and `.emas`. The runtime's `Average` and `Swap` do their work."""
 
 import contextlib
+import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
+from optgraph.api.torch_models import as_arrays, require_module
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.format import values
+from optgraph.format.averages import Ema
 from optgraph.format.contract import Role
 from optgraph.manifest.torch_names import match_names
 from optgraph.runtime.arrays.views import is_integer, mark_written
-from optgraph.runtime.averages import ema_files
+from optgraph.runtime.averages import ema_files, snapshots
 from optgraph.runtime.averages.average import Average
+from optgraph.runtime.averages.several import Emas
 from optgraph.runtime.averages.swap import SwapRequest
 from optgraph.torch.checkpoint import model_export
 from optgraph.torch.core import Core
@@ -35,30 +39,31 @@ class OptimizerEma:
     Parameters go by their names if the optimizer was given those, and else by "0", "1" and so on.
     """
 
-    __slots__ = ("_core", "_optimizer")
+    __slots__ = ("_core", "_ema", "_optimizer")
 
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, ema: Ema) -> None:
         # The core does not keep its optimizer alive, so this does.
-        self._core, self._optimizer = core, core.optimizer
+        self._core, self._optimizer, self._ema = core, core.optimizer, ema
 
     def __reduce__(self) -> tuple[object, ...]:
-        return getattr, (self._optimizer, "ema")
+        return operator.getitem, (OptimizerEmas(self._core), self._core.spec.emas.index(self._ema))
 
     @property
     def decay(self) -> float:
         """How much of the old average a step keeps, at most. It can be assigned to."""
-        return float(self._core.shared.get("ema_decay", self._core.spec.hyper["ema_decay"]))
+        return self._core.present_numbers()[self._ema.key("ema_decay")]
 
     @decay.setter
     def decay(self, value: float) -> None:
-        spec, decay = self._core.spec, checked_number("ema_decay", value, values.FRACTION)
-        if problem := values.conflict(spec.hyper | {"ema_decay": decay}, spec.ema):
+        key = self._ema.key("ema_decay")
+        decay = checked_number(key, value, values.FRACTION)
+        if problem := values.conflict(self._core.spec.hyper | {key: decay}, [self._ema]):
             raise OptgraphError(problem)
-        self._core.shared["ema_decay"] = decay
+        self._core.shared[key] = decay
 
     def include_buffers(self, model: torch.nn.Module) -> None:
-        """Average the floating-point buffers of the model's `state_dict` too."""
-        model_export.require_module(model)
+        """Average the floating-point buffers of the model's `state_dict` too, in all averages."""
+        require_module(model)
         core = self._core
         core.swap.refuse("include buffers")
         persistent = set(map(id, model.state_dict(keep_vars=True).values()))
@@ -76,10 +81,10 @@ class OptimizerEma:
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Inside the block the model holds the average. Afterwards it is exactly as it was."""
-        core = self._core
+        core, slot = self._core, self._ema.slot
         parameters = core.parameters()
         reshard(parameters)
-        block = core.swap.applied(core.lock, lambda: _swap_request(core))
+        block = core.swap.applied(core.lock, slot, lambda: _swap_request(core, slot))
         with deepspeed.model_following(core.wrapper, block):
             try:
                 yield
@@ -88,18 +93,18 @@ class OptimizerEma:
 
     def get_params(self) -> dict[str, torch.Tensor]:
         """Copies of the averages, sharded as their parameters are."""
-        self._refuse_under_deepspeed()
+        _refuse_under_deepspeed(self._core)
         with self._core.lock:
-            averages = CurrentAverages(self._core).values()
+            averages = CurrentAverages(self._core, self._ema.slot).values()
             return {name: average.detach().clone() for name, average in averages.items()}
 
     def copy_to(self, params: NamedTensors) -> None:
         """Write the average into these tensors, such as another model's `named_parameters`."""
         targets = dict(params)
-        self._refuse_under_deepspeed()
+        _refuse_under_deepspeed(self._core)
         with self._core.lock:
             self._core.swap.refuse("copy the average")
-            current = CurrentAverages(self._core)
+            current = CurrentAverages(self._core, self._ema.slot)
             current.average.copy_to(current.under_our_names(targets))
             # A sharded tensor counts its changes apart from its local part.
             mark_written(filter(is_sharded, targets.values()))
@@ -107,10 +112,10 @@ class OptimizerEma:
 
     def copy_from(self, params: NamedTensors) -> None:
         """Set the average. This counts as its first update if there has been none."""
-        self._refuse_under_deepspeed()
+        _refuse_under_deepspeed(self._core)
         with self._core.lock:
             self._core.swap.refuse("set the average")
-            current = CurrentAverages(self._core)
+            current = CurrentAverages(self._core, self._ema.slot)
             current.average.copy_from(current.under_our_names(dict(params)))
 
     def export(
@@ -128,38 +133,79 @@ class OptimizerEma:
             model: Write this model's whole `state_dict`, or a PEFT model's adapter. Without it,
                 the file has the parameters that the optimizer knows by name, and their buffers.
         """
-        core = self._core
-        self._refuse_under_deepspeed()
-        with core.lock:
-            parameters = core.parameters()
-            if any(map(is_sharded, parameters)):
-                raise OptgraphError(
-                    "the model is sharded; save its state inside ema.applied() instead"
-                )
-            current = CurrentAverages(core)
-            by_id = {id(current.tensors[name]): x for name, x in current.values().items()}
-            if model is None:
-                has_names = all(x.get("param_names") for x in core.groups if x["params"])
-                names = members.parameter_names(core.groups)
-                named = dict(zip(names, parameters, strict=True)) if has_names else {}
-                known = {**current.tensors, **current.average.unaveraged}
-                weights = model_export.of_optimizer(known, named, by_id, core.model)
-            else:
-                weights = model_export.of_model(model, by_id, self.applied)
-            ema_files.export_weights(path, model_export.as_arrays(weights), dtype)
+        with self._core.lock:
+            weights, _ = _exported(self._core, self._ema, model)
+            ema_files.export_weights(path, as_arrays(weights), dtype)
 
-    def _refuse_under_deepspeed(self) -> None:
-        if self._core.wrapper is not None:
-            raise OptgraphError(
-                "DeepSpeed has replaced the optimizer's parameters; read or save the model "
-                "inside ema.applied() instead"
-            )
+
+class OptimizerEmas(Emas[OptimizerEma]):
+    """All of an optimizer's averages, by their places and names."""
+
+    def __init__(self, core: Core) -> None:
+        emas = core.recipe.spec.emas
+        super().__init__(emas, [OptimizerEma(core, ema) for ema in emas])
+        self._core = core
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return getattr, (self._core.optimizer, "emas")
+
+    def snapshot(
+        self,
+        path: str | os.PathLike[str],
+        dtype: torch.dtype | str | None = None,
+        *,
+        model: torch.nn.Module | None = None,
+    ) -> None:
+        """Write the power averages, for `optgraph average` to build one of any width from.
+
+        The arguments are those of `ema.export`, and the file that is built is like an export.
+        """
+        core = self._core
+        with core.lock:
+            _refuse_under_deepspeed(core)
+            store = CurrentAverages(core).average.store
+            by_slot = {ema.slot: ema for ema in self._emas}
+            models, averaged = {}, set[str]()
+            for profile in snapshots.profiles_of(store, core.present_numbers()):
+                weights, averaged = _exported(core, by_slot[profile.slot], model)
+                models[profile] = as_arrays(weights)
+            snapshots.write_snapshot(path, models, averaged, dtype)
+
+
+def _exported(
+    core: Core, ema: Ema, model: torch.nn.Module | None
+) -> tuple[dict[str, torch.Tensor], set[str]]:
+    """The averaged model as its file has it, and the names of the averages in it."""
+    _refuse_under_deepspeed(core)
+    parameters = core.parameters()
+    if any(map(is_sharded, parameters)):
+        raise OptgraphError("the model is sharded; save its state inside ema.applied() instead")
+    current = CurrentAverages(core, ema.slot)
+    by_id = {id(current.tensors[name]): x for name, x in current.values().items()}
+    if model is None:
+        has_names = all(x.get("param_names") for x in core.groups if x["params"])
+        names = members.parameter_names(core.groups)
+        named = dict(zip(names, parameters, strict=True)) if has_names else {}
+        known = {**current.tensors, **current.average.unaveraged}
+        weights = model_export.of_optimizer(known, named, by_id, core.model)
+    else:
+        weights = model_export.of_model(model, by_id, OptimizerEma(core, ema).applied)
+    average_ids = set(map(id, by_id.values()))
+    return weights, {name for name, tensor in weights.items() if id(tensor) in average_ids}
+
+
+def _refuse_under_deepspeed(core: Core) -> None:
+    if core.wrapper is not None:
+        raise OptgraphError(
+            "DeepSpeed has replaced the optimizer's parameters; read or save the model "
+            "inside ema.applied() instead"
+        )
 
 
 class CurrentAverages:
-    """An optimizer's averages beside the model's tensors, as they are now. It is never kept."""
+    """One average's tensors beside the model's tensors, as they are now. It is never kept."""
 
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, slot: str = "ema") -> None:
         description = core.complete()
         if description is None:
             raise OptgraphError("the optimizer has no parameter with values yet")
@@ -168,7 +214,7 @@ class CurrentAverages:
         self.tensors = description.tensors
         frozen = {x.name: self.tensors[x.name] for x in spec.frozen if x.name in self.tensors}
         running = {x.name: store.tensors[Role.RUNNING.of(x.name)] for x in spec.running}
-        self.average = Average(store, frozen | running)
+        self.average = Average(store, slot, frozen | running)
         self._originals = core.swap.originals
 
     def values(self) -> dict[str, torch.Tensor]:
@@ -199,11 +245,11 @@ class CurrentAverages:
         return {names[name]: local(tensor) for name, tensor in given.items()}
 
 
-def _swap_request(core: Core) -> SwapRequest[torch.Tensor]:
+def _swap_request(core: Core, slot: str) -> SwapRequest[torch.Tensor]:
     """What `applied()` swaps. Inside the block a user may cast the model there and back."""
     if core.swap.is_on:
         return SwapRequest({}, find_weights=dict)
-    current = CurrentAverages(core)
+    current = CurrentAverages(core, slot)
     averages = current.values()
     names = {id(tensor): name for name, tensor in current.tensors.items()}
     # Such a cast also rounds the tensors that have no average. It gives them new memory, so to

@@ -13,6 +13,7 @@ import torch
 
 from optgraph.base.errors import OptgraphError
 from optgraph.base.locks import new_lock
+from optgraph.format.averages import is_decay
 from optgraph.format.contract import SHARED
 from optgraph.format.spec import Spec
 from optgraph.runtime.averages.swap import Swap
@@ -119,6 +120,10 @@ class Core:
         """What DeepSpeed has put in the place of the parameters, if anything."""
         return self.deepspeed_watch.find(self.groups)
 
+    def present_numbers(self) -> dict[str, float]:
+        """The numbers that no group owns, with the averages' decays as they were last assigned."""
+        return {key: float(self.shared.get(key, x)) for key, x in self.spec.hyper.items()}
+
     def parameters(self) -> list[torch.Tensor]:
         return members.parameters_of(self.groups)
 
@@ -186,8 +191,8 @@ class Core:
             disposable = self.progress.disposable.union(self.buffers)
             description = replace(description, norm_group=self.norm_group, disposable=disposable)
             self._check_distribution(description)
-            if spec.ema:
-                self.shared.setdefault("ema_decay", spec.hyper["ema_decay"])
+            for key in filter(is_decay, spec.hyper):
+                self.shared.setdefault(key, spec.hyper[key])
         if groups:
             # A flattened torch.distributed.checkpoint loads only the keys that the live group has.
             groups[0][SHARED] = None

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from optgraph.api.torch_models import require_module
 from optgraph.base.errors import OptgraphError
 from optgraph.manifest.resolve import ManifestSource, read_document
-from optgraph.torch.checkpoint.model_export import require_module
 from optgraph.torch.groups.description import merged_precision
 from optgraph.torch.groups.from_manifest import ManifestRecipe, resolve_for_model
 from optgraph.torch.groups.recipe import Recipe

@@ -19,7 +19,7 @@ from optgraph.runtime.report import StepReport
 from optgraph.torch import private
 from optgraph.torch.algorithm import algorithm_of
 from optgraph.torch.aliases import ParamGroup, StateDict, States
-from optgraph.torch.average import OptimizerEma
+from optgraph.torch.average import OptimizerEma, OptimizerEmas
 from optgraph.torch.backward.early_step import ZEROED_LATE, EarlyStep, refuse_in_backward
 from optgraph.torch.checkpoint import model_export, pickling, rests
 from optgraph.torch.checkpoint.loading import load_state_dict
@@ -89,7 +89,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         Args:
             closure: Computes the gradients and returns the loss, as for torch's optimizers.
             stats: For each running state of a manifest, a tensor or a list of replicas' tensors.
-            loss: For a rule that reads it. By default it is what `closure` returns.
+            loss: For a rule or a `skip_spikes` that reads it. By default, what `closure` returns.
         """
         result = None
         if closure is not None:
@@ -177,12 +177,17 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @property
     def ema(self) -> OptimizerEma:
-        """The average of the weights."""
+        """The first average of the weights."""
+        return self.emas[0]
+
+    @property
+    def emas(self) -> OptimizerEmas:
+        """All the averages, by their places in `ema` and by their names."""
         if not self._core.recipe.spec.ema:
             raise MissingAttributeError(
                 "this optimizer has no EMA; give it ema_decay, or its manifest `ema`"
             )
-        return OptimizerEma(self._core)
+        return OptimizerEmas(self._core)
 
     @property
     def in_backward(self) -> bool:

@@ -107,7 +107,7 @@ def test_the_commands_know_the_skip():
 @pytest.mark.parametrize(
     ("changes", "backend", "message"),
     [
-        ({"clip": {"norm": 1}}, "tvm", "global norm needs all gradients first.*scope: tensor"),
+        ({"clip": {"norm": 1}}, "tvm", "global norm needs all gradients first.*adagc"),
         ({"skip_nonfinite": True}, "tvm", "whole step needs all gradients first.*'tensor'"),
         ({"optimizer": "prodigy"}, "tvm", "prodigy, which sums over all"),
         ({}, "reference", "only the tvm back end"),

@@ -242,7 +242,7 @@ def test_a_copy_steps_its_own_model_in_backward():
 def test_what_needs_all_gradients_is_refused():
     model = network()
     for make, message in [
-        (lambda: adamw(model, max_grad_norm=1, in_backward=True), "global norm.*scope: tensor"),
+        (lambda: adamw(model, max_grad_norm=1, in_backward=True), "global norm.*adagc"),
         (lambda: adamw(model, skip_nonfinite=True, in_backward=True), "'tensor'"),
         (lambda: Prodigy(model.parameters(), in_backward=True), "prodigy.*Adafactor"),
         (lambda: AdamW([{"params": model.parameters(), "in_backward": True}]), "optimizer itself"),
@@ -326,7 +326,7 @@ def test_a_clip_after_backward_names_the_clips_that_work():
     weight = nn.Parameter(torch.zeros(4))
     optimizer = SGD([weight], lr=1, in_backward=True)
     (50 * weight).sum().backward()
-    with pytest.raises(OptgraphError, match="clip: {value: V}.*scope: tensor.*StableAdamW"):
+    with pytest.raises(OptgraphError, match="adagc.*scope.*value.*StableAdamW"):
         nn.utils.clip_grad_norm_([weight], 1)
     optimizer.step()
 

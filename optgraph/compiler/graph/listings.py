@@ -22,6 +22,8 @@ class Listing(enum.Enum):
     ONES = "ones"
     # For each running state, whether it is a cumulative average.
     IS_CUMULATIVE = "is_cumulative"
+    # The numbers from 0, one for each value in the window of `skip_spikes`.
+    WINDOW_PLACES = "window_places"
     # The rest are about one rule with scalar states or sums. For each parameter: whether it has
     # that rule, and then its place among those that do. Last, the index of the first that does.
     IS_MEMBER = "is_member"
@@ -71,6 +73,8 @@ class Listings:
                 return np.ones(len(parameters))
             case Listing.IS_CUMULATIVE:
                 return np.array([x.momentum is None for x in self._spec.running], np.bool_)
+            case Listing.WINDOW_PLACES:
+                return np.arange(self._spec.spike_window, dtype=np.int64)
             case Listing.IS_MEMBER:
                 return np.isin(np.arange(len(parameters)), members)
             case Listing.PLACES:

@@ -1,13 +1,14 @@
 """Build the plain step graph, with one call for each stage of each tensor.
 
 In order, it takes the gradients' norm, decides whether to skip, and works out the rate and the
-clip. It then reads, updates and writes each tensor and its average, and last the running
+clip. It then reads, updates and writes each tensor and its averages, and last the running
 statistics. The passes fuse these calls afterwards.
 """
 
 import functools
 import json
-from collections.abc import Callable, Collection, Sequence
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,6 +24,7 @@ from optgraph.compiler.graph.scalar_states import ScalarStates
 from optgraph.compiler.ir import primitives, rounding
 from optgraph.compiler.rules.clip import norm_factor, scale_gradient, sum_of_squares
 from optgraph.compiler.rules.ema import ema, ema_schedule, evaluated
+from optgraph.compiler.rules.guards import SpikeWindow, adagc, is_informative, zclip
 from optgraph.compiler.rules.running import replica_squares, running_average
 from optgraph.compiler.rules.schedule import schedule_factor
 from optgraph.compiler.rules.storage import (
@@ -40,11 +42,13 @@ from optgraph.format.contract import (
     HAS_GRAD,
     NEXT,
     Count,
+    Guard,
     Role,
     owner_of,
     role_of,
     slot_of,
     tensor_name,
+    updates_of,
 )
 from optgraph.format.spec import Parameter, Spec
 from optgraph.language.symbolic import (
@@ -136,24 +140,32 @@ class _Step:
         }
         self.index = functools.cache(lambda index: constant(builder.graph, index, "int64"))
         self._rows = functools.cache(unstack)
+        # Of whole vectors, since the scalar work must hold no single tensor's entry.
+        self._least = functools.cache(lambda *vectors: functools.reduce(minimum, vectors))
         self._key = functools.cache(self._rounding_key)
 
     def build(self) -> ir.Model:
         spec = self.spec
         squares = self._gradient_squares() if spec.computes_norm else None
-        applied = self.outputs["applied"] = self._applied()
+        applied = self._is_finite()
+        if spec.spike_window:
+            applied &= ~self._is_spike(applied)
+        self.outputs["applied"] = applied
         self._count(Count.APPLIED, applied)
         if spec.skip_nonfinite:
             self._count(Count.SKIPPED, ~applied)
 
         update = self._update(applied, squares) if spec.optimizer else None
-        average = None
-        if spec.ema:
-            due, d = ema_schedule(spec.ema, self.inputs[Count.EMA], self.hyper)
-            average = {"due": due & applied, "d": d}
-            self._count(Count.EMA, applied)
+        averages = {}
+        for average in spec.emas:
+            counter = updates_of(average.slot)
+            due, d = ema_schedule(
+                average.schedule, self.inputs[counter], average.numbers(self.hyper)
+            )
+            averages[average.slot] = {"due": due & applied, "d": d}
+            self._count(counter, applied)
         for index, parameter in self.sample.items():
-            self._parameter(index, parameter, update, average)
+            self._parameter(index, parameter, update, averages)
         if spec.running:
             self._running(applied)
 
@@ -177,8 +189,8 @@ class _Step:
     def _statistic_squares(self) -> Symbol:
         return concat([self.builder.call(replica_squares, stat=stat)["sum"] for stat in self.stats])
 
-    def _applied(self) -> Symbol:
-        """Whether the step is applied, and not skipped for a value that is not finite."""
+    def _is_finite(self) -> Symbol:
+        """False if the step is to be skipped for a value that is not finite."""
         applied = constant(self.builder.graph, True, "bool")
         if self.spec.skip_nonfinite and self.grads:
             applied &= is_finite(self.outputs["grad_norm"])
@@ -187,6 +199,38 @@ class _Step:
         if self.spec.skip_nonfinite and self.spec.reads_loss:
             applied &= is_finite(self.hyper["loss"])
         return applied
+
+    def _is_spike(self, is_finite_step: Symbol) -> Symbol:
+        """Whether the step is to be skipped as a spike. It also enters it in the windows."""
+        norm, places = self.outputs["grad_norm"], self.builder.listing(Listing.WINDOW_PLACES)
+        verdicts = []
+        for names in contract.spike_windows(self.spec):
+            value = norm if names == Guard.NORMS else self.hyper["loss"]
+            window = SpikeWindow(names, self.inputs, places, self.spec.spike_window)
+            verdicts.append(window.is_spike(value, self.hyper["spike_sigmas"]))
+            self.outputs |= window.with_value(value, is_finite_step & is_informative(norm))
+        return functools.reduce(operator.or_, verdicts)
+
+    def _active(self, applied: Symbol, squares: Symbol | None) -> Symbol:
+        """For each tensor, whether it steps."""
+        active = self.inputs[HAS_GRAD] & applied
+        if self.spec.skips_tensors and squares is not None:
+            active &= is_finite(squares + self.hyper["loss"] if self.spec.reads_loss else squares)
+        return active
+
+    def _clip_factor(self, squares: Symbol, applied: Symbol) -> Symbol:
+        """The factor of a clip by norm: one for all gradients, or a vector."""
+        spec, hyper = self.spec, self.hyper
+        own_norms = sqrt(squares) / hyper["grad_scale"]
+        norm = own_norms if spec.clips_each else self.outputs["grad_norm"]
+        if spec.clip == "zclip":
+            factor, statistics = zclip(norm, applied, self.inputs, hyper)
+        elif spec.clip == "adagc":
+            factor, statistics = adagc(norm, self._active(applied, squares), self.inputs, hyper)
+        else:
+            return norm_factor(norm, hyper["clip_norm"], hyper["clip_eps"])
+        self.outputs |= statistics
+        return factor
 
     def _update(self, applied: Symbol, squares: Symbol | None) -> _Update:
         """Add the work that all tensors share: the rate, the clip and the scalar states."""
@@ -198,14 +242,10 @@ class _Step:
         lr = self.outputs["lr"] = hyper["lr"] * where(override < 0, scheduled, override)
 
         factor = 1 / hyper["grad_scale"]
-        if squares is not None and spec.clip in ("global", "tensor"):
-            own_norms = sqrt(squares) / hyper["grad_scale"]
-            norm = self.outputs["grad_norm"] if spec.clip == "global" else own_norms
-            factor *= norm_factor(norm, hyper["clip_norm"], hyper["clip_eps"])
+        if squares is not None and (spec.clips_together or spec.clips_each):
+            factor *= self._clip_factor(squares, applied)
 
-        active = self.inputs[HAS_GRAD] & applied
-        if spec.skips_tensors and squares is not None:
-            active &= is_finite(squares + hyper["loss"] if spec.reads_loss else squares)
+        active = self._active(applied, squares)
         self._count(Count.STEPS, active)
         vectors = hyper | {"lr": lr}
         groups = self.builder.listing(Listing.GROUPS)
@@ -224,17 +264,17 @@ class _Step:
         index: int,
         parameter: Parameter,
         update: _Update | None,
-        average: dict[str, Symbol] | None,
+        averages: Mapping[str, Mapping[str, Symbol]],
     ) -> None:
-        """Add one parameter's update and that of its average."""
+        """Add one parameter's update and those of its averages, which go by their slots."""
         if parameter.matrices and not parameter.size:
             return  # its rows or columns have no mean
         value = self.inputs[Role.PARAM.of(parameter.name)]
         if update:
             value = self._optimize(index, parameter, update)
-        if average:
-            s = self.builder.call(ema, s=self._read(parameter, "ema")["ema"], p=value, **average)
-            self._write(index, "ema", {"ema": s["s"]}, average["due"])
+        for slot, schedule in averages.items():
+            s = self.builder.call(ema, s=self._read(parameter, slot)[slot], p=value, **schedule)
+            self._write(index, slot, {slot: s["s"]}, schedule["due"])
 
     def _optimize(self, index: int, parameter: Parameter, update: _Update) -> Symbol:
         """Add the optimizer's update of one parameter. Returns the value that its EMA takes in."""
@@ -248,7 +288,7 @@ class _Step:
         exact = codec if codec.is_exact else codecs.PLAIN
         stored = self._stored(names) if codec.is_exact else self._read(parameter, "param")
         active = gather(update.active, row)
-        factor = gather(update.factor, row) if self.spec.clip == "tensor" else update.factor
+        factor = gather(update.factor, row) if self.spec.clips_each else update.factor
         limit = self.hyper.get("clip_value")
 
         p = call(read_parameter, exact, dtype, **stored)["p"]
@@ -273,7 +313,9 @@ class _Step:
 
         new = call(write_parameter, exact, active=active, p=p, new=result["p"], **stored)
         guards = optimizer.guards(rule, group.hyper) if before else ()
-        eps = functools.reduce(minimum, [hyper[key] for key in guards]) if guards else None
+        eps = hyper[guards[0]] if guards else None
+        if guards and len(guards) > 1:
+            eps = gather(self._least(*(update.hyper[key] for key in guards)), row)
         for key, moment in before.items():
             holds, next_moment = optimizer.slot(key).holds, result[words[key]]
             if guards is None:

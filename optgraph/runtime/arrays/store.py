@@ -10,7 +10,7 @@ from typing import Generic, Protocol, TypeVar
 
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
-from optgraph.format.contract import Count
+from optgraph.format.contract import updates_of
 from optgraph.format.spec import Spec
 from optgraph.runtime.arrays.devices import copies_on, device_among, device_of
 from optgraph.runtime.arrays.views import as_array, mark_written
@@ -72,7 +72,6 @@ class Store(Generic[TensorT]):
     def view(self, name: str) -> Array:
         return self.library.view(self.tensors[name], repr(name))
 
-    @property
-    def has_average(self) -> bool:
-        """Whether there is an EMA that has had its first update."""
-        return bool(self.tensors.get(Count.EMA, 0))
+    def has_average(self, slot: str) -> bool:
+        """Whether the average with this slot has had its first update."""
+        return bool(self.tensors.get(updates_of(slot), 0))

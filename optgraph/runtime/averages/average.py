@@ -8,7 +8,7 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.base.signals import uninterrupted
-from optgraph.format.contract import Count, Role, tensor_name
+from optgraph.format.contract import Role, tensor_name, updates_of
 from optgraph.runtime.arrays.store import Store, TensorT
 from optgraph.runtime.arrays.views import float_views, is_integer, mark_written
 
@@ -22,21 +22,22 @@ def assign(targets: Mapping[str, Array], sources: Mapping[str, Array]) -> None:
 
 @dataclass(frozen=True)
 class Average(Generic[TensorT]):
-    """The EMA in a store. Tensors go by the model's names.
+    """One EMA in a store. Tensors go by the model's names.
 
     Until its first update the average reads as the weights. The caller holds the run's lock.
     """
 
     store: Store[TensorT]
+    slot: str
     # The rest of the model, which has no average: frozen tensors and running states.
     unaveraged: Mapping[str, TensorT]
 
     def values(self) -> dict[str, TensorT]:
         """The live tensors that hold the average now."""
-        tensors, has_average = self.store.tensors, self.store.has_average
+        tensors, has_average = self.store.tensors, self.store.has_average(self.slot)
         values = {}
         for parameter in self.store.spec.parameters:
-            slot = tensor_name("ema", parameter.name)
+            slot = tensor_name(self.slot, parameter.name)
             # A parameter that has just joined has no slot yet.
             is_averaged = has_average and slot in tensors
             values[parameter.name] = tensors[slot if is_averaged else Role.PARAM.of(parameter.name)]
@@ -57,8 +58,8 @@ class Average(Generic[TensorT]):
         store, spec = self.store, self.store.spec
         given, _ = self._paired_views(params, writable=False)
         sources = {spec.ties.get(name, name): view for name, view in given.items()}
-        slots = {p.name: store.view(tensor_name("ema", p.name)) for p in spec.parameters}
-        updates = store.view(Count.EMA)
+        slots = {p.name: store.view(tensor_name(self.slot, p.name)) for p in spec.parameters}
+        updates = store.view(updates_of(self.slot))
         with uninterrupted():
             assign(slots, sources)
             updates[...] = max(1, int(updates))

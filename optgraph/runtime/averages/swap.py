@@ -34,6 +34,7 @@ class Swap(Generic[TensorT]):
     def __init__(self, library: TensorLibrary[TensorT]) -> None:
         self._library = library
         self._open_blocks: set[object] = set()
+        self._slot = ""
         self._request: SwapRequest[TensorT] | None = None
         # The weights' own values meanwhile. They are copies and not an exchange, since the average
         # of a 16-bit weight does not fit in its place.
@@ -56,12 +57,21 @@ class Swap(Generic[TensorT]):
 
     @contextlib.contextmanager
     def applied(
-        self, lock: AbstractContextManager[object], prepare: Callable[[], SwapRequest[TensorT]]
+        self,
+        lock: AbstractContextManager[object],
+        slot: str,
+        prepare: Callable[[], SwapRequest[TensorT]],
     ) -> Iterator[None]:
-        """One block. `prepare` runs under the lock, and may refuse before anything changes."""
+        """One block for the average with this slot.
+
+        `prepare` runs under the lock, and may refuse before anything changes.
+        """
         block = object()
         try:
             with lock:
+                if slot != self._slot:
+                    self.refuse("apply another average")
+                self._slot = slot
                 self._open(block, prepare())
             yield
         finally:

@@ -140,6 +140,8 @@ class CpuBackend:
             pause()
 
     def stages(self, batch: Batch) -> Stages:
+        if self._linear_algebra:
+            self._linear_algebra.begin_step(batch.has_scalars)
         self._write(batch)
         calls, elements = self._calls, self._all_elements
         if batch.part is not None:

@@ -137,6 +137,8 @@ class CudaBackend:
         return run_through(self.stages(batch))
 
     def stages(self, batch: Batch) -> Stages:
+        if self._linear_algebra:
+            self._linear_algebra.begin_step(batch.has_scalars)
         stretches, gradient_cells = self._prepare(batch)
         stream = self._device.stream()
         buffer, is_captured = self._buffer_for_reports(batch, stream)

@@ -10,6 +10,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from optgraph import __version__
+from optgraph.format import averages
+from optgraph.format.averages import Ema
 from optgraph.format.contract import owner_of
 from optgraph.format.spec import Group, Spec
 
@@ -32,6 +34,16 @@ class Change:
     value: float
 
 
+@dataclass(frozen=True)
+class Profile:
+    """What a power average holds: `length` steps from `start`, each with the weight t^gamma."""
+
+    slot: str
+    gamma: float
+    start: int
+    length: int
+
+
 def _now() -> str:
     return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
 
@@ -40,7 +52,7 @@ def _now() -> str:
 class Info:
     """A record's metadata: what was saved, when, and under which manifest."""
 
-    kind: str  # state | ema | running
+    kind: str  # state | ema | running | snapshot
     optgraph: str = __version__
     time: str = field(default_factory=_now)
     # The kinds of state that were left out on purpose, such as "param".
@@ -73,6 +85,17 @@ class Info:
     orders: Orders = field(default_factory=dict)
     # Whether the weights are those that a schedule-free rule is evaluated at.
     is_evaluating: bool = False
+    # These four are as in `Spec`.
+    ema_name: str | None = None
+    further_emas: tuple[Ema, ...] = ()
+    spike_window: int = 0
+    skips_loss_spikes: bool = False
+    # The averages of a snapshot.
+    profiles: tuple[Profile, ...] = ()
+
+    @property
+    def emas(self) -> tuple[Ema, ...]:
+        return averages.listed(self.ema, self.ema_name, self.further_emas)
 
     def order_of(self, name: str) -> tuple[int, ...]:
         """The order of axes that the blocks of a value follow. It is empty for row-major.
@@ -130,6 +153,10 @@ def describe(spec: Spec, **more: Any) -> Info:
         schedule=spec.schedule,
         clip=spec.clip,
         ema=spec.ema,
+        ema_name=spec.ema_name,
+        further_emas=spec.further_emas,
+        spike_window=spec.spike_window,
+        skips_loss_spikes=spec.skips_loss_spikes,
         skip_nonfinite=spec.skip_nonfinite,
         skips_tensors=spec.skips_tensors,
         hyper=dict(spec.hyper),

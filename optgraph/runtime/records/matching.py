@@ -1,10 +1,11 @@
 """Compare a record with the state that is to take it. Changes nothing."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.format import contract
+from optgraph.format.averages import Ema
 from optgraph.format.contract import slot_of
 from optgraph.format.spec import Tensor
 from optgraph.runtime.records.info import Info
@@ -84,6 +85,11 @@ def differing(then: Mapping[str, Any], now: Mapping[str, Any], owner: str = "") 
             yield f"{key}{owner} was {then[key]}, and is {now[key]}"
 
 
+def further_schedules(emas: Sequence[Ema]) -> dict[str, str]:
+    """The schedules of all averages but the first, by the words in which a message names them."""
+    return {f"the schedule of {ema.label}": ema.schedule for ema in emas[1:]}
+
+
 def manifest_differences(then: Info, now: Info) -> Iterator[str]:
     """Leaves out what the record restores itself, and what its maker could not know."""
     restored = {(change.group, change.key) for change in then.changes}
@@ -98,8 +104,9 @@ def manifest_differences(then: Info, now: Info) -> Iterator[str]:
         return {f"the momentum of {name!r}": momentum for name, momentum in info.running.items()}
 
     if "settings" not in then.omits:
-        keys = ("schedule", "clip", "ema", "skip_nonfinite", "skips_tensors")
+        keys = ("schedule", "clip", "ema", "ema_name", "skip_nonfinite", "skips_tensors")
         yield from differing(vars(then), {key: getattr(now, key) for key in keys})
+        yield from differing(further_schedules(then.emas), further_schedules(now.emas))
     yield from differing(unchanged(None, then.hyper), now.hyper)
     yield from differing(momenta(then), momenta(now))
     for group in dict.fromkeys(change.group for change in then.changes if change.group):

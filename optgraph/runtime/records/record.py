@@ -29,7 +29,12 @@ from optgraph.runtime.records.tensor_file import PIECE_BYTES, StoredTensor, piec
 FORMAT = 2
 _FORMAT, _INFO = "optgraph.format", "optgraph.info"
 _TENSOR_CHECKSUMS, _HEADER_CHECKSUM = "optgraph.checksums", "optgraph.checksum"
-_KINDS = {"state": "a TrainState", "ema": "an EMA", "running": "a RunningState"}
+_KINDS = {
+    "state": "a TrainState",
+    "ema": "an EMA",
+    "running": "a RunningState",
+    "snapshot": "emas.snapshot()",
+}
 _MOST_READERS = 8
 _READ_BYTES = 1 << 23
 _SYNC_BYTES = 1 << 26
@@ -77,10 +82,16 @@ def require_kind(record: Record, *kinds: str) -> None:
         raise OptgraphError(f"{record.label}: is the record of {found}, not of {_KINDS[kinds[0]]}")
 
 
-def write_record(path: object, arrays: Mapping[str, Array], info: Info) -> None:
-    """Write a record to a file, whole or not at all, without copying whole tensors."""
+def write_record(
+    path: object, arrays: Mapping[str, Array], info: Info, dtype: str | None = None
+) -> None:
+    """Write a record to a file, whole or not at all, without copying whole tensors.
+
+    With `dtype`, all that is floating-point is stored in that.
+    """
     arrays = {**arrays, **library_buffers.buffers_of(info)}
-    tensors = tensor_file.in_file_order([tensor_of(name, x) for name, x in arrays.items()])
+    described = (tensor_of(name, x) for name, x in arrays.items())
+    tensors = tensor_file.in_file_order(tensor_file.with_floats_as(described, dtype))
     text = json.dumps(info.as_json(), ensure_ascii=False)
 
     def header(checksums: dict[str, str]) -> bytes:
@@ -100,7 +111,7 @@ def write_record(path: object, arrays: Mapping[str, Array], info: Info) -> None:
             checksum = xxh3_64()
             for view in pieces(np.asarray(arrays[tensor.name])):
                 # A copy, since a forward pass may write to a bound buffer meanwhile.
-                piece = raw(view.copy())
+                piece = raw(tensor_file.rounded(view, tensor))
                 checksum.update(piece.data)
                 written(file.write(piece.data))
             checksums[tensor.name] = checksum.hexdigest()

@@ -51,6 +51,7 @@ def summarize_record(path: Path) -> dict[str, Any]:
         "tensors": list(info.tensors),
         "running": list(info.running),
         "loss": info.loss if info.loss is None or math.isfinite(info.loss) else str(info.loss),
+        "emas": [ema.as_json() for ema in info.emas],
         "counters": counters,
         "bytes": dict(memory),
     }

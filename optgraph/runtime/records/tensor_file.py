@@ -6,14 +6,15 @@ The safetensors library is not used for this, since it wants every tensor's byte
 import json
 import os
 import struct
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
+from optgraph.base.errors import OptgraphError
 from optgraph.format import values
 from optgraph.format.spec import Tensor
 
@@ -26,6 +27,8 @@ CODES = {name: code for code, name in dtypes.SAFETENSORS.items()} | {
     "bool": "BOOL",
     "complex64": "C64",
 }
+# Those that a record may have, by their codes. A snapshot has its model's masks too.
+READABLE = dtypes.SAFETENSORS | {"BOOL": "bool"}
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,23 @@ class StoredTensor(Tensor):
     def length(self) -> int:
         """Its size in bytes."""
         return self.size * dtypes.itemsize(self.dtype)
+
+
+def with_floats_as(tensors: Iterable[Tensor], dtype: str | None) -> list[Tensor]:
+    """The tensors, of which the floating-point ones get `dtype` if that is given."""
+    return [replace(x, dtype=dtype) if dtype and x.dtype in dtypes.FLOATS else x for x in tensors]
+
+
+def rounded(piece: Array, tensor: Tensor) -> Array:
+    """A copy of some of a tensor's values in the dtype that it is to be stored in."""
+    with np.errstate(over="ignore"):
+        result = piece.astype(tensor.dtype)
+    if result.dtype != piece.dtype:
+        lost = piece[np.isinf(result) & np.isfinite(piece)]
+        # A mask of the lowest number may become one of -inf, as it does in torch.
+        if (lost != dtypes.LIMITS[piece.dtype.name].min).any():
+            raise OptgraphError(f"{tensor.name!r} has values too large for {tensor.dtype}")
+    return result
 
 
 def in_file_order(tensors: list[Tensor]) -> list[Tensor]:
@@ -88,7 +108,7 @@ def locate(entries: Mapping[str, Any], start: int, file_size: int) -> dict[str, 
     tensors, end = {}, start
     try:
         for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
-            dtype = dtypes.SAFETENSORS[entry["dtype"]]
+            dtype = READABLE[entry["dtype"]]
             tensors[name] = tensor = StoredTensor(name, values.shape(entry["shape"]), dtype, end)
             if entry["data_offsets"] != [end - start, end - start + tensor.length]:
                 raise ValueError

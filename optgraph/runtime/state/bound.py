@@ -73,10 +73,10 @@ class BoundState(Stepper):
     def store(self) -> Store[object]:
         return Store(self.spec, self.arrays, ANY_ARRAYS)
 
-    def averages(self) -> dict[str, Array]:
-        """The EMA's slots, by their parameters' names."""
+    def averages(self, slot: str = "ema") -> dict[str, Array]:
+        """The tensors of one EMA, by their parameters' names."""
         names = (parameter.name for parameter in self.spec.parameters)
-        return {name: self.arrays[contract.tensor_name("ema", name)] for name in names}
+        return {name: self.arrays[contract.tensor_name(slot, name)] for name in names}
 
     def persistent(self) -> dict[str, Array]:
         """The state's tensors and counters; the true weights even while the average stands in."""

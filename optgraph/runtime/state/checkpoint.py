@@ -30,8 +30,9 @@ def capture(state: BoundState, params: bool = True) -> tuple[dict[str, Array], I
         for name, x in state.persistent().items()
         if params or role_of(name) is not Role.PARAM
     }
-    if spec.ema and not arrays[Count.EMA]:
-        arrays |= _weights_as_averages(state)
+    for ema in spec.emas:
+        if not state.store().has_average(ema.slot):
+            arrays |= _weights_as_averages(state, ema.slot)
     for index, total in state.gradients.sums().items():
         arrays[Role.GRAD.of(spec.parameters[index].name)] = total
     for name, replicas in state.statistics.queued().items():
@@ -54,13 +55,13 @@ def capture(state: BoundState, params: bool = True) -> tuple[dict[str, Array], I
     )
 
 
-def _weights_as_averages(state: BoundState) -> dict[str, Array]:
+def _weights_as_averages(state: BoundState, slot: str) -> dict[str, Array]:
     """Until its first update an average reads as the weights, in a record's other readers too."""
     averages = {}
     for p in state.spec.parameters:
-        weight, dtype = state.arrays[Role.PARAM.of(p.name)], dtypes.NUMPY[p.slots["ema"]]
+        weight, dtype = state.arrays[Role.PARAM.of(p.name)], dtypes.NUMPY[p.slots[slot]]
         alike = weight if weight.dtype == dtype else np.asarray(weight).astype(dtype)
-        averages[tensor_name("ema", p.name)] = alike
+        averages[tensor_name(slot, p.name)] = alike
     return averages
 
 
@@ -192,7 +193,7 @@ class _Load:
                 place = f"{change.key}/{change.group}" if change.group else change.key
                 self.report.extra.append(Role.HYPER.of(place))
         shared = {key: value for (key, group), value in changes.items() if group is None}
-        if problem := values.conflict(self.spec.hyper | shared, self.spec.ema):
+        if problem := values.conflict(self.spec.hyper | shared, self.spec.emas):
             self.problems.append(f"with its changed hyperparameters, {problem}")
         return changes
 
@@ -204,7 +205,7 @@ class _Load:
         sums = state.gradients.reserve(list(self.sums.values()))
         targets = {name: arrays[name] for name in present if name in arrays and name not in small}
         targets |= zip(self.sums, sums, strict=True)
-        had_average = state.store().has_average
+        unbegun = [x.slot for x in self.spec.emas if not state.store().has_average(x.slot)]
 
         with uninterrupted():
             state.half_loaded = True
@@ -216,7 +217,7 @@ class _Load:
             for name in self.unstarted:
                 arrays[name][...] = 0
             self._set_counters(small, {*targets, *self.unstarted})
-            self._fill_gaps(set(targets), had_average)
+            self._fill_gaps(set(targets), unbegun)
             state.gradients.resume(list(self.sums.values()), self.info.micro_batches)
             state.statistics.requeue({r.name: small[name] for name, r in self.stats.items()})
             if "settings" not in self.info.omits:
@@ -240,13 +241,16 @@ class _Load:
             if running.name in updates and Role.RUNNING.of(running.name) in loaded:
                 self.state.arrays[Count.RUNNING][index] = updates[running.name]
 
-    def _fill_gaps(self, loaded: set[str], had_average: bool) -> None:
-        """Start afresh the state that the record lacks, where it would contradict what it gave."""
+    def _fill_gaps(self, loaded: set[str], unbegun: list[str]) -> None:
+        """Start afresh the state that the record lacks, where it would contradict what it gave.
+
+        `unbegun` has the slots of the averages that had no values before the load.
+        """
         arrays = self.state.arrays
         gaps = [name for name in arrays.keys() - loaded if codecs.whole_of(name, loaded)]
         for name in gaps:
             arrays[name][...] = 0
-        if self.spec.ema and not had_average:
-            averages = (tensor_name("ema", p.name) for p in self.spec.parameters)
+        for slot in unbegun:
+            averages = (tensor_name(slot, p.name) for p in self.spec.parameters)
             gaps += [name for name in averages if name not in loaded]
         give_starting_values(self.state.store(), set(gaps))

@@ -16,6 +16,11 @@ from optgraph.runtime.report import StepReport
 from optgraph.runtime.state.gradients import LocatedGradients
 from optgraph.runtime.state.stepper import Stepper
 
+# The clips that need no other tensor's gradient, in a form that suits manifests and arguments.
+CLIPS_IN_BACKWARD = (
+    'the clip "adagc", {"norm": N, "scope": "tensor"} or {"value": V}, or StableAdamW'
+)
+
 
 def refuse_needing_all_gradients(spec: Spec) -> None:
     """Raise unless each tensor can step before the others' gradients are known."""
@@ -23,11 +28,15 @@ def refuse_needing_all_gradients(spec: Spec) -> None:
         raise OptgraphError("the manifest has no `optimizer`")
     rules = (spec.groups[parameter.group].rule for parameter in spec.parameters)
     summing_kinds = [rule.kind for rule in rules if rule and (rule.sums_all or rule.overall)]
-    if spec.clip == "global":
-        what = "a clip by the global norm"
-        instead = (
-            "a manifest's `clip: {norm: N, scope: tensor}` or `clip: {value: V}`, or StableAdamW"
+    if spec.clips_together:
+        what = (
+            "zclip, which reads the global norm,"
+            if spec.clip == "zclip"
+            else "a clip by the global norm"
         )
+        instead = CLIPS_IN_BACKWARD
+    elif spec.spike_window:
+        what, instead = "skip_spikes, which skips whole steps,", CLIPS_IN_BACKWARD
     elif spec.skip_nonfinite:
         what = "skipping a whole step"
         instead = "skip_nonfinite 'tensor', which skips each tensor alone, or false"

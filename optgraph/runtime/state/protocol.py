@@ -23,7 +23,7 @@ _REFUSALS = {
     runtime.REFUSED_PART_WAY: "a step is part-way; finish it, or load a checkpoint",
     runtime.REFUSED_NOT_BEGUN: "this step has ended",
     runtime.REFUSED_EVAL_MODE: IN_EVAL_MODE,
-    runtime.REFUSED_NO_LOSS: "the optimizer's rule reads the loss, so give step() loss=",
+    runtime.REFUSED_NO_LOSS: "the rule or skip_spikes reads the loss, so give step() loss=",
 }
 
 

@@ -88,15 +88,10 @@ def of_manifest(spec: Spec) -> list[Setting]:
 def orders(spec: Spec, place_of: PlaceOf) -> list[Order]:
     """The conflicts that `values.conflict` finds in a manifest, as a table."""
     found = []
-    for keys, gap, limit, problem in values.ORDERS:
-        if {*keys, limit} <= spec.hyper.keys():
-            first, second, *_ = *(place_of(key, None) for key in keys), NO_PLACE
-            found.append(Order(first, second, place_of(limit, None), float(gap), problem))
-    if spec.ema == "debiased":
-        # A decay is below 1 if it is at most the float before 1.
-        gap_to_zero = -math.nextafter(1, 0)
-        problem = str(values.conflict({"ema_decay": 1}, spec.ema))
-        found.append(Order(place_of("ema_decay", None), NO_PLACE, NO_PLACE, gap_to_zero, problem))
+    for keys, gap, limit, problem in values.orders(spec.hyper, spec.emas):
+        first, second, *_ = *(place_of(key, None) for key in keys), NO_PLACE
+        limit_place = place_of(limit, None) if limit else NO_PLACE
+        found.append(Order(first, second, limit_place, float(gap), problem))
     return found
 
 

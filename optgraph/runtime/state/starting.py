@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from optgraph.format import codecs
+from optgraph.format.averages import is_average
 from optgraph.format.contract import Role, owner_of, role_of, slot_of
 from optgraph.format.spec import Parameter, Spec
 from optgraph.runtime.arrays.store import Store, TensorT
@@ -10,7 +11,7 @@ from optgraph.runtime.arrays.store import Store, TensorT
 
 def follows_weights(slot: str) -> bool:
     """Whether a slot can be made again from the weights, as an average or a master can."""
-    return slot == "ema" or codecs.is_weight_part(slot)
+    return is_average(slot) or codecs.is_weight_part(slot)
 
 
 def essential_slots(spec: Spec, parameter: Parameter) -> list[str]:
@@ -33,11 +34,11 @@ def give_starting_values(store: Store[TensorT], zeros: Collection[str]) -> None:
             store.view(Role.RUNNING.of(running.name))[...] = running.initial
     slots = [name for name in zeros if role_of(name) is Role.SLOT]
     # An average that has not begun needs no values, since its first update is a copy.
-    copies_average = any(slot_of(name) == "ema" for name in slots) and store.has_average
+    begun = set(filter(store.has_average, filter(is_average, {*map(slot_of, slots)})))
     for name in slots:
         if codecs.is_copy(slot_of(name)):
             source = codecs.whole_of(name, store.tensors)
-        elif slot_of(name) == "ema" and copies_average:
+        elif slot_of(name) in begun:
             source = Role.PARAM.of(owner_of(name))
         else:
             continue

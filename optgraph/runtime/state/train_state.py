@@ -18,7 +18,7 @@ from optgraph.runtime.records.record import open_record, write_record
 from optgraph.runtime.report import StepReport
 from optgraph.runtime.state import checkpoint, copying
 from optgraph.runtime.state.bound import BoundState
-from optgraph.runtime.state.ema import StateEma
+from optgraph.runtime.state.ema import StateEma, StateEmas
 from optgraph.runtime.state.handles import GroupSettings, Metadata, RunningHandle, SharedSettings
 from optgraph.runtime.state.stepping import Stepping
 
@@ -64,9 +64,15 @@ class TrainState:
 
     @property
     def ema(self) -> StateEma:
+        """The first average of the weights."""
+        return self.emas[0]
+
+    @property
+    def emas(self) -> StateEmas:
+        """All the averages, by their places in the manifest and by their names."""
         if not self._spec.ema:
             raise OptgraphError("the manifest has no `ema`")
-        return StateEma(self._state)
+        return StateEmas(self._state)
 
     @property
     def metadata(self) -> MutableMapping[str, str]:
@@ -125,7 +131,7 @@ class TrainState:
                 The other groups keep their ratio to it.
             grad_scale: What the loss was multiplied by.
             stats: For each running state, an array or a list with one for each replica.
-            loss: Kept as `state.loss`, and given to a custom rule that reads it.
+            loss: Kept as `state.loss`, and given to a rule or a `skip_spikes` that reads it.
         """
         return self._state.step(grads, lr, grad_scale, stats, loss)
 

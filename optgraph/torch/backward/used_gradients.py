@@ -10,6 +10,7 @@ from typing import NoReturn
 import torch
 
 from optgraph.base.errors import OptgraphError
+from optgraph.runtime.state.open_step import CLIPS_IN_BACKWARD
 from optgraph.torch import private
 from optgraph.torch.backward.backward_pass import is_in_backward
 from optgraph.torch.memory.tensors import is_sharded, local
@@ -19,10 +20,9 @@ SCALED = (
     "has used the scaled ones; use bfloat16, which needs no scaler, with skip_nonfinite='tensor'"
 )
 _NO_ACCESS = (
-    "So nothing can read or change that between backward and step(). To clip, give the optimizer a "
-    "manifest with `clip: {value: V}` or `clip: {norm: N, scope: tensor}`, or use StableAdamW. "
-    "Give a trainer optgraph's callback, and set its own clip to 0. To read a gradient, use the "
-    "parameter's register_hook, or turn in_backward off"
+    "So nothing can read or change that between backward and step(). To clip, give the optimizer "
+    f"{CLIPS_IN_BACKWARD}. Give a trainer optgraph's callback, and set its own clip to 0. To read "
+    "a gradient, use the parameter's register_hook, or turn in_backward off"
 )
 
 

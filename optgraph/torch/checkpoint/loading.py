@@ -15,7 +15,16 @@ import torch
 from optgraph.base.errors import OptgraphError, checked
 from optgraph.base.signals import uninterrupted
 from optgraph.format import packages, values
-from optgraph.format.contract import AVERAGED, SHARED, Count, Role, is_tensor, owner_of
+from optgraph.format.averages import is_decay
+from optgraph.format.contract import (
+    AVERAGED,
+    SHARED,
+    Count,
+    Role,
+    is_tensor,
+    owner_of,
+    spike_windows,
+)
 from optgraph.torch.aliases import ParamGroup, SharedState, State, StateDict, States
 from optgraph.torch.checkpoint import alignment, borrowing, load_checks, other_packages, rests
 from optgraph.torch.checkpoint.saved_settings import SavedSettings, formula_in
@@ -187,11 +196,16 @@ class _Load:
         for group in self._core.groups:
             shared |= group.pop(SHARED, None) or {}
         shared.pop(AVERAGED, None)
-        saved_decay = shared.pop("ema_decay", None)
-        if saved_decay is not None and not self._keep_settings:
-            shared["ema_decay"] = checked("the state's ema_decay", saved_decay, values.FRACTION)
-        elif "ema_decay" in live:
-            shared["ema_decay"] = live["ema_decay"]
+        saved_decays = {key: shared.pop(key) for key in [*shared] if is_decay(key)}
+        shared |= {key: decay for key, decay in live.items() if is_decay(key)}
+        for key, decay in saved_decays.items():
+            if decay is not None and not self._keep_settings:
+                shared[key] = checked(f"the state's {key}", decay, values.FRACTION)
+        spec = self._core.recipe.spec
+        for window in spike_windows(spec):
+            # One of another length starts afresh, if `keep_settings` lets the load go on at all.
+            if len(shared.get(window.values, ())) != spec.spike_window:
+                shared = {key: x for key, x in shared.items() if key not in window}
         # torch's optimizers advance only the parameters' own counters.
         steps = [state.get("step", 0) for state in self._states.values()]
         shared[Count.APPLIED] = max([int(shared.get(Count.APPLIED, 0)), *steps])

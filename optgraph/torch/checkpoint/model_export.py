@@ -1,6 +1,5 @@
 """Collects the averaged model's tensors, under the names by which the plain model loads them."""
 
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import TypeAlias
@@ -8,11 +7,9 @@ from typing import TypeAlias
 import torch
 from torch import nn
 
-from optgraph.base import dtypes
-from optgraph.base.dtypes import Array
-from optgraph.base.errors import OptgraphError, brief, listing, warn
+from optgraph.api.torch_models import averaged_state, require_module, state_of
+from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.manifest.torch_names import uncompiled, unwrapped
-from optgraph.runtime.arrays.views import as_array
 from optgraph.torch import modules, private
 
 NamedTensors: TypeAlias = Mapping[str, torch.Tensor]
@@ -20,11 +17,6 @@ NamedTensors: TypeAlias = Mapping[str, torch.Tensor]
 Averages: TypeAlias = Mapping[int, torch.Tensor]
 
 _PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
-
-
-def require_module(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise OptgraphError(f"expected a torch.nn.Module, got {brief(model)}")
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -53,19 +45,9 @@ def of_model(
     """
     require_module(model)
     model = unwrap(model)
-    state = {uncompiled(name): x for name, x in model.state_dict(keep_vars=True).items()}
-    if averages.keys().isdisjoint(map(id, state.values())):
+    if averages.keys().isdisjoint(map(id, state_of(model).values())):
         raise OptgraphError("the optimizer averages none of this model's tensors")
-    averaged = _with_averages(
-        {name: x for name, x in state.items() if torch.is_tensor(x)}, averages
-    )
-    peft = sys.modules.get("peft")
-    if peft and isinstance(model, peft.PeftModel):
-        adapter = model.active_adapter
-        # PEFT computes a learned prompt from the model itself.
-        with applied():
-            return dict(peft.get_peft_model_state_dict(model, averaged, adapter_name=adapter))
-    return averaged
+    return averaged_state(model, averages, applied)
 
 
 def of_optimizer(
@@ -103,17 +85,6 @@ def of_optimizer(
             "whole model, say ema.export(path, model=model)"
         )
     return _with_averages(_without_wrapper_names(tensors), averages)
-
-
-def as_arrays(tensors: NamedTensors) -> dict[str, Array]:
-    """Returns the tensors as the arrays that a `.safetensors` file is written from."""
-    arrays = {}
-    for name, tensor in tensors.items():
-        if dtypes.name_of(tensor) in dtypes.NUMPY or tensor.is_floating_point():
-            arrays[name] = as_array(tensor, repr(name))
-        else:
-            arrays[name] = tensor.numpy(force=True)
-    return arrays
 
 
 def _with_averages(tensors: NamedTensors, averages: Averages) -> dict[str, torch.Tensor]:

@@ -17,8 +17,9 @@ import xxhash
 
 from optgraph.base.errors import OptgraphError, checked
 from optgraph.format import values
+from optgraph.format.averages import is_decay
 from optgraph.format.spec import Group, Spec
-from optgraph.runtime.records.matching import differing
+from optgraph.runtime.records.matching import differing, further_schedules
 from optgraph.torch.algorithm import is_users_kind
 from optgraph.torch.aliases import ParamGroup
 from optgraph.torch.groups.description import Description
@@ -61,10 +62,16 @@ class SavedSettings:
             "skip_nonfinite": "tensor" if spec.skips_tensors else spec.skip_nonfinite,
             "the running states' momentum": sorted((x.momentum for x in spec.running), key=str),
         }
+        # A run may gain or drop this guard, but its statistics fit only their own window.
+        if spec.spike_window:
+            choices["the window of skip_spikes"] = spec.spike_window
         # An average does not change the weights, so a run may gain or drop one.
         if spec.ema:
             choices["the EMA's schedule"] = spec.ema
-        numbers = {key: x for key, x in spec.hyper.items() if key != "ema_decay"}
+            choices |= further_schedules(spec.emas)
+        if spec.ema_name:
+            choices["the first EMA's name"] = spec.ema_name
+        numbers = {key: x for key, x in spec.hyper.items() if not is_decay(key)}
         places = zip(description.groups, spec.groups, strict=True) if description else ()
         rules = {place: _choices_of(group) for place, group in places if place is not None}
         in_order = [rules[place] for place in sorted(rules)]

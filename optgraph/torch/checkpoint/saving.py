@@ -16,6 +16,7 @@ from optgraph.torch.distributed.accelerate import will_shard
 from optgraph.torch.groups.members import parameter_names
 from optgraph.torch.memory.tensors import is_shared, refuse_lazy
 from optgraph.torch.state.first_step import drop_unfilled_buffers
+from optgraph.torch.state.keys import guard_keys
 
 # Marks a state that Lightning has saved beside the averaged model. Its callback takes the mark off.
 NEEDS_CALLBACK = "optgraph_needs_callback"
@@ -104,6 +105,7 @@ def _finish_groups(core: Core, content: StateDict) -> None:
             x.rule for x in core.recipe.spec.groups if x.rule and x.rule.kind == algorithm.kind
         )
         scalars = set(algorithm.definition.scalars).union(*(rule.scalars for rule in rules))
+        scalars.update(guard_keys(core.recipe.spec))
         _give_torchs_starts(algorithm, scalars, group, content["state"])
     if groups:
         counters = {

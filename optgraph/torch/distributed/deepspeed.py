@@ -163,8 +163,9 @@ def refuse_wrong(replacement: Replacement, spec: Spec) -> None:
         raise OptgraphError("DeepSpeed ZeRO 3 is not supported; use stage 1 or 2, or fully_shard")
     if spec.computes_norm:
         raise OptgraphError(
-            "under DeepSpeed ZeRO the optimizer sees one partition at a time, so max_grad_norm and "
-            "skip_nonfinite cannot be right; set gradient_clipping in DeepSpeed's configuration, "
+            "under DeepSpeed ZeRO the optimizer sees one partition at a time, so a clip by norm, "
+            "such as max_grad_norm, and skip_nonfinite or skip_spikes cannot be right; set "
+            "gradient_clipping in DeepSpeed's configuration, "
             "and bf16.check_grad_overflow with bfloat16"
         )
     if names := summing_rules(spec):

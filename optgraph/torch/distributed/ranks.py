@@ -55,7 +55,7 @@ def refuse_across_stages(spec: Spec) -> None:
     if spec.running:
         what = "running state"
     elif spec.reads_loss:
-        what = "a rule that reads the loss"
+        what = "a rule that reads the loss, or a skip_spikes that does"
     elif summing_kinds:
         what = f"the rule {summing_kinds[0]}, which sums over all its tensors"
     else:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from optgraph.base.errors import OptgraphError, listing
-from optgraph.format.contract import SHARED, Count
+from optgraph.format.contract import SHARED, Count, updates_of
 from optgraph.torch.groups.description import Description
 from optgraph.torch.state.keys import keys_of
 
@@ -30,10 +30,11 @@ def take_up(
         return
     saved = loaded_group[SHARED]
     lost = _state_keys(description) - _SAVED_KEYS
-    if not saved.get(Count.EMA):
-        lost.discard("ema")  # The saved run had no average to lose.
+    # An average that the saved run did not have is not lost.
+    averages = {ema.slot for ema in description.spec.emas}
+    lost -= {slot for slot in averages if not saved.get(updates_of(slot))}
     if lost and saved.get(Count.APPLIED):
-        if lost == {"ema"}:
+        if lost <= averages:
             remedy = "make the optimizer without ema_decay"
         else:
             remedy = "start the optimizer afresh with load_optimizer_states=False"
@@ -42,7 +43,8 @@ def take_up(
             "on; resume from the checkpoint that was converted, on as many ranks as saved it, or "
             + remedy
         )
-    shared.pop(Count.EMA, None)
+    for slot in averages:
+        shared.pop(updates_of(slot), None)
     shared[Count.APPLIED] = int(saved.get(Count.APPLIED, 0))
     loaded_group[SHARED] = None
 

@@ -58,7 +58,7 @@ class Description:
     def shares_norm(self) -> bool:
         """Whether the gradients' norm also spans ranks that hold other tensors."""
         spec = self.spec
-        return self.norm_group is not None and (spec.clip == "global" or spec.skip_nonfinite)
+        return self.norm_group is not None and (spec.clips_together or spec.skip_nonfinite)
 
     @property
     def reported_group(self) -> int:

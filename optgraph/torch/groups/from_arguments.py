@@ -35,7 +35,8 @@ class _Choices(NamedTuple):
 
     optimizer: tuple[tuple[str, Hashable], ...]
     precision: tuple[tuple[str, Hashable], ...]
-    has_ema: bool
+    # For each average, those of its keys that decide its slot.
+    averages: tuple[tuple[tuple[str, Hashable], ...], ...]
 
 
 # The spec of one tensor, by a group's choices, a dtype and a `_smallest_alike` shape.
@@ -70,6 +71,11 @@ class ArgumentsRecipe(Recipe):
         self._algorithm, self._settings = algorithm, settings
         self._rules_seen = {algorithm.kind: algorithm}
         self.spec = _read_arguments(settings | {"parameters": {"any": [1]}})
+        ema = settings.get("ema") or []
+        sections = ema if isinstance(ema, list) else [ema]
+        self._averages = tuple(
+            tuple((key, x[key]) for key in ("name", "precision") if key in x) for x in sections
+        )
 
     @staticmethod
     def unpickled(algorithm: Algorithm, settings: dict[str, Any]) -> "ArgumentsRecipe":
@@ -196,7 +202,7 @@ class ArgumentsRecipe(Recipe):
             precision=tuple(
                 (key, x if isinstance(x, Hashable) else repr(x)) for key, x in precision.items()
             ),
-            has_ema=bool(self.spec.ema),
+            averages=self._averages,
         )
 
 
@@ -216,14 +222,14 @@ def _sample_spec(
     `place` and `index` say where it is in `param_groups`, and serve only to name it in an error.
     """
     if (choices, dtype, shape) not in _samples:
-        manifest = {
+        manifest: dict[str, Any] = {
             "optimizer": dict(choices.optimizer),
             "precision": dict(choices.precision),
             "parameters": {f"params[{index}]": {"shape": list(shape), "dtype": dtype}},
             "groups": [{"name": f"param_groups[{place}]", "match": "*"}],
         }
-        if choices.has_ema:
-            manifest["ema"] = {}
+        if choices.averages:
+            manifest["ema"] = list(map(dict, choices.averages))
         _samples[choices, dtype, shape] = _read_arguments(manifest)
     return _samples[choices, dtype, shape]
 

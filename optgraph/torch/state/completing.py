@@ -1,5 +1,6 @@
 """Bring `optimizer.state` into line with the parameters as they are now."""
 
+import itertools
 from collections.abc import Collection, Iterable
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.format import codecs, contract
-from optgraph.format.contract import Count, Role, owner_of, slot_of
+from optgraph.format.contract import Role, owner_of, slot_of, updates_of
 from optgraph.format.spec import SCALES, Parameter
 from optgraph.optimizers.prodigy import SAMPLED
 from optgraph.runtime.arrays.layout import overlaps
@@ -25,7 +26,7 @@ from optgraph.torch.memory.tensors import (
     zeros_like_each,
 )
 from optgraph.torch.state.checking import check_state, scalar_keys, steps_taken, stray_keys
-from optgraph.torch.state.keys import BLOCK_ORDER, CODES, key_of, master_keys
+from optgraph.torch.state.keys import BLOCK_ORDER, CODES, guard_keys, key_of, master_keys
 from optgraph.torch.state.precision import block_order_of, convert_states
 from optgraph.torch.state.sampling import mark_left_out
 from optgraph.torch.state.slots import Slot, slots_of, store_of
@@ -41,9 +42,10 @@ def complete_state(
     spec, tensors = description.spec, description.tensors
     convert_states(description, states)
     missing = check_state(description, states, shared).missing
-    resized = [slot.owner for slot in missing if slot.kind == "ema" and slot.tensor is not None]
-    if resized and _has_average(shared):
-        warn(f"{listing(resized)} changed shape, so the average restarts from the weights")
+    begun = _begun_averages(description, shared)
+    resized = {x.owner: None for x in missing if x.kind in begun and x.tensor is not None}
+    if resized:
+        warn(f"{listing([*resized])} changed shape, so the average restarts from the weights")
 
     # The state has no history, and stays usable even if it is made under inference_mode.
     with torch.inference_mode(False), torch.no_grad():
@@ -107,7 +109,8 @@ def drop_stray_averages(
     if not description.spec.ema:
         return
     strays = stray_keys(slots, shared)
-    lost = [owner_of(key) for key in strays if slot_of(key) in ("ema", "running")]
+    kinds = {"running", *(ema.slot for ema in description.spec.emas)}
+    lost = [*dict.fromkeys(owner_of(key) for key in strays if slot_of(key) in kinds)]
     if waiting := [name for name in lost if name not in description.disposable]:
         raise OptgraphError(
             f"the loaded state has averages of {listing(waiting)}; call ema.include_buffers(model) "
@@ -126,16 +129,17 @@ def postpone_new_averages(
 
     The model may be loaded after the optimizer.
     """
-    if not _has_average(shared):
+    if not (begun := _begun_averages(description, shared)):
         return
     names = {slot.wanted.name for slot in loaded}
     for slot in slots_of(description, states, shared):
-        if slot.kind == "ema" and slot.wanted.name not in names:
+        if slot.kind in begun and slot.wanted.name not in names:
             del slot.home[slot.key]
 
 
-def _has_average(shared: SharedState) -> bool:
-    return bool(shared.get(Count.EMA, 0))
+def _begun_averages(description: Description, shared: SharedState) -> set[str]:
+    """The slots of the averages that have had their first update."""
+    return {ema.slot for ema in description.spec.emas if shared.get(updates_of(ema.slot), 0)}
 
 
 def _new_tensors(
@@ -144,9 +148,9 @@ def _new_tensors(
     """A tensor for each slot, with its starting values."""
     if not slots:
         return []
-    has_average = _has_average(shared)
+    begun = _begun_averages(description, shared)
     for slot in slots:
-        if codecs.is_copy(slot.kind) or (slot.kind == "ema" and has_average):
+        if codecs.is_copy(slot.kind) or slot.kind in begun:
             require_memory(slot.like, f"the parameter {slot.owner!r}")
     made = zeros_like_each([slot.wanted_part for slot in slots], [slot.like for slot in slots])
     by_name = {slot.wanted.name: tensor for slot, tensor in zip(slots, made, strict=True)}
@@ -159,7 +163,7 @@ def _settle_counters(description: Description, parameter: Parameter, state: Stat
     steps = steps_taken(description, parameter, state)
     if not torch.is_tensor(state.get("step")) or int(state["step"]) != steps:
         state["step"] = torch.tensor(steps, device="cpu")
-    for key in scalar_keys(description, parameter):
+    for key in (*scalar_keys(description, parameter), *guard_keys(description.spec)):
         value = state.get(key)
         if getattr(value, "dtype", None) != torch.float64:
             state[key] = torch.tensor(float(value or 0), dtype=torch.float64, device="cpu")
@@ -175,10 +179,8 @@ def _settle_shared_counters(description: Description, states: States, shared: Sh
     for name, zeros in contract.counters(description.spec).items():
         if not contract.is_by_parameter(name) and not torch.is_tensor(shared.get(name)):
             shared[name] = torch.tensor(shared.get(name, zeros), device="cpu")
-    if not description.spec.ema:
-        return
     # Other processes may have begun an average that they share with this one.
-    for parameter in description.trained:
-        state = states[description.tensors[parameter.name]]
-        if is_shared(state["ema"]) and not _has_average(shared):
-            shared[Count.EMA] += int(state["step"])
+    for ema, parameter in itertools.product(description.spec.emas, description.trained):
+        state, counter = states[description.tensors[parameter.name]], updates_of(ema.slot)
+        if is_shared(state[ema.slot]) and not shared[counter]:
+            shared[counter] += int(state["step"])

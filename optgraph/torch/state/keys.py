@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import torch
 
 from optgraph.base import dtypes
-from optgraph.format import codecs, torch_optim
+from optgraph.format import codecs, contract, torch_optim
 from optgraph.format.contract import CUSTOM_SLOT
 from optgraph.format.spec import Parameter, Spec
 from optgraph.torch.memory.tensors import is_sharded
@@ -38,6 +38,13 @@ def keys_of(spec: Spec, parameter: Parameter, tensor: torch.Tensor) -> dict[str,
         if is_codes and not is_sharded(tensor):
             keys[slot] += CODES
     return keys
+
+
+def guard_keys(spec: Spec) -> list[str]:
+    """The keys under which each parameter's state has a guard's numbers. They may be missing."""
+    return [
+        contract.owner_of(x) for x in contract.guard_states(spec) if contract.is_by_parameter(x)
+    ]
 
 
 def master_keys(state: Mapping[str, object]) -> set[str]:

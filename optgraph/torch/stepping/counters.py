@@ -10,6 +10,7 @@ from optgraph.format.spec import Rule, Spec
 from optgraph.runtime.state.starting import follows_weights
 from optgraph.torch.aliases import SharedState, State
 from optgraph.torch.memory.tensors import is_shared
+from optgraph.torch.state.keys import guard_keys
 
 # A parameter's index in the spec, and a key of its state.
 Entry = tuple[int, str]
@@ -26,11 +27,11 @@ class Counters:
         self, spec: Spec, states: Sequence[State], shared: SharedState, device: torch.device
     ) -> None:
         """`states` are those of the first parameters of `spec`."""
-        counters = contract.counters(spec)
+        counters, of_guards = contract.counters(spec), guard_keys(spec)
         entries = [
             (index, key, name)
             for index, parameter in enumerate(spec.parameters[: len(states)])
-            for key, name in _vector_names(spec.groups[parameter.group].rule).items()
+            for key, name in _vector_names(spec.groups[parameter.group].rule, of_guards).items()
         ]
         for index, key, name in entries:
             counters[name][index] = float(states[index][key])
@@ -74,10 +75,10 @@ class Counters:
                 entry.add_(copy.item() - int(old))
 
 
-def _vector_names(rule: Rule | None) -> dict[str, str]:
+def _vector_names(rule: Rule | None, of_guards: Sequence[str]) -> dict[str, str]:
     """The graph's name for each key of a parameter's state that holds one number."""
     scalars = rule.scalars if rule else ()
-    return {"step": Count.STEPS} | {key: Role.SCALAR.of(key) for key in scalars}
+    return {"step": Count.STEPS} | {key: Role.SCALAR.of(key) for key in (*scalars, *of_guards)}
 
 
 def _is_shared(state: State) -> bool:

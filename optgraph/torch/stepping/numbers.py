@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from optgraph.format import values
+from optgraph.format.averages import is_decay
 from optgraph.format.contract import Role
 from optgraph.format.spec import Group
 from optgraph.runtime.arrays.views import as_array
@@ -16,8 +17,6 @@ from optgraph.torch.aliases import ParamGroup, SharedState
 from optgraph.torch.groups import hyperparameters
 from optgraph.torch.groups.description import Description
 from optgraph.torch.groups.hyperparameters import Snapshot, TupleKeys, is_number_on, number_on
-
-_EMA_DECAY = Role.HYPER.of("ema_decay")
 
 
 class _Route(NamedTuple):
@@ -38,6 +37,9 @@ class StepNumbers:
     def __init__(self, description: Description, shared: SharedState, stepper: Stepper) -> None:
         self._stepper, self._device = stepper, description.device
         self._routes = _routes(description)
+        # The input for each average's decay, by its key in the shared state.
+        decays = filter(is_decay, stepper.spec.hyper)
+        self._decays = {key: stepper.arrays[Role.HYPER.of(key)] for key in decays}
         # By a group's place: the numbers that were last sent, and those that the GPU reads itself.
         self._sent: dict[int, dict[str, float]] = {}
         self._sent_on_gpu: dict[int, dict[str, torch.Tensor]] = {}
@@ -74,8 +76,8 @@ class StepNumbers:
         for word, place in self._first_showing.items():
             if groups[place][word] is not self._last_shown.get((place, word)):
                 self._set_state(word, groups[place][word], shared)
-        if stepper.spec.ema:
-            stepper.arrays[_EMA_DECAY][()] = shared["ema_decay"]
+        for key, decay in self._decays.items():
+            decay[()] = shared[key]
 
     def read_on_device(self, name: str, number: torch.Tensor) -> None:
         """Have the step take one of its options from a tensor on the GPU, until the next `send`."""
@@ -89,7 +91,7 @@ class StepNumbers:
 
     def are_as_sent(self, groups: Sequence[ParamGroup], shared: SharedState) -> bool:
         """Whether no number has changed since `send` and `pin`."""
-        if self._stepper.spec.ema and self._stepper.arrays[_EMA_DECAY] != shared["ema_decay"]:
+        if any(decay != shared[key] for key, decay in self._decays.items()):
             return False
         for route in self._routes:
             numbers, tensors = self._read(groups[route.place], route)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from optgraph.base.errors import OptgraphError, listing, warn
+from optgraph.runtime.state.open_step import CLIPS_IN_BACKWARD
 from optgraph.torch.checkpoint.saved_settings import NO_LIMIT
 from optgraph.torch.optimizer import FusedOptimizer, core_of
 
@@ -70,8 +71,7 @@ def refuse_clip_in_backward(optimizer: FusedOptimizer, setting: str, limit: floa
     if optimizer.in_backward and limit:
         raise OptgraphError(
             f"with in_backward, the trainer's {setting}={limit:g} would find no gradients to clip; "
-            "set it to 0, and for a clip give the optimizer a manifest with `clip: {value: V}` or "
-            "`clip: {norm: N, scope: tensor}`"
+            f"set it to 0, and give the optimizer {CLIPS_IN_BACKWARD}"
         )
 
 

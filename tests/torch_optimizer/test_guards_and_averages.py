@@ -1,0 +1,154 @@
+"""Guards and several averages in PyTorch, and a stand-alone EMA of a model."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+import optgraph.torch
+from optgraph import EMA, OptgraphError, custom
+from tests.support import assert_close, run_command
+from tests.torch_optimizer.models import WRAPPERS, assert_models_equal, loss_of, network
+
+GUARDS = {
+    "zclip": {"clip": {"kind": "zclip", "warmup_steps": 3}},
+    "adagc": {"clip": {"kind": "adagc", "warmup_steps": 3}},
+    "spikes": {"skip_spikes": {"window": 8, "sigmas": 3}},
+}
+POWERS = [{"schedule": "power", "sigma_rel": 0.05}, {"name": "long", "schedule": "power"}]
+
+
+def adamw(model, in_backward=False, **keys):
+    return optgraph.torch.Optimizer(model, {"optimizer": "adamw"} | keys, in_backward=in_backward)
+
+
+def run(model, optimizer, steps):
+    """Every seventh step has a spike."""
+    for step in steps:
+        optimizer.zero_grad()
+        (loss_of(model, step) * (100 if step % 7 == 6 else 1)).backward()
+        optimizer.step()
+
+
+def through_a_file(content):
+    torch.save(content, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def test_guards_and_averages_resume_exactly():
+    keys = GUARDS["adagc"] | GUARDS["spikes"] | {"ema": POWERS}
+    model, other = network(), network()
+    optimizer, resumed = adamw(model, **keys), adamw(other, **keys)
+    optimizer.ema.include_buffers(model)
+    resumed.ema.include_buffers(other)
+    run(model, optimizer, range(5))
+    optimizer.emas["long"].decay = 0.5
+    other.load_state_dict(model.state_dict())
+    resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    copied = pickle.loads(pickle.dumps((model, optimizer, optimizer.emas["long"])))
+    for each in ((model, optimizer), (other, resumed), copied[:2]):
+        run(*each, range(5, 7))
+        assert not each[1].report.applied
+        run(*each, range(7, 10))
+    for twin, average in ((other, resumed.emas[1]), (copied[0], copied[2])):
+        assert_models_equal(twin, model)
+        torch.testing.assert_close(
+            average.get_params(), optimizer.emas[1].get_params(), rtol=0, atol=0
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("guard", GUARDS)
+def test_a_guard_is_that_of_the_runtime_and_may_join_a_run(guard):
+    model, twin = network(), network()
+    optimizer = adamw(model, **GUARDS[guard])
+    state = optimizer.program.bind(dict(twin.named_parameters()), backend="reference")
+    for step in range(9):
+        run(model, optimizer, [step])
+        report = state.step({name: p.grad for name, p in model.named_parameters()})
+        assert report.applied == optimizer.report.applied
+    for actual, expected in zip(model.parameters(), twin.parameters(), strict=True):
+        assert_close(actual.detach(), expected.detach())
+
+    plain = adamw(model)
+    run(model, plain, range(2))
+    with pytest.raises(OptgraphError, match="keep_settings"):
+        optimizer.load_state_dict(plain.state_dict())
+    optimizer.load_state_dict(plain.state_dict(), keep_settings=True)
+    run(model, optimizer, range(2))
+
+
+@pytest.mark.slow
+def test_a_window_of_another_length_starts_afresh():
+    model = network()
+    optimizer, longer = adamw(model, **GUARDS["spikes"]), adamw(model, skip_spikes=True)
+    run(model, optimizer, range(3))
+    with pytest.raises(OptgraphError, match="window of skip_spikes was 8, and is 128"):
+        longer.load_state_dict(optimizer.state_dict())
+    longer.load_state_dict(optimizer.state_dict(), keep_settings=True)
+    run(model, longer, range(2))
+    assert longer.state_dict()["param_groups"][0]["optgraph"]["count/spikes:norms"] == 2
+
+
+def test_adagc_in_backward_gives_the_bits_of_a_whole_step():
+    model, other = network(), network()
+    run(model, adamw(model, **GUARDS["adagc"]), range(9))
+    run(other, adamw(other, in_backward=True, **GUARDS["adagc"]), range(9))
+    assert_models_equal(model, other)
+
+
+def test_a_rule_with_two_guards_serves_any_number_of_tensors():
+    @custom.rule
+    def two(param, grad, v=custom.state(), lr=0.1, eps=1e-8, epsilon=1e-6):
+        v = 0.9 * v + 0.1 * grad * grad
+        return {"param": param - lr * grad / (custom.sqrt(v + epsilon) + eps), "v": v}
+
+    model = network()
+    run(model, optgraph.torch.optimizer_class(two)(model.parameters()), range(2))
+
+
+def test_snapshots_rebuild_a_whole_model(tmp_path):
+    model = network()
+    model.register_buffer("mask", torch.tensor([True, False]))
+    optimizer = adamw(nn.DataParallel(model), ema=POWERS)
+    for step in range(6):
+        run(model, optimizer, [step])
+        optimizer.emas.snapshot(tmp_path / f"{step}.snapshot", model=model)
+    optimizer.emas["long"].export(tmp_path / "long", model=model)
+    snapshots = tmp_path.glob("*.snapshot")
+    run_command("average", *snapshots, "--sigma-rel", 0.1, "-o", tmp_path / "built")
+    torch.testing.assert_close(load_file(tmp_path / "built"), load_file(tmp_path / "long"))
+    network().load_state_dict(load_file(tmp_path / "built"), strict=False)
+
+
+# The stand-alone average.
+
+SOURCES = {
+    "list": lambda model: list(model.parameters()),
+    "names": lambda model: dict(model.named_parameters()),
+    "state": lambda model: model.state_dict(),
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("wrapper", ["plain", "parallel"])
+def test_a_stand_alone_average_joins_a_checkpoint_and_exports_a_model(source, wrapper, tmp_path):
+    model, ema, resumed = network(), EMA(0.5), EMA(0.5)
+    wrapped = WRAPPERS[wrapper](model)
+    resumed.load_state_dict(through_a_file(ema.state_dict()))
+    for _ in range(2):
+        model[4].bias.data += 1
+        ema.update(SOURCES[source](wrapped))
+    resumed.load_state_dict(through_a_file({"ema": ema.state_dict()})["ema"])
+    expected = copy.deepcopy(model)
+    expected[4].bias.data -= 0.5
+    # The one knows its tensors by their memory, and the other only by their names or order.
+    for average in (ema, resumed):
+        average.export(tmp_path / "model", model=wrapped)
+        torch.testing.assert_close(load_file(tmp_path / "model"), expected.state_dict())
+    with pytest.raises(OptgraphError, match="no tensor for the averages"):
+        ema.export(tmp_path / "model", model=nn.Linear(2, 2))
