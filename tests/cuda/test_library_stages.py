@@ -112,6 +112,7 @@ def test_a_step_reads_its_flags_once(pool, monkeypatch):
     assert len(sizes) == 2 and max(sizes) < 1024
 
 
+@pytest.mark.slow
 def test_a_step_that_was_cut_short_leaves_no_flags_behind(pool, monkeypatch):
     def cut_short(device):
         params, optimizer = made([device] * 3)
@@ -128,6 +129,7 @@ def test_a_step_that_was_cut_short_leaves_no_flags_behind(pool, monkeypatch):
     assert cut_short("cuda") == cut_short("cpu") == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failure", ["NaN", "no memory"])
 def test_what_the_gpus_library_fails_in_is_done_on_the_host(pool, monkeypatch, failure):
     def eigh(x):

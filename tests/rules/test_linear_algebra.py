@@ -29,6 +29,7 @@ from tests.support import (
     train,
 )
 
+pytestmark = pytest.mark.slow_on_cuda
 SHAPES = {"wide": [5, 9], "tall": [70, 2, 2], "square": [6, 6], "vector": [7], "scalar": []}
 
 
@@ -278,7 +279,6 @@ def assert_follows_the_reference(manifest, backend, factor=10):
 ASSORTED = manifest_of(assorted, {"wide": [5, 9], "square": [7, 7], "empty": [0, 4]}, "float32")
 
 
-@pytest.mark.slow_on_cuda
 def test_states_of_every_shape_follow_the_reference(backend):
     assert_follows_the_reference(ASSORTED, backend)
 

@@ -6,6 +6,8 @@ import pytest
 from optgraph import OptgraphError, custom
 from tests.support import assert_close, compiled, random_grads, random_params
 
+pytestmark = pytest.mark.slow_on_cuda
+
 
 @custom.rule(matrix="wide")
 def by_long_axis(

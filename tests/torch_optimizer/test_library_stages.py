@@ -10,8 +10,10 @@ import torch
 from torch import nn
 
 import optgraph.torch
+from optgraph import OptgraphError
+from optgraph.torch.distributed import deepspeed
 from tests.rules.linear_rules import assorted
-from tests.support import ROOT, assert_close
+from tests.support import ROOT, assert_close, spec_of
 from tests.warm import run_ranks
 
 Assorted = optgraph.torch.optimizer_class(assorted)
@@ -89,6 +91,13 @@ def test_a_step_in_backward_is_the_ordinary_one():
     assert all(p.grad is None for p in model.parameters())
     for ours, wanted in zip(found, plain_run(), strict=True):
         assert_close(ours, wanted)
+
+
+@pytest.mark.parametrize("make", [optgraph.torch.SOAP, Assorted])
+def test_deepspeeds_flat_partitions_are_refused(make):
+    spec = spec_of(make(network().parameters()).program)
+    with pytest.raises(OptgraphError, match="(soap|assorted) needs whole tensors"):
+        deepspeed.refuse_wrong(deepspeed.Replacement(deepspeed.Layout.PARTITIONS), spec)
 
 
 @pytest.mark.slow

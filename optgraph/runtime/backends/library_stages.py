@@ -97,7 +97,7 @@ class LibraryStages:
 
     def end_step(self) -> None:
         """Give the step's warnings. They come only now, since they may be set to raise."""
-        failures, self._failures, self._flags = self._failures, [], None
+        failures, self._failures = self._failures, []
         for failure in failures:
             warn(failure)
 
