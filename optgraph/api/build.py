@@ -1,11 +1,13 @@
 """The stages of compiling, each through the cache. Only a miss starts the compiler's process."""
 
+import contextlib
+import functools
 import pickle
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from optgraph.api.cache import cached
+from optgraph.api.cache import cache_folder, cached
 from optgraph.base import extensions
 from optgraph.base.cores import available_cores
 from optgraph.compiler import jobs
@@ -32,8 +34,10 @@ def build_sample_graph(sample: Spec) -> bytes:
 
 def _graph_from(job: Callable[[Spec], bytes], spec: Spec, for_kernels: bool) -> bytes:
     def make() -> bytes:
-        if for_kernels and available_cores() > 1:
-            start_preloading(jobs.load_tvm)
+        if for_kernels:
+            _announce()
+            if available_cores() > 1:
+                start_preloading(jobs.load_tvm)
         return in_child(job, spec)
 
     # An extension's source decides the graph too.
@@ -68,8 +72,19 @@ def build_kernels(graph: bytes, plan: Plan, cpu: Cpu, schedule: Schedule) -> Ker
 
 
 def _with_tvm(job: Callable[..., bytes], *arguments: object) -> bytes:
+    _announce()
     keep_only_preloaded()
     return in_child(job, *arguments)
+
+
+@functools.cache
+def _announce() -> None:
+    """Tell a terminal, once, why the program is about to be silent for some seconds."""
+    # The stream may be missing, closed or a stand-in, and a notice is not worth an error.
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        if sys.stderr.isatty():
+            notice = f"optgraph: compiling kernels, which are cached in {str(cache_folder())!r}"
+            print(notice, file=sys.stderr, flush=True)
 
 
 def _kernel_key(kernel: Kernel, cpu: Cpu, schedule: Schedule) -> object:
@@ -87,4 +102,9 @@ def build_cuda_image(source: str, architecture: str) -> bytes:
     """A cubin for an architecture such as "sm_90", or PTX for one such as "compute_90"."""
     compiler = find_compiler()
     key = compiler.identity, architecture, source
-    return cached("image", key, lambda: compiler.compile(source, architecture))
+
+    def make() -> bytes:
+        _announce()
+        return compiler.compile(source, architecture)
+
+    return cached("image", key, make)
