@@ -14,8 +14,15 @@ from optgraph.cli.output import check_output, say
 @click.option(
     "--shapes", is_flag=True, help="List the tensors in the manifest, which then needs no MODEL."
 )
+@click.option(
+    "--optimizer",
+    default="adamw",
+    show_default=True,
+    metavar="KIND",
+    help="A matrix rule such as muon gets the hidden layers, and AdamW the rest.",
+)
 @click.option("--force", is_flag=True, help="Overwrite an existing file.")
-def init(model: Path, output: Path, shapes: bool, force: bool) -> None:
+def init(model: Path, output: Path, shapes: bool, optimizer: str, force: bool) -> None:
     """Write a commented manifest for a model.
 
     MODEL is a .safetensors file, its index.json, an .onnx file, or a folder with one of these.
@@ -26,7 +33,7 @@ def init(model: Path, output: Path, shapes: bool, force: bool) -> None:
     from optgraph.manifest.template import write_template
 
     model = model_file(model)
-    text = write_template(model, output.parent, shapes)
+    text = write_template(model, output.parent, shapes, optimizer)
     check_output(output, model, force)
     with writing(output) as file:
         file.write(text.encode())

@@ -3,20 +3,26 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
+from optgraph import optimizers
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, warn
+from optgraph.language.definition import Definition
+from optgraph.manifest import stored_layers
 from optgraph.manifest.model_files import VARIANCE_NAMES, StoredTensor, read_all
 from optgraph.optimizers import OPTIMIZERS
 
 # Constants that transformers saves among the weights: causal masks and rotary frequencies.
 _BUFFERS = ("attn.bias", "attn.masked_bias", "attention.masked_bias", "rotary_emb.inv_freq")
 _QUANTISED = ("i8", "u8", "int8", "uint8", "int4", "uint4")
+_RATE, _DECAY = "1e-4", "0.01"
 
 
-def write_template(model: Path, folder: Path, shapes: bool = False) -> str:
+def write_template(model: Path, folder: Path, shapes: bool = False, kind: str = "adamw") -> str:
     """The text of a manifest that will be saved in `folder`. With `shapes` it needs no model."""
+    rule = optimizers.find(kind.lower())
     everything = read_all(model)
     stored = {name: tensor for name, tensor in everything.items() if not tensor.is_integer}
     if any(t.dtype.lower() in _QUANTISED and len(t.shape) == 2 for t in everything.values()):
@@ -32,32 +38,28 @@ def write_template(model: Path, folder: Path, shapes: bool = False) -> str:
     }
     untrainable = [name for name, tensor in stored.items() if tensor.dtype not in dtypes.FLOATS]
     kept = {n: t for n, t in stored.items() if n not in buffers and n not in untrainable}
-    ranks = [len(tensor.shape) for tensor in kept.values() if tensor.momentum is None]
-    if not ranks:
+    trained = {name: tensor.shape for name, tensor in kept.items() if tensor.momentum is None}
+    if not trained:
         raise OptgraphError(f"{model}: holds no floating-point parameters")
     exclude = [*dict.fromkeys(buffers.values()), *untrainable]
 
-    statistics = len(kept) - len(ranks)
-    found = f"{len(ranks)} parameters"
+    statistics = len(kept) - len(trained)
+    found = f"{len(trained)} parameters"
     if statistics:
         found += f" and {statistics} running statistics"
     tensors = _listed(kept, found) if shapes else _from_file(folder, model, exclude, found)
-    no_decay = "- {name: no_decay, ndim: [0, 1], weight_decay: 0}  # biases and norms"
+    is_split = stored_layers.is_for_hidden_layers(rule)
+    groups = _matrix_groups(model, trained) if is_split else _plain_groups(trained)
     return f"""\
 # An optgraph manifest. `optgraph inspect` shows what it resolves to.
 
 {tensors}
 
-optimizer:
-  kind: adamw                 # {" | ".join(OPTIMIZERS)}
-  convention: torch           # {" | ".join(OPTIMIZERS["adamw"].conventions)}
-  lr: 1e-4
-  betas: [0.9, 0.999]
-  weight_decay: 0.01
+{_optimizer(rule)}
 
 groups:                       # the first match wins; the rest form the group "default"
   # - {{match: "embeddings.*", frozen: true}}
-  {"" if min(ranks) < 2 else "# "}{no_decay}
+{groups}
 
 clip: {{norm: 1.0}}             # also skips a step whose gradients are not finite
 
@@ -65,6 +67,53 @@ clip: {{norm: 1.0}}             # also skips a step whose gradients are not fini
 # ema: {{decay: 0.999}}
 # precision: {{moments: bfloat16, ema: bfloat16}}   # less memory; `moments: 8bit` is less still
 """
+
+
+def _optimizer(rule: Definition) -> str:
+    """The `optimizer` section. A rule for hidden layers shares its rate and decay with AdamW."""
+    lines = ["optimizer:", f"  {f'kind: {rule.name}':<27} # {' | '.join(OPTIMIZERS)}"]
+    if len(rule.conventions) > 1:
+        lines.append(f"  convention: torch           # {' | '.join(rule.conventions)}")
+    defaults = rule.defaults()
+    is_like_adamw = rule.name == "adamw" or stored_layers.is_for_hidden_layers(rule)
+    lines.append(f"  lr: {_RATE if is_like_adamw else defaults['lr']}")
+    if "betas" in defaults:
+        lines.append(f"  betas: {list(defaults['betas'])}")
+    if "adjust_lr_fn" in defaults:
+        lines.append("  adjust_lr_fn: match_rms_adamw   # so that AdamW's rate serves")
+    lines.append(f"  weight_decay: {_DECAY if is_like_adamw else defaults['weight_decay']}")
+    return "\n".join(lines)
+
+
+def _plain_groups(shapes: Mapping[str, tuple[int, ...]]) -> str:
+    comment = "" if any(len(shape) < 2 for shape in shapes.values()) else "# "
+    return f"  {comment}- {{name: no_decay, ndim: [0, 1], weight_decay: 0}}  # biases and norms"
+
+
+def _matrix_groups(model: Path, shapes: Mapping[str, tuple[int, ...]]) -> str:
+    """The groups that leave the hidden layers to the manifest's rule, and the rest to AdamW."""
+    hidden = stored_layers.hidden_matrices(shapes)
+    if not hidden:
+        raise OptgraphError(
+            f"{model}: has no hidden layer for a matrix rule; use another optimizer"
+        )
+    others = [name for name, shape in shapes.items() if len(shape) >= 2 and name not in hidden]
+    stacks = [name for name, batch_axes in hidden.items() if batch_axes]
+
+    def matching(names: list[str]) -> list[str]:
+        found = stored_layers.short_patterns(names, list(shapes))
+        return ["    match:", *(f"      - {_quoted(pattern)}" for pattern in found)]
+
+    lines, adamw = [], ["    kind: adamw", f"    lr: {_RATE}"]
+    if any(len(shape) < 2 for shape in shapes.values()):
+        lines += ["  - name: vectors             # biases and norms", *adamw]
+        lines += ["    weight_decay: 0", "    ndim: [0, 1]"]
+    if others:
+        lines += ["  - name: embeddings_and_heads    # found by their names, so check this list"]
+        lines += [*adamw, f"    weight_decay: {_DECAY}", *matching(others)]
+    if stacks:
+        lines += ["  - name: experts", "    batch_axes: 1", *matching(stacks)]
+    return "\n".join(lines)
 
 
 def _from_file(folder: Path, model: Path, exclude: list[str], found: str) -> str:
