@@ -1,4 +1,4 @@
-"""A callback for transformers' `Trainer`."""
+"""`attach`, which gives transformers' `Trainer` our optimizer, and the callback behind it."""
 
 import collections
 import contextlib
@@ -12,16 +12,19 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from optgraph.base.errors import OptgraphError, brief, warn
+from optgraph.language.definition import Definition
+from optgraph.manifest.resolve import ManifestSource
 from optgraph.torch import versions
 from optgraph.torch.distributed.fsdp import is_flattened
 from optgraph.torch.memory.tensors import is_sharded
 from optgraph.torch.optimizer import FusedOptimizer, core_of
 from optgraph.torch.stepping.schedulers import scheduler_switched_off
 from optgraph.torch.trainers import callbacks, final_weights, transformers_private
+from optgraph.torch.trainers.attach.replacement import Replacement, refuse_other_optimizer
 from optgraph.torch.trainers.callbacks import averaging, has_schedule, unwrapped
 from optgraph.torch.trainers.evaluation import Run
 
-__all__ = ["OptgraphCallback"]
+__all__ = ["OptgraphCallback", "attach"]
 
 _Result = TypeVar("_Result")
 # Two levels below a checkpoint, or a resume would load an averaged adapter as one more adapter.
@@ -32,8 +35,33 @@ _DEFAULT_CLIP, _DEFAULT_RATE = 1.0, 5e-5
 _WARM_UP_SETTINGS = ("warmup_ratio", "warmup_steps")
 
 
+def attach(
+    trainer: Trainer, optimizer: Definition | ManifestSource = "adamw", **settings: object
+) -> None:
+    """Has a `Trainer`, or any subclass of it, train with one fused step. Call it before `train`.
+
+    The optimizer is made when the trainer would make its own. `TrainingArguments` gives the rate,
+    the betas, `eps`, the weight decay with its groups, the clip and the schedule. A matrix rule
+    such as Muon takes the hidden layers, and AdamW the rest. All that `OptgraphCallback` does is
+    done too.
+
+    Args:
+        trainer: A trainer that has not been given an optimizer.
+        optimizer: A kind such as "muon", a rule of your own, or a manifest as a dict or a path.
+        **settings: Arguments of that kind's class in `optgraph.torch`, such as `ema_decay`,
+            `precision` or `momentum`. They win over `TrainingArguments`.
+    """
+    _require_trainer(trainer)
+    if any(isinstance(x, OptgraphCallback) for x in transformers_private.callbacks_of(trainer)):
+        raise OptgraphError("this trainer has been attached already, or has an OptgraphCallback")
+    refuse_other_optimizer(trainer)
+    trainer.add_callback(_AttachedCallback(trainer, Replacement(optimizer, settings)))
+
+
 class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
-    """Fits a `Trainer` to our optimizers, as `trainer.add_callback(OptgraphCallback(trainer))`.
+    """Fits a `Trainer` to an optimizer of ours that you have given it. `attach` needs none.
+
+    Add it as `trainer.add_callback(OptgraphCallback(trainer))`.
 
     The trainer then evaluates on the optimizer's EMA, and leaves the clip and the schedule to an
     optimizer that has them. A checkpoint holds the weights that training goes on from, and the
@@ -45,10 +73,11 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
     """
 
     def __init__(self, trainer: Trainer) -> None:
-        if not hasattr(trainer, "evaluation_loop"):
-            raise OptgraphError(f"expected a transformers.Trainer, got {brief(trainer)}")
-        versions.require("transformers")
-        versions.require("accelerate")
+        _require_trainer(trainer)
+        if any(
+            isinstance(x, _AttachedCallback) for x in transformers_private.callbacks_of(trainer)
+        ):
+            raise OptgraphError("this trainer has been attached, so it needs no OptgraphCallback")
         self._trainer = trainer
         # It has the optimizer only during training.
         self._run = Run()
@@ -80,8 +109,7 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
         if has_schedule(optimizer):
             _make_constant(unwrapped(given["lr_scheduler"], "scheduler"), trainer, args)
             self._training.enter_context(scheduler_switched_off(optimizer))
-        _warn_of_ignored_settings(optimizer, trainer, args)
-        self._settle_clip(optimizer, args.max_grad_norm)
+        self._settle_arguments(optimizer, args)
         final_weights.restore_trained(trainer.model)
         self._run = Run([optimizer])
 
@@ -104,6 +132,10 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
             transformers_private.load_weights(self._trainer, Path(best, _AVERAGE_FOLDER))
         else:
             final_weights.leave_average(self._trainer.model, run.optimizers)
+
+    def _settle_arguments(self, optimizer: FusedOptimizer, args: TrainingArguments) -> None:
+        _warn_of_ignored_settings(optimizer, self._trainer, args)
+        self._settle_clip(optimizer, args.max_grad_norm)
 
     def _settle_clip(self, optimizer: FusedOptimizer, limit: float | None) -> None:
         """Keeps the trainer away from the gradients, unless it is the one that must clip them."""
@@ -189,6 +221,53 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
             if is_our_rate and report and report.lr is not None:
                 logs["learning_rate"] = report.lr
         log(logs, *more, **options)
+
+
+class _AttachedCallback(OptgraphCallback):
+    """The callback of `attach`, which also makes the optimizer."""
+
+    def __init__(self, trainer: Trainer, replacement: Replacement) -> None:
+        super().__init__(trainer)
+        self._replacement = replacement
+        transformers_private.wrap_method(trainer, "create_optimizer", self._create_optimizer)
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
+    ) -> None:
+        found = unwrapped(given["optimizer"])
+        if not isinstance(found, FusedOptimizer):
+            raise OptgraphError(
+                f"the trainer has made a {type(found).__name__} without its create_optimizer, "
+                "which attach replaces; remove the `optimizer` of DeepSpeed's configuration, or "
+                "have your subclass call that method"
+            )
+        super().on_train_begin(args, state, control, **given)
+
+    def _settle_arguments(self, optimizer: FusedOptimizer, args: TrainingArguments) -> None:
+        limit = args.max_grad_norm
+        self._replacement.follow_limit(optimizer, limit)
+        if self._replacement.overrides_limit and not callbacks.has_clip(optimizer):
+            if limit and limit != _DEFAULT_CLIP:
+                warn(f"max_grad_norm={limit:g} is ignored, since attach has turned the clip off")
+            limit = None
+        self._settle_clip(optimizer, limit)
+
+    def _create_optimizer(
+        self, create: Callable[..., object], *arguments: object, **options: object
+    ) -> object:
+        """Makes ours in the place of the trainer's. A second `train()` keeps it, as it would."""
+        trainer = self._trainer
+        if not isinstance(unwrapped(trainer.optimizer), FusedOptimizer):
+            create_stock = functools.partial(create, *arguments, **options)
+            trainer.optimizer = self._replacement.make(trainer, create_stock)
+        return trainer.optimizer
+
+
+def _require_trainer(trainer: object) -> None:
+    if not hasattr(trainer, "evaluation_loop"):
+        raise OptgraphError(f"expected a transformers.Trainer, got {brief(trainer)}")
+    versions.require("transformers")
+    versions.require("accelerate")
 
 
 def _warn_of_ignored_settings(

@@ -329,7 +329,7 @@ def test_an_infinite_gradient_reaches_the_optimizer_as_it_is(tmp_path, more, mov
 @pytest.mark.parametrize(("run", "bias"), [(made, "none"), (with_callback, "all")])
 def test_adapters_that_come_after_the_optimizer_are_refused(tmp_path, make, run, bias):
     optimizer = make(model := tiny_gpt())
-    with pytest.raises(OptgraphError, match="got adapters .*optimizer_cls_and_kwargs"):
+    with pytest.raises(OptgraphError, match="got adapters .*after that"):
         run(lora(model, bias=bias), tmp_path, optimizer).train()
 
 

@@ -46,6 +46,12 @@ def has_schedule(optimizer: FusedOptimizer) -> bool:
     return bool(core_of(optimizer).spec.schedule)
 
 
+def has_clip(optimizer: FusedOptimizer) -> bool:
+    """Whether the optimizer clips. With an infinite limit it only measures."""
+    spec = core_of(optimizer).spec
+    return spec.clip is not None and spec.hyper.get("clip_norm") != NO_LIMIT
+
+
 def takes_over_clip(
     optimizer: FusedOptimizer, setting: str, limit: float | None, default: float | None
 ) -> bool:
@@ -57,12 +63,13 @@ def takes_over_clip(
         limit: That setting's value.
         default: Its value if the user has not chosen one.
     """
-    hyper = core_of(optimizer).spec.hyper
-    own_limit = hyper.get("clip_norm", hyper.get("clip_value", NO_LIMIT))
-    if own_limit == NO_LIMIT:
+    if not has_clip(optimizer):
         return False
+    hyper = core_of(optimizer).spec.hyper
+    own_limit = hyper.get("clip_norm", hyper.get("clip_value"))
     if limit and limit not in (own_limit, default):
-        warn(f"{setting}={limit:g} is ignored, since the optimizer clips to {own_limit:g} itself")
+        how = "" if own_limit is None else f" to {own_limit:g}"
+        warn(f"{setting}={limit:g} is ignored, since the optimizer clips{how} itself")
     return True
 
 
@@ -110,7 +117,7 @@ def refuse_outdated(optimizers: Iterable[object], model: nn.Module) -> None:
         raise OptgraphError(
             f"the optimizer lacks {listing(names)}, and holds parameters that are frozen or no "
             "longer in the model. If the model has got adapters or shards since the optimizer was "
-            "made, make it after that, or give a Trainer optimizer_cls_and_kwargs"
+            "made, make it after that, or let `attach` make it for a Trainer"
         )
 
 

@@ -46,8 +46,18 @@ def wrap_methods(
         "log": log,
     }
     for name, wrapper in wrappers.items():
-        method = getattr(trainer, name)
-        setattr(trainer, name, functools.update_wrapper(functools.partial(wrapper, method), method))
+        wrap_method(trainer, name, wrapper)
+
+
+def wrap_method(trainer: Trainer, name: str, wrapper: Callable[..., object]) -> None:
+    """As `wrap_methods`, for one public method."""
+    method = getattr(trainer, name)
+    setattr(trainer, name, functools.update_wrapper(functools.partial(wrapper, method), method))
+
+
+def callbacks_of(trainer: Trainer) -> list[object]:
+    """Returns the trainer's callbacks. Its own methods can only add and remove one."""
+    return list(trainer.callback_handler.callbacks)
 
 
 def _telling_checkpoints_apart(save_model: Callable[..., object]) -> Callable[..., object]:
