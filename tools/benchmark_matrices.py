@@ -1,7 +1,7 @@
 """Time the matrix rules beside their peers: Muon and Adafactor on a model, or more on one layer.
 
 Usage: python tools/benchmark_matrices.py [KIND...] [--one-layer] [--workloads NAME...]
-           [--peers NAME...]
+           [--peers NAME...] [--uncompiled]
 """
 
 import argparse
@@ -11,6 +11,8 @@ import statistics
 import time
 from pathlib import Path
 
+import heavyball
+import pytorch_optimizer
 import torch
 import yaml
 from figure_rows import compared, print_row
@@ -51,8 +53,6 @@ class Loop(torch.optim.Optimizer):
 
 
 def muon_peers():
-    import heavyball
-
     return {
         "a float32 loop": Loop,
         "torch in bfloat16": torch.optim.Muon,
@@ -69,16 +69,12 @@ def adafactor_peers():
 
 def heavyball_soap(name):
     """One of HeavyBall's classes, with the factors and the refreshes that the others have."""
-    import heavyball
-
     settings = {"precondition_frequency": CYCLE, "max_precond_dim": 10000, "merge_dims": False}
     return functools.partial(getattr(heavyball, name), **settings)
 
 
 def layer_contenders(kind):
     """What makes our optimizer, and what makes each of its peers."""
-    import pytorch_optimizer
-
     if kind == "muon":
         return optgraph.torch.Muon, muon_peers()
     if kind == "normuon":
@@ -180,7 +176,9 @@ def compare_layer(kind, workload, seconds, peers):
     typical = statistics.mean if has_cycles else statistics.median
     own = typical(times.pop("ours"))
     for peer, found in times.items():
-        print_row("layers", TITLES[kind], workload, peer, *compared(own, typical(found)))
+        is_uncompiled = peer == "HeavyBall" and heavyball.utils.compile_mode is None
+        name = f"{peer}, uncompiled" if is_uncompiled else peer
+        print_row("layers", TITLES[kind], workload, name, *compared(own, typical(found)))
 
 
 def main():
@@ -190,7 +188,10 @@ def main():
     parser.add_argument("--workloads", nargs="+", default=["minilm", "gpt2"])
     parser.add_argument("--peers", nargs="+", help="only these")
     parser.add_argument("--seconds", type=float, default=5)
+    parser.add_argument("--uncompiled", action="store_true", help="spares HeavyBall's many minutes")
     arguments = parser.parse_args()
+    if arguments.uncompiled:
+        heavyball.utils.compile_mode = None
     torch.set_num_threads(available_cores())
     run, kinds = (
         (compare_layer, TITLES) if arguments.one_layer else (compare, ["adafactor", "muon"])

@@ -17,11 +17,11 @@ import optgraph.torch
 BATCH, EVERY = 16, 10
 # Each one's settings for the matrices. The rates are the best that `--sweep` finds.
 OPTIMIZERS = {
-    "AdamW": {"kind": "adamw", "betas": [0.9, 0.95], "lr": 2e-3},
-    "Muon": {"kind": "muon", "lr": 1e-2},
-    "NorMuon": {"kind": "normuon", "lr": 1e-2},
-    "SOAP": {"kind": "soap", "lr": 2e-3},
-    "KL-SOAP": {"kind": "soap", "kl": True, "lr": 2e-3},
+    "AdamW": {"kind": "adamw", "betas": [0.9, 0.95], "lr": 4e-3},
+    "Muon": {"kind": "muon", "lr": 0.04},
+    "NorMuon": {"kind": "normuon", "lr": 0.04},
+    "SOAP": {"kind": "soap", "lr": 8e-3},
+    "KL-SOAP": {"kind": "soap", "kl": True, "lr": 8e-3},
 }
 
 

@@ -27,7 +27,7 @@ _MOST_ON_ONE_GRAM = 3
 Triple: TypeAlias = Sequence[Operand]
 USUAL_STEPS, USUAL_COEFFICIENTS = 5, (3.4445, -4.775, 2.0315)
 # Any further iterations take a table's last triple.
-NAMED_TABLES = {
+NAMED_TABLES: dict[str, Sequence[Triple]] = {
     # Amsel et al., 2025, with their safety factor of 1.01.
     "polar_express": (
         (8.2051, -22.9019, 16.4607),

@@ -109,7 +109,6 @@ def moved(param, x, lr, weight_decay, adjust_lr_fn, cautious):
     return param - (lr * k * x + decay_term(param, lr * weight_decay, x, cautious))
 
 
-@muon.checked_by()
 def reference(rule, p, g, slots, h, rescaled=lambda x: x):
     """Muon in float64. A variant gives `rescaled`, which acts on the orthogonal matrix."""
     if "velocity" not in slots:
@@ -130,3 +129,6 @@ def reference(rule, p, g, slots, h, rescaled=lambda x: x):
     k = {"original": max(1, rows / columns), "match_rms_adamw": 0.04 * max(rows, columns)}
     shrinking = h["lr"] * h["weight_decay"] * decay_mask(rule, p, x)
     return p * (1 - shrinking) - h["lr"] * np.sqrt(k[rule["adjust_lr_fn"]]) * x
+
+
+muon.checked_by()(reference)

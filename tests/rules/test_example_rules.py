@@ -1,4 +1,8 @@
-"""The examples of rules from papers, each beside a plain loop of the paper's equations."""
+"""The examples of rules from papers, each beside a plain loop of its equations, and the GPT's race."""
+
+import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -7,7 +11,7 @@ import torch
 from examples.rules.adam_mini import adam_mini
 from examples.rules.cautious_lion import cautious_lion
 from examples.rules.low_rank import RANK, low_rank
-from tests.support import assert_close, assert_same_update, bound, random_grads, random_params
+from tests.support import ROOT, assert_close, assert_same_update, bound, random_grads, random_params
 
 SHAPES = {"linear": [6, 35], "conv": [9, 2, 3], "gain": [21]}
 SETTINGS = {"lr": 0.02, "betas": [0.8, 0.95], "weight_decay": 0.3}
@@ -93,3 +97,12 @@ def test_low_rank():
 @pytest.mark.slow
 def test_low_rank_on_every_back_end(backend):
     assert_low_rank_follows_torch(backend)
+
+
+@pytest.mark.slow
+def test_the_matrix_rules_reach_adamws_loss_in_fewer_steps():
+    command = [sys.executable, ROOT / "examples/gpt/compare.py", "--steps=120", "--seeds=1"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    steps = {name: float(x) for name, x in re.findall(r"^([\w-]+) +(\d+|nan) ", output, re.M)}
+    assert steps.pop("AdamW") == 120
+    assert len(steps) == 4 and all(count < 120 for count in steps.values()), output

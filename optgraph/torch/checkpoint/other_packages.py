@@ -129,8 +129,8 @@ def _from_came_pytorch(group: ParamGroup, members: Members) -> None:
 
 def _from_pytorch_optimizer(group: ParamGroup, members: Members) -> None:
     """Its SOAP keeps lists of factors and bases, and a momentum that is not turned into those."""
-    if "max_precondition_dim" not in group:
-        raise OptgraphError("of its classes, only SOAP is followed")
+    if "max_precondition_dim" not in group or group["merge_dims"]:
+        raise OptgraphError("of its classes, only SOAP without merge_dims is followed")
     # That class counts steps for a whole group, and has no KL form.
     steps, group["kl"] = int(group.pop("step", 0)), False
     for parameter, state in members.items():
