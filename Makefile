@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TRAINING := .venv-training
 OLDEST := .venv-oldest
+HOSTS := .venv-hosts
 ROWS := build/figures.md
 # The tests start hundreds of Python processes, which would each compile all that they import.
 unexport PYTHONDONTWRITEBYTECODE
@@ -11,7 +12,7 @@ MAY_SKIP := test -z "$$OPTGRAPH_TEST_EVERYTHING"
 INSTALL_TIMM := install --quiet --no-deps --upgrade timm==1.0.32 --target
 
 .PHONY: test test-host test-emulated test-training test-slow test-huge test-cross test-oldest
-.PHONY: demo lint format wheel-check bench gpu
+.PHONY: test-hosts demo lint format wheel-check bench gpu
 
 demo: .venv/installed
 	$(BIN)/optgraph compile tools/workloads/minilm.yaml
@@ -56,6 +57,10 @@ test-oldest: $(OLDEST)/installed
 		@tests/torch_optimizer/needs_newer_torch.txt
 	$(OLDEST)/bin/pytest -q tests/torch_optimizer/test_ranks.py -m '' -k 'ddp_alone or deepspeed'
 
+# TRL, sentence-transformers, diffusers and stable-baselines3, on tiny models and offline.
+test-hosts: $(HOSTS)/installed
+	$(HOSTS)/bin/pytest -q tests/hosts
+
 # On a machine with a card. Once .venv is installed it needs no network.
 gpu: .venv/installed
 	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "torch finds no card"'
@@ -85,6 +90,7 @@ bench: .venv/installed $(TRAINING)/installed
 	$(BIN)/python tools/benchmark_matrices.py >> $(ROWS)
 	$(BIN)/python tools/benchmark_matrices.py --one-layer >> $(ROWS)
 	$(BIN)/python tools/benchmark_backward.py >> $(ROWS)
+	$(BIN)/python tools/benchmark_trainer.py >> $(ROWS)
 	$(BIN)/python tools/benchmark_rules.py >> $(ROWS)
 	$(BIN)/python tools/benchmark_export.py >> $(ROWS)
 	$(TRAINING)/bin/python tools/benchmark_ort.py >> $(ROWS)
@@ -105,6 +111,11 @@ $(OLDEST)/installed: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install --quiet --editable '.[ort,dev-oldest]'
 	$(OLDEST)/bin/pip $(INSTALL_TIMM) $(OLDEST)/no-deps
+	touch $@
+
+$(HOSTS)/installed: pyproject.toml
+	$(PYTHON) -m venv $(HOSTS)
+	$(HOSTS)/bin/pip install --quiet --editable '.[ort,dev-hosts]'
 	touch $@
 
 # onnxruntime-training cannot share an environment with onnxruntime. It has wheels up to Python 3.12.

@@ -1,6 +1,7 @@
 """optgraph as a PyTorch optimizer: `Optimizer`, and a class for each kind, such as `AdamW`.
 
-`optimizer_class` makes such a class of a rule of your own.
+`optimizer_class` makes such a class of a rule of your own, and `matrix_groups` splits a model for a
+rule such as Muon.
 
 Each class takes the arguments of the class that it follows, and these:
 
@@ -47,6 +48,7 @@ from optgraph.torch.classes.sgd import SGD
 from optgraph.torch.classes.soap import SOAP
 from optgraph.torch.classes.stable_adamw import StableAdamW
 from optgraph.torch.from_manifest import Optimizer
+from optgraph.torch.groups.layers import matrix_groups
 from optgraph.torch.rule_classes import optimizer_class
 
 __all__ = [
@@ -72,6 +74,7 @@ __all__ = [
     "RAdam",
     "RMSprop",
     "StableAdamW",
+    "matrix_groups",
     "optimizer_class",
 ]
 
