@@ -105,8 +105,9 @@ def _candidate(dealer, kind, narrow_states):
     else:
         precision = dealer.one("precision", [{}, {}, {"grads": "float32"}])
         dtypes = [dealer.one("dtype", DTYPES) for _ in shapes[:2]]
-    if kind == "prodigy" and not narrow_states:
-        # It sums how far the weights have moved, which float32 knows to only a few digits.
+    if kind in ("prodigy", "normuon") and not narrow_states:
+        # Prodigy sums how far the weights have moved, which float32 knows to only a few digits.
+        # NorMuon stores the squares of a matrix whose rounding Newton-Schulz has magnified.
         dtypes = ["float64"]
     parameters = {
         f"t{n}": {"shape": shape, "dtype": dtypes[n % len(dtypes)]}
