@@ -1,4 +1,4 @@
-"""The examples of rules from papers, each beside a plain loop of its equations, and the GPT's race."""
+"""The example rules, each beside a plain loop of its equations, and the race of the GPT example."""
 
 import re
 import subprocess
