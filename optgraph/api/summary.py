@@ -103,6 +103,7 @@ def summarize(program: Program) -> dict[str, Any]:
         "clip": spec.clip,
         "ema": spec.ema,
         "emas": [ema.as_json() for ema in spec.emas],
+        "norms": spec.norms,
         "spike_window": spec.spike_window,
         "skips_loss_spikes": spec.skips_loss_spikes,
         "skip_nonfinite": "tensor" if spec.skips_tensors else spec.skip_nonfinite,

@@ -77,6 +77,8 @@ def _print_program(summary: dict[str, Any]) -> None:
     if summary["spike_window"]:
         watched = "norm and the loss" if summary["skips_loss_spikes"] else "norm"
         parts.append(f"skips spikes of the {watched} over {summary['spike_window']} steps")
+    if summary["norms"]:
+        parts.append("reports each tensor's norms")
     say(", ".join(parts))
     if summary["hyper"]:
         say(_settings(summary["hyper"]))

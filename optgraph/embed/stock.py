@@ -48,6 +48,7 @@ def _beyond_stock(spec: Spec) -> Iterator[str]:
         ),
         "ema": spec.ema,
         f"the clip {spec.clip}": spec.clip in ("zclip", "adagc"),
+        "norms": spec.norms,
         "skip_spikes": spec.spike_window,
         "clip by value": spec.clip == "value",
         "clip with scope: tensor": spec.clip == "tensor",

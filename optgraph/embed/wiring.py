@@ -129,9 +129,7 @@ def add_step(model: onnx.ModelProto, spec: Spec, state: Mapping[str, Array], ste
         loss = then.add("ReduceSum", own[0].name, keepdims=0)
         sources[Hyper.LOSS] = then.add("Cast", loss, to=TensorProto.DOUBLE)
     stepped = step(then, sources)
-    idle = [
-        otherwise.constant(x if name == "applied" else x + np.nan) for name, x in reports.items()
-    ]
+    idle = [otherwise.constant(x if x.dtype == np.bool_ else x + np.nan) for x in reports.values()]
     after.add_many(
         "If",
         [after.all_true(flags)],

@@ -14,7 +14,16 @@ from optgraph.export.c_text import array, braced, defines, string, table
 from optgraph.export.modes import mode_changes
 from optgraph.export.setting_tables import LOSS_SCALE, setting_tables
 from optgraph.format import contract, summing
-from optgraph.format.contract import HAS_GRAD, WEIGHTS, Count, Hyper, Role, role_of, tensor_name
+from optgraph.format.contract import (
+    HAS_GRAD,
+    WEIGHTS,
+    Count,
+    Hyper,
+    Norms,
+    Role,
+    role_of,
+    tensor_name,
+)
 from optgraph.format.plan import CHUNK, CallRow, Kernel, Plan, Task
 from optgraph.format.spec import Parameter, Running, Spec, Tensor
 from optgraph.native.runtime import NO_PLACE
@@ -43,6 +52,9 @@ _NAMED_PLACES = {
     "LOSS": Hyper.LOSS,
     "APPLIED": "applied",
     "GRAD_NORM": "grad_norm",
+    "GRAD_NORMS": Norms.GRAD,
+    "UPDATE_NORMS": Norms.UPDATE,
+    "PARAM_NORMS": Norms.PARAM,
     "ZEROS": ZEROS,
     "STEP_COUNTS": Count.STEPS,
     "TENSOR_IDS": library_buffers.TENSORS,

@@ -31,6 +31,8 @@ OPSET = 18
 NEXT = "next_"
 # `hyper/lr_factor` has this value when the schedule decides.
 FOLLOW_SCHEDULE = -1.0
+# In a report: the norm of a gradient that is absent, and the other norms of an idle tensor.
+NO_NORM = -1.0
 
 
 class Role(enum.Enum):
@@ -112,6 +114,14 @@ class Hyper:
     GRAD_SCALE = Role.HYPER.of("grad_scale")
     LR_FACTOR = Role.HYPER.of("lr_factor")
     LOSS = Role.HYPER.of("loss")
+
+
+class Norms:
+    """The names of the reports of `norms: true`, which have an entry for each parameter."""
+
+    GRAD, UPDATE, PARAM = "grad_norms", "update_norms", "param_norms"
+    # False where a gradient is not finite. Its norm cannot say so while `grad_scale` is NaN.
+    ARE_FINITE = "finite_grads"
 
 
 def slot_name(word: str) -> str:
@@ -287,6 +297,10 @@ def reports(spec: Spec) -> dict[str, Array]:
     outputs: dict[str, Array] = {"applied": np.zeros((), np.bool_)}
     if spec.optimizer:
         outputs["lr"] = np.zeros(len(spec.groups))
-    if spec.computes_norm:
+    if spec.reports_norm:
         outputs["grad_norm"] = np.zeros(())
+    if spec.norms:
+        count = len(spec.parameters)
+        outputs |= {name: np.zeros(count) for name in (Norms.GRAD, Norms.UPDATE, Norms.PARAM)}
+        outputs[Norms.ARE_FINITE] = np.zeros(count, np.bool_)
     return outputs

@@ -2,7 +2,8 @@
 
 A step has *reductions*, which sum the gradients' squares; *scalars*, which compute such numbers as
 the clip factor; and *sweeps*, which update each element in place. A matrix rule has a *pipeline* of
-stages in the place of a sweep.
+stages in the place of a sweep. With `norms`, a sweep also takes *reported sums* as it goes, which a
+last kernel of scalars reads.
 
 Tensors that get the same calls are of one *kind*. A plan lists the calls once for each kind, and
 the runtime's tables repeat them for the tensors. No kernel holds a shape or a count of tensors.
@@ -53,7 +54,7 @@ class Task(IntEnum):
     CALL = 2  # the address of the call's row
     START = 3  # the first element, band or tile
     COUNT = 4  # how many of them
-    RESULT = 5  # where a reduction leaves its chunk's sum
+    RESULT = 5  # where a reduction leaves its chunk's sum. A reported sum adds an offset to it
     ZEROS = 6  # a chunk of zeros, read in place of a tensor whose address is 0
 
 
@@ -62,7 +63,7 @@ class CallRow(IntEnum):
 
     SIZE = 0  # the elements of the tensor, or the columns in a stage that goes by rows
     ROWS = 1  # the rows in such a stage, or the replicas of a stacked operand
-    ADDRESSES = 2  # the first address: tensors, then scalars, then a stage's depth or team
+    ADDRESSES = 2  # the first address: tensors, scalars, reported sums, a stage's depth or team
 
 
 class ScalarsRow(IntEnum):
@@ -108,7 +109,8 @@ class Kernel:
     kind: str
     function: str
     arguments: tuple[Argument, ...]
-    # For each output of the function, the argument that it overwrites, if any.
+    # For each output of the function, the argument that it overwrites, if any. In a sweep, one
+    # that overwrites none is a reported sum.
     writes: tuple[int | None, ...]
     # A hash of the function and the fields above. Equal digests give equal machine code.
     digest: str = ""
@@ -157,6 +159,8 @@ class Call:
     scalars: tuple[Entry, ...] = ()
     # The sums of the whole tensor that it reads: a round, and a place among the kind's calls in it.
     totals: tuple[tuple[str, int], ...] = ()
+    # For each of its reported sums, the vector that gathers those of all tensors.
+    reported: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -178,9 +182,10 @@ class Operand:
 
     `index` counts among the call's tensors, among its scalars, or among the pipeline's buffers.
     Positions are the numbers from 0 up to a length, in float64, once for each matrix of a batch.
+    A stage may also leave parts of one of its call's reported sums: by chunks, or by rows.
     """
 
-    kind: str  # tensor | scalar | buffer | length | positions
+    kind: str  # tensor | scalar | buffer | length | positions | chunk sums | row sums
     index: int = 0
     length: Length = ()
     # For a piece of a buffer, the number of elements before it.
@@ -245,7 +250,7 @@ class Plan:
     # For each parameter and then each running state, the place of its kind in `kinds`.
     tensor_kinds: tuple[int, ...]
     # For each kernel of scalars, in turn: the small arrays that it reads, then those that it makes.
-    # There is a second where reductions need the first one's results.
+    # There is a second where reductions need the first one's results, and one for reported sums.
     scalar_arrays: dict[str, tuple[str, ...]]
     # Those of them that are fixed, and those that count the replicas of each running statistic.
     constants: dict[str, tuple[bool | int | float, ...]] = field(default_factory=dict)
@@ -256,6 +261,12 @@ class Plan:
     def has_reductions(self) -> bool:
         """Whether the scalars depend on sums of tensors."""
         return any(kind.reductions for kind in self.kinds)
+
+    @property
+    def reported(self) -> list[str]:
+        """The names of the vectors of reported sums."""
+        calls = (call for kind in self.kinds for call in (*kind.sweeps, *kind.staged))
+        return list(dict.fromkeys(name for call in calls for name in call.reported))
 
     @property
     def routines(self) -> list[str]:

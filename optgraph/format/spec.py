@@ -257,6 +257,8 @@ class Spec:
     # How many steps `skip_spikes` looks back on, or 0 without it, and whether it watches the loss.
     spike_window: int = 0
     skips_loss_spikes: bool = False
+    # Whether a step reports each tensor's norms.
+    norms: bool = False
 
     @property
     def emas(self) -> tuple[Ema, ...]:
@@ -277,6 +279,11 @@ class Spec:
         """Whether the step needs the gradients' norms before it updates anything."""
         skips = self.skip_nonfinite or self.skips_tensors
         return self.optimizer is not None and (skips or self.clips_together or self.clips_each)
+
+    @property
+    def reports_norm(self) -> bool:
+        """Whether a step's report has the global norm."""
+        return self.computes_norm or self.norms
 
     @functools.cached_property
     def reads_loss(self) -> bool:

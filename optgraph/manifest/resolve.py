@@ -96,6 +96,7 @@ def resolve(document: Document, host: HostTensors | None, is_part: bool = False)
         ema=emas[0].schedule if emas else None,
         ema_name=emas[0].name if emas else None,
         further_emas=tuple(emas[1:]),
+        norms=bool(manifest.norms),
         hyper=hyper,
         in_model_order=not manifest.model or manifest.model.path.lower().endswith(".onnx"),
         excluded=tensors.excluded,
@@ -116,6 +117,6 @@ def _check_sections(document: Document, manifest: schema.Manifest) -> None:
     for key in ("optimizer", "ema", "schedule", "clip", "skip_spikes"):
         if key in manifest.given() and getattr(manifest, key) is None and document.path:
             document.fail([key], "is empty; indent its settings under it, or remove it")
-    for key in ("schedule", "clip", "skip_spikes"):
+    for key in ("schedule", "clip", "skip_spikes", "norms"):
         if getattr(manifest, key) and not manifest.optimizer:
             document.fail([key], "has no effect without an `optimizer`")

@@ -334,6 +334,7 @@ class Manifest(Section):
     clip: Clip | None = None
     skip_nonfinite: Annotated[bool | str | None, _word_or("tensor", values.flag)] = None
     skip_spikes: SkipSpikes | None = None
+    norms: Flag = None
     ema: Ema | list[Ema] | None = None
     running_state: dict[str, Running] | None = None
     precision: Precision | None = None

@@ -45,7 +45,7 @@ struct optgraph_state {
   void *allocated, *allocated_sums;
   char *memory;
   char *bound[TENSORS];
-  bool has_loss, has_shown_average[OPTGRAPH_BUFFERS];
+  bool has_loss, has_report, has_shown_average[OPTGRAPH_BUFFERS];
 
   /* The protocol, and the arrays that it points to. */
   Protocol protocol;
@@ -549,9 +549,20 @@ int optgraph_step(State *state, const void *const *grads, optgraph_report *repor
 
   for (int64_t index = PARAMETERS; index < TENSORS; index++) optgraph_statistics(state, index, NULL, 0);
   state->has_loss = false;
+  state->has_report = true;
   if (report)
     *report = (optgraph_report){*AT(bool, APPLIED), GRAD_NORM < 0 ? NAN : *AT(double, GRAD_NORM),
                                 LR < 0 ? NAN : *AT(double, LR)};
+  return 0;
+}
+
+int optgraph_get_norms(State *state, int64_t index, optgraph_norms *norms) {
+  TRY(check_index(state, index, 0, PARAMETERS, "parameter") || check_between_steps(state));
+  if (GRAD_NORMS < 0) return fail(state, "there are no norms; give the manifest `norms: true`");
+  if (!state->has_report) return fail(state, "there are no norms before the first step");
+  if (!norms) return fail(state, "the place for the norms is NULL");
+  *norms = (optgraph_norms){AT(double, GRAD_NORMS)[index], AT(double, UPDATE_NORMS)[index],
+                            AT(double, PARAM_NORMS)[index]};
   return 0;
 }
 

@@ -26,9 +26,17 @@ typedef struct optgraph_state optgraph_state;
 
 typedef struct {
   int applied;      /* 0 if the step was skipped */
-  double grad_norm; /* before the clip; NaN if neither clip nor skip needs it */
+  double grad_norm; /* before the clip; NaN unless a clip, a skip or `norms` needs it */
   double lr;        /* of the group "default"; NaN without an optimizer */
 } optgraph_report;
+
+/* One parameter's L2 norms. All are negative if it had no gradient, and the last two if it was
+ * skipped. */
+typedef struct {
+  double grad;   /* before the clip */
+  double update; /* of its change */
+  double param;  /* of its new value */
+} optgraph_norms;
 
 /* A part of the state, under its name in the step's graph and in Python's records. */
 typedef struct {
@@ -64,6 +72,8 @@ int optgraph_apply(optgraph_state *state, int64_t index, const void *grad);
 /* Gives the next step a running state's statistics: one after another, for each replica. They are
  * not copied, so they must last until then. */
 int optgraph_statistics(optgraph_state *state, int64_t index, const void *data, size_t bytes);
+/* Of the last step. Refused unless the manifest has `norms: true`, and until that step has ended. */
+int optgraph_get_norms(optgraph_state *state, int64_t index, optgraph_norms *norms);
 
 /* Gives the weights of a schedule-free rule their average, to evaluate or to export. No step can be
  * taken until optgraph_train moves them back. Neither does anything in the mode that it asks for, or

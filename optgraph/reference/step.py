@@ -11,7 +11,7 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.format import codecs
-from optgraph.format.contract import Count, Role, owner_of, role_of, updates_of
+from optgraph.format.contract import NO_NORM, Count, Norms, Role, owner_of, role_of, updates_of
 from optgraph.format.spec import Spec
 from optgraph.format.values import MILESTONE
 from optgraph.reference import guards
@@ -48,8 +48,14 @@ def reference_step(spec: Spec, state: Mapping[str, Array], given: Mapping[str, A
     }
     norms = {index: np.sqrt(np.sum(g * g)) for index, g in grads.items()}
     norm = np.sqrt(sum(n * n for n in norms.values()))
-    if spec.computes_norm:
+    if spec.reports_norm:
         state["grad_norm"][...] = norm
+    if spec.norms:
+        state[Norms.UPDATE][...] = state[Norms.PARAM][...] = NO_NORM
+        for index, parameter in enumerate(spec.parameters):
+            state[Norms.GRAD][index] = norms.get(index, NO_NORM)
+            unscaled = given.get(Role.GRAD.of(parameter.name), np.zeros(0)).astype(np.float64)
+            state[Norms.ARE_FINITE][index] = np.isfinite(np.sum(unscaled * unscaled))
     if spec.optimizer:
         factor = schedule_factor(spec.schedule, int(state[Count.APPLIED]), hyper)
         state["lr"][...] = hyper["lr"] * (factor if hyper["lr_factor"] < 0 else hyper["lr_factor"])
@@ -79,13 +85,17 @@ def reference_step(spec: Spec, state: Mapping[str, Array], given: Mapping[str, A
         state[Count.STEPS][index] += 1
     rules = Rules(spec, state, hyper, values, grads)
     for index, parameter in enumerate(spec.parameters):
+        before = values.read("param", parameter) if spec.norms and index in grads else None
         p = rules.update(index) if index in grads else None
-        if not decays:
+        if not decays and before is None:
             continue
-        # An average follows a weight with a master as computed, and any other as it was rounded.
+        # A weight with a master counts as it was computed, and any other as it was rounded.
         if p is None or not any(codecs.is_weight_part(slot) for slot in parameter.slots):
             p = values.read("param", parameter)
-        if spec.optimizer:
+        if before is not None:
+            state[Norms.UPDATE][index] = np.linalg.norm(np.where(p == before, 0, p - before))
+            state[Norms.PARAM][index] = np.linalg.norm(p)
+        if spec.optimizer and decays:
             p = rules.evaluated(index, p)
         for slot, decay in decays.items():
             old = values.read(slot, parameter)

@@ -1,27 +1,98 @@
 """What steps did. On a GPU that is fetched only when someone reads it."""
 
 import collections
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, SupportsFloat, TypeAlias
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsFloat, TypeAlias
 
 from optgraph.base.dtypes import Array
+from optgraph.base.names import Named
+from optgraph.format.contract import NO_NORM, Norms
+from optgraph.format.spec import Spec
 from optgraph.runtime.backends.backend import PendingReports
 
 # A float, a tensor on a GPU that has not been read yet, or None if a step was given no loss.
 _Loss: TypeAlias = SupportsFloat | None
+# The attribute under which a report has its `_ByTensor`. It is no field, and so is not compared.
+_TENSORS = "_tensors"
+
+
+class TensorNorms(NamedTuple):
+    """The L2 norms of a tensor that has stepped."""
+
+    #: Of its gradient, without the loss scale and before the clip.
+    grad: float
+    #: Of its change, weight decay included.
+    update: float
+    #: Of its new value.
+    param: float
+
+
+class _ByTensor:
+    """A step's reports of each tensor. They become Python's numbers when they are first read."""
+
+    def __init__(self, names: Sequence[str], outputs: Mapping[str, Array]) -> None:
+        keys = Norms.GRAD, Norms.UPDATE, Norms.PARAM, Norms.ARE_FINITE
+        self._names, self._columns = names, [outputs[key][: len(names)].copy() for key in keys]
+
+    @functools.cached_property
+    def _rows(self) -> dict[str, tuple[TensorNorms, bool]]:
+        """For each tensor with a gradient: its norms, and whether that gradient is finite."""
+        rows = zip(self._names, *(column.tolist() for column in self._columns), strict=True)
+        return {
+            name: (TensorNorms(grad, update, param), is_finite)
+            for name, grad, update, param, is_finite in rows
+            if grad != NO_NORM
+        }
+
+    @functools.cached_property
+    def norms(self) -> Mapping[str, TensorNorms]:
+        stepped = {name: x for name, (x, _) in self._rows.items() if x.param != NO_NORM}
+        return Named("tensor that stepped named", stepped)
+
+    @property
+    def skipped(self) -> dict[str, float]:
+        grads = {name: x.grad for name, (x, _) in self._rows.items() if x.param == NO_NORM}
+        order = sorted(
+            grads, key=lambda name: -math.inf if math.isnan(grads[name]) else -grads[name]
+        )
+        return {name: grads[name] for name in order}
+
+    @property
+    def nonfinite(self) -> list[str]:
+        return [name for name, (_, is_finite) in self._rows.items() if not is_finite]
 
 
 @dataclass(frozen=True)
 class StepReport:
-    """What a step did."""
+    """What a step did. All that is about single tensors needs `norms: true`, and is else None."""
 
-    #: False if a gradient or a statistic was not finite and the step was skipped.
+    #: False if the step was skipped, for a spike or for a value that was not finite.
     applied: bool
-    #: The global norm before clipping; None if neither a norm clip nor the skip needs it.
+    #: The global norm before clipping; None unless a clip, a skip or `norms` needs it.
     grad_norm: float | None
     #: The rate of the group `default`; None without an optimizer.
     lr: float | None
+
+    @property
+    def norms(self) -> Mapping[str, TensorNorms] | None:
+        """The norms `grad`, `update` and `param` of each tensor that stepped, by its name."""
+        tensors = _tensors_of(self)
+        return tensors and tensors.norms
+
+    @property
+    def skipped(self) -> dict[str, float] | None:
+        """The norm of each gradient that took no step, by its tensor's name, the worst first."""
+        tensors = _tensors_of(self)
+        return tensors and tensors.skipped
+
+    @property
+    def nonfinite(self) -> list[str] | None:
+        """The names of the tensors whose gradients held an infinity or a NaN."""
+        tensors = _tensors_of(self)
+        return tensors and tensors.nonfinite
 
     if not TYPE_CHECKING:
 
@@ -32,7 +103,20 @@ class StepReport:
             return getattr(self._fetch(), name)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return StepReport, (self.applied, self.grad_norm, self.lr)
+        fields, tensors = (self.applied, self.grad_norm, self.lr), _tensors_of(self)
+        return (StepReport, fields, {_TENSORS: tensors}) if tensors else (StepReport, fields)
+
+
+def _tensors_of(report: StepReport) -> _ByTensor | None:
+    fetch = vars(report).get("_fetch")
+    return _tensors_of(fetch()) if fetch else vars(report).get(_TENSORS)
+
+
+def revised(report: StepReport, **fields: Any) -> StepReport:
+    """A report with other values in some fields, and all that it says of single tensors."""
+    result = replace(report, **fields)
+    vars(result)[_TENSORS] = _tensors_of(report)
+    return result
 
 
 def deferred(fetch: Callable[[], StepReport]) -> StepReport:
@@ -45,9 +129,10 @@ def deferred(fetch: Callable[[], StepReport]) -> StepReport:
 class History:
     """Makes each step's report, and keeps the loss and the rate of the last applied step."""
 
-    def __init__(self, group: int, loss: _Loss = None, lr: float | None = None) -> None:
-        """`group` is the index of the group whose rate is reported."""
-        self._group, self._loss, self._lr = group, loss, lr
+    def __init__(self, spec: Spec, loss: _Loss = None, lr: float | None = None) -> None:
+        self._group, self._loss, self._lr = spec.default_group, loss, lr
+        #: The tensors that reports tell of. A host may leave out some of the last.
+        self.names = [p.name for p in spec.parameters] if spec.norms else []
         self._waiting: collections.deque[tuple[PendingReports, _Loss]] = collections.deque()
         self._captured: tuple[PendingReports, _Loss] | None = None
         self._expected: tuple[Mapping[str, Array], _Loss] | None = None
@@ -76,7 +161,11 @@ class History:
             self._waiting.append((outputs, loss))
         while self._waiting and self._waiting[0][0].is_ready:
             self._settle(*self._waiting.popleft())
-        return deferred(lambda: self._report(outputs()))
+
+        def fetch() -> StepReport:
+            return self._report(outputs())
+
+        return deferred(fetch if outputs.is_captured else functools.cache(fetch))
 
     def last(self) -> tuple[float | None, float | None]:
         """The loss and the rate of the last applied step. This waits for a GPU."""
@@ -92,8 +181,11 @@ class History:
         self.add(outputs(), loss)
 
     def _report(self, outputs: Mapping[str, Array]) -> StepReport:
-        return StepReport(
+        report = StepReport(
             bool(outputs["applied"]),
             float(outputs["grad_norm"]) if "grad_norm" in outputs else None,
             float(outputs["lr"][self._group]) if "lr" in outputs else None,
         )
+        if Norms.GRAD in outputs:
+            vars(report)[_TENSORS] = _ByTensor(self.names, outputs)
+        return report

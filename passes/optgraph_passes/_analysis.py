@@ -81,6 +81,31 @@ class Tensors:
         return self._results[key]
 
 
+def downstream(graph: ir.Graph, work: set[ir.Node]) -> set[ir.Node]:
+    """The other nodes that cannot run until some of `work` has."""
+    waiting: set[ir.Node] = set()
+    for node in graph:
+        sources = (value.producer() for value in inputs_of(node))
+        if node not in work and any(source in work or source in waiting for source in sources):
+            waiting.add(node)
+    return waiting
+
+
+def upstream(graph: ir.Graph, nodes: set[ir.Node]) -> set[ir.Node]:
+    """All that must run before some of `nodes` can."""
+    needed: set[ir.Node] = set()
+    for node in reversed(graph):
+        if node in nodes or node in needed:
+            needed.update(filter(None, (value.producer() for value in inputs_of(node))))
+    return needed
+
+
+def closing_work(graph: ir.Graph, tensors: Tensors) -> set[ir.Node]:
+    """The nodes that depend on work that makes tensors, and that no such work depends on."""
+    workers = {node for node in graph if any(value in tensors for value in node.outputs)}
+    return downstream(graph, workers) - upstream(graph, workers)
+
+
 def operation(node: ir.Node) -> Hashable:
     """A key that is equal for nodes with the same operator and attributes."""
     attributes = tuple(sorted(map(_attribute_key, node.attributes.values())))

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from optgraph_passes._analysis import IsTensor, Tensors, inputs_of, is_op, wiring
+from optgraph_passes._analysis import IsTensor, Tensors, closing_work, inputs_of, is_op, wiring
 from optgraph_passes._rewriting import add_function, call, clone, name_like, substitute
 
 _Functions: TypeAlias = Mapping[ir.OperatorIdentifier, ir.Function]
@@ -15,10 +15,11 @@ class FuseTensorWork(ir.passes.InPlacePass):
     """Nodes that make tensors and share a tensor become one call of a flat function.
 
     So a parameter's rule, its average and their write-back read and write each element once.
-    Clusters that are wired alike share the function. It leaves alone:
+    Clusters that are wired alike share the function. A reduction of what a cluster makes joins it
+    if no tensor depends on the result, which the call then gives too. It leaves alone:
 
-    1. reductions, which make no tensor;
-    2. a cluster that feeds a reduction, which may in turn feed the cluster;
+    1. other reductions, which make no tensor;
+    2. a cluster that feeds one of those, which may in turn feed the cluster;
     3. a cluster that is one call of a flat function already, or a mere copy.
 
     A function that is among `primitives` counts as an operator: its calls are not inlined.
@@ -35,10 +36,12 @@ class FuseTensorWork(ir.passes.InPlacePass):
         functions: dict[Hashable, ir.Function] = {}
         successors: dict[ir.Value, ir.Value] = {}
         fused: list[ir.Node] = []
-        for cluster in _clusters(graph, tensors):
+        closing = closing_work(graph, tensors)
+        for cluster in _clusters(graph, tensors, closing):
             made = dict.fromkeys(value for node in cluster for value in node.outputs)
             members = set(cluster)
-            escapes = any(use.node not in members for value in made for use in value.uses())
+            sums = {value for node in members & closing for value in node.outputs}
+            escapes = any(use.node not in members for x in made.keys() - sums for use in x.uses())
             if escapes or _is_fused(inlined_functions, cluster):
                 continue
             read = dict.fromkeys(v for node in cluster for v in inputs_of(node) if v not in made)
@@ -55,7 +58,7 @@ class FuseTensorWork(ir.passes.InPlacePass):
                 (v for v in read if v not in inlined), key=lambda value: value not in tensors
             )
             work = [*dict.fromkeys(literals), *cluster]
-            results = [value for value in made if value.is_graph_output()]
+            results = [value for value in made if value.is_graph_output() or value in sums]
 
             numbers: dict[ir.Value | None, int] = {v: n for n, v in enumerate(arguments)}
             key = (
@@ -77,9 +80,16 @@ class FuseTensorWork(ir.passes.InPlacePass):
         return ir.passes.PassResult(model, bool(fused))
 
 
-def _clusters(graph: ir.Graph, tensors: Tensors) -> list[list[ir.Node]]:
-    """The nodes that make tensors, in groups that are connected through tensors."""
-    workers = [node for node in graph if any(value in tensors for value in node.outputs)]
+def _clusters(graph: ir.Graph, tensors: Tensors, closing: set[ir.Node]) -> list[list[ir.Node]]:
+    """The nodes that make tensors, and the `closing` ones that read them.
+
+    They come in groups that are connected through tensors.
+    """
+    workers = [
+        node
+        for node in graph
+        if any(value in tensors for value in (node.inputs if node in closing else node.outputs))
+    ]
     leader = {node: node for node in workers}
 
     def find(node: ir.Node) -> ir.Node:
@@ -125,6 +135,7 @@ def _flatten(
 
     # Tensors are named for their slot, scalars as the first rule that takes them names them.
     hints = {value: (value.name or "").partition("/")[0] for value in (*arguments, *results)}
+    hints |= {value: "sum" for value in results if not value.is_graph_output()}
     callees = [(node, model.functions.get(node.op_identifier())) for node in cluster]
     for node, callee in reversed(callees):
         if callee is None:

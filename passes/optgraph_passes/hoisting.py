@@ -13,6 +13,7 @@ from optgraph_passes._analysis import (
     ELEMENTWISE,
     IsTensor,
     Tensors,
+    closing_work,
     constant_value,
     inputs_of,
     is_op,
@@ -44,7 +45,7 @@ class HoistScalars(ir.passes.InPlacePass):
 
     1. a scalar argument is neither the same in all calls nor an entry of the same vector;
     2. its scalar part is not element-wise;
-    3. another node reads the result of one of its calls;
+    3. other work on tensors depends on the result of one of its calls;
     4. one of its calls takes entries at different places.
 
     Args:
@@ -63,9 +64,13 @@ class HoistScalars(ir.passes.InPlacePass):
         for node in model.graph:
             if node.op_identifier() in model.functions and node.outputs[0] in tensors:
                 calls.setdefault(node.op_identifier(), []).append(node)
+        closing = closing_work(model.graph, tensors)
         successors: dict[ir.Value, ir.Value] = {}
         replaced: list[ir.Node] = []
         for identifier, old_calls in calls.items():
+            readers = (use.node for x in old_calls for value in x.outputs for use in value.uses())
+            if not closing.issuperset(readers):
+                continue
             new_calls = _hoist(
                 model, model.functions[identifier], old_calls, tensors, self._whole_vectors
             )
@@ -74,6 +79,10 @@ class HoistScalars(ir.passes.InPlacePass):
                 replaced.append(old)
         substitute(model.graph, successors)
         model.graph.remove(replaced, safe=True)
+        if replaced:  # The new calls are at the end, and their readers must follow them.
+            last = [node for node in model.graph if node in closing]
+            model.graph.remove(last)
+            model.graph.extend(last)
         return ir.passes.PassResult(model, bool(replaced))
 
 
@@ -107,7 +116,6 @@ def _hoist(
         or len(columns) < len(found)
         or not all(is_op(node, "Constant", *ELEMENTWISE) for node in scalar_part)
         or not all(value in inner for value in function.outputs)
-        or any(value.uses() for node in calls for value in node.outputs)
     ):
         return []
 

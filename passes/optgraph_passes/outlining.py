@@ -2,7 +2,16 @@
 
 import onnx_ir as ir
 
-from optgraph_passes._analysis import IsTensor, Tensors, constant_value, inputs_of, is_op
+from optgraph_passes._analysis import (
+    IsTensor,
+    Tensors,
+    closing_work,
+    constant_value,
+    downstream,
+    inputs_of,
+    is_op,
+    upstream,
+)
 from optgraph_passes._rewriting import add_function, call, clone, name_like, substitute
 
 
@@ -15,7 +24,8 @@ class OutlineScalars(ir.passes.InPlacePass):
     2. constants that are vectors, or that a sweep takes.
 
     If a reduction depends on scalar work, that work becomes a call of its own, which comes first.
-    It leaves the graph alone if scalar work is on both sides of two reductions in a row.
+    So does what only reports on the tensors that were made, which comes last. It leaves the graph
+    alone if the other scalar work is on both sides of two reductions in a row.
     """
 
     def __init__(self, is_tensor: IsTensor) -> None:
@@ -24,13 +34,14 @@ class OutlineScalars(ir.passes.InPlacePass):
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         graph, tensors = model.graph, Tensors(model, self._is_tensor)
         work = [node for node in graph if _is_scalar_work(node, tensors)]
-        members = set(work)
-        between = _downstream(graph, members) & _upstream(graph, members)
-        early = _upstream(graph, between) & members
-        if not work or not between.isdisjoint(_upstream(graph, early)):
+        late = closing_work(graph, tensors).intersection(work)
+        members = set(work) - late
+        between = downstream(graph, members) & upstream(graph, members)
+        early = upstream(graph, between) & members
+        if not work or not between.isdisjoint(upstream(graph, early)):
             return ir.passes.PassResult(model, False)
-        for is_early in (True, False):
-            if part := [node for node in work if (node in early) == is_early]:
+        for chosen in (early, members - early, late):
+            if part := [node for node in work if node in chosen]:
                 _outline(model, part)
         return ir.passes.PassResult(model, True)
 
@@ -38,7 +49,7 @@ class OutlineScalars(ir.passes.InPlacePass):
 def _outline(model: ir.Model, work: list[ir.Node]) -> None:
     """Replace these nodes with one call of a new function, and move their readers after it."""
     graph, members = model.graph, set(work)
-    waiting = _downstream(graph, members)
+    waiting = downstream(graph, members)
     read = dict.fromkeys(v for n in work for v in inputs_of(n) if v.producer() not in members)
     literals = [node for v in read if (node := v.producer()) and _is_literal(v)]
     arguments = [value for value in read if not (value.producer() and _is_literal(value))]
@@ -71,25 +82,6 @@ def _is_scalar_work(node: ir.Node, tensors: Tensors) -> bool:
     sources = (value.producer() for value in inputs_of(node))
     reductions = (s is not None and any(value in tensors for value in s.inputs) for s in sources)
     return not (is_op(node, "Concat") and all(reductions))
-
-
-def _downstream(graph: ir.Graph, work: set[ir.Node]) -> set[ir.Node]:
-    """The other nodes that cannot run until some of `work` has."""
-    waiting: set[ir.Node] = set()
-    for node in graph:
-        sources = (value.producer() for value in inputs_of(node))
-        if node not in work and any(source in work or source in waiting for source in sources):
-            waiting.add(node)
-    return waiting
-
-
-def _upstream(graph: ir.Graph, nodes: set[ir.Node]) -> set[ir.Node]:
-    """All that must run before some of `nodes` can."""
-    needed: set[ir.Node] = set()
-    for node in reversed(graph):
-        if node in nodes or node in needed:
-            needed.update(filter(None, (value.producer() for value in inputs_of(node))))
-    return needed
 
 
 def _is_literal(value: ir.Value) -> bool:

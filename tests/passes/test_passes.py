@@ -125,6 +125,14 @@ def test_fusion_leaves_what_feeds_a_reduction():
     assert operators(run(passes.FuseTensorWork(is_tensor), model)) == operators(model)
 
 
+def test_a_sum_that_is_only_reported_joins_its_sweep():
+    body = """k = Sqrt(s)  a = Neg(t)  u = ai.optgraph.scale(a, k, s)
+        n = ReduceSum<keepdims = 0>(u)  r = Sqrt(n)"""
+    model = parse("(float[3] t, float s) => (float[3] u, float r)", body, SCALE)
+    after = operators(run(passes.step_pipeline(is_tensor), model))
+    assert after[0] == ["scalars", "sweep", "scalars_2"]
+
+
 def test_hoisting_leaves_only_the_work_for_each_element():
     after = run(passes.HoistScalars(is_tensor), parse(TWO, CALLS, SCALE))
     graph, function = operators(after)
@@ -168,6 +176,6 @@ def test_outlining_makes_a_call_on_each_side_of_a_reduction():
 
 def test_outlining_leaves_scalars_around_two_reductions_in_a_row():
     body = """k = Sqrt(s)  a = Mul(t, k)  n = ReduceSum<keepdims = 0>(a)  r = Neg(n)
-        b = Mul(t, r)  m = ReduceSum<keepdims = 0>(b)  u = Neg(m)"""
-    model = parse("(float[3] t, float s) => (float u)", body)
+        b = Mul(t, r)  m = ReduceSum<keepdims = 0>(b)  q = Neg(m)  u = Mul(t, q)"""
+    model = parse("(float[3] t, float s) => (float[3] u)", body)
     assert operators(run(passes.OutlineScalars(is_tensor), model)) == operators(model)

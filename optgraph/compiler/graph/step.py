@@ -2,14 +2,15 @@
 
 In order, it takes the gradients' norm, decides whether to skip, and works out the rate and the
 clip. It then reads, updates and writes each tensor and its averages, and last the running
-statistics. The passes fuse these calls afterwards.
+statistics and the norms to report. The passes fuse these calls afterwards.
 """
 
 import functools
 import json
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -25,6 +26,7 @@ from optgraph.compiler.ir import primitives, rounding
 from optgraph.compiler.rules.clip import norm_factor, scale_gradient, sum_of_squares
 from optgraph.compiler.rules.ema import ema, ema_schedule, evaluated
 from optgraph.compiler.rules.guards import SpikeWindow, adagc, is_informative, zclip
+from optgraph.compiler.rules.norms import squared_norms
 from optgraph.compiler.rules.running import replica_squares, running_average
 from optgraph.compiler.rules.schedule import schedule_factor
 from optgraph.compiler.rules.storage import (
@@ -41,8 +43,10 @@ from optgraph.format import codecs, contract
 from optgraph.format.contract import (
     HAS_GRAD,
     NEXT,
+    NO_NORM,
     Count,
     Guard,
+    Norms,
     Role,
     owner_of,
     role_of,
@@ -101,6 +105,16 @@ class _Update:
     scalars: ScalarStates
 
 
+class _Stepped(NamedTuple):
+    """One weight, before and after its update. With a master, both are the master's values."""
+
+    active: Symbol
+    old: Symbol
+    new: Symbol
+    # What its averages take in.
+    averaged: Symbol
+
+
 class _Step:
     def __init__(self, spec: Spec, sample: Sequence[int], builder: Builder) -> None:
         self.spec, self.sample = spec, {index: spec.parameters[index] for index in sample}
@@ -146,7 +160,9 @@ class _Step:
 
     def build(self) -> ir.Model:
         spec = self.spec
-        squares = self._gradient_squares() if spec.computes_norm else None
+        squares = None
+        if spec.computes_norm:
+            squares = self._gradient_squares(map(self._sum_of_squares, self.grads.values()))
         applied = self._is_finite()
         if spec.spike_window:
             applied &= ~self._is_spike(applied)
@@ -164,10 +180,11 @@ class _Step:
             )
             averages[average.slot] = {"due": due & applied, "d": d}
             self._count(counter, applied)
-        for index, parameter in self.sample.items():
-            self._parameter(index, parameter, update, averages)
+        sums = [self._parameter(n, p, update, averages) for n, p in self.sample.items()]
         if spec.running:
             self._running(applied)
+        if update and spec.norms:
+            self._report_norms(sums, squares, update.active)
 
         for name, shape in self.shapes.items():
             self.builder.output(NEXT + name, self.outputs.get(name, self.inputs[name]), shape)
@@ -179,12 +196,27 @@ class _Step:
         """Advance a counter where the condition holds."""
         self.outputs[name] = self.inputs[name] + condition.astype("int64")
 
-    def _gradient_squares(self) -> Symbol:
-        """Each gradient's sum of squares, as a vector. It also sets the output `grad_norm`."""
-        sums = [self.builder.call(sum_of_squares, x=grad)["sum"] for grad in self.grads.values()]
-        squares = where(self.inputs[HAS_GRAD], concat(sums), 0)
+    def _gradient_squares(self, sums: Iterable[Symbol]) -> Symbol:
+        """The gradients' sums of squares as one vector. It also sets the output `grad_norm`."""
+        vector = concat(list(sums))
+        squares = where(self.inputs[HAS_GRAD], vector, 0)
         self.outputs["grad_norm"] = sqrt(total(squares)) / self.hyper["grad_scale"]
         return squares
+
+    def _sum_of_squares(self, x: Symbol) -> Symbol:
+        return self.builder.call(sum_of_squares, x=x)["sum"]
+
+    def _report_norms(
+        self, sums: Sequence[Mapping[str, Symbol]], squares: Symbol | None, active: Symbol
+    ) -> None:
+        """Add each tensor's norms. `squares` are the gradients', if the step needed them first."""
+        if squares is None:
+            squares = self._gradient_squares(own["grad"] for own in sums)
+        grad_norms = sqrt(squares) / self.hyper["grad_scale"]
+        self.outputs[Norms.GRAD] = where(self.inputs[HAS_GRAD], grad_norms, NO_NORM)
+        self.outputs[Norms.ARE_FINITE] = is_finite(squares)
+        for name, key in ((Norms.UPDATE, "update"), (Norms.PARAM, "param")):
+            self.outputs[name] = where(active, sqrt(concat([own[key] for own in sums])), NO_NORM)
 
     def _statistic_squares(self) -> Symbol:
         return concat([self.builder.call(replica_squares, stat=stat)["sum"] for stat in self.stats])
@@ -265,19 +297,32 @@ class _Step:
         parameter: Parameter,
         update: _Update | None,
         averages: Mapping[str, Mapping[str, Symbol]],
-    ) -> None:
-        """Add one parameter's update and those of its averages, which go by their slots."""
+    ) -> dict[str, Symbol]:
+        """Add one parameter's update and those of its averages, which go by their slots.
+
+        With `norms`, it returns what `squared_norms` does.
+        """
+        sums: dict[str, Symbol] = {}
         if parameter.matrices and not parameter.size:
-            return  # its rows or columns have no mean
+            # Its rows or columns have no mean, so it is left out. Any sum of it is 0.
+            for key in ("update", "param", "grad") if self.spec.norms else ():
+                sums[key] = self._sum_of_squares(self.grads[index])
+            return sums
         value = self.inputs[Role.PARAM.of(parameter.name)]
         if update:
-            value = self._optimize(index, parameter, update)
+            stepped = self._optimize(index, parameter, update)
+            value = stepped.averaged
         for slot, schedule in averages.items():
             s = self.builder.call(ema, s=self._read(parameter, slot)[slot], p=value, **schedule)
             self._write(index, slot, {slot: s["s"]}, schedule["due"])
+        if update and self.spec.norms:
+            grad = None if self.spec.computes_norm else self.grads[index]
+            active, old, new, _ = stepped
+            sums = self.builder.call(squared_norms, active=active, old=old, new=new, grad=grad)
+        return sums
 
-    def _optimize(self, index: int, parameter: Parameter, update: _Update) -> Symbol:
-        """Add the optimizer's update of one parameter. Returns the value that its EMA takes in."""
+    def _optimize(self, index: int, parameter: Parameter, update: _Update) -> _Stepped:
+        """Add the optimizer's update of one parameter."""
         call, group = self.builder.call, self.spec.groups[parameter.group]
         rule = group.rule
         assert rule
@@ -335,11 +380,12 @@ class _Step:
         value = new["value"] if codec.is_exact or codec.parts else self.outputs[names[0]]
         modes = group.traits.modes
         if not (modes and self.spec.ema):
-            return value
+            return _Stepped(active, p, value, value)
         shares = modes.share(update.hyper, is_training=False)
         # A tensor that has never stepped is the same in both modes.
         share = gather(where(self.outputs[Count.STEPS] > 0, shares, 0), row)
-        return call(evaluated, p=value, towards=new[modes.towards], share=share)["p"]
+        averaged = call(evaluated, p=value, towards=new[modes.towards], share=share)["p"]
+        return _Stepped(active, p, value, averaged)
 
     def _stored(self, names: list[str]) -> dict[str, Symbol]:
         """The inputs that hold a weight, as the arguments of `read_parameter`."""

@@ -93,7 +93,7 @@ class Sums:
     # Where each tensor's chunks start, then their count. An empty tensor has one, never written.
     bounds: Array
     is_empty: list[bool]
-    # GRAD for the gradients' squares, STAT for the statistics', and None for a rule's own sums.
+    # GRAD for the gradients' squares, STAT for the statistics', and None for any other sums.
     of: Role | None
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.format import contract
-from optgraph.format.plan import CHUNK, LIBRARY_PRODUCT, Plan, Schedule
+from optgraph.format.plan import CHUNK, CUDA_THREADS, LIBRARY_PRODUCT, Plan, Schedule
 from optgraph.format.spec import Spec, Tensor
 from optgraph.runtime.arrays import cuda_driver
 from optgraph.runtime.arrays.cuda import CudaDevice
@@ -123,8 +123,10 @@ class CudaBackend:
         addresses[BLOCK] = address + 8 * in_tables.start
         addresses |= {ZEROS: zeros.ctypes.data, SCRATCH: self._scratch.ctypes.data}
         tables.link(words[in_tables], addresses)
+        # The size of a block fixes the order of the sums that it reports.
+        sweep_threads = CUDA_THREADS if plan.reported else schedule.block
         self._launches = Launches(
-            plan, tables, addresses[BLOCK], functions, schedule.block, products
+            plan, tables, addresses[BLOCK], functions, sweep_threads, products
         )
         tasks = tables.tasks_in(words[in_tables])
         tasks[:] = tasks[self._launches.order]

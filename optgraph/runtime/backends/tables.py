@@ -11,13 +11,16 @@ For example, a sweep over a tensor "w" of 70,000 elements has one call and three
             [kernel/sweep0, after, block + the call's offset, 65536, 4464, ...]
 
 Tasks come in phases, and `after` counts the tasks of all earlier phases. The reductions of the
-gradients come first, then the scalars, then a rule's own sums and stages, and last the sweeps.
-The plan has each call once for a kind of tensor, and the rows of that kind are made together.
+gradients come first, then the scalars, then a rule's own sums and stages, and then the sweeps.
+The scalars that read any reported sums come last. The plan has each call once for a kind of tensor,
+and the rows of that kind are made together.
 """
 
 import collections
 import itertools
+import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -39,7 +42,7 @@ from optgraph.format.plan import (
     Task,
     TensorValue,
 )
-from optgraph.format.spec import Spec
+from optgraph.format.spec import Parameter, Spec
 from optgraph.runtime.backends.backend import Part, Ranks, Sums, Transfer
 from optgraph.runtime.backends.division import Division, count_of
 from optgraph.runtime.backends.image import WORD, Image, OfEachTensor, Word
@@ -87,12 +90,24 @@ class _Calls(NamedTuple):
 
 
 class _Sums(NamedTuple):
-    """Reductions and their room in the block: a total for each, and then their chunks' sums."""
+    """Reductions and their room in the block: a total for each, and then their chunks' sums.
+
+    Reported sums have no calls of their own, so theirs only list the tensors.
+    """
 
     calls: _Calls
     offset: int
     # In words from the offset: where each call's chunks start, and then where the last end.
     bounds: Array
+
+    @property
+    def of(self) -> Role | None:
+        """As `Sums.of`."""
+        for call, _ in self.calls.places[:1]:
+            is_plain = len(call.tensors) == 1 and not call.scalars and not call.totals
+            if is_plain and call.tensors[0].role in contract.GIVEN:
+                return call.tensors[0].role
+        return None
 
     @property
     def chunk_offsets(self) -> Array:
@@ -105,6 +120,9 @@ class Tables:
     """The block of words for one step, as an `image` and the `links` to fill in."""
 
     def __init__(self, spec: Spec, plan: Plan, division: Division) -> None:
+        if plan.reported and not division.has_tasks_for_totals:
+            # A CPU's chunk depends on its threads, which no sum may. A GPU's does not.
+            division = replace(division, sweep_chunk=CHUNK)
         self._plan, self._division = plan, division
         tensors = (*spec.parameters, *spec.running)
         self._names = [tensor.name for tensor in tensors]
@@ -121,6 +139,8 @@ class Tables:
         outside = contract.counters(spec) | contract.options(spec) | contract.reports(spec)
         self._small = {n: _SmallArray(n, 0, x.itemsize, x.size) for n, x in outside.items()}
         self._sums: dict[str, _Sums] = {}
+        # Those whose chunks a kernel of scalars has added up so far.
+        self._added_up: set[str] = set()
         self._phases: list[Array] = []
         # What ranks must do together before a phase, by its number: the sums, then the transfers.
         self._sums_before: dict[int, list[_Sums]] = {}
@@ -130,15 +150,21 @@ class Tables:
         # The stages that call a routine, by the number of their phase.
         self._routines_of = collections.defaultdict[int, list[LibraryStage]](list)
 
+        reported = set(plan.reported)
+        closing = [name for name, arrays in plan.scalar_arrays.items() if reported & {*arrays}]
         for kernel in plan.scalar_arrays:
-            self._add_scalars(kernel)
+            if kernel not in closing:
+                self._add_scalars(kernel)
         # Each round's calls have the addresses of the totals of all rounds.
         for name in plan.rounds:
             self._add_sums(name, [kind.rounds.get(name, ()) for kind in plan.kinds])
         for name in plan.rounds:
             self._add_round(self._sums[name])
+        self._add_reported_sums(spec)
         self.scratch_bytes = self._add_pipelines(spec)
         self._add_sweeps()
+        for kernel in closing:
+            self._add_scalars(kernel)
         #: The number of each phase's first task, then the count of tasks.
         self.phases: list[int] = np.cumsum([0, *map(len, self._phases)]).tolist()
         for first, tasks in zip(self.phases, self._phases, strict=False):
@@ -219,10 +245,6 @@ class Tables:
     def _views(self, floats: Array, sums: _Sums, chosen: set[str]) -> Iterator[Sums]:
         """Views of a reduction's chunk sums, one for each run of neighbouring chosen tensors."""
         first, end = sums.offset // WORD, 0
-        call, _ = sums.calls.places[0]
-        role = call.tensors[0].role
-        is_plain = len(call.tensors) == 1 and not call.scalars and not call.totals
-        of = role if role in contract.GIVEN and is_plain else None
         tensors = sums.calls.tensors.tolist()
         for is_chosen, run in itertools.groupby(tensors, lambda n: self._names[n] in chosen):
             numbers = list(run)
@@ -232,7 +254,7 @@ class Tables:
                 chunks = floats[first + bounds[0] : first + bounds[-1]]
                 names = [self._names[number] for number in numbers]
                 are_empty = (self._sizes[numbers] == 0).tolist()
-                yield Sums(names, chunks, bounds - bounds[0], are_empty, of)
+                yield Sums(names, chunks, bounds - bounds[0], are_empty, sums.of)
 
     def _repeated(self, by_kind: Sequence[Sequence[Call]]) -> _Calls:
         """The calls of all tensors, given those of each kind."""
@@ -256,10 +278,13 @@ class Tables:
             like = None if argument.as_long_as is None else names[argument.as_long_as]
             if argument.role == "sums":
                 # An earlier kernel that read them has left their totals.
-                is_added_up = name in self._sums or self._division.has_tasks_for_totals
+                is_added_up = name in self._added_up or self._division.has_tasks_for_totals
                 if name not in self._sums:
                     own = (kind.reductions.get(name) for kind in plan.kinds)
-                    new_sums.append(self._add_sums(name, [[x] if x else [] for x in own]))
+                    self._add_sums(name, [[x] if x else [] for x in own])
+                if name not in self._added_up:
+                    new_sums.append(self._sums[name])
+                    self._added_up.add(name)
                 bounds = self._sums[name].bounds
                 bounds_offset = image.append(np.arange(len(bounds)) if is_added_up else bounds)
             elif name not in self._small:
@@ -296,23 +321,37 @@ class Tables:
     def _add_reductions(self, all_sums: list[_Sums]) -> None:
         """Add the phases that make the sums for a kernel of scalars."""
         no_tasks = np.zeros((0, len(Task) + 1), np.int64)
-        tasks = np.concatenate([no_tasks, *map(self._chunk_tasks, all_sums)])
+        reductions = (sums for sums in all_sums if sums.calls.places)
+        tasks = np.concatenate([no_tasks, *map(self._chunk_tasks, reductions)])
         # A chunk's sums go together, and backwards, so that what follows starts on what is cached.
         self._phases.append(tasks[np.lexsort((tasks[:, Task.START], tasks[:, _OWNER]))[::-1]])
         self._sums_before[len(self._phases)] = all_sums
         if all_sums and self._division.has_tasks_for_totals:
             self._phases.append(np.concatenate([self._total_tasks(sums) for sums in all_sums]))
 
-    def _add_sums(self, name: str, by_kind: Sequence[Sequence[Call]]) -> _Sums:
+    def _add_sums(self, name: str, by_kind: Sequence[Sequence[Call]]) -> None:
         """Add room for the sums of these reductions, which go by this name."""
         calls = self._repeated(by_kind)
+        self._add_room(name, calls, count_of(self._sizes[calls.tensors], CHUNK))
+
+    def _add_reported_sums(self, spec: Spec) -> None:
+        """Add room for each vector of them. A task leaves one part, or one for each of its rows."""
+        plan, tensors = self._plan, np.arange(len(spec.parameters))
+        parts = count_of(self._sizes[tensors], self._division.sweep_chunk)
+        for kind, members in zip(plan.kinds, self._members, strict=True):
+            stages = (x for call in kind.staged for x in plan.pipelines[call.kernel].phases[-1])
+            if any(operand.kind == "row sums" for stage in stages for operand in stage.operands):
+                parts[members] = [_rows_of(spec.parameters[number]) for number in members]
+        for name in plan.reported:
+            self._add_room(name, _Calls(tensors, tensors, []), parts)
+
+    def _add_room(self, name: str, calls: _Calls, chunks: Array) -> None:
+        """Add room for the calls' totals, and for this many chunks' sums of each."""
         count = len(calls.tensors)
-        chunks = np.maximum(count_of(self._sizes[calls.tensors], CHUNK), 1)
-        bounds = np.cumsum(np.concatenate([[count], chunks]), dtype=np.int64)
+        bounds = np.cumsum(np.concatenate([[count], np.maximum(chunks, 1)]), dtype=np.int64)
         offset = self._image.append(np.zeros(bounds[-1]))
         self._small[name] = _SmallArray(BLOCK, offset, WORD, count)
         self._sums[name] = _Sums(calls, offset, bounds)
-        return self._sums[name]
 
     def _add_round(self, sums: _Sums) -> None:
         """Add a round of a rule's own sums: a phase that sums chunks, and one that totals them."""
@@ -354,6 +393,7 @@ class Tables:
             for name, place in call.totals:
                 sums = self._sums[name]
                 words.append((BLOCK, sums.offset + WORD * (sums.calls.firsts[tensors] + place)))
+            words += [(None, self._sums[name].chunk_offsets[tensors]) for name in call.reported]
             work["row"][places] = self._image.append_rows(words, tensors)
             work["kernel"][places] = self._kernels[call.kernel]
         return work
@@ -401,6 +441,9 @@ class Tables:
                     words.append(scalars[operand.index])
                 elif operand.kind == "buffer":
                     words.append((SCRATCH, starts + number))
+                elif operand.kind in ("chunk sums", "row sums"):
+                    room = self._sums[layout.call.reported[operand.index]].chunk_offsets[tensors]
+                    words.append((BLOCK if operand.kind == "row sums" else None, room))
                 elif operand.kind == "positions":
                     positions = np.tile(np.arange(number, dtype=np.float64), batch)
                     words.append((BLOCK, self._image.append(positions)))
@@ -461,6 +504,12 @@ def _members_of_kinds(tensor_kinds: Array, count: int) -> list[Array]:
     return [order[first:end] for first, end in itertools.pairwise(bounds)]
 
 
+def _rows_of(parameter: Parameter) -> int:
+    """How many rows all the matrices of a matrix rule's tensor have, if it has elements."""
+    assert parameter.matrices
+    return math.prod(parameter.matrices.seen(parameter.shape)[:-1]) if parameter.size else 0
+
+
 def _address_of(value: TensorValue) -> Word:
     """The word of a call that takes the address of this value of the call's tensor."""
     return OfEachTensor(tensor_name(value.slot, "")), 0
@@ -469,7 +518,8 @@ def _address_of(value: TensorValue) -> Word:
 def _divided(work: Array, results: Array | None = None) -> Array:
     """Cut `_WORK` into tasks, each with its kernel's number in the place of the address.
 
-    For reductions, `results` has the offset at which each call leaves its chunks' sums.
+    For reductions, `results` has the offset at which each call leaves its chunks' sums. A sweep
+    finds the offset of each reported sum in its call.
     """
     chunks = count_of(work["units"], work["units_in_a_task"])
     # For each task: its call, its number among that call's tasks, and their length.
@@ -482,6 +532,5 @@ def _divided(work: Array, results: Array | None = None) -> Array:
     tasks[:, Task.START] = number * chunk
     tasks[:, Task.COUNT] = np.minimum(chunk, work["units"][call_of] - number * chunk)
     tasks[:, _OWNER] = work["tensor"][call_of]
-    if results is not None:
-        tasks[:, Task.RESULT] = results[call_of] + WORD * number
+    tasks[:, Task.RESULT] = WORD * number + (0 if results is None else results[call_of])
     return tasks

@@ -222,7 +222,7 @@ class _Load:
             state.statistics.requeue({r.name: small[name] for name, r in self.stats.items()})
             if "settings" not in self.info.omits:
                 state.hyper.reset(self.changes)
-                state.history = History(self.spec.default_group, self.info.loss, self.info.lr)
+                state.history = History(self.spec, self.info.loss, self.info.lr)
                 state.metadata = dict(self.info.metadata)
             state.half_loaded = False
             state.close_step()

@@ -34,7 +34,7 @@ class Stepper:
         self.protocol = StepProtocol(spec, arrays, bool(compiled and compiled.has_reductions))
         self.gradients = Gradients(spec, arrays, compiled, self.protocol)
         self.statistics = Statistics(spec.running, arrays)
-        self.history = History(spec.default_group)
+        self.history = History(spec)
         #: The hyperparameters that a host keeps on the GPU.
         self.numbers: Sequence[NumberOnDevice] = ()
 

@@ -168,6 +168,11 @@ def refuse_wrong(replacement: Replacement, spec: Spec) -> None:
             "gradient_clipping in DeepSpeed's configuration, "
             "and bf16.check_grad_overflow with bfloat16"
         )
+    if spec.norms:
+        raise OptgraphError(
+            "norms needs whole tensors, and DeepSpeed ZeRO gives the optimizer flat partitions; "
+            "leave it out, or use fully_shard"
+        )
     if names := summing_rules(spec):
         raise OptgraphError(
             f"{names[0]} needs whole tensors, and DeepSpeed ZeRO gives it flat partitions; "

@@ -34,7 +34,7 @@ def is_flattened(tensor: torch.Tensor) -> bool:
 def refuse_flattened(description: Description) -> None:
     """Raises an error if the step would take a norm or a sum over a shard of FSDP1's."""
     spec = description.spec
-    if spec.computes_norm or summing_rules(spec):
+    if spec.reports_norm or summing_rules(spec):
         for name, tensor in description.tensors.items():
             if is_flattened(tensor):
                 raise OptgraphError(

@@ -7,7 +7,7 @@ moved, and is made anew when more than that has changed.
 import itertools
 import operator
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import cast
 
 import torch
@@ -27,7 +27,7 @@ from optgraph.runtime.arrays.devices import find_device, placeholder
 from optgraph.runtime.arrays.layout_copies import LayoutCopies
 from optgraph.runtime.arrays.views import as_array, view_like
 from optgraph.runtime.backends.backend import BackendFactory, Compiled
-from optgraph.runtime.report import StepReport, deferred
+from optgraph.runtime.report import StepReport, deferred, revised
 from optgraph.runtime.state.open_step import OpenStep
 from optgraph.runtime.state.stepper import Stepper
 from optgraph.torch import private
@@ -106,7 +106,7 @@ class Binding:
         asked = stepped = description.spec
         if must_skip and self.device.type == "cuda":
             stepped = loss_scale.able_to_skip(asked)
-        self._has_added_skip, self._reports_norm = stepped is not asked, asked.computes_norm
+        self._has_added_skip, self._reports_norm = stepped is not asked, asked.reports_norm
         self.spec, backends = compile_for(replace(description, spec=stepped))
         self._trained_names = [p.name for p in description.trained]
         self.trained_elements = sum(p.size for p in description.trained)
@@ -131,6 +131,7 @@ class Binding:
         copies = self._make_copies(description, model, slots)
         in_kernels = layouts | {name: _layout(copy, name) for name, copy in copies.items()}
         self.stepper = self._make_stepper(in_kernels, backends)
+        self.stepper.history.names = self._trained_names
         self.numbers = StepNumbers(description, shared, self.stepper)
         self._addresses = TensorAddresses(layouts, self.find(members, states, shared))
         self._other_stages = self._join_ranks(description)
@@ -309,8 +310,9 @@ def _without_skip(report: StepReport, has_norm: bool) -> StepReport:
     """What the optimizer would report if the host had read GradScaler's verdict."""
 
     def fetch() -> StepReport:
-        norm = report.grad_norm if has_norm else None
-        return StepReport(True, norm, report.lr) if report.applied else REJECTED
+        if not report.applied:
+            return revised(report, **asdict(REJECTED))
+        return revised(report, grad_norm=report.grad_norm if has_norm else None)
 
     return deferred(fetch)
 

@@ -17,7 +17,7 @@ from optgraph.compiler.codegen.cpu.float16 import SoftFloat16
 from optgraph.compiler.codegen.cpu.gather import emit_gather
 from optgraph.compiler.codegen.cpu.loops import prefetch_lines
 from optgraph.compiler.codegen.cpu.matrices import emit_product, emit_rows
-from optgraph.compiler.codegen.cpu.sums import emit_fold, emit_total
+from optgraph.compiler.codegen.cpu.sums import LaneSums, emit_fold, emit_total
 from optgraph.compiler.codegen.emitter import (
     Accumulator,
     Emitter,
@@ -36,6 +36,7 @@ from optgraph.compiler.codegen.lowering.elements import (
     Operands,
     guarded_cases,
     summand,
+    with_running_sums,
 )
 from optgraph.compiler.codegen.lowering.kernel import Schedules, emit_kernel
 from optgraph.compiler.codegen.planning.function import Body
@@ -200,6 +201,12 @@ class _Chunk:
     avoids_subnormals: bool
 
     def sweep(self, body: Body, kernel: Kernel) -> None:
+        operands, sums = with_running_sums(self.operands, lambda: LaneSums(self.emitter))
+        replace(self, operands=operands).sweep_cases(body, kernel)
+        for own, result in sums:
+            result.store(i64(0), own.total())
+
+    def sweep_cases(self, body: Body, kernel: Kernel) -> None:
         for case in guarded_cases(self.emitter, body, kernel, self.operands, spare_splits=1):
             if block_scale_sources(case):
                 self._sweep_blocks(case)

@@ -1,7 +1,46 @@
-"""The CPU schedules of the kernels that add up partial sums."""
+"""The CPU schedules of the sums that a sweep reports, and of adding up partial sums."""
 
-from optgraph.compiler.codegen.emitter import Accumulator, Emitter, Memory, i64, quotient
+from tvm import tirx
+
+from optgraph.compiler.codegen.emitter import (
+    Accumulator,
+    Emitter,
+    Expr,
+    Memory,
+    Value,
+    i64,
+    literal,
+    quotient,
+    span,
+)
 from optgraph.format.plan import CallRow, Task
+
+# This fixes the order of a reported sum. A sweep's vectors have a multiple of it.
+_LANES = 8
+
+
+class LaneSums:
+    """A sweep's reported sum. An element's lane depends on its index, and on no schedule."""
+
+    def __init__(self, emitter: Emitter) -> None:
+        self._emitter, self._sums = emitter, Accumulator(emitter, "float64", _LANES)
+
+    def load(self, index: Expr, lanes: int = 1) -> Value:
+        raise TypeError("a reported sum is only added to")
+
+    def store(self, index: Expr, value: Value) -> None:
+        if value.lanes == 1:
+            lane = tirx.Broadcast(tirx.BitwiseAnd(index, i64(_LANES - 1)), _LANES)
+            is_own, zeros = tirx.EQ(span(i64(0), _LANES), lane), literal(0, "float64", _LANES)
+            parts = [tirx.Select(is_own, tirx.Broadcast(value.expr, _LANES), zeros.expr)]
+        else:
+            firsts = range(0, value.lanes, _LANES)
+            parts = [tirx.Shuffle([value.expr], list(range(n, n + _LANES))) for n in firsts]
+        for part in parts:
+            self._sums.add(Value(part, "float64", _LANES))
+
+    def total(self) -> Value:
+        return self._sums.total()
 
 
 def emit_fold(emitter: Emitter, task: Memory, call: Memory) -> None:

@@ -8,7 +8,15 @@ from tvm import tirx
 from optgraph.compiler.codegen.arithmetic.casts import cast
 from optgraph.compiler.codegen.cuda.packets import Packets, lanes_for
 from optgraph.compiler.codegen.cuda.threads import Threads
-from optgraph.compiler.codegen.emitter import Accumulator, Expr, Memory, ceil_div, i64, quotient
+from optgraph.compiler.codegen.emitter import (
+    Accumulator,
+    Expr,
+    Memory,
+    Value,
+    ceil_div,
+    i64,
+    quotient,
+)
 from optgraph.compiler.codegen.lowering.blocks import Block, block_scale_sources
 from optgraph.compiler.codegen.lowering.elements import (
     Case,
@@ -16,10 +24,21 @@ from optgraph.compiler.codegen.lowering.elements import (
     Operands,
     guarded_cases,
     summand,
+    with_running_sums,
 )
 from optgraph.compiler.codegen.planning.function import Body
 from optgraph.format.plan import WARP, Kernel, Task
 from optgraph.format.spec import BLOCK
+
+
+class _ThreadSum(Accumulator):
+    """One thread's part of a sweep's reported sum."""
+
+    def load(self, index: Expr, lanes: int = 1) -> Value:
+        raise TypeError("a reported sum is only added to")
+
+    def store(self, index: Expr, value: Value) -> None:
+        self.add(value)
 
 
 class Chunk:
@@ -35,6 +54,10 @@ class Chunk:
         The threads of a warp thus never take different branches in the first part.
         """
         threads, lanes = self._threads, self._lanes
+        self._operands, sums = with_running_sums(
+            self._operands, lambda: _ThreadSum(threads, "float64")
+        )
+        guarded = functools.partial(Packets.guarded, count=self._count)
         for case in guarded_cases(threads, body, kernel, self._operands):
             are_aligned = Packets(threads, case, self._operands, lanes).are_aligned()
             whole = quotient(self._count, WARP * lanes) * WARP
@@ -42,12 +65,23 @@ class Chunk:
             with threads.share(whole) as number:
                 self._store(case, threads.let(number * lanes), lanes, Packets.whole)
 
+            if sums:
+                # Each thread goes on with its own packets, so no sum depends on the alignment.
+                following = (
+                    threads.thread
+                    + threads.turns(threads.thread, whole, threads.count) * threads.count
+                )
+                end = ceil_div(self._count, WARP * lanes) * WARP
+                with threads.stride(following, end, threads.count) as number:
+                    self._store(case, threads.let(number * lanes), lanes, guarded)
+                continue
             # Where there are scales, a warp takes one whole block.
             tail_lanes = BLOCK // WARP if block_scale_sources(case) else 1
             start = threads.let(whole * lanes)
-            guarded = functools.partial(Packets.guarded, count=self._count)
             with threads.share(ceil_div(self._count - start, WARP * tail_lanes) * WARP) as number:
                 self._store(case, threads.let(start + number * tail_lanes), tail_lanes, guarded)
+        for own, result in sums:
+            _store_sum(threads, result, own)
 
     def reduce(self, body: Body, kernel: Kernel) -> None:
         threads, name, case = self._threads, summand(body, kernel), Case(body, kernel)
@@ -86,6 +120,10 @@ class Chunk:
 
 def store_block_sum(threads: Threads, task: Memory, own: Accumulator) -> None:
     """Add up what each thread has summed, and store that as the task's result."""
+    _store_sum(threads, Memory(threads, task[Task.RESULT], "float64"), own)
+
+
+def _store_sum(threads: Threads, result: Memory, own: Accumulator) -> None:
     total = threads.team_sum(cast(threads, own.value(), "float64"), threads.count)
     with threads.when(threads.thread < 1):
-        Memory(threads, task[Task.RESULT], "float64").store(i64(0), total)
+        result.store(i64(0), total)

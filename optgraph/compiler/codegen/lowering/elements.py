@@ -9,9 +9,9 @@ conditions, and makes an `Elements` at each position of its own loops:
 """
 
 import itertools
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Protocol
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Protocol, TypeVar
 
 from tvm import tirx
 
@@ -40,6 +40,9 @@ class Storage(Protocol):
 
     def load(self, index: Expr, lanes: int = 1) -> Value: ...
     def store(self, index: Expr, value: Value) -> None: ...
+
+
+RunningSum = TypeVar("RunningSum", bound=Storage)
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,8 @@ class Operands:
     start: Expr
     # The key of each stochastic rounding, by the name of its result.
     keys: dict[str, Key] = field(default_factory=dict)
+    # Where the task leaves its part of each reported sum, by the name of that output.
+    results: dict[str, Memory] = field(default_factory=dict)
 
 
 def _row_name(name: str, row: int) -> str:
@@ -139,7 +144,22 @@ def find_operands(
             if not argument.length:
                 tensors[name] = Memory(emitter, chunk, argument.dtype, f"tensor{place}")
     operands = Operands(tensors, scalars, call[CallRow.ROWS], call[CallRow.SIZE], start)
+    reported = body.reported if kernel.kind == "sweep" else ()
+    for place, name in enumerate(reported, CallRow.ADDRESSES + len(large) + len(small)):
+        operands.results[name] = Memory(emitter, task[Task.RESULT] + call[place], "float64")
     return with_rounding_keys(emitter, body, kernel, operands)
+
+
+def with_running_sums(
+    operands: Operands, make: Callable[[], RunningSum]
+) -> tuple[Operands, list[tuple[RunningSum, Memory]]]:
+    """Give each reported sum a storage that adds up whatever is stored in it.
+
+    Returns those too, each with the memory where a schedule is to leave its total.
+    """
+    sums = {name: make() for name in operands.results}
+    pairs = [(sums[name], result) for name, result in operands.results.items()]
+    return replace(operands, tensors=operands.tensors | sums), pairs
 
 
 def with_rounding_keys(
@@ -205,18 +225,26 @@ class Case:
         return name
 
     def stores(self) -> dict[str, str]:
-        """Each input that changes, and the value that it takes."""
+        """Each input that changes and the value that it takes, and what each reported sum adds."""
         if self.only is not None:
             return dict(self.only)
-        targets = (self.body.inputs[place] for place in self.kernel.writes if place is not None)
         pairs = []
-        for target, value in zip(targets, map(self.source, self.body.outputs), strict=True):
+        for output, place in zip(self.body.outputs, self.kernel.writes, strict=True):
+            if place is None:
+                summand = self.source(self.body.summand_of(output))
+                pairs += [] if self._is_zero(summand) else [(output, summand)]
+                continue
+            target, value = self.body.inputs[place], self.source(output)
             node = self.body.nodes.get(value)
             if node and node.op == "Concat":
                 pairs += [(_row_name(target, n), self.source(x)) for n, x in enumerate(node.inputs)]
             else:
                 pairs.append((target, value))
         return {target: value for target, value in pairs if value != target}
+
+    def _is_zero(self, name: str) -> bool:
+        node = self.body.nodes.get(name)
+        return node is not None and node.op == "Constant" and not node.payload.any()
 
 
 def guarded_cases(
@@ -261,12 +289,10 @@ def summand(body: Body, kernel: Kernel) -> str:
     """The value whose elements a reduction adds up."""
     if kernel.sum_number is not None:
         return body.nodes[list(body.sums)[kernel.sum_number]].inputs[0]
-    node = body.nodes[body.outputs[0]]
-    if node.op == "Unsqueeze":
-        node = body.nodes[node.inputs[0]]
-    if len(body.outputs) > 1 or node.op != "ReduceSum" or len(node.inputs) > 1:
-        raise body.refusal(node, "a reduction must end in one sum of all elements")
-    return node.inputs[0]
+    output = body.outputs[0]
+    if len(body.outputs) > 1 or output not in body.reported:
+        raise body.refusal(body.nodes[output], "a reduction must end in one sum of all elements")
+    return body.summand_of(output)
 
 
 class Elements:

@@ -90,13 +90,30 @@ class Body:
             if node.op == "Gather" and set(node.inputs) <= set(self.inputs)
         }
         self.indices = set(self.entries.values())
-        # Each sum of a whole tensor, and how many such sums must come before it.
+        # Each output that is the sum of a whole tensor, and the name of that sum.
+        self.reported = {name: x for name in self.outputs if (x := self._sum_behind(name))}
+        # Each other sum of a whole tensor, and how many such sums must come before it.
         self.sums: dict[str, int] = {}
         depth: dict[str, int] = {}
         for name, node in self.nodes.items():
             depth[name] = max((depth.get(operand, 0) for operand in node.inputs), default=0)
-            if node.op == "ReduceSum" and len(node.inputs) == 1:
+            if (
+                node.op == "ReduceSum"
+                and len(node.inputs) == 1
+                and name not in self.reported.values()
+            ):
                 self.sums[name], depth[name] = depth[name], depth[name] + 1
+
+    def _sum_behind(self, name: str) -> str | None:
+        """The sum of all elements that a value is, alone or as a vector of one."""
+        node = self.nodes.get(name)
+        if node and node.op == "Unsqueeze":
+            return self._sum_behind(node.inputs[0])
+        return name if node and node.op == "ReduceSum" and len(node.inputs) == 1 else None
+
+    def summand_of(self, output: str) -> str:
+        """The value whose elements one of the `reported` outputs adds up."""
+        return self.nodes[self.reported[output]].inputs[0]
 
     def infer(self, arguments: Sequence[Argument]) -> dict[str, Argument]:
         """The type of every value. Of those that the function computes, only the dtype is known."""

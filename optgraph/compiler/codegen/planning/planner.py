@@ -13,7 +13,7 @@ import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -47,6 +47,7 @@ from optgraph.format.spec import BLOCK
 
 # Thousands of inputs have the same few types, which are slow to make and to compare.
 _argument = functools.cache(Argument)
+_CALLS_OF_SCALARS = (SCALARS, f"{SCALARS}_2", f"{SCALARS}_3")
 
 
 def make_plan(model: onnx.ModelProto, narrow: Collection[str] = ()) -> Plan:
@@ -80,6 +81,8 @@ class _Use(NamedTuple):
     tensors: tuple[TensorValue, ...]
     scalars: tuple[Entry, ...]
     writes: tuple[int | None, ...]
+    # The vectors that gather its reported sums.
+    reported: tuple[str, ...] = ()
 
 
 @dataclass
@@ -117,6 +120,8 @@ class _Planner:
         self.small: dict[str, _SmallArray] = {}
         # The small inputs that the sweeps may read, since no kernel has replaced them so far.
         self.unchanged: set[str] = set()
+        # The numbers of the tensors that have no elements.
+        self.empty: set[int] = set()
         self._read_inputs({name: n for n, name in enumerate([*parameters, *running])})
         self.constants = {
             tensor.name: numpy_helper.to_array(tensor)
@@ -130,6 +135,10 @@ class _Planner:
         self.pipeline_names: dict[object, str] = {}
         # The state that the scalars have replaced so far.
         self.advanced: set[str] = set()
+        # The vector that each value is gathered in, and the tensor of each sum reported so far.
+        concats = (node for node in self.graph.node if node.op_type == "Concat")
+        self.gathered_in = {name: node.output[0] for node in concats for name in node.input}
+        self.reported: dict[str, int] = {}
 
     def _read_inputs(self, numbers: dict[str, int]) -> None:
         """Give each input of the graph its type. `numbers` has each tensor's, by its name."""
@@ -147,6 +156,8 @@ class _Planner:
             if number is None:
                 raise OptgraphError(f"cannot lower the input {name!r}: it belongs to no tensor")
             rank = ranks.setdefault(number, len(dims))  # A tensor's own value comes first.
+            if role is Role.PARAM and not all(dim.dim_value for dim in dims):
+                self.empty.add(number)
             if role is Role.STAT:
                 argument = _argument("stacked", dtype)
             else:
@@ -168,7 +179,7 @@ class _Planner:
             result, is_call = node.output[0], node.domain == contract.DOMAIN
             if node.op_type == "Identity" and result == contract.NEXT + node.input[0]:
                 continue
-            if is_call and node.op_type in (SCALARS, f"{SCALARS}_2") and node.op_type not in arrays:
+            if is_call and node.op_type in _CALLS_OF_SCALARS and node.op_type not in arrays:
                 self._scalars(node)
                 arrays[node.op_type] = (*node.input, *node.output)
             elif is_call and result.removeprefix(contract.NEXT) in self.inputs:
@@ -180,6 +191,8 @@ class _Planner:
                 measured[result] = self.inputs[node.input[0]].tensor
             elif node.op_type == "Concat" and all(name in reduced for name in node.input):
                 self._gather_sums(node, [reduced[name] for name in node.input])
+            elif node.op_type == "Concat" and not self.reported.keys().isdisjoint(node.input):
+                self._gather_reported(node, {name: number for name, (number, _) in reduced.items()})
             elif node.op_type == "Concat" and list(map(measured.get, node.input)) == self.running:
                 row_counts.append(result)
                 self.small[result] = _SmallArray("scalar", "int64", is_vector=True)
@@ -222,6 +235,14 @@ class _Planner:
             self.tensors[number].reductions[node.output[0]] = call
         self.small[node.output[0]] = _SmallArray("sums", "float64", is_vector=True)
 
+    def _gather_reported(self, node: NodeProto, reduced: Mapping[str, int]) -> None:
+        """Add a Concat of every parameter's reported sum. An empty one may have a reduction."""
+        numbers = [self.reported.get(name, reduced.get(name)) for name in node.input]
+        are_empty = all(reduced[x] in self.empty for x in node.input if x in reduced)
+        if numbers != list(range(len(self.tensors) - len(self.running))) or not are_empty:
+            raise OptgraphError(f"cannot lower {node.name!r}: it needs a sum of each parameter")
+        self.small[node.output[0]] = _SmallArray("sums", "float64", is_vector=True)
+
     def _scalars(self, node: NodeProto) -> None:
         """Add the kernel of a call of the scalar work."""
         for name in filter(self.constants.__contains__, node.input):
@@ -250,12 +271,17 @@ class _Planner:
         """
         number, use = self._use(node)
         tensor = self.tensors[number]
-        if None in use.writes:
-            raise OptgraphError(f"cannot lower {node.name!r}: it does not work in place")
+        body = self.bodies[use.function]
+        for formal, name, place in zip(body.outputs, node.output, use.writes, strict=True):
+            if place is None and not (formal in body.reported and name in self.gathered_in):
+                raise OptgraphError(f"cannot lower {node.name!r}: it does not work in place")
+            if place is None:
+                self.reported[name] = number
+                use = use._replace(reported=(*use.reported, self.gathered_in[name]))
         if tensor.matrices:
             tensor.staged += (self._staged(use, tensor.matrices, tensor.is_narrow),)
             return
-        rounds = [f"totals{depth:03}" for depth in self.bodies[use.function].sums.values()]
+        rounds = [f"totals{depth:03}" for depth in body.sums.values()]
         totals = tuple(
             (name, len(tensor.rounds.get(name, ())) + rounds[:place].count(name))
             for place, name in enumerate(rounds)
@@ -313,14 +339,18 @@ class _Planner:
                 if place is not None
             ]
 
+            summands = [terms.named[body.summand_of(output)] for output in body.reported]
+
             def register(kernel: Kernel, operands: Sequence[Operand]) -> str:
                 held = {
                     n: use.tensors[x.index] for n, x in enumerate(operands) if x.kind == "tensor"
                 }
                 return self._kernel(kernel, held).name
 
-            self.pipelines[name] = make_pipeline(use.function, terms.all, stores, register)
-        return Call(name, use.tensors, use.scalars)
+            self.pipelines[name] = make_pipeline(
+                use.function, terms.all, stores, summands, register
+            )
+        return Call(name, use.tensors, use.scalars, reported=use.reported)
 
     def _call(
         self,
@@ -343,7 +373,8 @@ class _Planner:
                 totals=len(totals),
             )
             kernel = self._kernel(wanted, _tensors_by_place(use))
-            call = self.calls[key] = Call(kernel.name, use.tensors, use.scalars, totals)
+            reported = use.reported if kind == "sweep" else ()
+            call = self.calls[key] = Call(kernel.name, use.tensors, use.scalars, totals, reported)
         return call
 
     def _kernel(self, wanted: Kernel, tensors: dict[int, TensorValue]) -> Kernel:

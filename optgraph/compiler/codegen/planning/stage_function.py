@@ -44,7 +44,9 @@ class StageFunction:
         self._extent, self._operand_of, self._roots = extent, operand_of, roots
         self._inputs: dict[str, tuple[Argument, Operand | None]] = {}
         self._nodes: list[onnx.NodeProto] = []
-        self._outputs: dict[str, str] = {}
+        # Each output, and the input that it overwrites. A flat stage's reported sums have none.
+        self._outputs: dict[str, str | None] = {}
+        self._chunk_sums: list[Operand] = []
         self._names: dict[Term, str] = {}
         self._fresh = (f"x{number}" for number in itertools.count())
         self._depth: Length = ()
@@ -71,6 +73,23 @@ class StageFunction:
     def store(self, target: str, value: str) -> None:
         self._outputs[value] = target
 
+    def report(self, summands: Sequence[str]) -> None:
+        """Add up these values for the call's reported sums. All else must have been added."""
+        is_flat = self._is_flat
+        for index, summand in enumerate(summands):
+            if is_flat:
+                self._outputs[self.node("ReduceSum", summand)] = None
+                self._chunk_sums.append(Operand("chunk sums", index))
+            else:
+                rows = Argument("tensor", "float64", layout=terms.ROW_SUMS)
+                self.store(
+                    self.input(rows, Operand("row sums", index)), self.node("Identity", summand)
+                )
+
+    @property
+    def _is_flat(self) -> bool:
+        return all(argument.layout == "whole" for argument, _ in self._inputs.values())
+
     def value(self, root: Term) -> str:
         """The name of a term's value. The nodes and inputs that it needs are added first."""
         waiting = [root]
@@ -94,8 +113,7 @@ class StageFunction:
         function = helper.make_function(
             "", "stage", list(inputs), list(self._outputs), self._nodes, []
         )
-        is_flat = all(argument.layout == "whole" for argument in arguments)
-        kind = "sweep" if is_flat else "rows"
+        kind = "sweep" if self._is_flat else "rows"
         if self._depth:
             kind = "product"
         if kind != "sweep" and any(argument.block > 1 for argument in arguments):
@@ -103,10 +121,10 @@ class StageFunction:
                 "`moments: 8bit` cannot hold a state that its rule combines with a value for each "
                 "row or column; give that rule's groups `moments: bfloat16`"
             )
-        writes = tuple(map(list(inputs).index, self._outputs.values()))
+        writes = tuple(None if x is None else list(inputs).index(x) for x in self._outputs.values())
         source = base64.b64encode(function.SerializeToString()).decode()
         kernel = Kernel(kind, kind, "", arguments, writes, source=source)
-        operands = tuple(operand for _, operand in inputs.values() if operand)
+        operands = (*(operand for _, operand in inputs.values() if operand), *self._chunk_sums)
         shape: tuple[Length, Length, Length] = (), (), ()
         if self._extent:
             shape = (BATCH,), (self._extent[0],), (self._extent[1],)

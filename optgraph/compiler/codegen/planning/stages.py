@@ -26,7 +26,7 @@ from optgraph.compiler.codegen.planning.terms import (
     dependencies,
     untransposed,
 )
-from optgraph.format.matrices import ONE, ROWS, Extent
+from optgraph.format.matrices import ELEMENT, ONE, ROWS, Extent
 from optgraph.format.plan import (
     BANDS,
     BATCH,
@@ -46,13 +46,18 @@ _FOLDS = (terms.COLUMN_SUMS, terms.TOTAL)
 
 
 def make_pipeline(
-    name: str, all_terms: Sequence[Term], stores: Sequence[tuple[Term, Term]], register: Register
+    name: str,
+    all_terms: Sequence[Term],
+    stores: Sequence[tuple[Term, Term]],
+    summands: Sequence[Term],
+    register: Register,
 ) -> Pipeline:
     """The stages of the function `name`, whose terms are `all_terms`.
 
-    `stores` pairs each tensor of the state with its next value.
+    `stores` pairs each tensor of the state with its next value. The stage that writes the weight
+    also adds up each of `summands`, for the reported sums.
     """
-    return _Cutter(name, all_terms, stores, register).pipeline()
+    return _Cutter(name, all_terms, stores, summands, register).pipeline()
 
 
 def _reads(root: Term) -> list[Term]:
@@ -68,10 +73,12 @@ class _Cutter:
         name: str,
         all_terms: Sequence[Term],
         stores: Sequence[tuple[Term, Term]],
+        summands: Sequence[Term],
         register: Register,
     ) -> None:
         self._stores, self._register = [(x, new) for x, new in stores if x is not new], register
-        self._results = [new for _, new in self._stores]
+        self._summands = summands
+        self._results = [*(new for _, new in self._stores), *summands]
         self._live = dependencies(self._results, lambda term: term.inputs)
         for term in self._results:
             term.is_stored |= term.op == TRANSPOSE
@@ -258,6 +265,8 @@ class _Cutter:
         function = StageFunction(_walked_extent(stores[0][0]), self._operand, [])
         for target, value in stores:
             function.store(function.value(target), function.node("Identity", function.value(value)))
+        if stores[0][0].extent == ELEMENT:
+            function.report([function.value(term) for term in self._summands])
         return function.stage(self._register)
 
 

@@ -128,6 +128,8 @@ class Terms:
                 counts[argument.role] += 1
         for proto in function.node:
             node = body.nodes[proto.output[0]]
+            if proto.output[0] in (*body.reported, *body.reported.values()):
+                continue  # The last stage takes these sums as it goes.
             try:
                 if node.op in ROUTINES:
                     self.named.update(zip(proto.output, self._routine(node), strict=True))
