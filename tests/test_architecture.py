@@ -213,9 +213,10 @@ EXPORTS = {
     "torch": """
         AdEMAMix Adadelta Adafactor Adagrad Adam AdamW AdamWScheduleFree Adamax Adopt CAME Lamb Lion
         Muon NAdam NorMuon Optimizer Prodigy RAdam RMSprop SGD SOAP StableAdamW optimizer_class
+        matrix_groups
     """,
     "torch.lightning": "OptgraphCallback",
-    "torch.transformers": "OptgraphCallback",
+    "torch.transformers": "OptgraphCallback attach",
 }
 
 

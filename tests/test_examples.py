@@ -13,6 +13,7 @@ from tools import optimizer_tables
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PAGES.remove(ROOT / "docs/guides/onnxruntime.md")  # run in tests/training
+PAGES = [page for page in PAGES if page.name != "hosts.md"]  # run in tests/hosts
 
 
 @pytest.mark.slow

@@ -35,7 +35,7 @@ _NO_GRADIENTS = (
 _FROZEN_SINCE = (
     "all parameters of this optimizer were frozen after it was made and before any had stepped, so "
     "it trains nothing. If the model has got adapters since, as by get_peft_model or a trainer's "
-    "peft_config, make the optimizer after that, or give the trainer optimizer_cls_and_kwargs. If "
+    "peft_config, make the optimizer after that, or let `attach` make it for a Trainer. If "
     "they are frozen on purpose, freeze them first or leave out step()"
 )
 
