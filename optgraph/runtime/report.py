@@ -80,19 +80,19 @@ class StepReport:
     def norms(self) -> Mapping[str, TensorNorms] | None:
         """The norms `grad`, `update` and `param` of each tensor that stepped, by its name."""
         tensors = _tensors_of(self)
-        return tensors and tensors.norms
+        return tensors.norms if tensors else None
 
     @property
     def skipped(self) -> dict[str, float] | None:
         """The norm of each gradient that took no step, by its tensor's name, the worst first."""
         tensors = _tensors_of(self)
-        return tensors and tensors.skipped
+        return tensors.skipped if tensors else None
 
     @property
     def nonfinite(self) -> list[str] | None:
         """The names of the tensors whose gradients held an infinity or a NaN."""
         tensors = _tensors_of(self)
-        return tensors and tensors.nonfinite
+        return tensors.nonfinite if tensors else None
 
     if not TYPE_CHECKING:
 

@@ -18,6 +18,7 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.format import codecs, contract
+from optgraph.format.averages import is_average, plain_key
 from optgraph.format.contract import NEXT, Role, owner_of
 from optgraph.verify.comparison import Comparison
 from optgraph.verify.graphs.interface import Interface, differences, owner_and_slot
@@ -286,7 +287,9 @@ class _Search:
         for _, outputs in sorted(batches.items(), key=lambda batch: batch[0][0]):
             is_wide = all(x.dtype == "float64" for output in outputs for x in self._pair(output))
             changed = [output for output in outputs if len(set(self._pair(output))) > 1]
-            changed.sort(key=lambda output: _SLOT_ORDER.get(owner_and_slot(*output)[1], 0))
+            changed.sort(
+                key=lambda output: _SLOT_ORDER.get(plain_key(owner_and_slot(*output)[1]), 0)
+            )
             if changed:
                 yield changed, "float64" if is_wide else "float32"
 
@@ -319,7 +322,7 @@ class _Search:
                 yield "the clip differs"
             if not self._differs(output, {Role.HYPER.of("eps"): 1e-8}):
                 yield "the difference depends on eps, and there is none at 1e-8"
-        if owner_and_slot(*output)[1] == "ema":
+        if is_average(owner_and_slot(*output)[1]):
             yield "the EMA's update or schedule differs"
         if place := causes.single_difference(self._a, self._b, *self._pair(output)):
             yield place

@@ -96,6 +96,33 @@ def test_it_has_the_runtimes_bits_with_settings_and_a_skip(small, threads):
     assert value.value == 0.1 and host.index("tied") == host.index("half") == 1
 
 
+@pytest.mark.slow
+def test_it_has_the_guards_the_averages_and_the_norms(small):
+    averages = [{}, {"name": "long", "schedule": "power", "precision": "float64"}]
+    guards = {"clip": {"kind": "adagc", "warmup_steps": 2}, "skip_spikes": {"window": 8}}
+    manifest = SMALL | guards | {"ema": averages, "norms": True}
+    export(manifest, "out", *NATIVE)
+    program, host, state = twins(manifest, "out", threads=2)
+    norms = np.zeros(3)
+    with pytest.raises(Refused, match="before the first step"):
+        host.call("get_norms", 0, norms)
+    assert_same_state(host, state)
+    host.call("set", "ema_decay:long", None, 0.75)
+    state.emas["long"].decay = 0.75
+    assert_trains_alike(program, host, state)
+    for scale in (1, 1000):
+        grads = {NAME: random_grads(program, 0, scale)[NAME]}
+        report = state.step(grads)
+        assert host.step(grads)[0] == report.applied == (scale == 1)
+        host.call("get_norms", host.index(NAME), norms)
+        assert tuple(norms) == (report.norms.get(NAME) or (report.skipped[NAME], -1, -1))
+        host.call("get_norms", host.index("half"), norms)
+        assert (norms < 0).all()
+    assert_same_state(host, state)
+    with pytest.raises(Refused, match="give the manifest `norms: true`"):
+        twins(SMALL, small)[1].call("get_norms", 0, norms)
+
+
 def test_the_baseline_has_them_without_instructions_for_float16():
     export(SMALL, "out", "--cpu", "baseline")
     assert_trains_alike(*twins(SMALL, "out"))

@@ -49,7 +49,7 @@ def weights_of(state):
         CLIPPED,
         slow(ADAMW | {"optimizer": "lamb", "running_state": {"mean": [2]}}),
         slow(ADAMW | {"optimizer": "prodigy", "clip": "adagc"}),
-        slow(ADAMW | {"optimizer": "adamw_schedule_free", "ema": {}}),
+        slow(ADAMW | {"optimizer": "schedule_free_adamw", "ema": {}}),
         slow(narrow("float64")),
         slow(narrow("float16")),
         slow(narrow("bfloat16", master=False, moments="bfloat16")),

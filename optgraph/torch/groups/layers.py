@@ -16,9 +16,9 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from optgraph.api.torch_models import require_module
 from optgraph.base.errors import warn
 from optgraph.torch.aliases import ParamGroup
-from optgraph.torch.checkpoint.model_export import require_module
 from optgraph.torch.memory.tensors import refuse_lazy
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)

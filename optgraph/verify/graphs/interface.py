@@ -15,7 +15,7 @@ from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.base.linear_algebra import ROUTINES
 from optgraph.format import contract
-from optgraph.format.contract import HAS_GRAD, NEXT, Count, Role, owner_of, role_of
+from optgraph.format.contract import HAS_GRAD, NEXT, Count, Guard, Norms, Role, owner_of, role_of
 from optgraph.format.matrices import Matrices
 from optgraph.format.spec import Tensor, scales_shape
 from optgraph.language.graphs import functions
@@ -26,11 +26,14 @@ Dim = TypeVar("Dim", bound=int | str)
 
 _SMALL_STATE = (Role.COUNT, Role.SCALAR, Role.OVERALL)
 _DTYPES: dict[int, str] = {helper.np_dtype_to_tensor_dtype(t): n for n, t in dtypes.NUMPY.items()}
-_REPORTS = ("applied", "lr", "grad_norm")
+_NORMS = (Norms.GRAD, Norms.UPDATE, Norms.PARAM)
+_REPORTS = ("applied", "lr", "grad_norm", *_NORMS, Norms.ARE_FINITE)
+_WINDOWS = (Guard.NORMS.values, Guard.LOSSES.values)
 # The dtype and the rank of the small values whose names the contract fixes.
 _FIXED = {"applied": ("bool", 0), "lr": ("float64", 1), "grad_norm": ("float64", 0)}
 _FIXED |= {HAS_GRAD: ("bool", 1), Count.STEPS: ("int64", 1), Count.RUNNING: ("int64", 1)}
 _FIXED |= dict.fromkeys((Count.APPLIED, Count.SKIPPED, Count.EMA), ("int64", 0))
+_FIXED |= dict.fromkeys((*_NORMS, *_WINDOWS), ("float64", 1)) | {Norms.ARE_FINITE: ("bool", 1)}
 
 
 class Interface:
@@ -63,13 +66,15 @@ class Interface:
         self._check_names()
 
     def entries(self, name: str) -> list[str] | None:
-        """The tensors or groups that a small vector has an entry for. None for other values."""
+        """The tensors, groups or places that a small vector has an entry for, and else None."""
         name = name.removeprefix(NEXT)
         described = self.inputs.get(name) or self.outputs[name]
         if contract.is_tensor(name) or not described.shape:
             return None
-        if name == HAS_GRAD or contract.is_by_parameter(name):
+        if name in (HAS_GRAD, *_NORMS, Norms.ARE_FINITE) or contract.is_by_parameter(name):
             return self.tensors
+        if name in _WINDOWS:
+            return [f"place {number}" for number in range(described.size)]
         is_of_running = name in (Count.RUNNING, Role.HYPER.of("running_momentum"))
         return self.running if is_of_running else self.groups
 
@@ -286,7 +291,7 @@ def differences(a: Interface, b: Interface) -> Iterator[tuple[str, str]]:
             yield only[0], f"only {one.label} has {listing(only, 4)}"
     for name, mine in a.inputs.items():
         theirs = b.inputs.get(name, mine)
-        is_vector = a.entries(name) is not None and len(theirs.shape) == 1
+        is_vector = a.entries(name) is not None and len(theirs.shape) == 1 and name not in _WINDOWS
         if mine.dtype != theirs.dtype or (mine.shape != theirs.shape and not is_vector):
             yield name, f"{name!r} is {each(_dtype_and_shape(mine), _dtype_and_shape(theirs))}"
         elif name in b.inputs and (name in a.defaults) != (name in b.defaults):

@@ -11,13 +11,25 @@ import numpy as np
 from optgraph import optimizers
 from optgraph.base.dtypes import Array
 from optgraph.format import codecs, contract
-from optgraph.format.contract import GIVEN, HAS_GRAD, NEXT, Role, role_of, slot_of, tensor_name
+from optgraph.format.averages import is_average
+from optgraph.format.contract import (
+    GIVEN,
+    HAS_GRAD,
+    NEXT,
+    Guard,
+    Norms,
+    Role,
+    role_of,
+    slot_of,
+    tensor_name,
+)
 from optgraph.format.spec import Group, Spec
 from optgraph.reference.step import ReferenceBackend
 from optgraph.runtime.arrays.devices import CPU, Device, copies_on
 from optgraph.runtime.backends.backend import BackendFactory, Batch
 from optgraph.verify.comparison import Comparison, json_safe
 from optgraph.verify.graphs.interface import Interface, owner_and_slot
+from optgraph.verify.running import norms
 from optgraph.verify.running.decompositions import Decompositions
 from optgraph.verify.running.execution import Runner, errors
 from optgraph.verify.running.packed import LossyValues
@@ -200,7 +212,12 @@ class Measurement:
                 dtype = self._lossy.format_of(name) or self._summed.get(name)
                 dtype = dtype or _limiting_dtype(self._interface, name, owner)
                 bound = max(self._lossy.tolerance(name), tolerance(dtype, is_magnified))
-                error = self._error(name, actual, expected, before, bound, is_magnified)
+                if name in norms.OF_WEIGHTS:
+                    dtype, bound = "float32", norms.tolerance_of(self._interface, self._lossy)
+                    own = norms.of_weights(self._interface, before, outputs, expected.values)
+                    error = float(errors(actual, own[name], own[Norms.PARAM]).max())
+                else:
+                    error = self._error(name, actual, expected, before, bound, is_magnified)
                 key = (backend, slot, dtype, is_magnified)
                 if key not in self._largest or error > self._largest[key].error:
                     output = NEXT + name if name in feeds else name
@@ -286,7 +303,8 @@ def _incautious(group: Group) -> Group:
 
 def _states_from_sums(spec: Spec) -> dict[str, str]:
     """The float64 states that may come from a tensor's sums, with the dtype of their terms."""
-    found: dict[str, str] = {}
+    guards = contract.guard_states(spec)
+    found = {name: "float64" for name in guards if role_of(name) is not Role.COUNT}
     for parameter in spec.parameters:
         rule = spec.groups[parameter.group].rule
         if rule and optimizers.of_rule(rule).sums_in(rule):
@@ -303,6 +321,7 @@ def _nudged(feeds: Mapping[str, Array], direction: int) -> dict[str, Array]:
     factor = 1 + direction * TOLERANCES["float32"] / 4
     factors = {"grad_scale": 1 / factor, "clip_norm": factor, "clip_value": factor}
     factors = {Role.HYPER.of(key): x for key, x in factors.items()}
+    factors |= {Guard.ADAGC_NORM: factor, Guard.ZCLIP_MEAN: factor, Guard.ZCLIP_VARIANCE: factor**2}
     return {n: np.array(x * factors[n]) if n in factors else x for n, x in feeds.items()}
 
 
@@ -320,7 +339,7 @@ def _limiting_dtype(interface: Interface, name: str, owner: str | None) -> str:
     """The dtype whose tolerance an output gets. An average is no finer than its weights."""
     inputs = interface.inputs
     types = [(inputs.get(name) or interface.outputs[name]).dtype]
-    if slot_of(name) == "ema" and owner is not None:
+    if is_average(slot_of(name)) and owner is not None:
         weight = inputs[Role.PARAM.of(owner)]
         codec = codecs.storage(weight.name, weight.dtype, inputs).codec
         types.append("float32" if codec.parts else weight.dtype)

@@ -14,7 +14,7 @@ from optgraph.base.dtypes import LIMITS, Array
 from optgraph.base.errors import OptgraphError
 from optgraph.base.linear_algebra import ROUTINES, reported, watched_by
 from optgraph.format import contract
-from optgraph.format.contract import NEXT, Role, owner_of, role_of
+from optgraph.format.contract import NEXT, Norms, Role, owner_of, role_of
 from optgraph.format.spec import BLOCK
 from optgraph.language.graphs import functions
 from optgraph.language.graphs.evaluation import evaluator
@@ -23,6 +23,7 @@ from optgraph.runtime.backends.onnxruntime import open_session, run_session
 from optgraph.verify.comparison import Comparison, Counterexample, shortest_spelling
 from optgraph.verify.graphs.interface import Interface, owner_and_slot
 from optgraph.verify.graphs.shrinking import in_proportion, seen_alike, shrink
+from optgraph.verify.running import norms
 from optgraph.verify.running.decompositions import Decompositions
 from optgraph.verify.running.packed import LossyValues
 from optgraph.verify.running.scenarios import Run, more_scenarios
@@ -188,11 +189,17 @@ def _run_both(a: Interface, b: Interface, seed: int) -> Comparison:
         actual = calls.record(functools.partial(second, _reordered(feeds, a, b)))
         expected, actual = calls.follow(functools.partial(first, feeds)), _reordered(actual, b, a)
         before, actual = lossy.decoded(feeds), lossy.decoded(actual)
-        for name, array in lossy.decoded(expected).items():
+        decoded = lossy.decoded(expected)
+        for name, array in decoded.items():
             error = errors(actual[name], array, before.get(name))
             error = lossy.flag_other_rounding(name, error, actual[name], array)
             is_magnified = a.has_products(owner_and_slot(name)[0])
             bound = max(lossy.tolerance(name), tolerance(array.dtype.name, is_magnified))
+            if name in norms.OF_WEIGHTS:
+                # Each graph's are held to its own weights, and so may differ as much as those do.
+                mine, theirs = (norms.of_weights(a, before, x, expected) for x in (decoded, actual))
+                error = errors(actual[name] - theirs[name], array - mine[name], mine[Norms.PARAM])
+                bound = 2 * norms.tolerance_of(a, lossy)
             if error.max(initial=0) > bound:
                 output = NEXT + name if name in feeds else name
                 example = _example(

@@ -11,7 +11,8 @@ from onnx import numpy_helper
 from optgraph.base import dtypes
 from optgraph.base.dtypes import LIMITS, Array
 from optgraph.format import codecs, contract
-from optgraph.format.contract import HAS_GRAD, Count, Role, owner_of, role_of
+from optgraph.format.averages import plain_key
+from optgraph.format.contract import HAS_GRAD, Count, Guard, Role, owner_of, role_of
 from optgraph.format.spec import Spec
 from optgraph.runtime.arrays.store import ANY_ARRAYS, Store
 from optgraph.runtime.state.starting import give_starting_values
@@ -47,6 +48,8 @@ class Scenario:
     # Whether each tensor has a count of its own and each group a large rate of its own, with no
     # schedule, and with weights too far from 0 for a step to cancel.
     staggered: bool = False
+    # The guards are past their warm-up, and the gradients are this many times their usual size.
+    surge: float | None = None
 
 
 # A tensor that reads another's entry or another's gradient gives another result.
@@ -54,6 +57,8 @@ _EACH_ITS_OWN = Scenario("a step of all tensors", 0.1, restart=True, weights=0.1
 # The second step has moments, which the first lacks.
 TWO_STEPS = (_EACH_ITS_OWN, Scenario("a second step of all tensors", 0.1, staggered=True))
 _MOST_PERIODS = 6
+# These fit only their own statistics, so `Scenario.count` leaves them.
+_GUARD_COUNTS = (Guard.ZCLIP_STEPS, Guard.ADAGC_STEPS, Guard.NORMS.entered, Guard.LOSSES.entered)
 
 
 def periodic_scenarios(*interfaces: Interface) -> Iterator[Scenario]:
@@ -79,7 +84,7 @@ def periodic_scenarios(*interfaces: Interface) -> Iterator[Scenario]:
 def _whole_numbers(interface: Interface) -> list[int]:
     """The numbers that may be a rule's period: its hyperparameters, and then its constants."""
     defaults = interface.default_values().items()
-    numbers = [x for (name, _), x in defaults if owner_of(name) not in HYPERPARAMETERS]
+    numbers = [x for (name, _), x in defaults if plain_key(owner_of(name)) not in HYPERPARAMETERS]
     attributes = (x for node in interface.nodes for x in node.attribute if x.HasField("t"))
     constants = (x for x in interface.model.graph.initializer if x.name not in interface.inputs)
     for tensor in (*(x.t for x in attributes), *constants):
@@ -101,6 +106,10 @@ def scenarios(interface: Interface, *others: Interface) -> Iterator[Scenario]:
         yield Scenario(f"step {count + 1:,}", 0.1, count)
     for count in (3, 12):
         yield Scenario("other hyperparameters", 0.1, count, other_hyperparameters=True)
+    if interface.inputs.keys() & _GUARD_COUNTS:
+        for surge, name in ((1.01, "a calm step"), (1.2, "a small spike"), (50, "a large spike")):
+            yield Scenario(name, 1e-4, surge=surge)
+        yield Scenario("a first step after a spike", restart=True)
     if interface.packed():
         for decades in (5, 12, 24):
             yield Scenario("gradients of many sizes", 0.01, restart=True, decades=decades)
@@ -149,6 +158,8 @@ class Run:
         feeds = self._state | self._interface.defaults
         self._draw_gradients(scenario, feeds)
         self._set_small_inputs(scenario, feeds)
+        if scenario.surge:
+            self._settle_guards(scenario.surge, feeds)
         return feeds
 
     def _draw_gradients(self, scenario: Scenario, feeds: dict[str, Array]) -> None:
@@ -183,7 +194,7 @@ class Run:
         """Set the counters, the hyperparameters and `has_grad` in `feeds`."""
         rng = self._rng
         for name, tensor in self._interface.inputs.items():
-            role, key = role_of(name), owner_of(name)
+            role, key = role_of(name), plain_key(owner_of(name))
             if name == HAS_GRAD:
                 feeds[name] = (np.arange(tensor.size) % 2 > 0) | (not scenario.absent)
             elif name == Count.STEPS and scenario.staggered:
@@ -192,7 +203,7 @@ class Run:
                 feeds[name] = np.linspace(0.01, 0.05, tensor.size)
             elif name == Role.HYPER.of("lr_factor") and scenario.staggered:
                 feeds[name] = np.array(1.0)
-            elif role is Role.COUNT and scenario.count is not None:
+            elif role is Role.COUNT and scenario.count is not None and name not in _GUARD_COUNTS:
                 feeds[name] = np.full(tensor.shape, scenario.count)
             elif role is Role.HYPER and scenario.other_hyperparameters and key in HYPERPARAMETERS:
                 feeds[name] = np.asarray(rng.choice(HYPERPARAMETERS[key][:-1], tensor.shape), float)
@@ -203,6 +214,23 @@ class Run:
                 feeds[name] = np.full(
                     tensor.shape, choices[0] if choices else feeds[name] / 2 + 0.1, float
                 )
+
+    def _settle_guards(self, surge: float, feeds: dict[str, Array]) -> None:
+        """Give the guards the statistics of a long run whose norms vary by 5%."""
+        grads = (feeds[Role.GRAD.of(name)].astype(np.float64) for name in self._interface.tensors)
+        usual_norms = np.array([np.linalg.norm(grad) for grad in grads]) / surge
+        usual = np.linalg.norm(usual_norms)
+        noise = 0.05 * self._rng.standard_normal(np.shape(feeds.get(Guard.NORMS.values, 0.0)))
+        statistics = dict.fromkeys(_GUARD_COUNTS, 10**9 + 3) | {
+            Guard.ZCLIP_MEAN: usual,
+            Guard.ZCLIP_VARIANCE: (0.05 * usual) ** 2,
+            Guard.ADAGC_NORM: usual_norms,
+            Guard.NORMS.values: usual * (1 + noise),
+            # The loss is 0, and so stands out sooner than the norm does.
+            Guard.LOSSES.values: 2 * (1 - surge) + noise,
+        }
+        for name in statistics.keys() & feeds.keys():
+            feeds[name] = np.full_like(feeds[name], statistics[name])
 
     def advance(self, outputs: Mapping[str, Array]) -> None:
         self._state = {n: outputs.get(contract.NEXT + n, x) for n, x in self._state.items()}

@@ -16,6 +16,7 @@ from optgraph import optimizers
 from optgraph.base import dtypes
 from optgraph.base.dtypes import LIMITS, Array
 from optgraph.format import codecs, contract
+from optgraph.format.averages import plain_key
 from optgraph.format.contract import HAS_GRAD, Role, owner_of, role_of, slot_of
 from optgraph.format.values import MILESTONE
 from optgraph.reference.values import EPS_THAT_BOUNDS, EPS_THAT_HIDES
@@ -62,6 +63,12 @@ HYPERPARAMETERS: dict[str, list[float]] = {
     "clip_norm": [1, 0.01, 50],
     "clip_value": [0.5, 0.01, 50],
     "clip_eps": [1e-6, 0.2, 0],
+    "clip_warmup_steps": [25, 1, 3],
+    "clip_alpha": [0.97, 0.5, 0],
+    "clip_z_thresh": [2.5, 0.5, 30],
+    "clip_beta": [0.98, 0.5, 0],
+    "clip_lambda_rel": [1.05, 0.5, 3],
+    "spike_sigmas": [6, 0.5, 30],
     "ema_decay": [0.999, 0.5, 0.9, 1],
     "ema_min_decay": [0, 0, 0.2, 0.5],
     "ema_update_after_step": [0, 0, 1, 2, 9],
@@ -81,7 +88,9 @@ def milestones(interfaces: Sequence[Interface]) -> list[int]:
     """Step counts on both sides of each point at which a schedule turns."""
     points = []
     for defaults in (x.defaults for x in interfaces):
-        points += [x for name, x in defaults.items() if name.rstrip(digits) in _MILESTONES]
+        points += [
+            x for name, x in defaults.items() if plain_key(name).rstrip(digits) in _MILESTONES
+        ]
         if defaults.keys() >= {_TOTAL, _DECAY}:
             points += [defaults[_TOTAL] - defaults[_DECAY] * share for share in (1, 0.25)]
     whole = {int(point) for point in points if point.shape == () and 0 < point < 2**52}
@@ -127,7 +136,7 @@ class Cases:
             return self._pick(rng, self._step_counts)
         default = 0.5 if leaf.default is None else leaf.default
         unknown = [default, default * 0.7, default * 0.3] if default else [0, 0.3, 0.7]
-        key = owner_of(leaf.input)
+        key = plain_key(owner_of(leaf.input))
         others = self._pick(rng, HYPERPARAMETERS.get(key, unknown))
         if key in ("eps", "epsilon"):
             edges = self._pick(self._generator("edges"), [default, 0, *_EDGES_OF_EPS])
@@ -158,7 +167,11 @@ class Cases:
 
     def _draw_tensor(self, name: str, dtype: str, row: str | None = None) -> Array:
         """The values of a tensor, or of one row of a memory buffer, in every case."""
-        slot, grid, rng = slot_of(name), self._grids[name], self._generator(name + (row or ""))
+        slot, grid, rng = (
+            plain_key(slot_of(name)),
+            self._grids[name],
+            self._generator(name + (row or "")),
+        )
         counts = grids.element_counts(grid)
         shape = (
             CASE_COUNT,

@@ -7,6 +7,7 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.format import codecs, contract
+from optgraph.format.averages import is_average
 from optgraph.format.contract import NEXT, Role, owner_of, role_of, tensor_name
 from optgraph.format.spec import Rule
 from optgraph.format.torch_optim import NAMES
@@ -73,7 +74,7 @@ def _recognise(trace: Trace, tensor: str) -> Rule | None:
         return None
     result = found[next(filter(codecs.is_copy, found), "param")]
     seen = Evaluation(_draw_probe, "float32")([result])[0].middle
-    moments = {x for x in found if not codecs.is_copy(x)} - {"param", "ema"}
+    moments = {x for x in found if not (codecs.is_copy(x) or is_average(x))} - {"param"}
     p, g = _probe_values(Role.PARAM.of(tensor)), _probe_values(Role.GRAD.of(tensor))
     for rule, numbers in (variant for x in OPTIMIZERS.values() for variant in x.variants()):
         slots = {slot.removeprefix(contract.CUSTOM_SLOT): slot for slot in rule.slots}

@@ -10,6 +10,7 @@ from fractions import Fraction
 
 from optgraph import optimizers
 from optgraph.format import values
+from optgraph.format.averages import plain_key
 from optgraph.format.contract import CUSTOM_SLOT, split_name
 from optgraph.verify.symbolic.expressions import Expr, Leaf, dependencies
 
@@ -48,7 +49,7 @@ def allowed_range(leaf: Leaf) -> values.Range | None:
         return values.NOT_NEGATIVE
     if kind != "hyper":
         return None
-    allowed = _RANGES.get(key) or optimizers.common_range(key)
+    allowed = _RANGES.get(plain_key(key)) or optimizers.common_range(key)
     if allowed and leaf.default is not None and leaf.default not in allowed:
         return None  # a user's rule means something else by the name
     return allowed
