@@ -91,6 +91,7 @@ bench: .venv/installed $(TRAINING)/installed
 	$(BIN)/python tools/benchmark_matrices.py --one-layer >> $(ROWS)
 	$(BIN)/python tools/benchmark_backward.py >> $(ROWS)
 	$(BIN)/python tools/benchmark_trainer.py >> $(ROWS)
+	$(BIN)/python tools/benchmark_guards.py >> $(ROWS)
 	$(BIN)/python tools/benchmark_rules.py >> $(ROWS)
 	$(BIN)/python tools/benchmark_export.py >> $(ROWS)
 	$(TRAINING)/bin/python tools/benchmark_ort.py >> $(ROWS)

@@ -21,6 +21,7 @@ from optgraph.embed.state import (
     embedded_state,
 )
 from optgraph.format import contract
+from optgraph.format.averages import is_average
 from optgraph.format.contract import Count, Hyper, Role, role_of, slot_of, tensor_name
 from optgraph.format.spec import DEFAULT_GROUP, Group
 from optgraph.runtime.records import matching
@@ -91,7 +92,8 @@ def _filled(old: dict[str, Array], new: dict[str, Array]) -> dict[str, Array]:
 def _stock(record: Record, arrays: dict[str, Array], template: Checkpoint) -> StockState:
     """A record's moments, as the state of onnxruntime-training's own optimizer."""
     info, slots = record.info, {slot_of(name) for name in arrays if contract.is_tensor(name)}
-    if beyond := sorted(slots - {"param", "running", "ema", *MOMENTS}):
+    averages = set(filter(is_average, slots))
+    if beyond := sorted(slots - {"param", "running", *averages, *MOMENTS}):
         raise OptgraphError(f"{record.label}: the stock optimizer has no {listing(beyond)}")
     steps = set(arrays[Count.STEPS].tolist()) if Count.STEPS in arrays else set()
     if not slots >= MOMENTS.keys() or len(steps) != 1:
@@ -101,7 +103,7 @@ def _stock(record: Record, arrays: dict[str, Array], template: Checkpoint) -> St
     matching.require_adam(record)
     if absent := [name for name in template.trainable if tensor_name("m", name) not in arrays]:
         raise OptgraphError(f"{record.label}: has no moments for {listing(absent)}")
-    if "ema" in slots:
+    if averages:
         warn("the stock optimizer has no place for the EMA")
     moments = {
         name: {

@@ -12,6 +12,7 @@ from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.compiler.graph.schedule import factor_after
 from optgraph.convert.torch_state import ADAM_KEYS, COPIES, COUNTERS
 from optgraph.format import contract, torch_optim
+from optgraph.format.averages import is_average
 from optgraph.format.contract import AVERAGED, SHARED, Count, slot_of
 from optgraph.format.spec import DEFAULT_GROUP, Group, Spec
 from optgraph.manifest.torch_names import match_names
@@ -20,6 +21,7 @@ from optgraph.runtime.records.matching import require_adam
 from optgraph.runtime.records.record import Record, read_arrays, require_kind
 
 _KEYS = ADAM_KEYS | {slot: slot for slot in COPIES}
+_GUARDS = ("zclip:", "adagc:", "spikes:")
 
 
 def to_state_dict(record: Record, spec: Spec | None) -> dict[str, Any]:
@@ -37,8 +39,12 @@ def to_state_dict(record: Record, spec: Spec | None) -> dict[str, Any]:
         name: x.astype(np.float32) if dtypes.is_narrow(x.dtype.name) else x
         for name, x in read_arrays(record, wanted).items()
     }
-    if left := sorted({x for x in slots.values() if x.partition(".")[0] in ("param", "running")}):
-        warn(f"torch's optimizer file has no place for: {', '.join(left)}")
+    left = {x for x in slots.values() if x.partition(".")[0] in ("param", "running")}
+    left |= {x for x in slots.values() if is_average(x) and x not in _KEYS}
+    if any(name.partition("/")[2].startswith(_GUARDS) for name in slots):
+        left.add("the guards' statistics")
+    if left:
+        warn(f"torch's optimizer file has no place for: {', '.join(sorted(left))}")
 
     changes = {(change.group, change.key): change.value for change in info.changes}
     shared = {key: changes.get((None, key), x) for key, x in info.hyper.items()}

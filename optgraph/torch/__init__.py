@@ -13,6 +13,10 @@ Each class takes the arguments of the class that it follows, and these:
     norm_group: A process group whose ranks hold other parts of the model, as a pipeline's stages
         do. The norm and the skip span them all.
     precision: As in a manifest, such as `{"moments": "8bit"}`. A group may have its own.
+    norms: Have `report.norms[name]` give each tensor's `grad`, `update` and `param` norms.
+    clip: As in a manifest, such as "zclip", "adagc" or `{"kind": "value", "value": 0.5}`.
+    skip_spikes: As in a manifest. Skip a step whose norm is far above those of the last steps.
+    ema: As in a manifest. A list keeps several averages, as `.emas`.
 """
 
 # ruff: noqa: E402

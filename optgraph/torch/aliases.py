@@ -3,7 +3,7 @@
 The containers' values are `Any`, since programs keep whatever they like in them.
 """
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import torch
@@ -24,7 +24,10 @@ SharedState: TypeAlias = dict[str, Any]
 # What `optimizer.state_dict()` gives.
 StateDict: TypeAlias = dict[str, Any]
 
-# The arguments `skip_nonfinite`, `norm_group` and `precision`, which every class has.
+# The arguments that every class has.
 SkipNonfinite: TypeAlias = bool | Literal["tensor"] | None
 NormGroup: TypeAlias = ProcessGroup | None
 Precision: TypeAlias = Mapping[str, object] | None
+Clip: TypeAlias = str | Mapping[str, object] | None
+SkipSpikes: TypeAlias = bool | Mapping[str, object] | None
+Averages: TypeAlias = Mapping[str, object] | Sequence[Mapping[str, object]] | None

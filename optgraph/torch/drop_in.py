@@ -10,7 +10,7 @@ from optgraph.manifest.precision import idle_master
 from optgraph.torch.algorithm import BUILT_IN, Algorithm
 from optgraph.torch.groups import hyperparameters, kinds
 from optgraph.torch.groups.description import merged_precision
-from optgraph.torch.groups.from_arguments import ArgumentsRecipe, overall_settings
+from optgraph.torch.groups.from_arguments import ArgumentsRecipe
 from optgraph.torch.groups.recipe import Recipe
 from optgraph.torch.optimizer import FusedOptimizer
 
@@ -45,15 +45,9 @@ class DropIn(FusedOptimizer):
         if arguments["precision"] is not None:
             defaults["precision"] = merged_precision(arguments["precision"])
         kinds.refuse_conflicts(algorithm, defaults)
-        settings = overall_settings(
-            algorithm,
-            arguments["max_grad_norm"],
-            arguments["ema_decay"],
-            arguments["skip_nonfinite"],
-        )
+        recipe = ArgumentsRecipe.of_arguments(algorithm, arguments)
         hyperparameters.make_plain(defaults, algorithm)
         algorithm.settle_group(defaults)
-        recipe = ArgumentsRecipe(algorithm, settings)
         super().__init__(
             arguments["params"], defaults, recipe, arguments["in_backward"], arguments["norm_group"]
         )

@@ -18,6 +18,7 @@ from optgraph.torch.stepping.schedulers import scheduler_switched_off
 from optgraph.torch.trainers import callbacks, final_weights, lightning_private
 from optgraph.torch.trainers.callbacks import averaging, has_schedule
 from optgraph.torch.trainers.evaluation import Run
+from optgraph.torch.trainers.logged_norms import norms_to_log
 from optgraph.torch.trainers.overrides import overridden
 
 if TYPE_CHECKING:
@@ -124,13 +125,16 @@ class OptgraphCallback(*_BASES):  # type: ignore[misc]
             core_of(optimizer).scaler.note_unscaled_by_lightning(is_done=not may_clip)
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
-        """Logs the rate of each optimizer whose manifest has a schedule."""
+        """Logs the rate of each optimizer whose manifest has a schedule, and any `norms`."""
         self._run.end_batch()
         # To read a report is to wait for a GPU, so that is left until the trainer logs.
         if not (trainer.loggers and _is_time_to_log(trainer, module)):
             return
-        scheduled = filter(has_schedule, callbacks.ours_among(trainer.optimizers))
-        for number, optimizer in enumerate(scheduled):
+        optimizers = callbacks.ours_among(trainer.optimizers)
+        for optimizer in optimizers:
+            if norms := norms_to_log(optimizer, module):
+                module.log_dict(norms)
+        for number, optimizer in enumerate(filter(has_schedule, optimizers)):
             if optimizer.report and optimizer.report.lr is not None:
                 module.log(f"lr-{number}" if number else "lr", optimizer.report.lr)
 

@@ -185,7 +185,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         """All the averages, by their places in `ema` and by their names."""
         if not self._core.recipe.spec.ema:
             raise MissingAttributeError(
-                "this optimizer has no EMA; give it ema_decay, or its manifest `ema`"
+                "this optimizer has no EMA; give it ema_decay or ema, or its manifest `ema`"
             )
         return OptimizerEmas(self._core)
 

@@ -12,13 +12,14 @@ from optgraph.base.errors import OptgraphError, brief
 from optgraph.language.definition import Definition
 from optgraph.torch.algorithm import Algorithm, algorithm_for
 from optgraph.torch.drop_in import DropIn
-from optgraph.torch.groups.kinds import OPTIMIZER_ARGUMENTS
+from optgraph.torch.groups.kinds import SECTIONS, optimizer_arguments
 
 _DOCSTRING = """The rule `{}` as one fused step.
 
 Its arguments are the rule's hyperparameters and switches, and then those that every class has. See
 `help(optgraph.torch)` for those.
 """
+_OFF_BY_DEFAULT = ("in_backward", "norms", "skip_spikes")
 
 
 class _RuleClass(type):
@@ -78,7 +79,8 @@ def _class_of(algorithm: Algorithm) -> type[RuleOptimizer]:
 
 
 def _constructor_signature(algorithm: Algorithm) -> Signature:
-    common = dict.fromkeys([*OPTIMIZER_ARGUMENTS, "precision"]) | {"in_backward": False}
+    keys = sorted([*optimizer_arguments(algorithm), "precision"], key=SECTIONS.__contains__)
+    common = {key: False if key in _OFF_BY_DEFAULT else None for key in keys}
     either = Parameter.POSITIONAL_OR_KEYWORD
     arguments = [Parameter("self", either), Parameter("params", either)]
     arguments += [Parameter(key, either, default=x) for key, x in algorithm.arguments.items()]

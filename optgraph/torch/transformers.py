@@ -23,6 +23,7 @@ from optgraph.torch.trainers import callbacks, final_weights, transformers_priva
 from optgraph.torch.trainers.attach.replacement import Replacement, refuse_other_optimizer
 from optgraph.torch.trainers.callbacks import averaging, has_schedule, unwrapped
 from optgraph.torch.trainers.evaluation import Run
+from optgraph.torch.trainers.logged_norms import norms_to_log
 
 __all__ = ["OptgraphCallback", "attach"]
 
@@ -221,6 +222,9 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
             if is_our_rate and report and report.lr is not None:
                 logs["learning_rate"] = report.lr
         log(logs, *more, **options)
+        for optimizer in self._run.optimizers if "loss" in logs else ():
+            if norms := norms_to_log(optimizer, self._trainer.model):
+                transformers_private.log_without_printing(self._trainer, norms)
 
 
 class _AttachedCallback(OptgraphCallback):
@@ -312,7 +316,7 @@ def _norm_to_log(
     optimizer: FusedOptimizer, trainer: Trainer, parameters: Iterable[torch.Tensor]
 ) -> torch.Tensor | None:
     """Returns the norm of the gradients without writing to them, or None if it is not to be had."""
-    if optimizer.in_backward or core_of(optimizer).spec.computes_norm:
+    if optimizer.in_backward or core_of(optimizer).spec.reports_norm:
         return None  # The log takes it from the optimizer's report.
     parameters = list(parameters)
     if any(map(is_flattened, parameters)):

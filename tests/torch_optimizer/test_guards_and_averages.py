@@ -1,4 +1,4 @@
-"""Guards and several averages in PyTorch, and a stand-alone EMA of a model."""
+"""Norms, guards and several averages in PyTorch, and a stand-alone EMA of a model."""
 
 import copy
 import io
@@ -123,6 +123,65 @@ def test_snapshots_rebuild_a_whole_model(tmp_path):
     run_command("average", *snapshots, "--sigma-rel", 0.1, "-o", tmp_path / "built")
     torch.testing.assert_close(load_file(tmp_path / "built"), load_file(tmp_path / "long"))
     network().load_state_dict(load_file(tmp_path / "built"), strict=False)
+
+
+# The arguments of the classes.
+
+
+@pytest.mark.parametrize("in_backward", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_class_takes_the_sections_of_a_manifest(in_backward):
+    keys = GUARDS["adagc"] | {"ema": POWERS, "norms": True}
+    model, other = network(), network()
+    given = copy.deepcopy(keys) | {"ema": tuple(POWERS)}
+    optimizer = optgraph.torch.AdamW(model.named_parameters(), in_backward=in_backward, **given)
+    given["clip"]["warmup_steps"] = 100
+    run(model, optimizer, range(6))
+    model, optimizer = pickle.loads(pickle.dumps((model, optimizer)))
+    before = copy.deepcopy(dict(model.named_parameters()))
+    run(model, optimizer, [6])
+    run(other, whole := adamw(other, **keys), range(7))
+    assert_models_equal(model, other)
+    torch.testing.assert_close(optimizer.emas["long"].get_params(), whole.emas[1].get_params())
+    for name, parameter in other.named_parameters():
+        three = parameter.grad, parameter - before[name], parameter
+        expected = [x.double().norm().item() for x in three]
+        assert optimizer.report.norms[name] == pytest.approx(expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"clip": "zclip", "max_grad_norm": 1}, "either max_grad_norm or clip"),
+        ({"ema": POWERS, "ema_decay": 0.9}, "either ema_decay or ema"),
+        ({"clip": {"norm": -1}}, "^clip.norm"),
+        ({"max_grad_norm": -1}, "^max_grad_norm"),
+        ({"clip": "zclp"}, "zclip"),
+        ({"norms": "grad"}, "^norms"),
+        ({"skip_spikes": {"windw": 8}}, "window"),
+        ({"clip": "zclip", "in_backward": True}, "adagc"),
+    ],
+)
+def test_a_wrong_argument_is_named(given, message):
+    with pytest.raises(OptgraphError, match=message):
+        optgraph.torch.Lion(network().parameters(), **given)
+
+
+def test_a_group_cannot_have_its_own_guard():
+    with pytest.raises(OptgraphError, match="clip is for all"):
+        optgraph.torch.AdamW([{"params": network().parameters(), "clip": "zclip"}])
+
+
+@pytest.mark.slow
+def test_a_rules_own_clip_keeps_its_meaning():
+    @custom.rule
+    def bounded(param, grad, lr=1.0, clip=1.0):
+        return {"param": param - lr * custom.minimum(grad, clip)}
+
+    weight = nn.Parameter(torch.zeros(4))
+    optimizer = optgraph.torch.optimizer_class(bounded)([weight], clip=0.5, norms=True)
+    weight.grad = torch.ones(4)
+    optimizer.step()
+    assert optimizer.report.norms["0"] == (2, 1, 1)
 
 
 # The stand-alone average.

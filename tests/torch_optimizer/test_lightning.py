@@ -350,3 +350,14 @@ def test_the_callback_drives_a_step_in_backward_and_refuses_what_needs_gradients
         fitted(True, kind=Clipping)
     with pytest.raises(OptgraphError, match="float16.*use bfloat16"):
         fitted(True, precision="16-mixed")
+
+
+@pytest.mark.slow
+def test_norms_are_logged_by_the_names_of_the_module(tmp_path):
+    logger = CSVLogger(tmp_path)
+    options = {"callbacks": [OptgraphCallback()], "logger": logger, "log_every_n_steps": 3}
+    trainer, _ = fit(ours(norms=True), tmp_path, **options)
+    with Path(logger.log_dir, "metrics.csv").open() as file:
+        logged = [x for row in csv.DictReader(file) if (x := row["update_norm/net.0.weight"])]
+    assert len(logged) == 3
+    assert float(logged[-1]) == pytest.approx(trainer.optimizers[0].report.norms["0"].update)

@@ -10,7 +10,14 @@ import optgraph.torch
 from optgraph import OptgraphError
 from optgraph.torch import Optimizer
 from tests.support import ROOT, assert_close
-from tests.torch_optimizer import matrix_ranks, packed_ranks, ranks, rule_ranks, stage_ranks
+from tests.torch_optimizer import (
+    guard_ranks,
+    matrix_ranks,
+    packed_ranks,
+    ranks,
+    rule_ranks,
+    stage_ranks,
+)
 from tests.warm import run_ranks
 
 
@@ -98,6 +105,17 @@ def test_the_stages_of_a_pipeline_clip_and_skip_as_one_model(results, job):
         np.testing.assert_allclose(own_reports, reports, 1e-6)
         for name, weight in weights.items():
             assert_close(weight, expected[name], name)
+
+
+@pytest.mark.slow
+def test_shards_give_the_norms_of_whole_tensors_and_guards_agree(tmp_path):
+    done = torchrun(2, tmp_path, script=guard_ranks.__file__)
+    assert done.returncode == 0, done.stderr
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    assert first == second
+    assert not first["zclip"][guard_ranks.SPIKE][0]
+    expected = {job: guard_ranks.reports_of(job) for job in guard_ranks.JOBS}
+    torch.testing.assert_close(first, expected, rtol=1e-4, atol=0)
 
 
 def test_what_a_norm_group_cannot_agree_is_refused():

@@ -20,6 +20,10 @@ COMMON = {
     "in_backward": False,
     "norm_group": None,
     "precision": None,
+    "norms": False,
+    "clip": None,
+    "skip_spikes": False,
+    "ema": None,
 }
 # Where the followed class spells the same default in another way.
 SPELLINGS = {("muon", "adjust_lr_fn"): None, ("normuon", "adjust_lr_fn"): None}

@@ -5,7 +5,15 @@ from torch.optim.optimizer import ParamsT
 from optgraph import optimizers
 from optgraph.format import torch_optim
 from optgraph.torch.algorithm import Algorithm
-from optgraph.torch.aliases import NormGroup, ParamGroup, Precision, SkipNonfinite
+from optgraph.torch.aliases import (
+    Averages,
+    Clip,
+    NormGroup,
+    ParamGroup,
+    Precision,
+    SkipNonfinite,
+    SkipSpikes,
+)
 from optgraph.torch.drop_in import DropIn
 from optgraph.torch.groups.hyperparameters import Scalar
 
@@ -30,8 +38,8 @@ class Adam(DropIn):
         decoupled_weight_decay: Decay the weights themselves instead, as AdamW does.
         capturable: Let a CUDA graph capture a step whose numbers are tensors on the GPU.
         foreach, fused: Accepted, and without effect.
-        max_grad_norm, ema_decay, skip_nonfinite, in_backward, norm_group, precision: As for every
-            class. See `help(optgraph.torch)`.
+        max_grad_norm, ema_decay, skip_nonfinite, in_backward, norm_group, precision, norms, clip,
+            skip_spikes, ema: As for every class. See `help(optgraph.torch)`.
     """
 
     _ALGORITHM = _AdamAlgorithm(optimizers.find("adam"), marks=("betas",))
@@ -57,6 +65,10 @@ class Adam(DropIn):
         in_backward: bool = False,
         norm_group: NormGroup = None,
         precision: Precision = None,
+        norms: bool = False,
+        clip: Clip = None,
+        skip_spikes: SkipSpikes = False,
+        ema: Averages = None,
     ) -> None:
         self._set_up(locals())
 
@@ -75,8 +87,8 @@ class AdamW(Adam):
         differentiable: Refused if it is true.
         capturable: Let a CUDA graph capture a step whose numbers are tensors on the GPU.
         foreach, fused: Accepted, and without effect.
-        max_grad_norm, ema_decay, skip_nonfinite, in_backward, norm_group, precision: As for every
-            class. See `help(optgraph.torch)`.
+        max_grad_norm, ema_decay, skip_nonfinite, in_backward, norm_group, precision, norms, clip,
+            skip_spikes, ema: As for every class. See `help(optgraph.torch)`.
     """
 
     _ALGORITHM = _AdamAlgorithm(
@@ -103,5 +115,9 @@ class AdamW(Adam):
         in_backward: bool = False,
         norm_group: NormGroup = None,
         precision: Precision = None,
+        norms: bool = False,
+        clip: Clip = None,
+        skip_spikes: SkipSpikes = False,
+        ema: Averages = None,
     ) -> None:
         self._set_up(locals())

@@ -4,7 +4,7 @@ from torch.optim.optimizer import ParamsT
 
 from optgraph import optimizers
 from optgraph.torch.algorithm import Algorithm
-from optgraph.torch.aliases import NormGroup, Precision, SkipNonfinite
+from optgraph.torch.aliases import Averages, Clip, NormGroup, Precision, SkipNonfinite, SkipSpikes
 from optgraph.torch.drop_in import DropIn
 from optgraph.torch.groups.hyperparameters import Scalar
 
@@ -19,8 +19,8 @@ class Lamb(DropIn):
         eps: Added to the denominator, to keep it from 0.
         eps_root: Added under the square root.
         weight_decay: The weight decay, which joins the update before the trust ratio scales it.
-        max_grad_norm, ema_decay, skip_nonfinite, in_backward, norm_group, precision: As for every
-            class. See `help(optgraph.torch)`.
+        max_grad_norm, ema_decay, skip_nonfinite, in_backward, norm_group, precision, norms, clip,
+            skip_spikes, ema: As for every class. See `help(optgraph.torch)`.
     """
 
     _ALGORITHM = Algorithm(optimizers.find("lamb"))
@@ -40,5 +40,9 @@ class Lamb(DropIn):
         in_backward: bool = False,
         norm_group: NormGroup = None,
         precision: Precision = None,
+        norms: bool = False,
+        clip: Clip = None,
+        skip_spikes: SkipSpikes = False,
+        ema: Averages = None,
     ) -> None:
         self._set_up(locals())

@@ -10,7 +10,15 @@ from optgraph.base.errors import OptgraphError, checked
 from optgraph.format import values
 from optgraph.language.steps import is_table
 from optgraph.torch.algorithm import Algorithm
-from optgraph.torch.aliases import NormGroup, ParamGroup, Precision, SkipNonfinite
+from optgraph.torch.aliases import (
+    Averages,
+    Clip,
+    NormGroup,
+    ParamGroup,
+    Precision,
+    SkipNonfinite,
+    SkipSpikes,
+)
 from optgraph.torch.drop_in import DropIn
 from optgraph.torch.groups.hyperparameters import Scalar
 
@@ -55,8 +63,8 @@ class Muon(DropIn):
         eps: The least norm by which a matrix is divided.
         ns_steps: The number of Newton-Schulz iterations, unless a list gives it.
         adjust_lr_fn: How a shape scales the rate: "original" (the default) or "match_rms_adamw".
-        max_grad_norm, ema_decay, skip_nonfinite, in_backward, norm_group, precision: As for every
-            class. See `help(optgraph.torch)`.
+        max_grad_norm, ema_decay, skip_nonfinite, in_backward, norm_group, precision, norms, clip,
+            skip_spikes, ema: As for every class. See `help(optgraph.torch)`.
     """
 
     _ALGORITHM = MuonAlgorithm(
@@ -84,5 +92,9 @@ class Muon(DropIn):
         in_backward: bool = False,
         norm_group: NormGroup = None,
         precision: Precision = None,
+        norms: bool = False,
+        clip: Clip = None,
+        skip_spikes: SkipSpikes = False,
+        ema: Averages = None,
     ) -> None:
         self._set_up(locals())

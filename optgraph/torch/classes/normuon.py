@@ -3,7 +3,7 @@
 from torch.optim.optimizer import ParamsT
 
 from optgraph import optimizers
-from optgraph.torch.aliases import NormGroup, Precision, SkipNonfinite
+from optgraph.torch.aliases import Averages, Clip, NormGroup, Precision, SkipNonfinite, SkipSpikes
 from optgraph.torch.classes.muon import Coefficients, MuonAlgorithm
 from optgraph.torch.drop_in import DropIn
 from optgraph.torch.groups.hyperparameters import Scalar
@@ -20,8 +20,8 @@ class NorMuon(DropIn):
         adjust_lr_fn: As for `Muon`.
         beta2: The decay rate of the average of each row's or column's mean square.
         variance_eps: The least such average by whose root the update is divided.
-        max_grad_norm, ema_decay, skip_nonfinite, in_backward, norm_group, precision: As for every
-            class. See `help(optgraph.torch)`.
+        max_grad_norm, ema_decay, skip_nonfinite, in_backward, norm_group, precision, norms, clip,
+            skip_spikes, ema: As for every class. See `help(optgraph.torch)`.
     """
 
     _ALGORITHM = MuonAlgorithm(optimizers.find("normuon"), needs_named_state=True)
@@ -46,5 +46,9 @@ class NorMuon(DropIn):
         in_backward: bool = False,
         norm_group: NormGroup = None,
         precision: Precision = None,
+        norms: bool = False,
+        clip: Clip = None,
+        skip_spikes: SkipSpikes = False,
+        ema: Averages = None,
     ) -> None:
         self._set_up(locals())

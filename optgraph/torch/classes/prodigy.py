@@ -8,7 +8,15 @@ from optgraph import optimizers
 from optgraph.base.errors import checked
 from optgraph.format import values
 from optgraph.torch.algorithm import Algorithm
-from optgraph.torch.aliases import NormGroup, ParamGroup, Precision, SkipNonfinite
+from optgraph.torch.aliases import (
+    Averages,
+    Clip,
+    NormGroup,
+    ParamGroup,
+    Precision,
+    SkipNonfinite,
+    SkipSpikes,
+)
 from optgraph.torch.drop_in import DropIn
 from optgraph.torch.groups.hyperparameters import Scalar
 
@@ -37,8 +45,8 @@ class Prodigy(DropIn):
         growth_rate: The most by which the estimate may be multiplied in one step.
         slice_p: Estimate from only every so many elements of each tensor.
         fsdp_in_use: Accepted, and without effect.
-        max_grad_norm, ema_decay, skip_nonfinite, in_backward, norm_group, precision: As for every
-            class. See `help(optgraph.torch)`.
+        max_grad_norm, ema_decay, skip_nonfinite, in_backward, norm_group, precision, norms, clip,
+            skip_spikes, ema: As for every class. See `help(optgraph.torch)`.
     """
 
     _ALGORITHM = _ProdigyAlgorithm(optimizers.find("prodigy"), shown={"d": "d0"})
@@ -66,5 +74,9 @@ class Prodigy(DropIn):
         in_backward: bool = False,
         norm_group: NormGroup = None,
         precision: Precision = None,
+        norms: bool = False,
+        clip: Clip = None,
+        skip_spikes: SkipSpikes = False,
+        ema: Averages = None,
     ) -> None:
         self._set_up(locals())

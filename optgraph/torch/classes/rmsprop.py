@@ -5,7 +5,7 @@ from torch.optim.optimizer import ParamsT
 from optgraph import optimizers
 from optgraph.format import values
 from optgraph.torch.algorithm import Algorithm
-from optgraph.torch.aliases import NormGroup, Precision, SkipNonfinite
+from optgraph.torch.aliases import Averages, Clip, NormGroup, Precision, SkipNonfinite, SkipSpikes
 from optgraph.torch.drop_in import DropIn
 from optgraph.torch.groups.hyperparameters import Scalar
 
@@ -25,8 +25,8 @@ class RMSprop(DropIn):
         differentiable: Refused if it is true.
         capturable: Let a CUDA graph capture a step whose numbers are tensors on the GPU.
         foreach: Accepted, and without effect.
-        max_grad_norm, ema_decay, skip_nonfinite, in_backward, norm_group, precision: As for every
-            class. See `help(optgraph.torch)`.
+        max_grad_norm, ema_decay, skip_nonfinite, in_backward, norm_group, precision, norms, clip,
+            skip_spikes, ema: As for every class. See `help(optgraph.torch)`.
     """
 
     _ALGORITHM = Algorithm(optimizers.find("rmsprop"), ranges={"momentum": values.NOT_NEGATIVE})
@@ -51,5 +51,9 @@ class RMSprop(DropIn):
         in_backward: bool = False,
         norm_group: NormGroup = None,
         precision: Precision = None,
+        norms: bool = False,
+        clip: Clip = None,
+        skip_spikes: SkipSpikes = False,
+        ema: Averages = None,
     ) -> None:
         self._set_up(locals())

@@ -4,7 +4,7 @@ from torch.optim.optimizer import ParamsT
 
 from optgraph import optimizers
 from optgraph.torch.algorithm import Algorithm
-from optgraph.torch.aliases import NormGroup, Precision, SkipNonfinite
+from optgraph.torch.aliases import Averages, Clip, NormGroup, Precision, SkipNonfinite, SkipSpikes
 from optgraph.torch.drop_in import DropIn
 from optgraph.torch.groups.hyperparameters import Scalar
 
@@ -22,8 +22,8 @@ class AdamWScheduleFree(DropIn):
         r: The power of a step's number in its weight in the average.
         weight_lr_power: The power of the rate in that weight.
         foreach: Accepted, and without effect.
-        max_grad_norm, ema_decay, skip_nonfinite, in_backward, norm_group, precision: As for every
-            class. See `help(optgraph.torch)`.
+        max_grad_norm, ema_decay, skip_nonfinite, in_backward, norm_group, precision, norms, clip,
+            skip_spikes, ema: As for every class. See `help(optgraph.torch)`.
     """
 
     _ALGORITHM = Algorithm(optimizers.find("schedule_free_adamw"))
@@ -46,5 +46,9 @@ class AdamWScheduleFree(DropIn):
         in_backward: bool = False,
         norm_group: NormGroup = None,
         precision: Precision = None,
+        norms: bool = False,
+        clip: Clip = None,
+        skip_spikes: SkipSpikes = False,
+        ema: Averages = None,
     ) -> None:
         self._set_up(locals())

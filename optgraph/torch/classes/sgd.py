@@ -5,7 +5,15 @@ from torch.optim.optimizer import ParamsT
 from optgraph import optimizers
 from optgraph.format import values
 from optgraph.torch.algorithm import Algorithm
-from optgraph.torch.aliases import NormGroup, ParamGroup, Precision, SkipNonfinite
+from optgraph.torch.aliases import (
+    Averages,
+    Clip,
+    NormGroup,
+    ParamGroup,
+    Precision,
+    SkipNonfinite,
+    SkipSpikes,
+)
 from optgraph.torch.drop_in import DropIn
 from optgraph.torch.groups.hyperparameters import Scalar
 
@@ -33,8 +41,8 @@ class SGD(DropIn):
         maximize: Maximise the loss.
         differentiable: Refused if it is true.
         foreach, fused: Accepted, and without effect.
-        max_grad_norm, ema_decay, skip_nonfinite, in_backward, norm_group, precision: As for every
-            class. See `help(optgraph.torch)`.
+        max_grad_norm, ema_decay, skip_nonfinite, in_backward, norm_group, precision, norms, clip,
+            skip_spikes, ema: As for every class. See `help(optgraph.torch)`.
     """
 
     _ALGORITHM = _SGDAlgorithm(
@@ -63,5 +71,9 @@ class SGD(DropIn):
         in_backward: bool = False,
         norm_group: NormGroup = None,
         precision: Precision = None,
+        norms: bool = False,
+        clip: Clip = None,
+        skip_spikes: SkipSpikes = False,
+        ema: Averages = None,
     ) -> None:
         self._set_up(locals())

@@ -4,7 +4,15 @@ from torch.optim.optimizer import ParamsT
 
 from optgraph import optimizers
 from optgraph.torch.algorithm import Algorithm
-from optgraph.torch.aliases import NormGroup, ParamGroup, Precision, SkipNonfinite
+from optgraph.torch.aliases import (
+    Averages,
+    Clip,
+    NormGroup,
+    ParamGroup,
+    Precision,
+    SkipNonfinite,
+    SkipSpikes,
+)
 from optgraph.torch.drop_in import DropIn
 from optgraph.torch.groups.hyperparameters import Scalar
 
@@ -37,8 +45,8 @@ class SOAP(DropIn):
         eps: Added to the denominator, to keep it from 0.
         maximize: Maximise the loss.
         kl: Whiten each factor's gradients by the other factor, as KL-SOAP does.
-        max_grad_norm, ema_decay, skip_nonfinite, in_backward, norm_group, precision: As for every
-            class. See `help(optgraph.torch)`.
+        max_grad_norm, ema_decay, skip_nonfinite, in_backward, norm_group, precision, norms, clip,
+            skip_spikes, ema: As for every class. See `help(optgraph.torch)`.
     """
 
     _ALGORITHM = _SoapAlgorithm(
@@ -75,5 +83,9 @@ class SOAP(DropIn):
         in_backward: bool = False,
         norm_group: NormGroup = None,
         precision: Precision = None,
+        norms: bool = False,
+        clip: Clip = None,
+        skip_spikes: SkipSpikes = False,
+        ema: Averages = None,
     ) -> None:
         self._set_up(locals())

@@ -5,7 +5,7 @@ defaults and the choice of storage are a manifest's.
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -27,7 +27,8 @@ from optgraph.torch.groups.members import parameter_names
 from optgraph.torch.groups.recipe import Recipe, ResolvedGroups
 from optgraph.torch.memory.tensors import has_values, needs_state
 
-_ARGUMENT_NAMES = {"clip.norm": "max_grad_norm", "ema.decay": "ema_decay"}
+# The arguments that stand for one key of a section.
+_SHORT_FORMS = {"max_grad_norm": ("clip", "norm"), "ema_decay": ("ema", "decay")}
 
 
 class _Choices(NamedTuple):
@@ -43,34 +44,49 @@ class _Choices(NamedTuple):
 _samples: dict[tuple[_Choices, str, tuple[int, ...]], Spec] = {}
 
 
-def overall_settings(
-    algorithm: Algorithm, max_grad_norm: object, ema_decay: object, skip_nonfinite: object
-) -> dict[str, Any]:
+def _overall_settings(algorithm: Algorithm, given: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments that no group holds, as the keys of a manifest."""
     settings: dict[str, Any] = {"optimizer": {"kind": algorithm.as_manifest_kind}}
-    if max_grad_norm is not None:
-        limit = NO_LIMIT if max_grad_norm == math.inf else max_grad_norm
-        norm = hyperparameters.checked_number("max_grad_norm", limit, values.number)
-        settings["clip"] = {"norm": norm}
-    if ema_decay is not None:
-        decay = hyperparameters.checked_number("ema_decay", ema_decay, values.number)
-        settings["ema"] = {"decay": decay}
-    if skip_nonfinite is not None:
+    for key in kinds.SECTIONS:
+        if given.get(key) is not None and given[key] is not False:
+            settings[key] = _plain_copy(given[key])
+    for short, (section, key) in _SHORT_FORMS.items():
+        if (number := given[short]) is None:
+            continue
+        if section in settings:
+            raise OptgraphError(f"give either {short} or {section}; {section} has the key {key!r}")
+        if section == "clip" and number == math.inf:
+            number = NO_LIMIT
+        settings[section] = {key: hyperparameters.checked_number(short, number, values.number)}
+    if (skip_nonfinite := given["skip_nonfinite"]) is not None:
         settings["skip_nonfinite"] = checked(
             "skip_nonfinite", skip_nonfinite, lambda x: values.word_or(x, ["tensor"], values.flag)
         )
     return settings
 
 
+def _plain_copy(value: object) -> object:
+    """A section in the containers that a manifest has, which its giver can no longer change."""
+    if isinstance(value, Mapping):
+        return {key: _plain_copy(x) for key, x in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return list(map(_plain_copy, value))
+    return value
+
+
 class ArgumentsRecipe(Recipe):
     has_manifest = False
     identifying_keys = ("param_names", "precision", "kind")
 
-    def __init__(self, algorithm: Algorithm, settings: dict[str, Any]) -> None:
-        """`algorithm` is that of the class, and `settings` are from `overall_settings`."""
+    def __init__(
+        self, algorithm: Algorithm, settings: dict[str, Any], short_forms: Iterable[str] = ()
+    ) -> None:
+        """`algorithm` is that of the class. Errors name the `short_forms` that were given."""
         self._algorithm, self._settings = algorithm, settings
         self._rules_seen = {algorithm.kind: algorithm}
-        self.spec = _read_arguments(settings | {"parameters": {"any": [1]}})
+        names = {".".join(_SHORT_FORMS[short]): short for short in short_forms}
+        arguments = Arguments(settings | {"parameters": {"any": [1]}}, names=names)
+        self.spec = read_manifest(arguments, is_part=True)
         ema = settings.get("ema") or []
         sections = ema if isinstance(ema, list) else [ema]
         self._averages = tuple(
@@ -78,8 +94,15 @@ class ArgumentsRecipe(Recipe):
         )
 
     @staticmethod
+    def of_arguments(algorithm: Algorithm, arguments: Mapping[str, Any]) -> "ArgumentsRecipe":
+        """The recipe for all the arguments of a constructor, by their names."""
+        given = {key: arguments[key] for key in kinds.optimizer_arguments(algorithm)}
+        short_forms = [short for short in _SHORT_FORMS if given[short] is not None]
+        return ArgumentsRecipe(algorithm, _overall_settings(algorithm, given), short_forms)
+
+    @staticmethod
     def unpickled(algorithm: Algorithm, settings: dict[str, Any]) -> "ArgumentsRecipe":
-        keys = settings.keys() & {"optimizer", "clip", "ema", "skip_nonfinite"}
+        keys = settings.keys() & {"optimizer", "skip_nonfinite", *kinds.SECTIONS}
         return ArgumentsRecipe(algorithm, {key: settings[key] for key in keys})
 
     def pickled(self) -> dict[str, Any]:
@@ -110,7 +133,7 @@ class ArgumentsRecipe(Recipe):
 
     def settle_group(self, group: ParamGroup, place: int, defaults: ParamGroup) -> None:
         algorithm = self.algorithm_of(group)
-        _refuse_optimizer_arguments(group)
+        _refuse_optimizer_arguments(group, algorithm)
         hyperparameters.make_plain(group, algorithm)
         algorithm.settle_group(group)
         algorithm.sampling(group)  # It refuses a wrong `slice_p`.
@@ -151,7 +174,7 @@ class ArgumentsRecipe(Recipe):
         hyper, seen = dict(self.spec.hyper), set[int]()
         names = iter(parameter_names(groups))
         for place, group in enumerate(groups):
-            _refuse_optimizer_arguments(group)
+            _refuse_optimizer_arguments(group, self.algorithm_of(group))
             choices = self._choices(group, defaults)
             resolved.append(self._resolve_group(group, place, choices))
             definition, rule = self.algorithm_of(group).definition, resolved[-1].rule
@@ -206,10 +229,6 @@ class ArgumentsRecipe(Recipe):
         )
 
 
-def _read_arguments(manifest: dict[str, Any]) -> Spec:
-    return read_manifest(Arguments(manifest, names=_ARGUMENT_NAMES), is_part=True)
-
-
 def _sample_spec(
     choices: _Choices,
     place: int,
@@ -230,7 +249,7 @@ def _sample_spec(
         }
         if choices.averages:
             manifest["ema"] = list(map(dict, choices.averages))
-        _samples[choices, dtype, shape] = _read_arguments(manifest)
+        _samples[choices, dtype, shape] = read_manifest(Arguments(manifest), is_part=True)
     return _samples[choices, dtype, shape]
 
 
@@ -241,8 +260,8 @@ def _smallest_alike(shape: Sequence[int]) -> tuple[int, ...]:
     return (least, *[1] * (len(shape) - 1))
 
 
-def _refuse_optimizer_arguments(group: ParamGroup) -> None:
-    for key in kinds.OPTIMIZER_ARGUMENTS:
+def _refuse_optimizer_arguments(group: ParamGroup, algorithm: Algorithm) -> None:
+    for key in kinds.optimizer_arguments(algorithm):
         if group.get(key) is not None:
             raise OptgraphError(
                 f"{key} is for all of a model's parameters together, so neither a "

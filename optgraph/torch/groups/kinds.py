@@ -8,8 +8,18 @@ from optgraph.optimizers import owners_of
 from optgraph.torch.algorithm import BUILT_IN, Algorithm, find_kind
 from optgraph.torch.aliases import ParamGroup
 
+# Arguments that are a manifest's sections, by the same names and with the same values.
+SECTIONS = ("norms", "clip", "skip_spikes", "ema")
 # Arguments of the optimizer itself, which no group holds.
-OPTIMIZER_ARGUMENTS = ("max_grad_norm", "ema_decay", "skip_nonfinite", "in_backward", "norm_group")
+OPTIMIZER_ARGUMENTS = (
+    *("max_grad_norm", "ema_decay", "skip_nonfinite", "in_backward", "norm_group"),
+    *SECTIONS,
+)
+
+
+def optimizer_arguments(algorithm: Algorithm) -> list[str]:
+    """Those of `OPTIMIZER_ARGUMENTS` that a rule leaves free. Its own `clip` keeps its meaning."""
+    return [key for key in OPTIMIZER_ARGUMENTS if key not in algorithm.definition.settings]
 
 
 def named_by(group: ParamGroup) -> Algorithm | None:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import torch
-from transformers import Trainer
+from transformers import PrinterCallback, ProgressCallback, Trainer
 
 from optgraph.torch.trainers.overrides import overridden
 
@@ -113,3 +113,11 @@ def measuring_instead_of_clipping(trainer: Trainer, measure: _Measure) -> Iterat
 
     with overridden(trainer.accelerator, "clip_grad_norm_", clip_grad_norm_):
         yield
+
+
+def log_without_printing(trainer: Trainer, entries: dict[str, float]) -> None:
+    """Gives entries to TensorBoard and its kin, and spares the console and `log_history` them."""
+    handler = trainer.callback_handler
+    others = [x for x in handler.callbacks if not isinstance(x, PrinterCallback | ProgressCallback)]
+    with overridden(handler, "callbacks", others):
+        trainer.control = handler.on_log(trainer.args, trainer.state, trainer.control, entries)
