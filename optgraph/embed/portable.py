@@ -10,9 +10,9 @@ from onnx import TensorProto
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.base.linear_algebra import ROUTINES
 from optgraph.embed.state import LIMB
-from optgraph.embed.wiring import DO_STEP, Nodes
+from optgraph.embed.wiring import DO_STEP, Nodes, when_ready
 from optgraph.format import contract
-from optgraph.format.contract import NEXT
+from optgraph.format.contract import NEXT, Norms
 from optgraph.format.spec import Spec
 from optgraph.language.graphs import functions
 from optgraph.runtime.backends.library_stages import require_none
@@ -73,12 +73,14 @@ def add_portable_step(
             "Cast", nodes.add("Concat", *digits_of, axis=0), to=TensorProto.FLOAT
         )
 
+    # These read the weights too, and no write needs them.
+    measured = [when_ready(nodes, names[x]) for x in (Norms.UPDATE, Norms.PARAM) if spec.norms]
     # A branch starts only when all that it reads is there, so no write overtakes a read.
     writes, nothing, false = Nodes("writes"), Nodes("no writes"), np.zeros(1, np.bool_)
     written = writes.all_true([writes.assign(sources[name], x) for name, x in values.items()])
     is_written = nodes.add(
         "If",
-        DO_STEP,
+        nodes.all_true([DO_STEP, *measured]) if measured else DO_STEP,
         then_branch=writes.graph([written], [false]),
         else_branch=nothing.graph([nothing.constant(false)], [false]),
     )

@@ -119,7 +119,7 @@ def add_step(model: onnx.ModelProto, spec: Spec, state: Mapping[str, Array], ste
         counted,
         *repaired,
         *(value.name for value in done),
-        *(_when_ready(after, x.name) for x in own),
+        *(when_ready(after, x.name) for x in own),
     ]
 
     reports = contract.reports(spec)
@@ -170,7 +170,7 @@ def batch_norm_statistics(graph: onnx.GraphProto) -> dict[str, str]:
     }
 
 
-def _when_ready(nodes: Nodes, name: str) -> str:
+def when_ready(nodes: Nodes, name: str) -> str:
     """Add a flag that is always true, but is there only once `name` has been computed."""
     total = nodes.add("ReduceSum", nodes.add("Cast", name, to=TensorProto.FLOAT))
     either = nodes.add("IsNaN", nodes.add("Reshape", total, nodes.constant([1], np.int64)))

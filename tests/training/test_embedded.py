@@ -142,6 +142,34 @@ def test_both_routes_agree_on_the_other_optimizers(kernel, kinds, schedule):
     assert_weights_close(state, expected)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "guards"),
+    [
+        ("native", {"clip": {"kind": "adagc", "warmup_steps": 2}, "skip_spikes": {"window": 8}}),
+        ("portable", {}),
+    ],
+)
+def test_both_routes_agree_on_norms_guards_and_several_averages(kernel, guards):
+    averages = [{"decay": 0.5}, {"name": "long", "schedule": "power"}]
+    artifacts(manifest := FULL | guards | {"norms": True, "ema": averages})
+    embed(manifest, kernel)
+    expected, module = load()
+    optimizer = Optimizer(manifest, expected)
+    wanted = run_python_route(module, optimizer, range(10))
+    state, module = load("embedded")
+    run_embedded(module, range(4))
+    CheckpointState.save_checkpoint(state, "first")
+    run_command("convert", "first", "--to", "optgraph", "-o", "record")
+    run_command("convert", "record", "--to", "onnxruntime", "--checkpoint", "first", "-o", "second")
+    state, module = load("embedded", "second")
+    reports = run_embedded(module, range(4, 10))
+    assert_weights_close(state, expected)
+    long = optimizer.state.emas["long"].get_params()["w"]
+    assert_close(state.parameters["optgraph/ema:long/w"].data, long)
+    norms = np.array([wanted[-1].norms[name] for name in ("w", "gain", "shift", "out")]).T
+    np.testing.assert_allclose(reports[-1][3:6], norms, 1e-3)
+
+
 def test_no_other_rules_moments_pass_for_adams():
     artifacts(manifest := {"optimizer": "stable_adamw"})
     Optimizer(manifest, load()[0]).state.save("record")
