@@ -84,6 +84,8 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
         self._run = Run()
         # Undoes what was set up for training, when `train()` returns or raises.
         self._training = contextlib.ExitStack()
+        # Those of the micro-batches since the last step. The trainer has scaled them to be summed.
+        self._losses: list[torch.Tensor] = []
         transformers_private.wrap_methods(
             trainer,
             train=self._train,
@@ -111,6 +113,9 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
             _make_constant(unwrapped(given["lr_scheduler"], "scheduler"), trainer, args)
             self._training.enter_context(scheduler_switched_off(optimizer))
         self._settle_arguments(optimizer, args)
+        if callbacks.reads_loss(optimizer):
+            self._training.callback(optimizer.register_step_pre_hook(self._add_loss).remove)
+        self._losses.clear()
         final_weights.restore_trained(trainer.model)
         self._run = Run([optimizer])
 
@@ -118,6 +123,7 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
     ) -> None:
         self._run.end_batch()
+        self._losses.clear()
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
@@ -151,6 +157,12 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
                 transformers_private.measuring_instead_of_clipping(trainer, measure)
             )
 
+    def _add_loss(
+        self, optimizer: object, arguments: tuple[Any, ...], options: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Gives a step the loss, for a rule or a guard that reads it. The trainer passes none."""
+        return arguments, {"loss": sum(self._losses)} | options
+
     # Each of the methods below wraps the trainer's of the same name, which it is given first.
 
     def _train(
@@ -164,14 +176,16 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
             self._training.close()
 
     def _training_step(
-        self, step: Callable[..., _Result], *arguments: object, **options: object
-    ) -> _Result:
+        self, step: Callable[..., torch.Tensor], *arguments: object, **options: object
+    ) -> torch.Tensor:
         """Runs one micro-batch. Only the last of a step may step during its backward."""
         self._run.begin_batch()
-        if self._trainer.accelerator.sync_gradients or not self._run.optimizers:
+        if not self._run.optimizers:
             return step(*arguments, **options)
-        with self._run.optimizers[0].accumulating():
-            return step(*arguments, **options)
+        is_last = self._trainer.accelerator.sync_gradients
+        with contextlib.nullcontext() if is_last else self._run.optimizers[0].accumulating():
+            self._losses.append(step(*arguments, **options))
+        return self._losses[-1]
 
     def _evaluation_loop(
         self, evaluate: Callable[..., _Result], *arguments: object, **options: object
@@ -211,7 +225,7 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
     def _log(
         self, log: Callable[..., None], logs: dict[str, float], *more: object, **options: object
     ) -> None:
-        """Adds the optimizer's norm and rate to an entry of the log."""
+        """Adds the optimizer's norms and rate to an entry of the log."""
         # To read a report is to wait for a GPU, so that is left until the trainer logs.
         for optimizer in self._run.optimizers:
             report = optimizer.report
@@ -222,8 +236,8 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
             if is_our_rate and report and report.lr is not None:
                 logs["learning_rate"] = report.lr
         log(logs, *more, **options)
-        for optimizer in self._run.optimizers if "loss" in logs else ():
-            if norms := norms_to_log(optimizer, self._trainer.model):
+        for optimizer in self._run.optimizers:
+            if "loss" in logs and (norms := norms_to_log(optimizer, self._trainer.model)):
                 transformers_private.log_without_printing(self._trainer, norms)
 
 

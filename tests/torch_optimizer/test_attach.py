@@ -13,9 +13,11 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import optgraph.torch
 from optgraph import OptgraphError, OptgraphWarning, custom, optimizers
+from optgraph.torch.optimizer import core_of
 from optgraph.torch.transformers import OptgraphCallback, attach
 from tests.torch_optimizer.architectures import LANGUAGE_MODELS, names_under
 from tests.torch_optimizer.models import Average, assert_models_equal, tiny_gpt
+from tests.warm import run_ranks
 
 ROWS = torch.randint(32, (12, 8), generator=torch.Generator().manual_seed(0))
 # A larger eps keeps rounding from deciding the steps of weights whose true gradient is 0.
@@ -268,6 +270,19 @@ def test_a_rule_trains_the_same_by_itself_and_from_a_manifests_file(tmp_path):
         assert_models_equal(ours.model, theirs.model)
 
 
+@custom.rule
+def noting(param, grad, loss, seen=custom.state(), lr=1e-3):
+    return {"param": param - lr * grad, "seen": seen + loss}
+
+
+@pytest.mark.slow
+def test_a_rule_gets_the_loss_that_the_trainer_logs(tmp_path):
+    attach(trainer := trainer_of(tmp_path, gradient_accumulation_steps=2), noting)
+    trainer.train()
+    seen = trainer.optimizer.state[trainer.model.lm_head.weight]["seen"]
+    assert seen[0, 0].item() == pytest.approx(sum(logged(trainer, "loss")), 1e-4)
+
+
 def test_the_trainer_fills_what_a_manifest_leaves_out(tmp_path):
     def trained(choice, resume=None):
         trainer = trainer_of(tmp_path, **CHOSEN, save_strategy="steps", save_steps=2)
@@ -367,9 +382,44 @@ def test_the_average_includes_batch_norms_statistics(tmp_path):
     torch.testing.assert_close(model.transformer.ln_f.running_mean, expected)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("choice", ["muon", {"optimizer": "muon"}])
+def test_guards_and_several_averages_are_passed_on_and_resume_exactly(tmp_path, choice):
+    averages = [{"decay": 0.5}, {"name": "long", "decay": 0.9}]
+    guards = {"clip": {"kind": "zclip"}, "skip_spikes": {"loss": True}, "norms": True}
+
+    def trained(resume=None):
+        trainer = trainer_of(tmp_path, **CHOSEN, save_strategy="steps", save_steps=2)
+        attach(trainer, choice, **guards, ema=averages)
+        trainer.accelerator.clip_grad_norm_ = None
+        trainer.train(resume_from_checkpoint=resume)
+        return trainer.model, trainer.optimizer.optimizer
+
+    model, optimizer = trained()
+    spec = core_of(optimizer).spec
+    assert (spec.clip, spec.skips_loss_spikes, spec.norms) == ("zclip", True, True)
+    first, long = (x.get_params() for x in (optimizer.ema, optimizer.emas["long"]))
+    torch.testing.assert_close(dict(model.named_parameters()), first, rtol=0, atol=0)
+    assert not long["transformer.wte.weight"].equal(model.lm_head.weight)
+    resumed, its_optimizer = trained(str(tmp_path / "checkpoint-2"))
+    assert_models_equal(resumed, model)
+    torch.testing.assert_close(its_optimizer.emas["long"].get_params(), long, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_adagc_takes_the_place_of_the_trainers_clip_in_backward_too(tmp_path):
+    def trained(**more):
+        attach(trainer := trainer_of(tmp_path, **CHOSEN), clip={"kind": "adagc"}, **more)
+        trainer.train()
+        assert len(logged(trainer, "grad_norm")) == 4
+        return trainer.model
+
+    assert_models_equal(trained(in_backward=True), trained())
+
+
 def test_a_step_in_backward_needs_a_clip_that_works_there(tmp_path):
     attach(trainer := trainer_of(tmp_path), in_backward=True)
-    with pytest.raises(OptgraphError, match="max_grad_norm=1 would find no gradients.*scope"):
+    with pytest.raises(OptgraphError, match="max_grad_norm=1 would find no gradients.*adagc"):
         trainer.train()
     options = CHOSEN | {"max_grad_norm": 0, "gradient_accumulation_steps": 2}
     (stock := trainer_of(tmp_path, **options)).train()
@@ -427,3 +477,15 @@ def test_a_scheduler_of_the_replaced_optimizer_is_refused(tmp_path):
     attach(trainer := trainer_of(tmp_path, kind=Eager))
     with pytest.raises(OptgraphError, match="makes its scheduler in create_optimizer"):
         trainer.train()
+
+
+@pytest.mark.slow
+def test_ddp_and_fsdp2_match_the_trainers_own_run_and_resume_exactly(tmp_path):
+    result = run_ranks(2, Path(__file__).with_name("attached_ranks.py"), tmp_path)
+    assert result.returncode == 0 and result.stdout.count("agreed") == 6, result.stderr
+
+
+@pytest.mark.slow
+def test_deepspeed_keeps_its_clip_and_matches_the_trainers_own_run(tmp_path):
+    result = run_ranks(2, Path(__file__).with_name("attached_zero.py"), tmp_path)
+    assert result.returncode == 0 and result.stdout.count("agreed") == 2, result.stderr

@@ -10,7 +10,7 @@ from torch import nn
 
 import optgraph.torch
 from optgraph import OptgraphError, OptgraphWarning, optimizers
-from optgraph.torch.groups.layers import matrix_groups
+from optgraph.torch import matrix_groups
 from tests.support import run_command
 from tests.torch_optimizer.architectures import LANGUAGE_MODELS, OTHERS
 
@@ -45,7 +45,8 @@ def test_a_module_and_its_file_give_the_hidden_layers_to_muon(architecture, in_s
     stacked = [x for x in matrix_groups(model, lr=1e-3) if x.get("batch_axes") == 1]
     assert {name for group in stacked for name, _ in group["params"]} == stacks
     optimizer = optgraph.torch.Optimizer(model, "manifest.yaml")
-    assert all(("ns_a" in x or "momentum" in x) != ("betas" in x) for x in optimizer.param_groups)
+    of_muon = [group["param_names"] for group in optimizer.param_groups if "momentum" in group]
+    assert {name for names in of_muon for name in names} == expected
     assert {group["lr"] for group in optimizer.param_groups} == {1e-4}
 
 

@@ -46,6 +46,12 @@ def has_schedule(optimizer: FusedOptimizer) -> bool:
     return bool(core_of(optimizer).spec.schedule)
 
 
+def reads_loss(optimizer: FusedOptimizer) -> bool:
+    """Whether the rule of any group, or a guard, needs each step's loss."""
+    description = core_of(optimizer).describe()
+    return description is not None and description.spec.reads_loss
+
+
 def has_clip(optimizer: FusedOptimizer) -> bool:
     """Whether the optimizer clips. With an infinite limit it only measures."""
     spec = core_of(optimizer).spec

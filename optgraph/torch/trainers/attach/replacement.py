@@ -20,7 +20,6 @@ from optgraph.format import values
 from optgraph.language.definition import Definition
 from optgraph.manifest.resolve import ManifestSource
 from optgraph.torch.checkpoint.saved_settings import NO_LIMIT
-from optgraph.torch.distributed.fsdp import is_flattened
 from optgraph.torch.groups.members import parameters_of
 from optgraph.torch.optimizer import FusedOptimizer, core_of
 from optgraph.torch.trainers.attach import numbers
@@ -154,9 +153,11 @@ def _as_limit(max_grad_norm: float | None) -> float:
 
 def _sees_same_gradients(stock: torch.optim.Optimizer, trainer: Trainer) -> bool:
     """Whether a step's norm is the trainer's, which is that of the whole model and of no more."""
-    held = parameters_of(stock.param_groups)
-    if trainer.is_deepspeed_enabled or any(map(is_flattened, held)):
+    # Under DeepSpeed and FSDP1, a rank has flat parts that do not say what they are parts of.
+    fsdp = trainer.accelerator.state.fsdp_plugin if trainer.is_fsdp_enabled else None
+    if trainer.is_deepspeed_enabled or (fsdp and getattr(fsdp, "fsdp_version", 1) == 1):
         return False
+    held = parameters_of(stock.param_groups)
     return set(map(id, held)) == {id(p) for p in trainer.model.parameters() if p.requires_grad}
 
 
