@@ -9,7 +9,7 @@ def signum(param, grad, m=custom.state(holds="mean"), lr=1e-4, beta=0.9):
 from optgraph.language.declarations import fixed, number, state
 from optgraph.language.decorator import rule
 from optgraph.language.features import matmul
-from optgraph.language.linear_algebra import eigh, qr, sort_columns, when
+from optgraph.language.linear_algebra import eigh, identity_like, qr, sort_columns, when
 from optgraph.language.steps import (
     cautious,
     cautious_decay,
@@ -55,6 +55,7 @@ __all__ = [
     "factored_scale",
     "finite_part",
     "fixed",
+    "identity_like",
     "if_finite",
     "length",
     "log",

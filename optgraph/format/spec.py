@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 Value = TypeVar("Value")
 SwitchValue: TypeAlias = (
-    bool | int | float | str | tuple[float, ...] | tuple[tuple[float, ...], ...]
+    bool | int | float | str | tuple[int, ...] | tuple[float, ...] | tuple[tuple[float, ...], ...]
 )
 DEFAULT_GROUP = "default"
 # A slot whose name ends in SCALES has one entry for each BLOCK elements, in memory order.

@@ -177,6 +177,8 @@ class Derived:
     """A switch that no manifest sets. The rule's `settle` or an adapter may add it."""
 
     default: SwitchValue
+    # The setting whose value it takes, and under whose name `inspect` shows it.
+    stands_for: str | None = None
 
 
 @dataclass(frozen=True)
@@ -384,9 +386,9 @@ def _is_numbers(value: object) -> bool:
     return bool(value) and all(row and all(map(is_real, row)) for row in rows)
 
 
-def derived(default: SwitchValue) -> Any:
+def derived(default: SwitchValue, stands_for: str | None = None) -> Any:
     """Declare a switch that no manifest sets. It has this value unless `settle` adds one."""
-    return Derived(default)
+    return Derived(default, stands_for)
 
 
 def _read_split(value: object) -> SwitchValue:

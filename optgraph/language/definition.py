@@ -381,11 +381,9 @@ class Definition:
                     others.append(f"{key} {rule[key]}")
             elif rule[key] != setting.default:
                 flags.append(key if rule[key] else f"no {key}")
-        # A table, such as one of coefficients, is a switch that the rule derives from a setting.
-        declared = self.function.declared if self.function else {}
-        for key in (key for key, x in declared.items() if x == Derived(False)):
-            if isinstance(table := rule.switches.get(key), str | tuple):
-                others.append(f"{key} {table}")
+        for key, declared in self.function.declared.items() if self.function else ():
+            if isinstance(declared, Derived) and declared.stands_for and key in rule.switches:
+                others.append(f"{declared.stands_for} {rule[key]}")
         return flags + others
 
     def batch_axes(self, rule: Rule, rank: int) -> int | None:
@@ -409,6 +407,14 @@ class Definition:
         """The states that are square in any of these axes, as the rule sees them."""
         squares = [(axis, axis) for axis in axes]
         return [word for word, slot in self.slots.items() if slot.extent in squares]
+
+    def settings_that_keep(self, word: str) -> list[str]:
+        """The settings that decide whether a tensor has this state, unless it has its shape."""
+        slot = self.slots[word]
+        if slot.extent == ELEMENT:
+            return []
+        limit = self.longest_square if word in self.squares_in((ROWS, COLUMNS)) else None
+        return [key for key in (slot.needs, limit, self.flat_vectors) if isinstance(key, str)]
 
     def slots_for(self, rule: Rule, shape: tuple[int, ...]) -> dict[str, Slot]:
         """The slots of a tensor with this shape, by their keys in `Parameter.slots`."""

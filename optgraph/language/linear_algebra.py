@@ -44,7 +44,7 @@ def call(routine: str, x: Symbol, *others: Symbol) -> list[Symbol]:
 
 def identity_like(x: Symbol) -> Symbol:
     """A matrix of the shape of `x`, with ones on its diagonal and zeros elsewhere."""
-    return call(IDENTITY, x)[0]
+    return call(IDENTITY, _matrix(IDENTITY, x))[0]
 
 
 def qr(x: Symbol) -> Symbol:
@@ -92,8 +92,8 @@ def when(condition: Symbol, function: Callable[[], Choice], otherwise: Choice) -
     """
     if getattr(condition, "dtype", None) != "bool" or getattr(condition, "is_tensor", True):
         raise TypeError(
-            "when takes a comparison of scalars, such as `step % 10 == 0`; to choose for each "
-            "element, use custom.where"
+            "when takes a comparison of scalars, such as `step % 10 == 0` or `custom.norm(x) > 1`; "
+            "to choose for each element, use custom.where"
         )
     if not callable(function):
         raise TypeError("when takes a function as its second argument; write `lambda: ...`")

@@ -12,14 +12,16 @@ from optgraph.language.symbolic import Symbol
 
 _PACKAGE = Path(__file__).parents[1]
 _WHAT_THERE_IS = """\
-A rule sees each tensor flat, as a symbol with no values, shape, axes or methods, which NumPy and \
+A rule sees each tensor as a symbol with no values, shape, axes or methods, which NumPy and \
 torch cannot take. It has Python's operators, abs, and these functions of optgraph.custom:
   for each element: sqrt, exp, log, tanh, sigmoid, sign, maximum(a, b), minimum(a, b), \
 clamp(x, low, high)
   in place of `if`: where(condition, a, b), with & | ~ for and, or, not
   of a whole tensor: total(x), mean(x), norm(x); and of all tensors: overall(scalar)
-With matrix=True, it sees [rows, columns] and also has x.T, x @ y, length(x, axis), qr(x), \
-eigh(x) and `axis` in total, mean and norm. It can never index a tensor."""
+That symbol is flat. With matrix=True it is [rows, columns], and the rule also has x.T, x @ y, \
+length(x, axis), identity_like(x), qr(x), eigh(x), sort_columns(x, keys), \
+when(condition, function, otherwise), and `axis` in total, mean and norm. \
+It can never index a tensor."""
 # What to write in the place of each method or function of NumPy and torch.
 _REMEDIES = {
     "sum": "write custom.total(x)",
@@ -80,6 +82,8 @@ def explained() -> Iterator[None]:
             ("maximum() missing", "minimum() missing")
         ):
             cause = f"it takes two values; {_REMEDY_OF['max']}"
+        if cause.startswith("cannot unpack") and Symbol.__name__ in cause:
+            cause = "a symbol is one value, and cannot be unpacked; custom.qr gives only Q"
         raise _RuleError(f"{located(frames, cause)}\n{_WHAT_THERE_IS}") from error
 
 

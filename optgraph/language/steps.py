@@ -160,7 +160,7 @@ def orthogonalize(
 def is_table(coefficients: object) -> bool:
     """Whether Newton-Schulz coefficients are a table's name or its triples, and not one triple."""
     if isinstance(coefficients, str) or not isinstance(coefficients, Sequence):
-        return isinstance(coefficients, str)
+        return isinstance(coefficients, str) or getattr(coefficients, "ndim", 0) > 1
     return any(isinstance(x, Sequence) and not isinstance(x, str) for x in coefficients)
 
 

@@ -39,6 +39,7 @@ class _Coefficients(Number):
     def read(self, value: Any) -> Any:
         if isinstance(value, str):
             return values.choice(value, list(steps.NAMED_TABLES))
+        value = value.tolist() if getattr(value, "ndim", 0) > 1 else value
         if not steps.is_table(value):
             return super().read(value)
         if len(value) not in _STEP_COUNTS:
@@ -63,6 +64,7 @@ def settle(settings: Settings, given: Mapping[str, object]) -> Settings:
 # The declarations that Muon's variants share with it.
 MOMENTUM = custom.number(0.95, at_least=0, at_most=1)
 COEFFICIENTS = _Coefficients(steps.USUAL_COEFFICIENTS, (None,) * 3, ("ns_a", "ns_b", "ns_c"))
+TABLE = derived(False, stands_for="ns_coefficients")
 STEP_COUNT = custom.fixed(steps.USUAL_STEPS, allowed=_STEP_COUNTS)
 RATE_RULE = custom.fixed(*_RATES, read=_read_rate)
 
@@ -87,7 +89,7 @@ def muon(
     ns_steps=STEP_COUNT,
     adjust_lr_fn=RATE_RULE,
     cautious=False,
-    ns_table=derived(False),
+    ns_table=TABLE,
 ):
     if velocity is None:
         return adamw(param, grad, step, m, v, lr=lr, weight_decay=weight_decay, cautious=cautious)

@@ -8,7 +8,6 @@ p = p - lr (k Y |X| / max(|Y|, variance_eps) + wd p)
 import numpy as np
 
 from optgraph import custom
-from optgraph.language.declarations import derived
 from optgraph.optimizers import muon
 from optgraph.optimizers.adam import adamw
 
@@ -42,7 +41,7 @@ def normuon(
     beta2=custom.number(0.95, at_least=0, below=1),
     variance_eps=custom.number(1e-8, above=0),
     cautious=False,
-    ns_table=derived(False),
+    ns_table=muon.TABLE,
 ):
     if velocity is None:
         return adamw(param, grad, step, m, v, lr=lr, weight_decay=weight_decay, cautious=cautious)

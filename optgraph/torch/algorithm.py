@@ -43,8 +43,6 @@ class Algorithm:
     starts: Mapping[str, float | str] = field(default_factory=dict)
     # The states that a group shows for users' logs, each with the setting that it starts from.
     shown: Mapping[str, str] = field(default_factory=dict)
-    # The states that give the others their meaning, so that a group cannot go on without them.
-    bases: tuple[str, ...] = ()
     # Whether it refuses a state that does not name its rule, since that could pass for its own.
     needs_named_state: bool = False
     # The arguments of its class that a group holds, with their defaults. The class fills them in.

@@ -11,7 +11,15 @@ import torch
 from examples.rules.adam_mini import adam_mini
 from examples.rules.cautious_lion import cautious_lion
 from examples.rules.low_rank import RANK, low_rank
-from tests.support import ROOT, assert_close, assert_same_update, bound, random_grads, random_params
+from tests.support import (
+    ROOT,
+    assert_close,
+    assert_same_update,
+    bound,
+    compiled,
+    random_grads,
+    random_params,
+)
 
 SHAPES = {"linear": [6, 35], "conv": [9, 2, 3], "gain": [21]}
 SETTINGS = {"lr": 0.02, "betas": [0.8, 0.95], "weight_decay": 0.3}
@@ -64,12 +72,12 @@ def test_adam_mini(backend):
 
 def low_rank_in_torch(p, grads):
     """The rule for one wide matrix, with its moments in torch's own Adam."""
-    basis, small = torch.eye(len(p), RANK, dtype=p.dtype), p.new_zeros(RANK, p.shape[1])
+    small = p.new_zeros(RANK, p.shape[1])
     adam = torch.optim.Adam([small], lr=0.25 * 0.02, betas=(0.8, 0.95))
     for step, g in enumerate(grads):
         if step % 3 == 0:
-            q, r = torch.linalg.qr(torch.linalg.matrix_power(g @ g.T, 2) @ basis)
-            basis = q * r.diagonal().sign()
+            basis = torch.linalg.svd(g).U[:, :RANK]
+            basis = basis * basis.gather(0, basis.abs().argmax(0, keepdim=True)).sign()
         small.zero_().grad = basis.T @ g
         adam.step()
         p = (1 - 0.02 * 0.3) * p + basis @ small
@@ -92,6 +100,16 @@ def assert_low_rank_follows_torch(backend):
 
 def test_low_rank():
     assert_low_rank_follows_torch("onnxruntime")
+
+
+def test_low_rank_finds_a_gradient_that_starts_late_and_misses_the_first_rows():
+    program = compiled({"parameters": {"w": [16, 32]}, "optimizer": {"kind": low_rank}})
+    weight, grad = np.zeros((2, 16, 32), np.float32)
+    state = program.bind({"w": weight}, backend="reference")
+    state.step({"w": grad})
+    grad[RANK:] = np.random.default_rng(0).standard_normal((8, 32))
+    state.step({"w": grad})
+    assert np.abs(weight[RANK:]).max(axis=1).min() > 1e-4
 
 
 @pytest.mark.slow

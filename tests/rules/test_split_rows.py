@@ -3,8 +3,15 @@
 import numpy as np
 import pytest
 
-from optgraph import OptgraphError, custom
-from tests.support import assert_close, compiled, random_grads, random_params
+from optgraph import OptgraphError, OptgraphWarning, custom
+from tests.support import (
+    assert_close,
+    assert_identical,
+    compiled,
+    contents,
+    random_grads,
+    random_params,
+)
 
 pytestmark = pytest.mark.slow_on_cuda
 
@@ -69,3 +76,31 @@ def test_a_split_that_does_not_fit_is_refused(settings, message):
     manifest = {"parameters": {"w": [24, 4, 3]}, "optimizer": "muon"}
     with pytest.raises(OptgraphError, match=message):
         compiled(manifest | {"groups": [{"match": "w", **settings}]})
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "message"),
+    [
+        ({"split_rows": [8, 4]}, {"split_rows": [4, 8]}, r"was \[8, 4\], and is \[4, 8\]"),
+        ({}, {"max_precondition_dim": 6}, "needs its 'left', 'left_basis', which is not kept"),
+        ({"split_rows": [6, 6]}, {"split_rows": 2}, None),
+    ],
+)
+def test_a_record_loads_only_where_its_matrices_keep_their_meaning(tmp_path, then, now, message):
+    def state_of(settings):
+        program = compiled(
+            {"parameters": {"w": [12, 5]}, "optimizer": {"kind": "soap", **settings}}
+        )
+        return program, program.bind(random_params(program), backend="reference")
+
+    program, saved = state_of(then)
+    saved.step(random_grads(program, 0))
+    saved.save(path := tmp_path / "state.safetensors")
+    _, state = state_of(now)
+    if message:
+        with pytest.raises(OptgraphError, match=message):
+            state.load(path, strict=False)
+    else:
+        with pytest.warns(OptgraphWarning, match=r"was \(6, 6\), and is 2"):
+            state.load(path)
+        assert_identical(contents(state), contents(saved))

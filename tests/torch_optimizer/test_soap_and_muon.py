@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from optgraph import OptgraphError
+from optgraph import OptgraphError, OptgraphWarning
 from optgraph.torch import SOAP, AdamW, Lion, Muon, NorMuon, Optimizer
 from tests.rules import emerging
 from tests.rules.oracles import oracle_of
@@ -60,14 +60,37 @@ def test_what_soap_does_not_do_is_refused_by_name():
 
 
 @pytest.mark.parametrize(
-    ("edit", "message"),
-    [({"max_precondition_dim": 3}, "are in 'right_basis'"), ({"kl": True}, "lacks 'left_values'")],
+    ("first", "edit", "message"),
+    [
+        ({}, {"max_precondition_dim": 3}, "has 'right', .* if max_precondition_dim or"),
+        ({}, {"kl": True}, "lacks 'left_values', .* if kl or"),
+        ({}, {"split_rows": 3}, r"split_rows=None, and its group has \[1, 1, 1\]"),
+        pytest.param({"kl": True}, {"kl": False}, "has 'left_values', .* if kl or", marks=SLOW),
+        pytest.param(
+            {"split_rows": [1, 2]}, {"split_rows": [2, 1]}, r"split_rows=\[1, 2\], and", marks=SLOW
+        ),
+    ],
 )
-def test_soap_refuses_settings_that_would_change_the_meaning_of_its_state(edit, message):
-    take_steps(range(2), optimizer := SOAP(weights((3, 4))))
+def test_soap_refuses_settings_that_would_change_the_meaning_of_its_state(first, edit, message):
+    take_steps(range(2), optimizer := SOAP([{"params": weights((3, 4)), **first}]))
+    saved = copy.deepcopy(optimizer.state_dict())
     optimizer.param_groups[0] |= edit
     with pytest.raises(OptgraphError, match=message):
         take_steps([2], optimizer)
+    model = torch.nn.Linear(4, 3, bias=False)
+    manifest = {"optimizer": {"kind": "soap", **first, **edit}}
+    with pytest.raises(OptgraphError, match=message):
+        Optimizer(model, manifest).load_state_dict(saved, keep_settings=True)
+
+
+def test_a_misspelt_key_of_a_group_is_pointed_out():
+    with pytest.warns(OptgraphWarning, match="'split_row' has no effect; .* 'split_rows'"):
+        Muon([{"params": weights((3, 4)), "split_row": 3, "label": "qkv"}])
+
+
+def test_a_table_of_coefficients_may_be_a_tensor():
+    optimizer = Muon(weights((3, 4)), ns_coefficients=torch.tensor(TABLE, dtype=torch.float64))
+    assert optimizer.param_groups[0]["ns_coefficients"] == tuple(map(tuple, TABLE))
 
 
 @pytest.mark.parametrize("case", ["normuon", pytest.param("a list", marks=SLOW)])

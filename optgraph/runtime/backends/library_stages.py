@@ -21,7 +21,7 @@ import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
-from optgraph.base.errors import OptgraphError, warn
+from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.base.linear_algebra import DECOMPOSITIONS, ROUTINES, Stack, Stacks
 from optgraph.format.plan import Routine
 from optgraph.runtime.arrays.cuda_frameworks import TORCH
@@ -65,7 +65,7 @@ def require_none(routines: Sequence[str], host: str) -> None:
     """Refuse a plan's routines for a host that has no library for them."""
     if routines:
         raise OptgraphError(
-            f"{host} has no linear algebra, which this step needs for {' and '.join(routines)}; "
+            f"{host} has no linear algebra, which this step needs for {listing(routines)}; "
             "run a rule that decomposes matrices, as SOAP does, from Python or PyTorch"
         )
 

@@ -1,13 +1,14 @@
 """Compare a record with the state that is to take it. Changes nothing."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.format import contract
 from optgraph.format.averages import Ema
-from optgraph.format.contract import slot_of
-from optgraph.format.spec import Tensor
+from optgraph.format.contract import CUSTOM_SLOT, slot_of, tensor_name
+from optgraph.format.matrices import ELEMENT
+from optgraph.format.spec import Parameter, Rule, Spec, Tensor
 from optgraph.runtime.records.info import Info
 from optgraph.runtime.records.record import Record
 
@@ -48,6 +49,34 @@ def other_optimizers(then: Info, now: Info) -> list[str]:
         f"the optimizer was {old}, and is {new}, for {listing(owners)}"
         for (old, new), owners in names.items()
     ]
+
+
+def other_matrices(record: Record, spec: Spec, wanted: Container[str]) -> Iterator[str]:
+    """A matrix rule's states may have no meaning under another split, or without each other."""
+    for parameter in spec.parameters:
+        place = record.info.tensors.get(parameter.name)
+        then = None if place is None else record.info.groups[place].rule
+        now = spec.groups[parameter.group].rule
+        if not (then and now and then.kind == now.kind and "batch_axes" in now.switches):
+            continue
+        stored = [x for x in then.slots if tensor_name(x, parameter.name) in record.tensors]
+        if not any(tensor_name(x, parameter.name) in wanted for x in stored):
+            continue  # The load leaves out the moments.
+        if dropped := [x.removeprefix(CUSTOM_SLOT) for x in stored if x not in parameter.slots]:
+            yield f"the state of {parameter.name!r} needs its {listing(dropped)}, which is not kept"
+        had, has = (_rows_of_pieces(rule, parameter) for rule in (then, now))
+        view = parameter.matrices
+        if had != has and view and any(view.extent_of(x) != ELEMENT for x in stored):
+            yield f"split_rows of {parameter.name!r} was {had or None}, and is {has or None}"
+
+
+def _rows_of_pieces(rule: Rule, parameter: Parameter) -> list[int]:
+    split = rule.switches.get("split_rows")
+    if not split or not parameter.shape or not parameter.size:
+        return []
+    if isinstance(split, tuple):
+        return [int(rows) for rows in rule["split_rows"]]
+    return [parameter.shape[0] // int(split)] * int(split)
 
 
 def require_adam(record: Record) -> None:

@@ -150,6 +150,7 @@ class _Load:
         problems = list(matching.mismatches(self.record, self.wanted))
         if set(self.info.tensors.values()) <= set(range(len(self.info.groups))):
             problems += matching.other_optimizers(self.info, describe(self.spec))
+            problems += matching.other_matrices(self.record, self.spec, self.wanted)
         else:
             problems.append("its groups are incomplete")
         if self.info.micro_batches < (1 if self.sums else 0):

@@ -55,7 +55,6 @@ class SOAP(DropIn):
             "merge_dims": "all axes but the first are merged already",
             "data_format": "a weight may have any order in memory",
         },
-        bases=("left_basis", "right_basis"),
         needs_named_state=True,
     )
 

@@ -1,5 +1,6 @@
 """The algorithm that a parameter group names under `kind`, and the keys that it then has."""
 
+import difflib
 from collections.abc import Mapping
 
 from optgraph.base.errors import OptgraphError, brief, listing, suggestion, warn
@@ -91,6 +92,10 @@ def warn_of_foreign_keys(algorithm: Algorithm, group: ParamGroup) -> None:
     )
     if foreign := [key for key in group if owners_of(key) and key not in own]:
         warn(f"{algorithm.name} has no setting {listing(foreign)}, so a group's has no effect")
+    # A group may hold any key of a program's own, but a misspelt setting would go unnoticed.
+    for key in (key for key in group if key not in own and not owners_of(key)):
+        for meant in difflib.get_close_matches(str(key), group_only_keys(algorithm), 1, 0.9):
+            warn(f"a group's {key!r} has no effect; did you mean {meant!r}?")
 
 
 def refuse_unsupported(algorithm: Algorithm, group: ParamGroup) -> None:

@@ -14,7 +14,7 @@ from optgraph.runtime.state.starting import essential_slots, follows_weights
 from optgraph.torch.aliases import SharedState, State, States
 from optgraph.torch.groups.description import Description
 from optgraph.torch.memory.tensors import is_sharded, local
-from optgraph.torch.state.keys import CODES, keys_of
+from optgraph.torch.state.keys import CODES, PIECE_ROWS, key_of, keys_of, piece_rows
 from optgraph.torch.state.slots import Slot, slots_of
 
 
@@ -68,12 +68,8 @@ def steps_taken(description: Description, parameter: Parameter, state: State) ->
     keys = keys_of(spec, parameter, description.tensors[parameter.name])
     moments = [key for slot, key in keys.items() if not follows_weights(slot)]
     count = state.get("step")
-    dropped = [key for key in algorithm.bases if key in state and key not in keys.values()]
-    if dropped and count:
-        raise OptgraphError(
-            f"the moments of {parameter.name!r} are in {listing(dropped)}, which its group's "
-            "settings no longer keep; restore those, or delete optimizer.state[parameter]"
-        )
+    if count and algorithm.definition.matrix:
+        _require_same_matrices(description, parameter, state)
     if algorithm.first_step:
         buffer = algorithm.first_step[0]
         has_buffer = state.get(buffer, state.get(buffer + CODES)) is not None
@@ -99,6 +95,35 @@ def steps_taken(description: Description, parameter: Parameter, state: State) ->
             "is it another kind of optimizer's?"
         )
     return steps
+
+
+def _require_same_matrices(description: Description, parameter: Parameter, state: State) -> None:
+    """Refuse settings that add, drop or cut anew a matrix rule's states once those have stepped.
+
+    The others may have no meaning without them, as SOAP's moments have none without its bases.
+    """
+    spec, definition = description.spec, description.algorithm_of(parameter).definition
+    remedy = "restore that, or delete optimizer.state[parameter] to start it afresh"
+    # Without states that are by piece, any split can go on from any other.
+    had, has = torch.as_tensor(state.get(PIECE_ROWS, ())).tolist(), piece_rows(parameter)
+    if had != has:
+        raise OptgraphError(
+            f"the state of {parameter.name!r} is for split_rows={had or None}, and its group has "
+            f"{has or None}; {remedy}"
+        )
+    for word in definition.slots:
+        slot, settings = definition.key_of(word), definition.settings_that_keep(word)
+        key, is_kept = key_of(spec, parameter, slot), slot in parameter.slots
+        if settings and (key in state) != is_kept:
+            found = (
+                f"lacks {key!r}, which its group"
+                if is_kept
+                else f"has {key!r}, which its group no longer"
+            )
+            raise OptgraphError(
+                f"the state of {parameter.name!r} {found} keeps; if {' or '.join(settings)} has "
+                f"changed, {remedy}"
+            )
 
 
 def scalar_keys(description: Description, parameter: Parameter) -> tuple[str, ...]:

@@ -26,7 +26,15 @@ from optgraph.torch.memory.tensors import (
     zeros_like_each,
 )
 from optgraph.torch.state.checking import check_state, scalar_keys, steps_taken, stray_keys
-from optgraph.torch.state.keys import BLOCK_ORDER, CODES, guard_keys, key_of, master_keys
+from optgraph.torch.state.keys import (
+    BLOCK_ORDER,
+    CODES,
+    PIECE_ROWS,
+    guard_keys,
+    key_of,
+    master_keys,
+    piece_rows,
+)
 from optgraph.torch.state.precision import block_order_of, convert_states
 from optgraph.torch.state.sampling import mark_left_out
 from optgraph.torch.state.slots import Slot, slots_of, store_of
@@ -61,6 +69,10 @@ def complete_state(
             rule, weight = spec.groups[parameter.group].rule, tensors[parameter.name]
             if rule and SAMPLED in rule.switches and not states[weight]["step"]:
                 mark_left_out(states[weight]["p0"], weight, rule[SAMPLED])
+            if rows := piece_rows(parameter):
+                states[weight][PIECE_ROWS] = torch.tensor(rows)
+            else:
+                states[weight].pop(PIECE_ROWS, None)
         _settle_shared_counters(description, states, shared)
     return made
 

@@ -18,6 +18,8 @@ from optgraph.torch.memory.tensors import is_sharded
 CODES = ".codes"
 # The axes from the slowest in the blocks to the fastest. Not every file keeps a tensor's strides.
 BLOCK_ORDER = "block_order"
+# The rows of each piece of a split weight. The shape of its states does not show where they end.
+PIECE_ROWS = "piece_rows"
 
 
 def key_of(spec: Spec, parameter: Parameter, slot: str) -> str:
@@ -38,6 +40,12 @@ def keys_of(spec: Spec, parameter: Parameter, tensor: torch.Tensor) -> dict[str,
         if is_codes and not is_sharded(tensor):
             keys[slot] += CODES
     return keys
+
+
+def piece_rows(parameter: Parameter) -> list[int]:
+    """What a parameter's state keeps under `PIECE_ROWS`. It is empty if no slot is by piece."""
+    matrices = parameter.matrices
+    return [rows for rows, _ in matrices.pieces] if matrices and matrices.other_states else []
 
 
 def guard_keys(spec: Spec) -> list[str]:
