@@ -261,6 +261,13 @@ class _AttachedCallback(OptgraphCallback):
             )
         super().on_train_begin(args, state, control, **given)
 
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
+    ) -> None:
+        """Takes up a limit that another callback has changed, as the trainer's own clip would."""
+        for optimizer in self._run.optimizers:
+            self._replacement.follow_limit(optimizer, args.max_grad_norm)
+
     def _settle_arguments(self, optimizer: FusedOptimizer, args: TrainingArguments) -> None:
         limit = args.max_grad_norm
         self._replacement.follow_limit(optimizer, limit)

@@ -15,6 +15,7 @@ import optgraph.torch
 from optgraph import OptgraphError, OptgraphWarning, custom, optimizers
 from optgraph.torch.optimizer import core_of
 from optgraph.torch.transformers import OptgraphCallback, attach
+from tests.support import run_command
 from tests.torch_optimizer.architectures import LANGUAGE_MODELS, names_under
 from tests.torch_optimizer.models import Average, assert_models_equal, tiny_gpt
 from tests.warm import run_ranks
@@ -110,6 +111,19 @@ def test_a_checkpoint_resumes_with_the_limit_that_the_trainer_has_now(tmp_path, 
         torch.manual_seed(0)
         trainer.train()
     assert_same_run(ours, stock)
+
+
+def test_the_clip_follows_a_limit_that_changes_during_a_run(tmp_path):
+    class Tightening(TrainerCallback):
+        def on_step_begin(self, args, state, control, **given):
+            args.max_grad_norm = [100, 0.01, 0, 0.5][state.global_step]
+
+    (stock := trainer_of(tmp_path, **CHOSEN)).add_callback(Tightening())
+    stock.train()
+    attach(ours := trainer_of(tmp_path, **CHOSEN))
+    ours.add_callback(Tightening())
+    ours.train()
+    torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict())
 
 
 class ByHand(Trainer):
@@ -323,6 +337,29 @@ def test_a_manifests_schedule_takes_the_place_of_the_trainers(tmp_path):
     attach(ours := trainer_of(tmp_path, **CHOSEN), {"schedule": schedule})
     ours.train()
     torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict())
+
+
+@pytest.mark.slow
+def test_a_manifest_may_skip_single_tensors_where_the_trainer_does_not_clip(tmp_path):
+    attach(trainer := trainer_of(tmp_path, max_grad_norm=0), {"skip_nonfinite": "tensor"})
+    assert core_of(trainer.create_optimizer()).spec.skips_tensors
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LANGUAGE_MODELS)
+def test_the_manifest_that_init_writes_trains_as_the_kind_does(tmp_path, name):
+    def trained(choice, **options):
+        trainer = trainer_of(tmp_path, LANGUAGE_MODELS[name].model(), **options)
+        attach(trainer, choice)
+        trainer.train()
+        return trainer.model
+
+    LANGUAGE_MODELS[name].model().save_pretrained(tmp_path / "base")
+    run_command("init", tmp_path / "base", "--optimizer", "muon", "-o", tmp_path / "muon.yaml")
+    found = trained(tmp_path / "muon.yaml").state_dict()
+    expected = trained("muon", learning_rate=1e-4, weight_decay=0.01).state_dict()
+    # The trainer does not decay T5's table of biases, which changes it by a millionth.
+    torch.testing.assert_close(found, expected)
 
 
 class WithOwnGroups(Trainer):

@@ -33,10 +33,10 @@ class FromKind:
     A matrix rule divides each of those into hidden matrices, and the rest for AdamW.
     """
 
-    has_clip = False
-
     def __init__(self, rule: Definition, given: Mapping[str, Any]) -> None:
         self._rule, self._class = rule, _class_of(rule)
+        #: It has no manifest, and so none of a manifest's keys.
+        self.sections: dict[str, Any] = {}
         self._is_split = is_for_hidden_layers(rule)
         self._arguments = inspect.signature(self._class).parameters.keys() - {"params"}
         known = self._arguments | ({"cautious"} & rule.settings.keys())

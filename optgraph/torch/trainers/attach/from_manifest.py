@@ -9,7 +9,7 @@ groups is cut into a piece for each of the trainer's, which lists its tensors by
 
 import collections
 import glob
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -57,8 +57,9 @@ class FromManifest:
         content = document.content
         if isinstance(content, dict) and "optimizer" not in content:
             document = replace(document, content=content | {"optimizer": "adamw"})
-        self._document, self._sections = document, schema.validate(document)
-        self.has_clip = self._sections.clip is not None
+        self._document, self._manifest = document, schema.validate(document)
+        #: The manifest's own keys, such as `clip`, with their values.
+        self.sections = self._manifest.given()
         self.replaced_numbers: dict[str, float] = {}
 
     def make(
@@ -69,18 +70,16 @@ class FromManifest:
         settings: Mapping[str, Any],
     ) -> FusedOptimizer:
         """Returns the optimizer in the place of the trainer's. `settings` win over the manifest."""
-        if not set(map(id, members.parameters_of(stock.param_groups))) <= set(
-            map(id, model.parameters())
-        ):
+        if has_others(stock.param_groups, model):
             raise OptgraphError(
                 "the trainer has parameters outside its model, such as a loss's, and a manifest "
                 "covers only the model; give attach a kind and its settings instead"
             )
         spec = resolve_for_model(model, self._document, first_names={})
         # The file's tensors have been checked against the model's, which now take their place.
-        content = {
-            k: x for k, x in self._document.content.items() if k not in ("model", "parameters")
-        }
+        content = dict(self._document.content)
+        for key in ("model", "parameters"):
+            content.pop(key, None)
         content["optimizer"] = self._with_full_path(content["optimizer"])
         content["groups"] = self._groups(spec, stock.param_groups, model, args)
         arguments = {key: settings[key] for key in _ARGUMENTS_OF_OPTIMIZER if key in settings}
@@ -101,20 +100,12 @@ class FromManifest:
             key = id(tensors[parameter.name])
             # A tensor that one of the manifest's own groups has chosen keeps that group's rule.
             is_free = is_split and parameter.group == spec.default_group
+            is_left_to_adamw = is_free and key not in hidden
             batch_axes = hidden.get(key, 0) if is_free else 0
-            piece = _Piece(
-                parameter.group, is_free and key not in hidden, batch_axes, stock_of[key]
-            )
+            piece = _Piece(parameter.group, is_left_to_adamw, batch_axes, stock_of[key])
             pieces[piece].append(glob.escape(parameter.name))
 
-        groups: list[dict[str, Any]] = []
-        stepped = {id(tensors[p.name]) for p in trained}
-        if idle := [
-            n for n, p in model.named_parameters() if id(p) not in stepped and p.is_floating_point()
-        ]:
-            groups.append(
-                {"name": "/frozen", "match": list(map(glob.escape, idle)), "frozen": True}
-            )
+        groups = _frozen_groups(model, stepped_ids={id(tensors[p.name]) for p in trained})
         counts = collections.Counter[int]()
         for piece in sorted(pieces):
             counts[piece.group] += 1
@@ -142,11 +133,10 @@ class FromManifest:
 
     def _written(self, place: int) -> tuple[dict[str, Any], set[str]]:
         """Returns a group as the manifest has it, and the settings that it has or inherits."""
-        usual = self._sections.optimizer
+        usual = self._manifest.optimizer
         assert usual
-        pairs = zip(
-            self._sections.groups or (), self._document.content.get("groups") or (), strict=True
-        )
+        sections, texts = self._manifest.groups or (), self._document.content.get("groups") or ()
+        pairs = zip(sections, texts, strict=True)
         entries = [(section, text) for section, text in pairs if not section.frozen]
         if place == len(entries):
             return {}, _keys_of(usual)
@@ -161,6 +151,21 @@ class FromManifest:
         if isinstance(section, dict) and isinstance(section.get("graph"), str):
             return section | {"graph": self._document.folder / section["graph"]}
         return section
+
+
+def has_others(groups: Sequence[ParamGroup], model: nn.Module) -> bool:
+    """Whether the groups have parameters that lie outside the model."""
+    return not set(map(id, members.parameters_of(groups))) <= set(map(id, model.parameters()))
+
+
+def _frozen_groups(model: nn.Module, stepped_ids: set[int]) -> list[dict[str, Any]]:
+    """Returns a group of the parameters that take no step, if there are any."""
+    patterns = [
+        glob.escape(name)
+        for name, parameter in model.named_parameters()
+        if parameter.is_floating_point() and id(parameter) not in stepped_ids
+    ]
+    return [{"name": "/frozen", "match": patterns, "frozen": True}] if patterns else []
 
 
 def _keys_of(section: schema.Settings) -> set[str]:

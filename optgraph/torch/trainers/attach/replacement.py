@@ -24,7 +24,7 @@ from optgraph.torch.groups.members import parameters_of
 from optgraph.torch.optimizer import FusedOptimizer, core_of
 from optgraph.torch.trainers.attach import numbers
 from optgraph.torch.trainers.attach.from_kind import FromKind
-from optgraph.torch.trainers.attach.from_manifest import FromManifest
+from optgraph.torch.trainers.attach.from_manifest import FromManifest, has_others
 from optgraph.torch.trainers.overrides import overridden
 
 _LIMIT = "max_grad_norm"
@@ -76,18 +76,19 @@ class Replacement:
 
     def follow_limit(self, optimizer: FusedOptimizer, limit: float | None) -> None:
         """Gives a fused clip the trainer's present limit, which wins over a checkpoint's."""
-        if self._has_trainers_clip:
-            core, norm = core_of(optimizer), min(_as_limit(limit), NO_LIMIT)
+        core, norm = core_of(optimizer), min(_as_limit(limit), NO_LIMIT)
+        if self._has_trainers_clip and core.spec.hyper.get("clip_norm") != norm:
             with core.lock:
                 core.progress.loaded_numbers = {**core.progress.loaded_numbers, "clip_norm": norm}
                 core.binding = None
 
     def _clip_for(self, trainer: Trainer, stock: torch.optim.Optimizer) -> dict[str, float]:
         """Returns the argument that fuses the trainer's clip, if the step can do the same."""
-        given, limit = self._given, _as_limit(trainer.args.max_grad_norm)
+        given = self._maker.sections | {key: x for key, x in self._given.items() if x is not None}
+        limit = _as_limit(trainer.args.max_grad_norm)
         if trainer.is_deepspeed_enabled and self.overrides_limit:
             raise OptgraphError(f"DeepSpeed clips by itself, so give {_LIMIT} to TrainingArguments")
-        has_own_clip = self.overrides_limit or self._maker.has_clip or given.get("clip") is not None
+        has_own_clip = self.overrides_limit or given.get("clip") is not None
         # Without a limit, the norm is only for the log, and must not stand in a setting's way.
         is_unwanted = limit == math.inf and given.get("skip_nonfinite") == "tensor"
         self._has_trainers_clip = _sees_same_gradients(stock, trainer) and not (
@@ -163,9 +164,8 @@ def _sees_same_gradients(stock: torch.optim.Optimizer, trainer: Trainer) -> bool
 
 def _refuse_diverging_ranks(optimizer: FusedOptimizer, trainer: Trainer) -> None:
     """Nothing averages gradients outside the model, so each rank would have its own norm."""
-    core = core_of(optimizer)
-    is_outside = set(map(id, core.parameters())) - set(map(id, trainer.model.parameters()))
-    if is_outside and trainer.args.world_size > 1 and core.spec.computes_norm:
+    is_at_risk = trainer.args.world_size > 1 and core_of(optimizer).spec.computes_norm
+    if is_at_risk and has_others(optimizer.param_groups, trainer.model):
         raise OptgraphError(
             "the trainer has parameters outside its model, such as a loss's, whose gradients "
             "differ between ranks. The optimizer's clip or skip would then differ too; leave it "
