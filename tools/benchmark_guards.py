@@ -27,8 +27,8 @@ VARIANTS = {
 }
 LR, BETAS, EPS, DECAY, LIMIT = 1e-3, (0.9, 0.999), 1e-8, 0.01, 1.0
 EMA_DECAYS = 0.999, 0.9999
-# What fits in a core's cache, with its state.
-PIECE = 1 << 18
+# The fastest of the powers of two. With its state, it fits in the last cache.
+PIECE = 1 << 19
 
 
 def costs(name, manifest, seconds):
