@@ -204,9 +204,9 @@ def test_the_public_names():
 EXPORTS = {
     "custom": """
         cautious cautious_decay clamp debiased decoupled_decay eigh equal exp factored_moments
-        factored_scale finite_part fixed if_finite length log matmul maximum mean minimum
-        moving_average moving_square norm number orthogonalize overall qr rms rule scale_by_adam
-        sigmoid sign sort_columns sqrt state tanh total trace when where with_l2_decay
+        factored_scale finite_part fixed identity_like if_finite length log matmul maximum mean
+        minimum moving_average moving_square norm number orthogonalize overall qr rms rule
+        scale_by_adam sigmoid sign sort_columns sqrt state tanh total trace when where with_l2_decay
     """,
     "ort": "CheckpointState Module Optimizer make_artifacts",
     "testing": "assert_equivalent",

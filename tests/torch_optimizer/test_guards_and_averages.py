@@ -166,6 +166,29 @@ def test_a_wrong_argument_is_named(given, message):
         optgraph.torch.Lion(network().parameters(), **given)
 
 
+@pytest.mark.slow
+def test_a_class_skips_a_spike_of_the_loss():
+    model = network()
+    spikes = {"window": 8, "loss": True, "sigmas": 100}
+    optimizer = optgraph.torch.SGD(model.parameters(), skip_spikes=spikes)
+    for step in range(7):
+        optimizer.zero_grad()
+        loss_of(model, step).backward()
+        optimizer.step(loss=1e6 if step == 5 else 1 + step % 2)
+        assert optimizer.report.applied == (step != 5)
+
+
+@pytest.mark.slow
+def test_a_conversion_says_what_torchs_file_leaves_out(tmp_path):
+    model = network()
+    optimizer = adamw(model, ema=POWERS, **GUARDS["adagc"])
+    state = optimizer.program.bind(dict(model.named_parameters()))
+    state.step({name: torch.ones_like(p) for name, p in model.named_parameters()})
+    state.save(tmp_path / "record")
+    output = run_command("convert", tmp_path / "record", "--to", "torch", "-o", tmp_path / "out")
+    assert "ema:long" in output and "statistics" in output
+
+
 def test_a_group_cannot_have_its_own_guard():
     with pytest.raises(OptgraphError, match="clip is for all"):
         optgraph.torch.AdamW([{"params": network().parameters(), "clip": "zclip"}])

@@ -80,7 +80,7 @@ def test_the_class_has_the_rules_arguments():
     arguments = inspect.signature(Softsign).parameters
     assert [*arguments] == [
         *("params", "lr", "betas", "nesterov"),
-        *[*inspect.signature(AdamW).parameters][-6:],
+        *[*inspect.signature(AdamW).parameters][-10:],
     ]
     assert arguments["betas"].default == (0.9, 0.8)
     assert optimizer_class(softsign) is Softsign and issubclass(Softsign, torch.optim.Optimizer)
