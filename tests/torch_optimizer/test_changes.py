@@ -72,7 +72,7 @@ def work(monkeypatch):
 def test_the_signatures_have_all_of_torchs_arguments(kind):
     ours, theirs = (inspect.signature(getattr(x, kind)).parameters.values() for x in LIBRARIES)
     described = [[(x.name, x.kind, x.default) for x in each] for each in (ours, theirs)]
-    assert described[0][:-6] == described[1]
+    assert described[0][:-10] == described[1]
 
 
 def test_the_report_has_the_rate_that_was_used():
