@@ -64,7 +64,7 @@ def test_the_arguments_are_the_oracles(kind):
     ours, theirs = (inspect.signature(x).parameters for x in (CLASSES[kind], oracle))
     theirs = {name: x for name, x in theirs.items() if x.kind != x.VAR_KEYWORD}
     added = {"soap": ["kl"], "normuon": ["beta2", "variance_eps"]}.get(kind, [])
-    assert list(ours)[:-6] == [*theirs, *added]
+    assert list(ours)[:-10] == [*theirs, *added]
     for name, argument in theirs.items():
         assert ours[name].kind == argument.kind
         # CAME's package refuses its own default rate, which is None.
