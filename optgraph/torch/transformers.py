@@ -15,6 +15,7 @@ from optgraph.base.errors import OptgraphError, brief, warn
 from optgraph.language.definition import Definition
 from optgraph.manifest.resolve import ManifestSource
 from optgraph.torch import versions
+from optgraph.torch.aliases import StateDict
 from optgraph.torch.distributed.fsdp import is_flattened
 from optgraph.torch.memory.tensors import is_sharded
 from optgraph.torch.optimizer import FusedOptimizer, core_of
@@ -24,6 +25,7 @@ from optgraph.torch.trainers.attach.replacement import Replacement, refuse_other
 from optgraph.torch.trainers.callbacks import averaging, has_schedule, unwrapped
 from optgraph.torch.trainers.evaluation import Run
 from optgraph.torch.trainers.logged_norms import norms_to_log
+from optgraph.torch.trainers.overrides import overridden
 
 __all__ = ["OptgraphCallback", "attach"]
 
@@ -248,12 +250,13 @@ class _AttachedCallback(OptgraphCallback):
         super().__init__(trainer)
         self._replacement = replacement
         transformers_private.wrap_method(trainer, "create_optimizer", self._create_optimizer)
+        transformers_private.wrap_optimizer_load(trainer, self._load_optimizer)
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
         found = unwrapped(given["optimizer"])
-        if not isinstance(found, FusedOptimizer):
+        if not self._replacement.has_made(found):
             raise OptgraphError(
                 f"the trainer has made a {type(found).__name__} without its create_optimizer, "
                 "which attach replaces; remove the `optimizer` of DeepSpeed's configuration, or "
@@ -282,10 +285,32 @@ class _AttachedCallback(OptgraphCallback):
     ) -> object:
         """Makes ours in the place of the trainer's. A second `train()` keeps it, as it would."""
         trainer = self._trainer
-        if not isinstance(unwrapped(trainer.optimizer), FusedOptimizer):
+        if not self._replacement.has_made(unwrapped(trainer.optimizer)):
             create_stock = functools.partial(create, *arguments, **options)
             trainer.optimizer = self._replacement.make(trainer, create_stock)
         return trainer.optimizer
+
+    def _load_optimizer(self, load: Callable[[str | None], None], checkpoint: str | None) -> None:
+        """Resumes with the clip, the guards, the schedule and the EMA that `attach` has now.
+
+        A plain load would put the checkpoint's in their place, or refuse it if they differ.
+        """
+        optimizer = unwrapped(self._trainer.optimizer)
+
+        def load_state_dict(state_dict: StateDict) -> None:
+            try:
+                type(optimizer).load_state_dict(optimizer, state_dict, keep_settings=True)
+            except (OptgraphError, ValueError) as error:
+                raise OptgraphError(
+                    f"the optimizer of attach cannot resume from {checkpoint}: {error}. Attach "
+                    "what that run had, or load only its model and start a new run"
+                ) from None
+
+        if not self._replacement.has_made(optimizer):
+            load(checkpoint)  # `on_train_begin` then refuses that optimizer.
+            return
+        with overridden(optimizer, "load_state_dict", load_state_dict):
+            load(checkpoint)
 
 
 def _require_trainer(trainer: object) -> None:

@@ -113,6 +113,52 @@ def test_a_checkpoint_resumes_with_the_limit_that_the_trainer_has_now(tmp_path, 
     assert_same_run(ours, stock)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("before", "now"), [(1.0, 0.01), (0.01, 0), (0, 0.01)])
+@pytest.mark.parametrize("place", ["arguments", "attach", "manifest"])
+def test_a_resumed_run_has_the_clip_that_is_given_now(tmp_path, before, now, place):
+    def trained(limit, place, resume=None):
+        options = {"save_strategy": "steps", "save_steps": 2} if resume is None else {}
+        if place in ("stock", "arguments"):
+            options["max_grad_norm"] = limit
+        trainer = trainer_of(tmp_path / place, **CHOSEN, **options)
+        if place == "manifest" and limit:
+            attach(trainer, {"clip": {"norm": limit}})
+        elif place == "manifest":
+            attach(trainer, {}, max_grad_norm=0)
+        elif place != "stock":
+            attach(trainer, **({"max_grad_norm": limit} if place == "attach" else {}))
+        trainer.train(resume_from_checkpoint=resume and str(tmp_path / place / resume))
+        return trainer
+
+    for each in ("stock", place):
+        trained(before, each)
+    assert_same_run(trained(now, place, "checkpoint-2"), trained(now, "stock", "checkpoint-2"))
+
+
+@pytest.mark.slow
+def test_a_resumed_run_follows_a_manifests_longer_schedule(tmp_path):
+    def trainer_for(steps, **options):
+        trainer = trainer_of(tmp_path, **CHOSEN, max_steps=steps, **options)
+        attach(trainer, {"schedule": {"kind": "linear", "total_steps": steps}})
+        return trainer
+
+    trainer_for(4, save_strategy="steps", save_steps=2).train()
+    (longer := trainer_for(8)).train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    expected = [0.01 * (8 - step) / 8 for step in range(2, 8)]
+    assert logged(longer, "learning_rate")[2:] == pytest.approx(expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("choice", ["muon", "lion", {"optimizer": "lion"}])
+def test_another_optimizers_checkpoint_is_refused_by_its_name(tmp_path, choice):
+    attach(first := trainer_of(tmp_path, save_strategy="steps", save_steps=2))
+    first.train()
+    attach(trainer := trainer_of(tmp_path), choice)
+    with pytest.raises(OptgraphError, match="cannot resume from .*checkpoint-2.*what that run had"):
+        trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+
+
 def test_the_clip_follows_a_limit_that_changes_during_a_run(tmp_path):
     class Tightening(TrainerCallback):
         def on_step_begin(self, args, state, control, **given):
@@ -331,6 +377,33 @@ def test_a_manifest_keeps_its_meaning(tmp_path):
 
 
 @pytest.mark.slow
+def test_adamws_part_shares_what_a_manifest_gives_its_matrix_rule(tmp_path):
+    def of_adamw(**optimizer):
+        groups = groups_of(trainer := trainer_of(tmp_path), {"optimizer": optimizer})
+        saved = trainer.optimizer.state_dict()["param_groups"]
+        assert set(groups[0]["param_names"]) == HIDDEN
+        return set(numbers_of(saved[1:], "lr", "weight_decay", "betas", "eps", "maximize"))
+
+    soap = {"lr": 0.003, "weight_decay": 0.3, "betas": [0.5, 0.6], "eps": 0.1, "maximize": True}
+    assert of_adamw(kind="soap", **soap) == {(0.003, 0.3, (0.5, 0.6), 0.1, True)}
+    muon = {"kind": "muon", "lr": 0.003, "eps": 0.1}
+    assert of_adamw(**muon) == {(5e-5, 0, (0.9, 0.999), 1e-8, False)}
+    scaled = of_adamw(**muon, adjust_lr_fn="match_rms_adamw")
+    assert scaled == {(0.003, 0, (0.9, 0.999), 1e-8, False)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("scheduler", "key"), [("cosine_with_min_lr", "min_lr"), ("polynomial", "lr_end")]
+)
+def test_a_schedulers_least_rate_is_on_the_trainers_scale(tmp_path, scheduler, key):
+    options = CHOSEN | {"lr_scheduler_type": scheduler, "lr_scheduler_kwargs": {key: 0.005}}
+    attach(trainer := trainer_of(tmp_path, **options), "muon", adjust_lr_fn="original", lr=0.1)
+    trainer.train()
+    assert [x["lr"] for x in trainer.optimizer.param_groups] == pytest.approx([0.05, 0.005, 0.005])
+
+
+@pytest.mark.slow
 def test_a_manifests_schedule_takes_the_place_of_the_trainers(tmp_path):
     (stock := trainer_of(tmp_path, **CHOSEN, warmup_steps=2)).train()
     schedule = {"kind": "linear", "warmup_steps": 2, "total_steps": 4}
@@ -498,6 +571,10 @@ def test_another_optimizer_is_not_replaced(tmp_path):
     (trainer := trainer_of(tmp_path)).create_optimizer()
     with pytest.raises(OptgraphError, match="has an optimizer or a scheduler already"):
         attach(trainer)
+    attach(trainer := trainer_of(tmp_path), ema_decay=0.5)
+    trainer.optimizer = optgraph.torch.SGD(trainer.model.parameters())
+    with pytest.raises(OptgraphError, match="has an optimizer or a scheduler already"):
+        trainer.train()
     attach(trainer := trainer_of(tmp_path, kind=ByHand))
     with pytest.raises(OptgraphError, match="this ByHand makes a Muon"):
         trainer.train()

@@ -50,9 +50,14 @@ def wrap_methods(
 
 
 def wrap_method(trainer: Trainer, name: str, wrapper: Callable[..., object]) -> None:
-    """As `wrap_methods`, for one public method."""
+    """As `wrap_methods`, for one method."""
     method = getattr(trainer, name)
     setattr(trainer, name, functools.update_wrapper(functools.partial(wrapper, method), method))
+
+
+def wrap_optimizer_load(trainer: Trainer, wrapper: Callable[..., object]) -> None:
+    """As `wrap_methods`, for the method that loads the optimizer from a checkpoint's folder."""
+    wrap_method(trainer, "_load_optimizer_and_scheduler", wrapper)
 
 
 def callbacks_of(trainer: Trainer) -> list[object]:

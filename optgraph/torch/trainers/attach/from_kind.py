@@ -23,7 +23,7 @@ from optgraph.torch.trainers.attach import numbers
 from optgraph.torch.trainers.attach.numbers import AS_ADAMW, RATE_RULE
 
 # What AdamW shares with a matrix rule, besides the rate and the decay.
-_SHARED_WITH_ADAMW = ("betas", "eps", "cautious", "maximize")
+_SHARED_WITH_ADAMW = ("betas", "eps", *numbers.SHARED_SWITCHES)
 _KEYS_OF_TORCHS_ADAMW = {"params", "param_names", *torch.optim.AdamW([torch.zeros(1)]).defaults}
 
 
@@ -74,6 +74,9 @@ class FromKind:
         # Some schedulers read the rate from the optimizer's `defaults`.
         rate = numbers.numbers_for(self._rule, stock.defaults, args).get("lr")
         arguments = {RATE_RULE: AS_ADAMW} | ({} if rate is None else {"lr": rate}) | dict(settings)
+        if self._has_own_rate and args.learning_rate:
+            # A scheduler's `min_lr` belongs to the trainer's rate. The groups hold Muon's own.
+            arguments["lr"] = args.learning_rate
         return self._class(groups, **{k: x for k, x in arguments.items() if k in self._arguments})
 
     def _split_groups(

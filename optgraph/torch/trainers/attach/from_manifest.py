@@ -9,7 +9,7 @@ groups is cut into a piece for each of the trainer's, which lists its tensors by
 
 import collections
 import glob
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from transformers import TrainingArguments
 from optgraph import optimizers
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.format.spec import DEFAULT_GROUP, Spec
+from optgraph.language.definition import Definition
 from optgraph.manifest import schema
 from optgraph.manifest.resolve import ManifestSource, read_document
 from optgraph.manifest.stored_layers import is_for_hidden_layers
@@ -120,16 +121,30 @@ class FromManifest:
         self, piece: _Piece, spec: Spec, stock: ParamGroup, args: TrainingArguments
     ) -> dict[str, Any]:
         """Returns a new group's keys: the manifest's own, and the trainer's for the rest."""
-        if piece.is_left_to_adamw:
-            return {"kind": "adamw"} | numbers.numbers_for(optimizers.find("adamw"), stock, args)
-        written, given = self._written(piece.group)
         rule = optimizers.of_group(spec.groups[piece.group])
         filled = numbers.numbers_for(rule, stock, args)
+        if piece.is_left_to_adamw:
+            adamw = numbers.numbers_for(optimizers.find("adamw"), stock, args)
+            return {"kind": "adamw"} | adamw | self._shared_with_adamw(rule, filled.keys())
+        written, given = self._written(piece.group)
         if RATE_RULE in rule.settings and "lr" not in given:
             filled[RATE_RULE] = AS_ADAMW
         if piece.batch_axes:
             filled["batch_axes"] = piece.batch_axes
         return {key: value for key, value in filled.items() if key not in given} | written
+
+    def _shared_with_adamw(self, rule: Definition, common: Iterable[str]) -> dict[str, Any]:
+        """Returns what the manifest gives its matrix rule, and what holds for AdamW's part too.
+
+        `common` names the rule's numbers that mean the same as AdamW's.
+        """
+        usual = self._manifest.optimizer
+        assert usual
+        given = usual.settings() | (usual.hyperparameters or {})
+        keys = {*common, *numbers.SHARED_SWITCHES} & optimizers.find("adamw").settings.keys()
+        if RATE_RULE in rule.settings and given.get(RATE_RULE) != AS_ADAMW:
+            keys.discard("lr")  # Muon's original rate is no rate for AdamW.
+        return {key: value for key, value in given.items() if key in keys}
 
     def _written(self, place: int) -> tuple[dict[str, Any], set[str]]:
         """Returns a group as the manifest has it, and the settings that it has or inherits."""

@@ -12,6 +12,8 @@ from optgraph.torch.aliases import ParamGroup
 
 # Muon's update then has the size of AdamW's, so that one rate serves both.
 RATE_RULE, AS_ADAMW = "adjust_lr_fn", "match_rms_adamw"
+# If a matrix rule is given one of these, so is the AdamW beside it.
+SHARED_SWITCHES = ("cautious", "maximize")
 # The `lr` of these is a factor of a step size that they find, and AdamW's rate would stall them.
 _RELATIVE_RATES = ("prodigy", "adadelta", "adafactor")
 # The names that `TrainingArguments` has for a group's numbers.

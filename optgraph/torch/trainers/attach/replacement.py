@@ -7,6 +7,7 @@ say what a subclass trains and with which numbers, in whichever method the subcl
 import contextlib
 import math
 import os
+import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -46,11 +47,17 @@ class Replacement:
             self._maker = FromKind(rule, given)
         # Whether the optimizer's clip is the one of `TrainingArguments`.
         self._has_trainers_clip = False
+        # They are held weakly, so that each trial of a search can free its state.
+        self._made = weakref.WeakSet[FusedOptimizer]()
 
     @property
     def overrides_limit(self) -> bool:
         """Whether `attach` was given a `max_grad_norm`, even one that turns the clip off."""
         return _LIMIT in self._given
+
+    def has_made(self, optimizer: object) -> bool:
+        """Whether `make` has returned this optimizer. Another would lack the given settings."""
+        return optimizer in self._made
 
     def make(self, trainer: Trainer, create_stock: Callable[[], object]) -> FusedOptimizer:
         """Returns our optimizer. `create_stock` sets `trainer.optimizer` to the trainer's own."""
@@ -72,10 +79,11 @@ class Replacement:
         )
         if has_statistics and hasattr(optimizer, "ema"):
             optimizer.ema.include_buffers(trainer.model)
+        self._made.add(optimizer)
         return optimizer
 
     def follow_limit(self, optimizer: FusedOptimizer, limit: float | None) -> None:
-        """Gives a fused clip the trainer's present limit, which wins over a checkpoint's."""
+        """Gives a fused clip the trainer's present limit, which may change during a run."""
         core, norm = core_of(optimizer), min(_as_limit(limit), NO_LIMIT)
         if self._has_trainers_clip and core.spec.hyper.get("clip_norm") != norm:
             with core.lock:
