@@ -89,6 +89,27 @@ def test_adapters_follow_the_layers_that_they_adapt():
     assert hidden_names(model) & trained == {name for name in trained if "q_proj" in name}
 
 
+def test_a_heads_adapters_are_not_hidden_in_a_model_without_blocks():
+    model = nn.Sequential(nn.Linear(9, 8), nn.Linear(8, 8), nn.Linear(8, 3))
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["0", "1", "2"]))
+    assert hidden_names(model) == {
+        f"base_model.model.{place}.{part}.weight"
+        for place in (0, 1)
+        for part in ("base_layer", "lora_A.default", "lora_B.default")
+    }
+
+
+@pytest.mark.slow
+def test_the_copies_of_a_head_for_several_adapters_are_no_blocks():
+    model = peft.get_peft_model(
+        LANGUAGE_MODELS["bert"].model(), peft.LoraConfig(r=2, modules_to_save=["transform"])
+    )
+    model.add_adapter("second", peft.LoraConfig(r=2, modules_to_save=["transform"]))
+    copies = {name for name, _ in model.named_parameters() if "modules_to_save.second" in name}
+    hidden = hidden_names(model)
+    assert copies and hidden and all(".encoder.layer." in name for name in hidden)
+
+
 def test_the_groups_carry_adamws_settings():
     model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 4), nn.Linear(4, 5))
     groups = matrix_groups(model, lr=3e-4, weight_decay=0.2, betas=(0.8, 0.9))

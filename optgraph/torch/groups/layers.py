@@ -26,6 +26,8 @@ _LAYERS = (
     *(nn.Linear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase),
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 )
+# The attributes under which PEFT keeps a module that it adapts, or that it trains a copy of.
+_WRAPPED_BY_PEFT = ("base_layer", "original_module")
 
 
 class _Layer(NamedTuple):
@@ -101,7 +103,8 @@ def hidden_matrices(model: nn.Module) -> dict[int, int]:
 
 def _layers_of(module: nn.Module, is_in_block: bool) -> Iterator[_Layer]:
     """Yields the layers in the order of their registration, which is usually that of their use."""
-    if isinstance(module, _EMBEDDINGS):
+    original = _without_adapters(module)
+    if isinstance(original, _EMBEDDINGS):
         return
     if isinstance(module, _LAYERS):
         yield _Layer(module, list(module.parameters()), is_in_block)
@@ -110,8 +113,35 @@ def _layers_of(module: nn.Module, is_in_block: bool) -> Iterator[_Layer]:
     if is_in_block and not parts:
         yield from _layer_of_other_type(module)
     blocks = _block_types(module, parts)
+    if original is not module:
+        parts = _versions_in(parts)
+    layers = [
+        layer
+        for part in parts
+        for layer in _layers_of(part, is_in_block or type(_without_adapters(part)) in blocks)
+    ]
+    if isinstance(original, _LAYERS):
+        # A layer and its adapters are one layer, so that a head's adapters are a head too.
+        weights = [weight for layer in layers if not layer.batch_axes for weight in layer.weights]
+        yield _Layer(original, weights, is_in_block)
+    else:
+        yield from layers
+
+
+def _without_adapters(module: nn.Module) -> nn.Module:
+    """Returns the module that PEFT has wrapped in this one, or else the module itself."""
+    for name, child in module.named_children():
+        if name in _WRAPPED_BY_PEFT:
+            return _without_adapters(child)
+    return module
+
+
+def _versions_in(parts: list[nn.Module]) -> list[nn.Module]:
+    """Opens the dicts in which PEFT keeps a module for each adapter. Those are no blocks."""
+    versions = []
     for part in parts:
-        yield from _layers_of(part, is_in_block or type(part) in blocks)
+        versions += _parts_of(part) if isinstance(part, nn.ModuleDict) else [part]
+    return versions
 
 
 def _layer_of_other_type(module: nn.Module) -> Iterator[_Layer]:
@@ -132,8 +162,9 @@ def _parts_of(module: nn.Module) -> list[nn.Module]:
 
 def _block_types(container: nn.Module, parts: list[nn.Module]) -> set[type]:
     """Returns the types of those of a container's parts that are blocks of several modules."""
+    originals = map(_without_adapters, parts)
     counts = collections.Counter(
-        type(part) for part in parts if _parts_of(part) and not isinstance(part, _LAYERS)
+        type(part) for part in originals if _parts_of(part) and not isinstance(part, _LAYERS)
     )
     if isinstance(container, nn.ModuleList):
         return set(counts)
