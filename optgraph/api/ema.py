@@ -147,7 +147,9 @@ class EMA:
             if not (average := self._state.averages()):
                 return SwapRequest({}, find_weights=dict)
             if given is None:
-                raise OptgraphError("there has been no update yet, so give applied() the params")
+                raise OptgraphError(
+                    "this EMA has had no update since it was made, so give applied() the params"
+                )
             weights = {name: given[name] for name in self._checked(given, writable=True)}
             swap = self._state.swap
             if swap.is_on and not _are_among(weights, swap.swapped_weights()):

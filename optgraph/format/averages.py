@@ -67,6 +67,11 @@ def is_average(slot: str) -> bool:
     return plain_key(slot) == _SLOT
 
 
+def decay_of(slot: str) -> str:
+    """The key of the decay of the average with this slot."""
+    return "ema_decay" + slot.removeprefix(_SLOT)
+
+
 def is_decay(key: str) -> bool:
     """Whether a hyperparameter is the decay of one of the averages."""
     return plain_key(key) == "ema_decay"

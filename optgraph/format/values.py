@@ -81,7 +81,7 @@ class Range:
         if self.low == -math.inf:
             return f"at most {self.high:g}"
         if self.high < math.inf:
-            text += f" and {'below' if self.open_high else 'at most'} {self.high:.17g}"
+            text += f" and {'below' if self.open_high else 'at most'} {self.high:.16g}"
         return f"a whole number {text}" if self.whole else text
 
 

@@ -1,6 +1,7 @@
 """Several averages in one step, and averages that are built afterwards from their snapshots."""
 
 import copy
+import functools
 import pickle
 
 import numpy as np
@@ -9,8 +10,8 @@ from safetensors.numpy import load_file
 
 from optgraph import EMA, OptgraphError, OptgraphWarning
 from optgraph.format.averages import power_exponent
-from optgraph.runtime.averages import post_hoc
-from optgraph.runtime.records.info import Profile
+from optgraph.runtime.averages import post_hoc, snapshots
+from optgraph.runtime.records.info import Info, Profile
 from tests.support import (
     assert_close,
     assert_identical,
@@ -56,6 +57,7 @@ def test_averages_go_by_place_and_name():
     train(program, state, range(3))
     assert [x.decay for x in state.emas] == [0.9, 1, 0.5] and len(state.emas) == 3
     assert list(state.slots["w"]) == ["m", "v", "ema", "ema:long", "ema:2"]
+    assert "long" in state.emas and "short" not in state.emas
     state.emas["long"].decay = 0.75
     assert (state.hyper["ema_decay:long"], state.emas[1].decay, state.ema.decay) == (
         0.75,
@@ -114,6 +116,28 @@ def test_a_run_may_gain_an_average(tmp_path):
     assert "count/ema:long" in resumed.load(tmp_path / "run", strict=False).missing
     assert_identical(resumed.ema.get_params(), state.ema.get_params())
     assert_identical(resumed.emas["long"].get_params(), dict(state.params))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("names", ["ba", "b", "ca"])
+def test_an_average_never_gets_the_values_of_another(tmp_path, names):
+    def named(names):
+        averages = [{"name": x, "decay": {"a": 0.5, "b": 0.9, "c": 0.7}[x]} for x in names]
+        return bound(STEP | {"ema": averages}, "reference")
+
+    program, state = named("ab")
+    train(program, state, range(4))
+    state.save(tmp_path / "run")
+    _, resumed = named(names)
+    with pytest.raises(OptgraphError, match="keep the saved first one first"):
+        resumed.load(tmp_path / "run", strict=False)
+    for name in names:
+        if name == "c":
+            with pytest.raises(OptgraphError, match="holds no EMA c, only 'a', 'b'"):
+                resumed.emas[name].load(tmp_path / "run")
+        else:
+            resumed.emas[name].load(tmp_path / "run")
+            assert_identical(resumed.emas[name].get_params(), state.emas[name].get_params())
 
 
 def test_one_average_is_saved_and_loaded_alone(tmp_path):
@@ -259,11 +283,33 @@ def test_the_rest_of_the_model_comes_from_the_last_snapshot(tmp_path):
         ([{}], "there is none"),
         ([power(0.1, decay=0.999)], "does not follow a power profile"),
         ([{}, power(0.1, update_after_step=50)], "the EMA 1 has not begun"),
+        ([power(0.05), power(0.1, update_after_step=5)], "one update_after_step"),
     ],
 )
 def test_a_snapshot_that_could_not_serve_is_refused(tmp_path, averages, problem):
     with pytest.raises(OptgraphError, match=problem):
         wander(averages, 20, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_power_average_that_joined_late_is_refused_in_a_snapshot(tmp_path):
+    program, state = bound(STEP | {"ema": power(0.05)}, "reference")
+    train(program, state, range(4))
+    state.save(tmp_path / "run")
+    program, resumed = bound(STEP | {"ema": [power(0.05), power(0.1)]}, "reference")
+    resumed.load(tmp_path / "run", strict=False)
+    train(program, resumed, range(4, 6))
+    with pytest.raises(OptgraphError, match="the EMA 6, the EMA 1 2"):
+        resumed.emas.snapshot(tmp_path / "snapshot")
+
+
+def test_the_snapshots_that_an_earlier_run_left_are_refused(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(snapshots, "Info", functools.partial(Info, time="2020-01-01T00:00:00+00:00"))
+        _, paths = wander([power(0.1)], 6, tmp_path, every=2)
+    wander([power(0.1)], 4, tmp_path, every=2)
+    output = run_command("average", *paths, "--sigma-rel", 0.1, "-o", tmp_path / "o", status=2)
+    assert "from another run" in output
 
 
 def test_files_that_are_not_one_runs_snapshots_are_refused(tmp_path):
@@ -281,7 +327,7 @@ def test_files_that_are_not_one_runs_snapshots_are_refused(tmp_path):
     assert "other widths" in refusal(first, wider)
     assert "update_after_step" in refusal(first, later)
     assert "record of a TrainState" in refusal(tmp_path / "run")
-    assert "--sigma-rel: must be" in refusal(first, sigma_rel=0.3)
+    assert "at most 0.2886, got 0.3" in refusal(first, sigma_rel=0.3)
     _, other = bound(STEP | {"ema": power(0.1)}, "reference")
     other.step({})
     other.emas.snapshot(smaller)

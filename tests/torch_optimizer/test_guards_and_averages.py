@@ -94,6 +94,58 @@ def test_a_window_of_another_length_starts_afresh():
     assert longer.state_dict()["param_groups"][0]["optgraph"]["count/spikes:norms"] == 2
 
 
+def with_averages(model, names):
+    """An optimizer with an average for each letter. That for "_" has no name."""
+    averages = [{"decay": 0.9} | ({} if x == "_" else {"name": x}) for x in names]
+    return optgraph.torch.AdamW(model.named_parameters(), ema=averages or None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keep_settings", [False, True])
+@pytest.mark.parametrize(("saved", "live"), [("ab", "ba"), ("_b", "b"), ("a", "_a")])
+def test_an_average_never_gets_the_values_of_another(saved, live, keep_settings):
+    model = network()
+    run(model, optimizer := with_averages(model, saved), range(2))
+    with pytest.raises(OptgraphError, match="keep the saved first one first"):
+        with_averages(model, live).load_state_dict(
+            optimizer.state_dict(), keep_settings=keep_settings
+        )
+
+
+@pytest.mark.slow
+def test_a_renamed_average_restarts_only_on_request():
+    model = network()
+    run(model, optimizer := with_averages(model, "ab"), range(3))
+    renamed = with_averages(model, "ac")
+    with pytest.raises(OptgraphError, match="EMA b would be lost, and the EMA c would start"):
+        renamed.load_state_dict(optimizer.state_dict())
+    renamed.load_state_dict(optimizer.state_dict(), keep_settings=True)
+    torch.testing.assert_close(renamed.ema.get_params(), optimizer.ema.get_params())
+    torch.testing.assert_close(renamed.emas["c"].get_params(), dict(model.named_parameters()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("between", ["a", ""])
+def test_an_average_that_was_left_out_does_not_come_back_stale(between):
+    model = network()
+    run(model, first := with_averages(model, "ab"), range(3))
+    second, third = with_averages(model, between), with_averages(model, "ab")
+    first.emas["b"].decay = 0.5
+    second.load_state_dict(first.state_dict())
+    run(model, second, range(3, 6))
+    third.load_state_dict(second.state_dict())
+    for name in {"a", "b"} - set(between):
+        assert third.emas[name].decay == 0.9
+        torch.testing.assert_close(third.emas[name].get_params(), dict(model.named_parameters()))
+
+
+@pytest.mark.slow
+def test_an_empty_mapping_is_an_average_with_the_defaults():
+    model = network()
+    run(model, optimizer := optgraph.torch.AdamW(model.parameters(), ema={}), range(2))
+    assert optimizer.ema.decay == 0.999
+
+
 def test_adagc_in_backward_gives_the_bits_of_a_whole_step():
     model, other = network(), network()
     run(model, adamw(model, **GUARDS["adagc"]), range(9))
@@ -101,14 +153,15 @@ def test_adagc_in_backward_gives_the_bits_of_a_whole_step():
     assert_models_equal(model, other)
 
 
-def test_a_rule_with_two_guards_serves_any_number_of_tensors():
+def test_a_rule_with_two_epsilons_serves_any_number_of_tensors():
     @custom.rule
     def two(param, grad, v=custom.state(), lr=0.1, eps=1e-8, epsilon=1e-6):
         v = 0.9 * v + 0.1 * grad * grad
         return {"param": param - lr * grad / (custom.sqrt(v + epsilon) + eps), "v": v}
 
     model = network()
-    run(model, optgraph.torch.optimizer_class(two)(model.parameters()), range(2))
+    run(model, optimizer := optgraph.torch.optimizer_class(two)(model.parameters()), range(2))
+    assert all(optimizer.state[p]["step"] == 2 for p in model.parameters())
 
 
 def test_snapshots_rebuild_a_whole_model(tmp_path):
@@ -190,7 +243,7 @@ def test_a_conversion_says_what_torchs_file_leaves_out(tmp_path):
 
 
 def test_a_group_cannot_have_its_own_guard():
-    with pytest.raises(OptgraphError, match="clip is for all"):
+    with pytest.raises(OptgraphError, match="clip is for all.*your program's own, rename it"):
         optgraph.torch.AdamW([{"params": network().parameters(), "clip": "zclip"}])
 
 

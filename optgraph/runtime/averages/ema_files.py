@@ -32,9 +32,14 @@ def as_record(
 
 
 def _as_stored(record: Record, ema: Ema) -> Ema:
-    """The record's average that `ema` takes: its only one, or in a state that of the same slot."""
+    """The record's average that `ema` takes: its only one, that of its name, or of its slot."""
     require_kind(record, "ema", "state")
     slot = ema.slot if record.info.kind == "state" else "ema"
+    named = {x.name: x.slot for x in record.info.emas if x.name}
+    if ema.name in named:
+        slot = named[ema.name]
+    elif ema.name and slot in named.values():
+        raise OptgraphError(f"{record.label}: holds no EMA {ema.name}, only {listing([*named])}")
     if updates_of(slot) not in record.tensors:
         raise OptgraphError(f"{record.label}: holds no {ema.label.removeprefix('the ')}")
     return next((x for x in record.info.emas if x.slot == slot), ema)

@@ -158,6 +158,12 @@ class Rebuilding:
                 raise OptgraphError(
                     f"{first.record.label} and {second.record.label} hold the same step; give one"
                 )
+            # A run that is started again in the same folder leaves the old one's later snapshots.
+            if second.record.info.time < first.record.info.time:
+                raise OptgraphError(
+                    f"{second.record.label} holds a later step than {first.record.label} but was "
+                    "written before it, so it is from another run; give only one run's snapshots"
+                )
 
 
 def _profiles_in(record: FileRecord) -> tuple[Profile, ...]:

@@ -30,6 +30,11 @@ class Emas(Generic[Handle]):
             raise unknown("average named", key, named)
         return named[key]
 
+    def __contains__(self, item: object) -> bool:
+        if isinstance(item, str):
+            return any(ema.name == item for ema in self._emas)
+        return item in self._handles
+
     def __iter__(self) -> Iterator[Handle]:
         return iter(self._handles)
 

@@ -25,9 +25,18 @@ def profiles_of(store: Store[TensorT], hyper: Mapping[str, float]) -> list[Profi
             "a snapshot holds power averages, and there is none; give `ema` two, such as "
             "{schedule: power, sigma_rel: 0.05} and {schedule: power, sigma_rel: 0.1}"
         )
-    return [
-        _profile(ema, ema.numbers(hyper), int(store.view(updates_of(ema.slot)))) for ema in powers
-    ]
+    steps = {ema: int(store.view(updates_of(ema.slot))) for ema in powers}
+    profiles = [_profile(ema, ema.numbers(hyper), steps[ema]) for ema in powers]
+    # A profile counts time from its own average's start, and a fit needs one clock for all.
+    if len({*steps.values()}) > 1:
+        counts = ", ".join(f"{ema.label} {count}" for ema, count in steps.items())
+        raise OptgraphError(
+            f"the power averages have seen different numbers of steps ({counts}), as when one "
+            "joins a resumed run; a snapshot needs them to begin together"
+        )
+    if len({profile.start for profile in profiles}) > 1:
+        raise OptgraphError("for a snapshot, all power averages need one update_after_step")
+    return profiles
 
 
 def _profile(ema: Ema, numbers: Mapping[str, float], steps: int) -> Profile:

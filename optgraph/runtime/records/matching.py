@@ -119,6 +119,15 @@ def further_schedules(emas: Sequence[Ema]) -> dict[str, str]:
     return {f"the schedule of {ema.label}": ema.schedule for ema in emas[1:]}
 
 
+def moved_averages(then: Sequence[Ema], now: Sequence[Ema]) -> Iterator[str]:
+    """The first average's state is stored without its name, so another would get its values."""
+    slots = {ema.name: ema.slot for ema in then if ema.name}
+    for ema in now:
+        if ema.name and slots.get(ema.name, ema.slot) != ema.slot:
+            change = "was first, and no longer is" if ema.suffix else "is first, and was not"
+            yield f"the average {ema.name!r} {change}; keep the saved first one first in `ema`"
+
+
 def manifest_differences(then: Info, now: Info) -> Iterator[str]:
     """Leaves out what the record restores itself, and what its maker could not know."""
     restored = {(change.group, change.key) for change in then.changes}

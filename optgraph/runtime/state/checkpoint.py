@@ -148,6 +148,7 @@ class _Load:
 
     def _find_problems(self) -> list[str]:
         problems = list(matching.mismatches(self.record, self.wanted))
+        problems += matching.moved_averages(self.info.emas, self.spec.emas)
         if set(self.info.tensors.values()) <= set(range(len(self.info.groups))):
             problems += matching.other_optimizers(self.info, describe(self.spec))
             problems += matching.other_matrices(self.record, self.spec, self.wanted)

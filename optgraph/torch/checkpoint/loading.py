@@ -222,7 +222,9 @@ class _Load:
         """Check what is now in place, and convert its precision. Returns its filled slots."""
         core, progress = self._core, self._core.progress
         saved = SavedSettings() if self._keep_settings else self._saved
-        saved.refuse_other_step(present_settings(core), core.groups)
+        live = present_settings(core)
+        self._saved.refuse_moved_averages(live)
+        saved.refuse_other_step(live, core.groups)
         progress.loaded_numbers = {**progress.loaded_numbers, **saved.numbers}
         description = core.describe()
         if core.recipe.spec.ema:

@@ -17,9 +17,9 @@ import xxhash
 
 from optgraph.base.errors import OptgraphError, checked
 from optgraph.format import values
-from optgraph.format.averages import is_decay
+from optgraph.format.averages import Ema, is_decay
 from optgraph.format.spec import Group, Spec
-from optgraph.runtime.records.matching import differing, further_schedules
+from optgraph.runtime.records.matching import differing, further_schedules, moved_averages
 from optgraph.torch.algorithm import is_users_kind
 from optgraph.torch.aliases import ParamGroup
 from optgraph.torch.groups.description import Description
@@ -48,6 +48,8 @@ class SavedSettings:
     rules: list[Choices] = field(default_factory=list)
     # Otherwise the groups' own keys say all that `rules` does, and a user may edit them.
     has_manifest: bool = False
+    # The schedule and the name of each average, unless there is just one without a name.
+    averages: list[tuple[str, str | None]] = field(default_factory=list)
 
     @staticmethod
     def of(
@@ -75,7 +77,9 @@ class SavedSettings:
         places = zip(description.groups, spec.groups, strict=True) if description else ()
         rules = {place: _choices_of(group) for place, group in places if place is not None}
         in_order = [rules[place] for place in sorted(rules)]
-        return SavedSettings(averaged, choices, numbers, in_order, has_manifest)
+        listed = spec.emas if spec.ema_name or spec.further_emas else ()
+        averages = [(ema.schedule, ema.name) for ema in listed]
+        return SavedSettings(averaged, choices, numbers, in_order, has_manifest, averages)
 
     @staticmethod
     def parse(saved: bytes | int) -> "SavedSettings":
@@ -94,11 +98,28 @@ class SavedSettings:
 
     def encoded(self) -> bytes:
         """As JSON in bytes, since `torch.testing.assert_close` cannot compare strings."""
-        return json.dumps(asdict(self)).encode()
+        content = asdict(self)
+        if not self.averages:
+            del content["averages"]
+        return json.dumps(content).encode()
+
+    @property
+    def emas(self) -> list[Ema]:
+        return [Ema.at(place, *average) for place, average in enumerate(self.averages)]
+
+    def refuse_moved_averages(self, live: "SavedSettings") -> None:
+        """Refuse to give one average the values of another, even with `keep_settings`."""
+        for problem in moved_averages(self.emas, live.emas):
+            raise OptgraphError(f"the state does not fit: {problem}")
 
     def refuse_other_step(self, live: "SavedSettings", groups: Sequence[ParamGroup]) -> None:
         """Refuse to go on with other choices. Both sides' rules are in the order of `groups`."""
         differences = list(differing(self.choices, live.choices))
+        had, has = ({ema.label for ema in side.emas[1:]} for side in (self, live))
+        if had - has and has - had:
+            # It is more likely a new name than a wish to lose the one and to start the other.
+            old, new = (" and ".join(sorted(labels)) for labels in (had - has, has - had))
+            differences.append(f"{old} would be lost, and {new} would start from the weights")
         rules = zip(groups, self.rules, live.rules, strict=False)
         for number, (group, saved, own) in enumerate(rules):
             idle = () if group.get("weight_decay") else DECAY_SWITCHES

@@ -87,7 +87,7 @@ class ArgumentsRecipe(Recipe):
         names = {".".join(_SHORT_FORMS[short]): short for short in short_forms}
         arguments = Arguments(settings | {"parameters": {"any": [1]}}, names=names)
         self.spec = read_manifest(arguments, is_part=True)
-        ema = settings.get("ema") or []
+        ema = [] if settings.get("ema") is None else settings["ema"]
         sections = ema if isinstance(ema, list) else [ema]
         self._averages = tuple(
             tuple((key, x[key]) for key in ("name", "precision") if key in x) for x in sections
@@ -265,7 +265,8 @@ def _refuse_optimizer_arguments(group: ParamGroup, algorithm: Algorithm) -> None
         if group.get(key) is not None:
             raise OptgraphError(
                 f"{key} is for all of a model's parameters together, so neither a "
-                "group nor ZeroRedundancyOptimizer can take it; give it to the optimizer itself"
+                "group nor ZeroRedundancyOptimizer can take it; give it to the optimizer itself. "
+                f"If the group's key {key!r} is your program's own, rename it"
             )
 
 

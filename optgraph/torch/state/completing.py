@@ -8,7 +8,8 @@ import torch
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.format import codecs, contract
-from optgraph.format.contract import Role, owner_of, slot_of, updates_of
+from optgraph.format.averages import decay_of, is_average
+from optgraph.format.contract import Role, owner_of, role_of, slot_of, updates_of
 from optgraph.format.spec import SCALES, Parameter
 from optgraph.optimizers.prodigy import SAMPLED
 from optgraph.runtime.arrays.layout import overlaps
@@ -132,6 +133,23 @@ def drop_stray_averages(
         warn(f"the optimizer has no buffer for the averages of {listing(lost)}, which are dropped")
     for key in strays:
         del shared[key]
+
+
+def drop_unkept_averages(description: Description, states: States, shared: SharedState) -> None:
+    """Remove the loaded averages that this optimizer does not keep. A step calls this.
+
+    The step leaves them behind, and a later run that has them again would take them for current.
+    """
+    kept = {ema.slot for ema in description.spec.emas}
+    counted = (owner_of(key) for key in shared if role_of(key) is Role.COUNT)
+    for slot in [x for x in counted if is_average(x) and x not in kept]:
+        for state in states.values():
+            if isinstance(state, dict):
+                state.pop(slot, None)
+        for key in [x for x in shared if contract.is_tensor(x) and slot_of(x) == slot]:
+            del shared[key]
+        del shared[updates_of(slot)]
+        shared.pop(decay_of(slot), None)
 
 
 def postpone_new_averages(

@@ -290,6 +290,7 @@ def _prepared_slots(
     made = completing.complete_state(description, states, shared)
     completing.drop_outdated_masters(description, states)
     slots = slots_of(description, states, shared)
+    completing.drop_unkept_averages(description, states, shared)
     completing.drop_stray_averages(description, slots, shared)
     new = set(map(id, made))
     if older := [slot for slot in slots if id(slot.tensor) not in new]:
