@@ -53,6 +53,7 @@ def hang():
     threading.Event().wait()
 
 
+@pytest.mark.slow
 def test_a_training_process_imports_no_compiler_cold_or_warm(folder):
     code = """
         import sys, torch, optgraph.torch
@@ -211,6 +212,7 @@ def test_the_linker_outlives_a_ctrl_c_that_the_program_handles(tmp_path):
     assert "stopping" in run_python(code, tmp_path, start_new_session=True)
 
 
+@pytest.mark.slow
 def test_kernels_load_in_a_python_built_without_memfd_create():
     code = f"""
         import os, pathlib, sys, numpy as np, optgraph

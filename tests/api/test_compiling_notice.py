@@ -3,12 +3,15 @@
 import contextlib
 import os
 
+import pytest
+
 import optgraph
 from optgraph.api import build
 
 MANIFEST = {"parameters": {"w": [3]}, "optimizer": "sgd"}
 
 
+@pytest.mark.slow
 def test_only_a_terminal_is_told_once_and_only_of_kernels(tmp_path, monkeypatch, capsys):
     def told(**options):
         """What a terminal shows if a new process compiles the manifest."""

@@ -91,6 +91,7 @@ def held_by(folder):
     ("old", "new"),
     [("kernels", "other kernels"), ("kernels", "graph"), ("graph", "kernels"), (None, "kernels")],
 )
+@pytest.mark.slow
 def test_the_old_folder_or_the_new(tmp_path, artifacts, is_killed, old, new, users):
     last = artifacts["graph"]
     expected = tree(start(tmp_path / "clean", last, users).parent)

@@ -54,6 +54,7 @@ def device(request, monkeypatch):
 
 
 @pytest.mark.parametrize("device", DEVICES, indirect=True)
+@pytest.mark.slow
 def test_no_schedule_changes_a_result(device):
     (reports, expected), tuning = (
         trained(device),

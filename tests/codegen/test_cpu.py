@@ -57,6 +57,7 @@ def test_a_schedule_never_changes_a_result():
 
 @x86
 @pytest.mark.parametrize(("lanes", "features"), [(None, ()), (8, ("sse4.1", "avx", "avx2"))])
+@pytest.mark.slow
 def test_packed_state_has_the_same_bits_with_any_instructions(lanes, features):
     # With float32 gradients a sweep has no twins. Other tests read 16-bit ones on such a CPU.
     program = compiled(PACKED | {"precision": PACKED["precision"] | {"grads": "float32"}})

@@ -32,6 +32,7 @@ def cuda():
 
 @pytest.mark.parametrize("precision", [{}, LEAN])
 @pytest.mark.needs("NVRTC")
+@pytest.mark.slow
 def test_accesses_are_wide_and_global_and_arithmetic_is_exact(precision):
     program = optgraph.compile(MANIFEST | {"precision": precision}, target="cuda", arch="sm_80")
     ptx = compiled_step(program).artifact.cuda.images["compute_80"]
@@ -66,6 +67,7 @@ def test_an_nvcc_on_the_path_serves_only_by_name_or_without_nvrtc(tmp_path, monk
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit")
 @pytest.mark.needs("NVRTC")
+@pytest.mark.slow
 def test_nvcc_compiles_the_same_source(cuda):
     assert Nvcc("nvcc").compile(cuda.source, "sm_80").startswith(b"\x7fELF")
 

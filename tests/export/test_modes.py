@@ -63,6 +63,7 @@ def step_all_but_idle(program, *runs):
     ],
     ids=["no master", "master", "split16", "split8"],
 )
+@pytest.mark.slow
 def test_each_storage_changes_mode_with_pythons_bits(manifest, tmp_path):
     export(manifest, tmp_path, "--cpu", "native")
     program, host, state = twins(manifest, tmp_path)

@@ -54,6 +54,7 @@ def run_sanitized(code, *arguments):
     return run_python(code, *arguments, env=os.environ | settings)
 
 
+@pytest.mark.slow
 def test_the_python_front(tmp_path):
     hatch_build.build(tmp_path / "runtime.abi3.so", ["gcc", *MEMORY])
     code = """

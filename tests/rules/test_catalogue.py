@@ -143,6 +143,7 @@ def test_a_scalar_state_goes_with_its_tensor(backend):
     assert found == pytest.approx([np.prod(0.9 * mu), 0, 0.5 * mu[0]], rel=1e-14)
 
 
+@pytest.mark.slow
 def test_the_commands():
     Path("m.json").write_text(json.dumps(FULL))
     run_command("compile", "m.json", "-o", "folder")
@@ -172,6 +173,7 @@ def test_verify_tells_them_apart(a, b, cause):
 
 
 @pytest.mark.parametrize("clip", [{}, {"clip": {"norm": 1e-9}}])
+@pytest.mark.slow
 def test_verify_lets_lions_sign_go_either_way_where_16_bit_gradients_cancel_it(clip):
     manifest = {"parameters": {"w": {"shape": [64, 70], "dtype": "bfloat16"}}, "ema": {}} | clip
     manifest |= {"optimizer": "lion", "precision": {"moments": "8bit", "master": "split8"}}

@@ -84,6 +84,7 @@ def test_they_compose_with_the_rest_and_resume_exactly(name, backend, tmp_path):
 
 
 @each_rule
+@pytest.mark.slow
 def test_verify_checks_them(name, tmp_path):
     manifest = composed(name) | {"optimizer": saved(RULES[name][0], tmp_path / "rule.onnx")}
     (tmp_path / "m.json").write_text(json.dumps(manifest))

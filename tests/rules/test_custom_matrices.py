@@ -168,6 +168,7 @@ def test_a_scalar_state_of_each_tensor(backend):
 
 
 @pytest.mark.parametrize("example", [TRACED_FACTORED, TRACED_DOG], ids=["factored", "dog"])
+@pytest.mark.slow
 def test_the_examples_resume_and_verify(example):
     optimizer = saved(example, "rule.onnx")
     manifest = {"parameters": SHAPES, "optimizer": optimizer, "clip": {"norm": 9}, "ema": {}}

@@ -346,7 +346,7 @@ def test_a_run_resumes_exactly_from_its_record_and_its_folder():
 def test_a_host_without_linear_algebra_refuses_a_decomposition(command):
     Path("m.yaml").write_text("{parameters: {w: [4, 6]}, optimizer: soap}")
     output = run_command(command, "m.yaml", "-o", "out", "--cpu", "native", status=2)
-    assert "has no linear algebra, which this step needs for eigh and qr" in output
+    assert "has no linear algebra, which this step needs for 'eigh', 'qr'" in output
 
 
 @pytest.mark.slow

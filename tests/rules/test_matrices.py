@@ -264,6 +264,7 @@ def test_adafactor_holds_nothing_of_a_tensors_size():
         pytest.param(EVERY | {"precision": {"moments": "bfloat16"}}, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_the_commands(manifest):
     Path("m.json").write_text(json.dumps(manifest))
     run_command("compile", "m.json", "-o", "folder")

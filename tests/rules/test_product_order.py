@@ -277,6 +277,7 @@ def test_built_in_rules_keep_their_graphs(kind, monkeypatch):
 STACKS = manifest_of(custom.rule(newton_schulz, matrix=True), {"tall": [2, 70, 5]}, batch_axes=1)
 
 
+@pytest.mark.slow
 def test_newton_schulz_on_a_stack_of_tall_matrices_is_numpys(backend):
     program, state = bound(STACKS, backend)
     start = np.array(state.params["tall"])

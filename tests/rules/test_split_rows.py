@@ -29,7 +29,7 @@ def by_long_axis(
 @pytest.mark.parametrize(
     ("optimizer", "split", "rows"),
     [
-        ({"kind": "muon", "lr": 0.1}, 3, [8, 8, 8]),
+        pytest.param({"kind": "muon", "lr": 0.1}, 3, [8, 8, 8], marks=pytest.mark.slow),
         ({"kind": by_long_axis}, [17, 6, 1], [17, 6, 1]),
         pytest.param(
             {"kind": "soap", "lr": 0.1, "precondition_frequency": 2},

@@ -168,6 +168,7 @@ def test_the_scaler_serves_float16_weights():
     assert p.tolist() == [-0.5, -0.5]
 
 
+@pytest.mark.slow
 def test_workers_count_in_shared_state():
     code = """
         import os, torch, optgraph.torch

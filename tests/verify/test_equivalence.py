@@ -51,6 +51,7 @@ def edited(manifest, old, new):
 
 
 @pytest.mark.parametrize("kind", ["adam", "adamw"])
+@pytest.mark.slow
 def test_conventions_are_told_apart_just_where_they_differ(kind):
     def manifest(name):
         decay = 0 if (name, kind) == ("optax", "adam") else 0.01
@@ -182,6 +183,7 @@ def test_rounding_to_16_bits_on_the_way_counts():
 
 
 @pytest.mark.parametrize(("back", "verdict"), [("Transpose", "undecided"), ("Reshape", "differs")])
+@pytest.mark.slow
 def test_a_graph_that_is_not_element_wise_is_run(back, verdict):
     model = compiled(BASE).model
     for node in model.graph.node:
@@ -304,6 +306,7 @@ def with_rounding_edited(edit):
     return model
 
 
+@pytest.mark.slow
 def test_stochastic_rounding_is_understood(tmp_path):
     (tmp_path / "m.json").write_text(json.dumps(ROUNDED))
     assert "proved" in run_command("verify", tmp_path / "m.json")

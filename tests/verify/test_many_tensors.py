@@ -78,6 +78,7 @@ def with_another_shape(model, tensor):
 
 
 @pytest.mark.parametrize("fault", [with_another_row, in_another_group, with_another_shape])
+@pytest.mark.slow
 def test_a_fault_of_the_compiler_outside_the_sample_is_found(fault, tmp_path, monkeypatch):
     quiet = {
         "optimizer": {"kind": "adamw", "lr": 1e-5},

@@ -83,11 +83,13 @@ def mutant(function, old, new, occurrence=0):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_mutants_are_caught(change):
     result = compare_steps(SMALL, mutant(*change), seconds=1)
     assert result.verdict == "differs" and result.tensor == "a" and result.counterexample
 
 
+@pytest.mark.slow
 def test_a_rewrite_of_a_codec_is_no_difference_but_is_not_covered():
     result = compare_steps(SMALL, mutant("block_scales", 2.0**128, 2.0**128 * 1.01), seconds=1)
     assert result.verdict == "undecided" and "only run" in result.reasons[0]

@@ -101,6 +101,7 @@ def test_no_planted_difference_is_missed(step, seed, monkeypatch):
 
 
 @pytest.mark.parametrize("step", STEPS)
+@pytest.mark.slow
 def test_a_rearranged_step_agrees_without_a_proof(step, monkeypatch):
     def rearranged(update, given):
         return update(**given | {"g": given["g"] * 0.3 + given["g"] * 0.7})
@@ -199,6 +200,7 @@ def test_the_structure_shows_every_tensor_that_is_unlike_its_kind(seed):
 @pytest.mark.parametrize(
     "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 6))]
 )
+@pytest.mark.slow
 def test_one_wrong_tensor_of_600_in_a_folder_is_found(seed, tmp_path):
     program, rng = (
         compiled({"parameters": {"t{1..600}": [3]}, "optimizer": "adam"}),
