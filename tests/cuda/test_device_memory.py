@@ -118,6 +118,7 @@ def train_with_torch(folder):
 
 
 @pytest.mark.parametrize("train", [train_a_state, train_with_torch])
+@pytest.mark.slow
 def test_any_frame_can_be_shown_with_its_locals(train, tmp_path):
     """In a process of its own, since a NumPy array at a card's address would end it."""
     run_python(f"import sys, {train.__module__} as x; x.{train.__name__}(sys.argv[1])", tmp_path)
