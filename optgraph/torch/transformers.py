@@ -96,6 +96,7 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
             save_checkpoint=self._save_checkpoint,
             save_model=self._save_model,
             load_best_model=self._load_best_model,
+            load_optimizer=self._load_optimizer,
             log=self._log,
         )
 
@@ -224,6 +225,17 @@ class OptgraphCallback(TrainerCallback):  # type: ignore[misc]
         self._training.enter_context(self._run.keeping_mode())
         load()
 
+    def _load_optimizer(self, load: Callable[[str | None], None], checkpoint: str | None) -> None:
+        """Lets go of the unused state that accelerate has made, before the saved one is read."""
+        trainer, optimizer = self._trainer, unwrapped(self._trainer.optimizer)
+        # Those two load into the tensors that are there.
+        is_replaced = checkpoint and not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
+        if is_replaced and isinstance(optimizer, FusedOptimizer):
+            states = core_of(optimizer).states
+            if not any(state.get("step", 1) for state in states.values() if state):
+                states.clear()
+        load(checkpoint)
+
     def _log(
         self, log: Callable[..., None], logs: dict[str, float], *more: object, **options: object
     ) -> None:
@@ -250,7 +262,6 @@ class _AttachedCallback(OptgraphCallback):
         super().__init__(trainer)
         self._replacement = replacement
         transformers_private.wrap_method(trainer, "create_optimizer", self._create_optimizer)
-        transformers_private.wrap_optimizer_load(trainer, self._load_optimizer)
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
@@ -310,7 +321,7 @@ class _AttachedCallback(OptgraphCallback):
             load(checkpoint)  # `on_train_begin` then refuses that optimizer.
             return
         with overridden(optimizer, "load_state_dict", load_state_dict):
-            load(checkpoint)
+            super()._load_optimizer(load, checkpoint)
 
 
 def _require_trainer(trainer: object) -> None:

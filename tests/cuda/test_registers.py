@@ -13,6 +13,7 @@ from tests.support import LEAN, compiled
 pytestmark = pytest.mark.needs("NVRTC")
 # With this many, 20 warps fit on a multiprocessor.
 MOST_REGISTERS = 96
+WITHOUT_8_BITS = ("adagrad", "adadelta", "adamax", "ademamix", "prodigy", "came", "soap", "normuon")
 FORMS = {
     "float32": ("float32", {}),
     "a master": ("bfloat16", {}),
@@ -38,7 +39,7 @@ def resources(source, architecture):
 
 def cases():
     for kind in ("adamw", "sgd", *KINDS):
-        takes_a_byte = kind not in ("adagrad", "adadelta", "adamax", "ademamix", "prodigy", "came")
+        takes_a_byte = kind not in WITHOUT_8_BITS
         for form in (form for form in FORMS if takes_a_byte or "8 bits" not in form):
             is_quick = kind == "adamw" and form in ("float32", "8 bits and split8")
             yield pytest.param(kind, form, marks=[] if is_quick else pytest.mark.slow)

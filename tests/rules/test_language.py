@@ -323,6 +323,7 @@ def as_files():
         rule.save(path := Path(f"{rule.name}.onnx").absolute())
         return section | {"kind": "custom", "graph": str(path)}
 
+    read_manifest(MANIFEST)  # A file holds the values of switches that have been used.
     groups = list(map(with_file, MANIFEST["groups"]))
     return MANIFEST | {"optimizer": with_file(MANIFEST["optimizer"]), "groups": groups}
 

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+import os
 import pickle
 import weakref
 
@@ -192,7 +193,9 @@ SMOL_LM = """
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["loop", "trainer"])
 def test_smollm2_resumes_in_the_memory_that_it_trains_in(way, tmp_path):
-    outputs = (run_python(SMOL_LM, way, tmp_path, x, timeout=900) for x in (False, True))
+    # Or glibc keeps the checkpoint's freed weights, which would count as memory in use.
+    env = os.environ | {"MALLOC_MMAP_THRESHOLD_": "131072"}
+    outputs = (run_python(SMOL_LM, way, tmp_path, x, timeout=900, env=env) for x in (False, True))
     first, resumed = (json.loads(output.splitlines()[-1]) for output in outputs)
     print(f"{way}: {first} MiB at first, and {resumed} MiB resumed")
     assert resumed < 1.15 * first

@@ -30,6 +30,7 @@ def wrap_methods(
     save_checkpoint: Callable[..., object],
     save_model: Callable[..., object],
     load_best_model: Callable[..., object],
+    load_optimizer: Callable[..., object],
     log: Callable[..., object],
 ) -> None:
     """Has the trainer call each function in the place of its method of that name.
@@ -43,6 +44,7 @@ def wrap_methods(
         "_save_checkpoint": save_checkpoint,
         "save_model": _telling_checkpoints_apart(save_model),
         "_load_best_model": load_best_model,
+        "_load_optimizer_and_scheduler": load_optimizer,
         "log": log,
     }
     for name, wrapper in wrappers.items():
@@ -53,11 +55,6 @@ def wrap_method(trainer: Trainer, name: str, wrapper: Callable[..., object]) -> 
     """As `wrap_methods`, for one method."""
     method = getattr(trainer, name)
     setattr(trainer, name, functools.update_wrapper(functools.partial(wrapper, method), method))
-
-
-def wrap_optimizer_load(trainer: Trainer, wrapper: Callable[..., object]) -> None:
-    """As `wrap_methods`, for the method that loads the optimizer from a checkpoint's folder."""
-    wrap_method(trainer, "_load_optimizer_and_scheduler", wrapper)
 
 
 def callbacks_of(trainer: Trainer) -> list[object]:
