@@ -211,7 +211,9 @@ class Measurement:
                 is_magnified = self._interface.has_products(owner) or name in self._summed
                 dtype = self._lossy.format_of(name) or self._summed.get(name)
                 dtype = dtype or _limiting_dtype(self._interface, name, owner)
-                bound = max(self._lossy.tolerance(name), tolerance(dtype, is_magnified))
+                bound = max(
+                    self._lossy.tolerance(name, is_magnified), tolerance(dtype, is_magnified)
+                )
                 if name in norms.OF_WEIGHTS:
                     dtype, bound = "float32", norms.tolerance_of(self._interface, self._lossy)
                     own = norms.of_weights(self._interface, before, outputs, expected.values)

@@ -194,7 +194,9 @@ def _run_both(a: Interface, b: Interface, seed: int) -> Comparison:
             error = errors(actual[name], array, before.get(name))
             error = lossy.flag_other_rounding(name, error, actual[name], array)
             is_magnified = a.has_products(owner_and_slot(name)[0])
-            bound = max(lossy.tolerance(name), tolerance(array.dtype.name, is_magnified))
+            bound = max(
+                lossy.tolerance(name, is_magnified), tolerance(array.dtype.name, is_magnified)
+            )
             if name in norms.OF_WEIGHTS:
                 # Each graph's are held to its own weights, and so may differ as much as those do.
                 mine, theirs = (norms.of_weights(a, before, x, expected) for x in (decoded, actual))

@@ -8,7 +8,7 @@ from optgraph.base.dtypes import LIMITS, Array
 from optgraph.format import codecs
 from optgraph.format.contract import NEXT, is_tensor
 from optgraph.format.spec import BLOCK, Tensor
-from optgraph.verify.tolerances import MOST_BLOCKS_APART, MOST_ROUNDED_APART
+from optgraph.verify.tolerances import MOST_BLOCKS_APART, MOST_ROUNDED_APART, tolerance
 
 
 class LossyValues:
@@ -30,9 +30,14 @@ class LossyValues:
         """The name of a lossy value's codec, and None for any other value."""
         return self._storages[name].codec.name if name in self._storages else None
 
-    def tolerance(self, name: str) -> float:
-        """The tolerance of a lossy value's codec, and 0 for any other value."""
-        return self._storages[name].codec.tolerance if name in self._storages else 0
+    def tolerance(self, name: str, is_magnified: bool = False) -> float:
+        """The tolerance of a lossy value's codec, and 0 for any other value.
+
+        Such a value is computed in float32, so it is held no closer than a float32 would be.
+        """
+        if name not in self._storages:
+            return 0
+        return max(self._storages[name].codec.tolerance, tolerance("float32", is_magnified))
 
     @np.errstate(all="ignore")
     def flag_other_rounding(self, name: str, error: Array, actual: Array, expected: Array) -> Array:
