@@ -37,9 +37,10 @@ test-training:
 		echo 'Skipped tests/training: `make $(TRAINING)/installed` has not installed onnxruntime-training.'; \
 		$(MAY_SKIP); fi
 
-test-slow: .venv/installed
+test-slow: .venv/installed $(TRAINING)/installed
 	$(BIN)/pytest -m slow -n 2 -q
 	$(BIN)/python tests/cuda/emulate.py $(BIN)/pytest -m 'gpu and slow' -n 2 -q
+	$(TRAINING)/bin/pytest -m slow -q tests/training
 
 # Needs Debian's qemu-user, libc6-arm64-cross and libstdc++6-arm64-cross, and micromamba.
 test-cross: .venv/installed

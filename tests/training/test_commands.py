@@ -38,6 +38,10 @@ def test_every_command_runs():
     onnx.save(forward_model(), "forward.onnx")
     artifacts(FULL)
     Path("full.json").write_text(json.dumps(FULL))
+    averages = [{"schedule": "power", "sigma_rel": x} for x in (0.05, 0.1)]
+    program, state = bound({"parameters": {"w": [3]}, "optimizer": "sgd", "ema": averages})
+    train(program, state, range(3))
+    state.emas.snapshot("snapshot")
     commands = [
         "init forward.onnx -o m.yaml",
         "compile m.yaml -o folder",
@@ -50,6 +54,7 @@ def test_every_command_runs():
         "embed full.json --artifacts plain --kernel portable -o embedded",
         "convert embedded/checkpoint --to optgraph -o record",
         "inspect record",
+        "average snapshot --sigma-rel 0.07 -o averaged.safetensors",
     ]
     outputs = {command: run_command(*command.split()) for command in commands}
     assert {command.split()[0] for command in commands} == main.commands.keys()
