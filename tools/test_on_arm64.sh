@@ -26,7 +26,7 @@ chmod +x "$arm/python/bin/emulated"
 # A copy, so that this machine's native runtime stays in place.
 rm -rf "$arm/source" && mkdir "$arm/source"
 cp -r optgraph passes/optgraph_passes tests examples pyproject.toml "$arm/source"
-"$host" -c 'import sys, hatch_build as b; b.build(sys.argv[1], [*b.ZIG, "-target", "aarch64-linux-gnu"])' \
+"$host" -c 'import sys, hatch_build as b; b.build(b.Path(sys.argv[1]), [*b.ZIG, "-target", "aarch64-linux-gnu"])' \
   "$arm/source/optgraph/native/runtime.abi3.so"
 
 cd "$arm/source"

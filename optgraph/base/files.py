@@ -1,26 +1,20 @@
 """Files: writing one so that it appears whole or not at all, and reading a graph."""
 
 import contextlib
-import fcntl
 import glob
 import os
 import secrets
 import shutil
-import stat
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from optgraph.base.errors import OptgraphError, brief
+from optgraph.base.system import system
 
 if TYPE_CHECKING:
     import onnx
-
-# This script removes a folder once its input ends. It tries twice, since a compiler may still be
-# writing there.
-_REMOVER = 'read -r _; rm -rf -- "$0" || { sleep 2; rm -rf -- "$0"; }'
 
 
 def as_path(value: object) -> Path:
@@ -42,24 +36,14 @@ def scratch_left_beside(path: Path) -> list[Path]:
 
 @contextlib.contextmanager
 def temporary_folder() -> Iterator[Path]:
-    """A new folder that is removed afterwards, even if this process is killed.
-
-    A shell waits for the end of this process, and then removes it.
-    """
+    """A new folder that is removed afterwards, and on POSIX even if this process is killed."""
     folder = Path(tempfile.gettempdir(), f"optgraph-{secrets.token_hex(8)}")
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # not every container has a shell
-            remover = subprocess.Popen(
-                ["/bin/sh", "-c", _REMOVER, folder],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,  # so that it outlives a kill of our process group
-            )
-            stack.callback(stack.enter_context(remover).kill)
+    with system.removed_if_killed(folder):
         folder.mkdir(mode=0o700)
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        yield folder
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextlib.contextmanager
@@ -67,11 +51,7 @@ def locked(folder: Path, exclusive: bool) -> Iterator[None]:
     """Hold a lock on a folder against other processes. Where that fails, go on without one."""
     with contextlib.ExitStack() as stack:
         try:
-            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-            stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
-            # Closing is not enough: a child forked meanwhile shares the lock.
-            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+            stack.enter_context(system.folder_lock(folder, exclusive))
         except TimeoutError:
             raise  # from the program's own signal handler
         except OSError:
@@ -82,37 +62,16 @@ def locked(folder: Path, exclusive: bool) -> Iterator[None]:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path` once it is complete and on the disk."""
+    system.check_name(path)
     path = Path(os.path.realpath(path))
     if path.exists() and not path.is_file():
         raise OSError(0, "it is not a regular file")
     scratch = scratch_beside(path)
-    folder = os.open(path.parent, os.O_RDONLY)
     try:
-        nameless = _open_nameless(path.parent)
-        with nameless or scratch.open("xb") as file:
-            with contextlib.suppress(OSError):
-                os.fchmod(file.fileno(), stat.S_IMODE(path.stat().st_mode))
+        with system.replacing(path, scratch) as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-            if nameless:
-                os.link(f"/proc/self/fd/{file.fileno()}", scratch.name, dst_dir_fd=folder)
-        scratch.replace(path)
-        with contextlib.suppress(OSError):  # not every file system can sync a folder
-            os.fsync(folder)
     finally:
-        os.close(folder)
         scratch.unlink(missing_ok=True)
-
-
-def _open_nameless(folder: Path) -> BinaryIO | None:
-    """A new file without a name, where Linux allows it, so that a kill leaves nothing behind."""
-    if not hasattr(os, "O_TMPFILE") or not Path("/proc/self/fd").is_dir():
-        return None
-    try:
-        return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
-    except OSError:
-        return None
 
 
 @contextlib.contextmanager
@@ -126,8 +85,15 @@ def writing(path: Path) -> Iterator[BinaryIO]:
         raise OptgraphError(f"{path}: cannot write: {reason}; nothing was changed") from None
 
 
+def read_part(descriptor: int, offset: int, length: int) -> bytes:
+    """Some bytes of an open file, which are fewer than `length` if it ends first."""
+    buffer = memoryview(bytearray(length))
+    return bytes(buffer[: system.read_at(descriptor, buffer, offset)])
+
+
 def make_folder(path: Path) -> None:
     try:
+        system.check_name(path)
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise OptgraphError(f"{path}: cannot make the folder: {error.strerror}") from None

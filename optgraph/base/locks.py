@@ -1,9 +1,10 @@
 """Locks that a forked child never inherits in the middle of someone's change."""
 
-import os
 import threading
 import weakref
 from contextlib import AbstractContextManager
+
+from optgraph.base.system import system
 
 _registry_lock = threading.RLock()
 _locks: "weakref.WeakSet[threading.RLock]" = weakref.WeakSet()
@@ -50,6 +51,6 @@ def _release_held() -> None:
         lock.release()
 
 
-os.register_at_fork(
+system.register_at_fork(
     before=_before_fork, after_in_parent=_release_held, after_in_child=_release_held
 )

@@ -1,6 +1,5 @@
 """Hold back signals while several changes are made that must all happen or none."""
 
-import ctypes
 import importlib
 import itertools
 from collections.abc import Callable
@@ -8,12 +7,11 @@ from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 from typing import TypeAlias
 
+from optgraph.base.system import system
+
 # The C half of `signal`, whose enum conversions would add 0.1 ms to every step.
 _signal = importlib.import_module("_signal")
 _SIGNALS = sorted(_signal.valid_signals())
-_sigaction = ctypes.PyDLL(None).sigaction
-# Room for any platform's `struct sigaction`.
-_Action = ctypes.c_uint64 * 32
 _NO_GUARD = nullcontext()
 _Handler: TypeAlias = Callable[[int, FrameType | None], object]
 
@@ -71,11 +69,10 @@ def _set_handler(number: int, handler: _Handler) -> bool:
 
     Returns False outside the main thread, which alone is ever interrupted.
     """
-    native = _Action()
-    _sigaction(number, None, native)
+    native = system.native_handler(number)
     try:
         _signal.signal(number, handler)
     except ValueError:
         return False
-    _sigaction(number, native, None)
+    system.restore_native_handler(number, native)
     return True

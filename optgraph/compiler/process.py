@@ -6,23 +6,22 @@ CUDA. A child serves one job at a time, and exits when it has been idle for a wh
 
 import atexit
 import contextlib
-import fcntl
 import importlib
 import os
 import pickle
-import subprocess
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable
-from multiprocessing.connection import Connection, Pipe
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from optgraph.base import extensions
 from optgraph.base.errors import OptgraphError
+from optgraph.base.files import read_part
+from optgraph.base.system import system
 
 _IDLE_SECONDS = 15
-_MAIN = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as m; m.serve(int(sys.argv[1]))"
+_MAIN = f"import sys; sys.path[:] = sys.argv[1:-1]; import {__name__} as m; m.serve(sys.argv[-1])"
 
 
 def start_preloading(job: Callable[[], bytes]) -> None:
@@ -95,23 +94,12 @@ def _module_path() -> list[str]:
     The standard library comes first, since a user's random.py may have joined the path after ours
     was imported.
     """
-    standard = Path(os.__file__).parent
-    folders = [str(standard), str(standard / "lib-dynload")]
+    folders = [str(Path(os.__file__).parent), str(system.STANDARD_EXTENSIONS)]
     for folder in sys.path:
         with contextlib.suppress(FileNotFoundError):  # the working directory may be gone
             if isinstance(folder, str):
                 folders.append(os.path.realpath(folder))
     return folders
-
-
-def _pipe() -> list[Connection]:
-    """Both ends of a new pipe, with descriptors above 2.
-
-    The number of a closed standard stream would not do, since others write to it or replace it.
-    """
-    ours, theirs = Pipe()
-    with ours, theirs:
-        return [Connection(fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, 3)) for end in (ours, theirs)]
 
 
 class _Child:
@@ -121,17 +109,9 @@ class _Child:
         self.is_preloading = False
         python = [sys.executable, "-E"] if sys.flags.ignore_environment else [sys.executable]
         try:
-            self.connection, theirs = _pipe()
             self._log = tempfile.TemporaryFile()  # noqa: SIM115
-            with theirs:
-                self._process = subprocess.Popen(
-                    [*python, "-c", _MAIN, str(theirs.fileno()), *_module_path()],
-                    stdin=subprocess.DEVNULL,
-                    stdout=self._log,
-                    stderr=self._log,
-                    pass_fds=[theirs.fileno()],
-                    start_new_session=True,  # Ctrl-C is for the parent to act on
-                )
+            command = [*python, "-c", _MAIN, *_module_path()]
+            self._process, self.connection = system.start_with_pipe(command, self._log)
         except OSError as error:
             raise OptgraphError(f"cannot start the compiler's process: {error}") from None
 
@@ -149,7 +129,7 @@ class _Child:
         status = self._process.wait()
         with self._log:
             start = max(os.fstat(self._log.fileno()).st_size - 2000, 0)
-            output = os.pread(self._log.fileno(), 2000, start).decode(errors="replace")
+            output = read_part(self._log.fileno(), start, 2000).decode(errors="replace")
         return f"exit status {status}\n{output}".strip()
 
 
@@ -163,23 +143,22 @@ def _stop_idle() -> None:
 
 
 atexit.register(_stop_idle)
-os.register_at_fork(after_in_child=_stop_idle)
+system.register_at_fork(after_in_child=_stop_idle)
 
 
-def serve(descriptor: int) -> None:
+def serve(pipe: str) -> None:
     """The child's main loop: answer the jobs that come through this pipe, and exit when idle."""
     global _is_child
-    _is_child, connection = True, Connection(descriptor)
+    _is_child, connection = True, system.inherited_pipe(pipe)
     with contextlib.suppress(EOFError, ConnectionError):
         while connection.poll(_IDLE_SECONDS):
-            connection.send(_answer(connection))
+            sys.path[:], modules = connection.recv()
+            connection.send(_answer(modules, connection.recv_bytes()))
     os._exit(0)  # there is nothing to save, and tearing TVM down takes a second
 
 
-def _answer(connection: Connection) -> bytes | Exception:
-    """Receive one job, and return its result or the error to raise in the parent."""
-    sys.path[:], modules = connection.recv()
-    request = connection.recv_bytes()
+def _answer(modules: Iterable[str], request: bytes) -> bytes | Exception:
+    """Run one pickled job, and return its result or the error to raise in the parent."""
     try:
         importlib.invalidate_caches()
         for module in modules:

@@ -142,7 +142,7 @@ def _write(folder: Path, files: Mapping[str, _File], force: bool) -> None:
     make_folder(folder)
     if force:
         # A library from an earlier call would no longer fit the models.
-        for name in {f"{LIBRARY}.so", f"{LIBRARY}.dylib", IN_PLACE} - files.keys():
+        for name in {IN_PLACE, *(LIBRARY + x for x in (".so", ".dylib", ".dll"))} - files.keys():
             (folder / name).unlink(missing_ok=True)
     for name, content in files.items():
         if isinstance(content, Checkpoint):

@@ -19,6 +19,7 @@ from optgraph import __version__
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.base.files import locked, scratch_beside, scratch_left_beside
 from optgraph.base.signals import uninterrupted
+from optgraph.base.system import system
 from optgraph.format import summing
 from optgraph.format.artifact import (
     Artifact,
@@ -145,6 +146,7 @@ def write_folder(folder: Path, artifact: Artifact, force: bool = False) -> None:
     """
     files = _contents(artifact)
     try:
+        system.check_name(folder)
         folder = Path(os.path.realpath(folder))
         folder.parent.mkdir(parents=True, exist_ok=True)
         with locked(folder.parent, exclusive=True):
@@ -165,10 +167,10 @@ def _write_files(folder: Path, files: dict[str, bytes], force: bool) -> None:
         for name, data in files.items():
             (scratch / name).write_bytes(data)
         if exists:
-            incoming = scratch.rename(folder / _INCOMING)
-            (incoming / GRAPH).replace(folder / GRAPH)
+            system.move(scratch, folder / _INCOMING)
+            system.move(folder / _INCOMING / GRAPH, folder / GRAPH)
         else:
-            scratch.rename(folder)
+            system.move(scratch, folder)
     finally:
         with uninterrupted():
             _finish_or_undo(folder)
@@ -195,7 +197,7 @@ def _finish_or_undo(folder: Path) -> None:
         _move_the_rest(folder)
     # It is renamed first, since with its graph removed and its index left it would look half moved.
     with contextlib.suppress(FileNotFoundError):
-        (folder / _INCOMING).rename(scratch_beside(folder / INDEX))
+        system.move(folder / _INCOMING, scratch_beside(folder / INDEX))
     for scratch in (*scratch_left_beside(folder / INDEX), *scratch_left_beside(folder)):
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -211,7 +213,7 @@ def _move_the_rest(folder: Path) -> None:
         (folder / name).unlink(missing_ok=True)
     for name in (*names, INDEX):
         with contextlib.suppress(FileNotFoundError):
-            (incoming / name).replace(folder / name)
+            system.move(incoming / name, folder / name)
 
 
 def _listed_files(folder: Path) -> dict[str, str]:

@@ -15,8 +15,6 @@
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #pragma GCC visibility push(default)
 #include "optgraph.h"
@@ -229,19 +227,8 @@ static void run_work(State *state) {
 static char *allocate(void **allocated, int64_t bytes) {
   if (!(*allocated = calloc(1, (size_t)bytes + PAGE))) return NULL;
   char *start = (char *)*allocated + -(uintptr_t)*allocated % PAGE;
-#ifdef MADV_HUGEPAGE
-  madvise(start, (size_t)bytes, MADV_HUGEPAGE);
-#endif
+  advise_huge_pages(start, (size_t)bytes);
   return start;
-}
-
-static int cores_of_affinity(void) {
-#ifdef __linux__
-  cpu_set_t allowed;
-  if (!sched_getaffinity(0, sizeof allowed, &allowed)) return CPU_COUNT(&allowed);
-#endif
-  long online = sysconf(_SC_NPROCESSORS_ONLN);
-  return online > 1 ? (int)online : 1;
 }
 
 static int available_cores(void) {

@@ -14,6 +14,8 @@
 
 #include "runtime.h"
 
+#ifdef __linux__
+
 enum { LONGEST_PATH = 4096 };
 
 static FILE *open_in(const char *folder, const char *name) {
@@ -133,3 +135,7 @@ int64_t optgraph_cpu_quota(const char *process) {
   fclose(mounts);
   return quota;
 }
+
+#else
+int64_t optgraph_cpu_quota(const char *process) { return 0; }
+#endif

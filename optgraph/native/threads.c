@@ -1,11 +1,7 @@
 /* Workers sleep between steps, serve any caller, and are made anew in a forked child. */
 
-#ifndef _GNU_SOURCE
-#define _GNU_SOURCE
-#endif
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
+#include "system.h"
+
 #include <stdlib.h>
 
 #include "runtime.h"
@@ -36,7 +32,7 @@ static void forget_workers(void) {
   is_forked = true;
 }
 
-void optgraph_watch_forks(void) { pthread_atfork(NULL, NULL, forget_workers); }
+void optgraph_watch_forks(void) { call_in_forked_child(forget_workers); }
 
 /* A worker's thread: it sleeps until a job is offered, and then helps with its tasks. */
 static void *serve(void *data) {
@@ -58,20 +54,11 @@ static Worker *start_worker(void) {
   if (!worker) return NULL;
   *worker = (Worker){
       .mutex = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER, .avoided_core = -1};
-  /* Signals are for the host's own threads, except those that report a crash. */
-  sigset_t blocked, own;
-  sigfillset(&blocked);
-  sigdelset(&blocked, SIGSEGV);
-  sigdelset(&blocked, SIGBUS);
-  sigdelset(&blocked, SIGILL);
-  sigdelset(&blocked, SIGFPE);
-  pthread_sigmask(SIG_SETMASK, &blocked, &own);
   pthread_attr_t attributes;
   pthread_attr_init(&attributes);
   pthread_attr_setstacksize(&attributes, STACK_BYTES);
-  int failed = pthread_create(&worker->thread, &attributes, serve, worker);
+  int failed = start_thread(&worker->thread, &attributes, serve, worker);
   pthread_attr_destroy(&attributes);
-  pthread_sigmask(SIG_SETMASK, &own, NULL);
   if (!failed) return worker;
   free(worker);
   return NULL;
@@ -90,20 +77,6 @@ static void make_idle(Worker *worker) {
   worker->next = idle;
   idle = worker;
   pthread_mutex_unlock(&idle_mutex);
-}
-
-/* Keeps a worker off the caller's core. While other threads spin, as torch's do after each operator,
- * no core looks idle, and Linux wakes a worker on the core of its waker, where it is of no help. */
-static void avoid_this_core(Worker *worker) {
-#ifdef __linux__
-  int core = sched_getcpu();
-  cpu_set_t allowed;
-  if (core < 0 || core == worker->avoided_core) return;
-  worker->avoided_core = core;
-  if (sched_getaffinity(0, sizeof allowed, &allowed)) return;
-  if (CPU_COUNT(&allowed) > 1) CPU_CLR(core, &allowed);
-  pthread_setaffinity_np(worker->thread, sizeof allowed, &allowed);
-#endif
 }
 
 static void offer(Worker *worker, Job *job) {
@@ -130,6 +103,8 @@ void optgraph_end_workers(int count) {
   for (Worker *worker; count-- > 0 && (worker = take_idle()); free(worker)) {
     offer(worker, &last_job);
     pthread_join(worker->thread, NULL);
+    pthread_cond_destroy(&worker->wake);
+    pthread_mutex_destroy(&worker->mutex);
   }
 }
 
@@ -140,7 +115,7 @@ void optgraph_run(const Task *tasks, int64_t count, int threads) {
   while (--threads > 0 && ((worker = take_idle()) || (worker = start_worker()))) {
     worker->next = helpers;
     helpers = worker;
-    avoid_this_core(worker);
+    avoid_this_core(worker->thread, &worker->avoided_core);
     offer(worker, &job);
   }
   optgraph_join(&job);

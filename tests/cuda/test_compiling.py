@@ -122,4 +122,4 @@ def test_without_the_bindings_the_error_names_the_extras():
         except OptgraphError as error:
             print(error)
     """
-    assert "install optgraph's `cuda` or `cuda12` extra" in run_python(code)
+    assert '` extra: pip install "cuda-bindings>=' in run_python(code)

@@ -13,8 +13,10 @@ from typing import NewType
 
 import numpy as np
 
+from optgraph.base.cuda_extra import install_advice
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
+from optgraph.base.system import system
 
 ContextHandle = NewType("ContextHandle", int)
 Event = NewType("Event", int)
@@ -44,13 +46,11 @@ def _api() -> ModuleType:
     try:
         api = importlib.import_module("cuda.bindings.driver")
     except ImportError:
-        raise OptgraphError(
-            "running on a GPU needs cuda-bindings; install optgraph's `cuda` or `cuda12` extra"
-        ) from None
+        raise OptgraphError(f"running on a GPU needs {install_advice()}") from None
     try:
         (status,) = api.cuInit(0)
     except RuntimeError:
-        raise OptgraphError("this machine has no CUDA driver (libcuda.so.1)") from None
+        raise OptgraphError(f"this machine has no CUDA driver ({system.CUDA_DRIVER})") from None
     if status:
         raise _failure(api, "starting the driver", status)
     return api

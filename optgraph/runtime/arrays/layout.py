@@ -1,7 +1,6 @@
 """How arrays lie in memory. Nothing here reads an element."""
 
 import itertools
-import mmap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
+from optgraph.base.system import system
 from optgraph.format.spec import Tensor
 
 ALIGNMENT = 64
@@ -76,7 +76,7 @@ def share_memory(a: Array, b: Array) -> bool:
     starts, ends = zip(span(a), span(b), strict=True)
     first = min(starts)
     # NumPy answers for arrays that lie alike in a mapping of zeros, which takes up no memory.
-    zeros = mmap.mmap(-1, max(ends) - first, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    zeros = system.untouched_zeros(max(ends) - first)
     like_a, like_b = [
         np.ndarray(x.shape, f"u{x.itemsize}", zeros, x.ctypes.data - first, x.strides)
         for x in (a, b)

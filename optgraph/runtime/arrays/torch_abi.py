@@ -5,6 +5,8 @@ import functools
 import sys
 from typing import Any
 
+from optgraph.base.system import system
+
 _STORAGE_FUNCTIONS = ("aoti_torch_get_storage_size", "aoti_torch_get_storage_offset")
 
 
@@ -19,7 +21,7 @@ def tensor_functions() -> tuple[Any, ...]:
     if type(capsule).__name__ != "PyCapsule":
         return ()
     # A handle is the address of an at::Tensor, which must follow the Python object's header.
-    probe, library = torch.empty(0, device="cpu"), ctypes.CDLL(torch._C.__file__)
+    probe, library = torch.empty(0, device="cpu"), system.torch_library(torch._C.__file__)
     if ctypes.c_void_p.from_address(id(probe) + object.__basicsize__).value != probe._cdata:
         return ()
     addresses = [

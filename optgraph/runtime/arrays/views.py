@@ -1,7 +1,5 @@
 """Users' arrays as views of the same memory."""
 
-import errno
-import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
@@ -11,6 +9,7 @@ import numpy as np
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing
+from optgraph.base.system import system
 from optgraph.runtime.arrays import dlpack
 from optgraph.runtime.arrays.cuda import CudaDevice, DeviceArray
 from optgraph.runtime.arrays.cuda_context import Lease
@@ -148,22 +147,12 @@ def is_integer(value: object) -> bool:
 def is_writable(array: Array) -> bool:
     """Whether an array's memory can really be written.
 
-    torch calls a read-only mapping writable. So the operating system is asked to rewrite the first
-    byte through a pipe, which fails with an error where our own write would crash.
+    torch calls a read-only mapping writable, so the operating system is asked.
     """
     if not array.flags.writeable or not array.size or device_of(array) is not CPU:
         return bool(array.flags.writeable)
     first = array[(*[0] * array.ndim, None)].view(np.uint8)[:1].data
-    source, sink = os.pipe()
-    try:
-        os.write(sink, first)
-        os.readv(source, [first])
-    except OSError as error:
-        return error.errno != errno.EFAULT
-    finally:
-        os.close(source)
-        os.close(sink)
-    return True
+    return system.can_write(first)
 
 
 def mark_written(values: Iterable[object]) -> None:

@@ -7,7 +7,6 @@ is linear in its profile, so the same sum of their tensors is the wanted average
 
 import contextlib
 import itertools
-import resource
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +16,7 @@ import numpy as np
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing
+from optgraph.base.system import system
 from optgraph.format.averages import power_exponent
 from optgraph.format.contract import Role, tensor_name
 from optgraph.format.spec import Tensor
@@ -177,10 +177,6 @@ def _profiles_in(record: FileRecord) -> tuple[Profile, ...]:
 @contextlib.contextmanager
 def rebuilding(paths: Sequence[Path], sigma_rel: float) -> Iterator[Rebuilding]:
     """Open the snapshots. A long run has more than a process may open by default."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = len(paths) + _SPARE_FILES
-    if 0 <= soft < needed:
-        with contextlib.suppress(ValueError, OSError):  # Opening then names the file that failed.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+    system.allow_open_files(len(paths) + _SPARE_FILES)
     with contextlib.ExitStack() as stack:
         yield Rebuilding([stack.enter_context(open_record(path)) for path in paths], sigma_rel)

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from optgraph.base.cuda_extra import install_advice
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.format import contract
@@ -65,8 +66,8 @@ def _first_that_loads(device: CudaDevice, images: Images) -> Module:
         causes.append(str(error))
     raise OptgraphError(
         f"no kernels run on {device.name}, which is sm_{device.context.capability}; compile with "
-        "--arch for it. With a driver older than 580, install optgraph's `cuda12` extra in the "
-        f"place of `cuda` ({'; '.join(dict.fromkeys(causes))})"
+        f"--arch for it ({'; '.join(dict.fromkeys(causes))}). A driver older than 580 needs "
+        f"{install_advice('cuda12')}"
     )
 
 

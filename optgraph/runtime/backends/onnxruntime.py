@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os
 import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -12,6 +11,7 @@ import numpy as np
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
+from optgraph.base.system import system
 from optgraph.format import contract
 from optgraph.format.contract import Role, role_of
 from optgraph.format.spec import Spec
@@ -33,7 +33,7 @@ def _keep_sessions() -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
 
 
-os.register_at_fork(after_in_child=_keep_sessions)
+system.register_at_fork(after_in_child=_keep_sessions)
 
 
 @functools.lru_cache(maxsize=4)

@@ -17,6 +17,7 @@ from optgraph.base.cores import available_cores
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.base.files import as_path, writing
+from optgraph.base.system import system
 from optgraph.format.contract import Count
 from optgraph.format.spec import Tensor
 from optgraph.runtime.arrays.layout import tensor_of
@@ -156,7 +157,7 @@ def open_record(path: object, assumed: Info | None = None) -> Iterator["FileReco
     """
     path = as_path(path)
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        descriptor = system.open_to_read(path)
         try:
             yield FileRecord(path, descriptor, assumed)
         finally:
@@ -251,7 +252,7 @@ class FileRecord:
 
     def _read(self, buffer: Array, offset: int) -> None:
         while len(buffer):
-            count = os.preadv(self._descriptor, [buffer.data], offset)
+            count = system.read_at(self._descriptor, buffer.data, offset)
             if not count:
                 raise OptgraphError(f"{self.label}: was truncated while it was being read")
             buffer, offset = buffer[count:], offset + count

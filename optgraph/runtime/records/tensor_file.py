@@ -15,6 +15,7 @@ import numpy as np
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
+from optgraph.base.files import read_part
 from optgraph.format import values
 from optgraph.format.spec import Tensor
 
@@ -84,14 +85,14 @@ def read_header(descriptor: int) -> tuple[dict[str, Any], dict[str, str], int]:
 
     Raises `ValueError` with the cause if the header is not valid.
     """
-    size, start = os.fstat(descriptor).st_size, os.pread(descriptor, 9, 0)
+    size, start = os.fstat(descriptor).st_size, read_part(descriptor, 0, 9)
     if len(start) < 9 or start[8:] != b"{":
         raise ValueError("not a safetensors file, or truncated at its very start")
     length = struct.unpack("<Q", start[:8])[0]
     if length > min(size - 8, _MAX_HEADER_BYTES):
         raise ValueError("truncated or damaged: its header is longer than the file")
     try:
-        entries = json.loads(os.pread(descriptor, length, 8).decode())
+        entries = json.loads(read_part(descriptor, 8, length).decode())
         metadata = entries.pop("__metadata__", None) or {}
         if not all(isinstance(value, str) for value in metadata.values()):
             raise ValueError

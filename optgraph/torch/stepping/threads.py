@@ -10,6 +10,7 @@ import os
 import torch
 
 from optgraph.base.cores import local_ranks
+from optgraph.base.system import system
 from optgraph.runtime.backends.backend import OpenMp
 from optgraph.torch import private
 
@@ -18,7 +19,7 @@ from optgraph.torch import private
 def torch_openmp() -> OpenMp | None:
     """Returns torch's OpenMP runtime, or None for a torch that was built without one."""
     # It is looked up through torch's library, since a process may hold several OpenMP runtimes.
-    parallel = getattr(ctypes.CDLL(private.native_library_path()), "GOMP_parallel", None)
+    parallel = getattr(system.torch_library(private.native_library_path()), "GOMP_parallel", None)
     if parallel is None or not torch.backends.openmp.is_available():
         return None
     return OpenMp(ctypes.cast(parallel, ctypes.c_void_p).value or 0, _thread_count)

@@ -9,8 +9,10 @@ import numpy as np
 
 from optgraph.api.command_device import import_gpu_library
 from optgraph.api.step import CompiledStep
+from optgraph.base.cuda_extra import install_advice
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
+from optgraph.base.system import system
 from optgraph.format.contract import NEXT, Role
 from optgraph.format.spec import Spec
 from optgraph.runtime.arrays.devices import find_device
@@ -22,9 +24,6 @@ from optgraph.verify.tolerances import NARROW_PRODUCTS
 
 # What the driver answers if it is only the toolkit's stub, and if it sees no device.
 _STUB, _NO_DEVICE = 34, 100
-_LACKS_EXTRA = (
-    "This machine's GPU was not checked, since that needs optgraph's `cuda` or `cuda12` extra."
-)
 _LACKS_LIBRARY = "The GPU's 16-bit products were not checked, since they need torch or CuPy."
 _LACKS_ROUTINES = "This machine's GPU was not checked, since decompositions need torch or CuPy."
 _FROM_ZERO = Scenario("a step from zero weights", 0.1, restart=True, weights=0, staggered=True)
@@ -73,7 +72,7 @@ class Card:
         if not self._is_present:
             return []
         if not self._is_usable:
-            return [_LACKS_EXTRA]
+            return [f"This machine's GPU was not checked, since that needs {install_advice()}"]
         if _lacks_routines(step):
             return [_LACKS_ROUTINES]
         if step.spec.has_narrow_products and not import_gpu_library():
@@ -116,7 +115,7 @@ def has_card() -> bool:
     It asks the driver itself, since the Python bindings may be missing.
     """
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        driver = ctypes.CDLL(system.CUDA_DRIVER)
     except OSError:
         return False
     return driver.cuInit(0) not in (_STUB, _NO_DEVICE)

@@ -2,13 +2,11 @@
 
 import importlib.util
 import subprocess
-import sys
 from pathlib import Path
 
 from optgraph.base.errors import OptgraphError
 from optgraph.base.files import temporary_folder
-
-_SHARED = ("cc", "-shared") if sys.platform == "darwin" else ("ld.lld", "-shared", "-s")
+from optgraph.base.system import system
 
 
 def zig() -> str:
@@ -20,11 +18,8 @@ def zig() -> str:
 
 
 def link(object_file: bytes) -> bytes:
-    """The shared library of a kernel's object file.
-
-    Symbols that the object leaves undefined, such as `pow`, come from the process that loads it.
-    """
-    command = [zig(), *_SHARED, "-o", "out", "kernel.o"]
+    """The shared library of a kernel's object file."""
+    command = [zig(), *system.kernel_link_arguments("kernel.o", "out")]
     try:
         with temporary_folder() as folder:
             (folder / "kernel.o").write_bytes(object_file)
@@ -34,7 +29,8 @@ def link(object_file: bytes) -> bytes:
                 check=True,
                 capture_output=True,
                 text=True,
-                start_new_session=True,  # Ctrl-C is for the parent to act on
+                errors="replace",
+                **system.DETACHED,  # Ctrl-C is for the parent to act on
             )
             return (folder / "out").read_bytes()
     except (OSError, subprocess.CalledProcessError) as error:

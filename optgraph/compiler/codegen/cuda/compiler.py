@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Protocol
 
+from optgraph.base.cuda_extra import install_advice
 from optgraph.base.errors import OptgraphError
 
 # These keep each operator one IEEE operation, as on the CPU.
@@ -46,9 +47,7 @@ def _refusal(compiler: str, architecture: str, log: str) -> OptgraphError:
     cause = log.strip()[:2000]
     capability = int(architecture.rpartition("_")[2])
     if 50 <= capability < 75 and "arch" in log:
-        cause += (
-            "\nCUDA 13 starts at sm_75; install optgraph's `cuda12` extra in the place of `cuda`"
-        )
+        cause += f"\nCUDA 13 starts at sm_75, so this GPU needs {install_advice('cuda12')}"
     return OptgraphError(f"{compiler} cannot compile for {architecture}: {cause}")
 
 
@@ -86,7 +85,7 @@ class Nvrtc:
             self.identity = f"nvrtc {self._api.nvrtcVersion()[1:]}"
         except (ImportError, RuntimeError):
             raise OptgraphError(
-                "compiling for CUDA needs optgraph's `cuda` or `cuda12` extra, or nvcc on the PATH"
+                f"compiling for CUDA needs nvcc on the PATH, or {install_advice()}"
             ) from None
 
     def compile(self, source: str, architecture: str) -> bytes:

@@ -2,8 +2,9 @@
 
 #ifdef __CUDACC__
 #ifdef __CUDACC_RTC__
-typedef long int64_t;
-typedef unsigned long uint64_t;
+// A long has only 32 bits on Windows.
+typedef long long int64_t;
+typedef unsigned long long uint64_t;
 #else
 #include <stdint.h>
 #endif
