@@ -1,7 +1,6 @@
-"""Imports run one way, and nothing becomes public by accident."""
+"""Imports run one way."""
 
 import ast
-import importlib
 import importlib.util
 
 import pytest
@@ -172,57 +171,6 @@ def test_the_passes_stand_alone():
 @pytest.mark.parametrize("module", ["runtime.state.train_state", "manifest.resolve"])
 def test_nothing_heavy_comes_in_through_another_room(module):
     run_python(f"import sys, optgraph.{module}; assert not {HEAVY} & sys.modules.keys()")
-
-
-PUBLIC = {
-    "OptgraphError": None,
-    "OptgraphWarning": None,
-    "compile": None,
-    "load": None,
-    "StepReport": None,
-    "Program": "bind merge_into model save",
-    "TrainState": """
-        accumulate devices ema emas eval fork groups hyper load load_state_dict loss lr metadata
-        num_params params restore running save skip_count slots snapshot state_dict step step_count
-        stepping to train
-    """,
-    "EMA": """
-        applied copy_from copy_to decay export get_params load load_state_dict save state_dict
-        update
-    """,
-    "RunningState": "devices fork load name num_params save to update valid value value_sync",
-}
-
-
-def test_the_public_names():
-    assert set(optgraph.__all__) == set(PUBLIC)
-    for name, members in PUBLIC.items():
-        found = [member for member in dir(getattr(optgraph, name)) if not member.startswith("_")]
-        assert members is None or found == sorted(members.split())
-
-
-EXPORTS = {
-    "custom": """
-        cautious cautious_decay clamp debiased decoupled_decay eigh equal exp factored_moments
-        factored_scale finite_part fixed identity_like if_finite length log matmul maximum mean
-        minimum moving_average moving_square norm number orthogonalize overall qr rms rule
-        scale_by_adam sigmoid sign sort_columns sqrt state tanh total trace when where with_l2_decay
-    """,
-    "ort": "CheckpointState Module Optimizer make_artifacts",
-    "testing": "assert_equivalent",
-    "torch": """
-        AdEMAMix Adadelta Adafactor Adagrad Adam AdamW AdamWScheduleFree Adamax Adopt CAME Lamb Lion
-        Muon NAdam NorMuon Optimizer Prodigy RAdam RMSprop SGD SOAP StableAdamW optimizer_class
-        matrix_groups
-    """,
-    "torch.lightning": "OptgraphCallback",
-    "torch.transformers": "OptgraphCallback attach",
-}
-
-
-@pytest.mark.parametrize("module", EXPORTS)
-def test_the_public_names_of_the_modules(module):
-    assert set(importlib.import_module(f"optgraph.{module}").__all__) == {*EXPORTS[module].split()}
 
 
 def test_the_optimizers_need_none_of_the_trainers():

@@ -1,4 +1,4 @@
-"""What CHANGELOG.md says of the graphs of the first release."""
+"""What happens to the golden graphs and folders of earlier releases."""
 
 import re
 import shutil
