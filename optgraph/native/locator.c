@@ -2,15 +2,12 @@
  * runtime/arrays/locator.py gives the reasons, and runtime.pyi the interface.
  */
 
-#include <Python.h>
-#include <dlpack/dlpack.h>
+#include "python_front.h"
+
 #include <numpy/ndarraytypes.h>
-#include <stdbool.h>
 
 typedef struct { int64_t size, stride; } Axis;
 typedef struct { int64_t start, end; } Span;
-/* aoti_torch_get_storage_size and aoti_torch_get_storage_offset. */
-typedef int32_t TensorNumber(void *handle, int64_t *number);
 
 /* What one array must be like. */
 typedef struct {
@@ -30,13 +27,6 @@ typedef struct {
   Py_ssize_t count;
   PyArrayObject *forbidden, *addresses;
 } Locator;
-
-/* How to read torch's tensors. Without `api`, the function `ask_python` finds an address. */
-typedef struct {
-  PyObject *tensor_type, *parameter_type, *ask_python;
-  const DLPackExchangeAPI *api;
-  TensorNumber *storage_size, *storage_offset;
-} Torch;
 
 /* Whether an array has the wanted shape and strides.
  * Strides count in bytes when `unit` is the item size, and in items when it is 1. */
@@ -59,50 +49,52 @@ static int64_t from_numpy(const Expected *wanted, PyArrayObject *array) {
   return fits ? (intptr_t)PyArray_DATA(array) : 0;
 }
 
-static bool is_tensor(const Torch *torch, PyObject *object) {
-  PyObject *type = (PyObject *)Py_TYPE(object);
-  return type == torch->tensor_type || type == torch->parameter_type;
+int optgraph_read_torch(PyObject *tuple, void *target) {
+  Torch *torch = target;
+  PyObject *capsule = NULL;
+  unsigned long long size = 0, offset = 0;
+  *torch = (Torch){0};
+  if (!PyArg_ParseTuple(tuple, "|OOOKK", &torch->tensor_type, &torch->parameter_type, &capsule,
+                        &size, &offset))
+    return 0;
+  if (!capsule) return 1;
+  const DLPackExchangeAPI *api = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+  if (!api) return 0;
+  if (api->header.version.major == DLPACK_MAJOR_VERSION && api->dltensor_from_py_object_no_sync)
+    torch->api = api;
+  torch->storage_size = (TensorNumber *)size;
+  torch->storage_offset = (TensorNumber *)offset;
+  return 1;
 }
 
-/* torch_abi.py has checked that an at::Tensor follows the Python object's header. */
-static void **handle_of(PyObject *tensor) { return (void **)(tensor + 1); }
+bool optgraph_describe(const Torch *torch, PyObject *tensor, TensorMemory *memory) {
+  if (torch->api->dltensor_from_py_object_no_sync(tensor, &memory->view)) {
+    PyErr_Clear();
+    return false;
+  }
+  return !torch->storage_size(handle_of(tensor), &memory->storage_bytes) &&
+         !torch->storage_offset(handle_of(tensor), &memory->storage_offset);
+}
 
 /* The address of a tensor's data, or 0 unless the tensor is as expected. */
-static int64_t from_torch(const Locator *self, const Torch *torch, Py_ssize_t index,
-                          PyObject *object) {
-  const Expected *wanted = &self->expected[index];
-  if (!wanted->device_type) return 0;
-  if (!torch->api) {
-    PyObject *answer = PyObject_CallFunction(torch->ask_python, "nO", index, object);
-    int64_t address = answer ? PyLong_AsLongLong(answer) : 0;
-    Py_XDECREF(answer);
-    return address;
-  }
-  DLTensor x;
-  if (torch->api->dltensor_from_py_object_no_sync(object, &x)) {
-    PyErr_Clear();
-    return 0;
-  }
-  if (x.dtype.code != wanted->type_code || x.dtype.bits != 8 * wanted->item_size ||
-      x.dtype.lanes != 1 || (int)x.device.device_type != wanted->device_type ||
-      x.device.device_id != wanted->device_id || !has_layout(wanted, x.ndim, x.shape, x.strides, 1))
-    return 0;
-  /* A storage that was freed can return smaller at the same address, which DLPack does not tell. */
-  int64_t size = -1, offset = 0;
-  torch->storage_size(handle_of(object), &size);
-  torch->storage_offset(handle_of(object), &offset);
-  bool has_room = offset * wanted->item_size + wanted->bytes <= size;
-  return has_room ? (intptr_t)x.data + (int64_t)x.byte_offset : 0;
+static int64_t from_torch(const Expected *wanted, const Torch *torch, PyObject *tensor) {
+  TensorMemory memory;
+  if (!optgraph_describe(torch, tensor, &memory)) return 0;
+  const DLTensor *x = &memory.view;
+  bool fits = x->dtype.code == wanted->type_code && x->dtype.bits == 8 * wanted->item_size &&
+              x->dtype.lanes == 1 && (int)x->device.device_type == wanted->device_type &&
+              x->device.device_id == wanted->device_id &&
+              has_layout(wanted, x->ndim, x->shape, x->strides, 1) &&
+              memory.storage_offset * wanted->item_size + wanted->bytes <= memory.storage_bytes;
+  return fits ? (intptr_t)x->data + (int64_t)x->byte_offset : 0;
 }
 
-/* After a backward pass each tensor costs several cache misses in a row, so start them early:
- * those of its TensorImpl, and of the StorageImpl in the third word of that. Only a hint. */
-static void prefetch(PyObject *tensor) {
-  char **impl = *handle_of(tensor);
-  __builtin_prefetch(impl + 8);
-  __builtin_prefetch(impl + 16);
-  __builtin_prefetch(impl[2]);
-  __builtin_prefetch((void *)((uintptr_t)impl[2] + 64));
+/* The same for a torch without the C functions. */
+static int64_t from_python(PyObject *ask_python, Py_ssize_t index, PyObject *tensor) {
+  PyObject *answer = PyObject_CallFunction(ask_python, "nO", index, tensor);
+  int64_t address = answer ? PyLong_AsLongLong(answer) : 0;
+  Py_XDECREF(answer);
+  return address;
 }
 
 /* Whether some of these bytes lie in one of the sorted spans in which no array may. */
@@ -117,22 +109,19 @@ static bool is_forbidden(const Locator *self, int64_t start, int64_t end) {
   return false;
 }
 
+int64_t optgraph_locate(PyObject *locator, const Torch *torch, Py_ssize_t index, PyObject *tensor) {
+  const Locator *self = (Locator *)locator;
+  const Expected *wanted = &self->expected[index];
+  int64_t address = from_torch(wanted, torch, tensor);
+  return is_forbidden(self, address, address + wanted->bytes) ? 0 : address;
+}
+
 static PyObject *locate(PyObject *object, PyObject *arguments) {
   const Locator *self = (Locator *)object;
-  PyObject *arrays, *capsule = NULL;
-  Torch torch = {0};
-  unsigned long long size = 0, offset = 0;
-  if (!PyArg_ParseTuple(arguments, "O|OOOOKK", &arrays, &torch.tensor_type, &torch.parameter_type,
-                        &torch.ask_python, &capsule, &size, &offset))
+  PyObject *arrays, *ask_python;
+  Torch torch;
+  if (!PyArg_ParseTuple(arguments, "OO&O", &arrays, optgraph_read_torch, &torch, &ask_python))
     return NULL;
-  if (capsule) {
-    if (!(torch.api = PyCapsule_GetPointer(capsule, "dlpack_exchange_api"))) return NULL;
-    if (torch.api->header.version.major != DLPACK_MAJOR_VERSION ||
-        !torch.api->dltensor_from_py_object_no_sync)
-      torch.api = NULL;
-    torch.storage_size = (TensorNumber *)size;
-    torch.storage_offset = (TensorNumber *)offset;
-  }
 
   bool is_list = PyList_Check(arrays);
   int64_t *addresses = PyArray_DATA(self->addresses);
@@ -141,13 +130,14 @@ static PyObject *locate(PyObject *object, PyObject *arguments) {
     const Expected *wanted = &self->expected[index];
     if (is_list && torch.api && index + 4 < PyList_Size(arrays)) {
       PyObject *ahead = PyList_GetItem(arrays, index + 4);
-      if (is_tensor(&torch, ahead)) prefetch(ahead);
+      if (is_tensor(&torch, ahead)) prefetch(prefetches_for(ahead));
     }
     PyObject *array =
         is_list ? PyList_GetItem(arrays, index) : PyDict_GetItemWithError(arrays, wanted->key);
     bool is_torch = array && is_tensor(&torch, array), is_none = array == Py_None;
     int64_t address = 0;
-    if (is_torch) address = from_torch(self, &torch, index, array);
+    if (is_torch && torch.api) address = from_torch(wanted, &torch, array);
+    else if (is_torch && wanted->device_type) address = from_python(ask_python, index, array);
     else if (array && (PyObject *)Py_TYPE(array) == self->numpy_type &&
              wanted->device_type == kDLCPU)
       address = from_numpy(wanted, (PyArrayObject *)array);

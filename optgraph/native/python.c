@@ -1,24 +1,31 @@
 /* The Python front: `optgraph.native.runtime`. runtime.pyi describes it. */
 
-#include <Python.h>
+#include "python_front.h"
+
 #include <string.h>
 
-#include "protocol.h"
+int optgraph_read_launch(PyObject *tuple, void *target) {
+  Launch *launch = target;
+  *launch = (Launch){0};
+  return PyArg_ParseTuple(tuple, "KLi|Ki", &launch->tasks, &launch->count, &launch->threads,
+                          &launch->parallel, &launch->team);
+}
 
-extern PyType_Spec optgraph_locator, optgraph_protocol;
-
-static PyObject *run(PyObject *module, PyObject *arguments) {
-  unsigned long long address, parallel = 0;
-  long long count;
-  int threads, team = 0;
-  if (!PyArg_ParseTuple(arguments, "KLi|Ki", &address, &count, &threads, &parallel, &team))
-    return NULL;
-  const Task *tasks = (const Task *)address;
+void optgraph_launch(const Launch *launch) {
+  const Task *tasks = (const Task *)launch->tasks;
+  Parallel *parallel = (Parallel *)launch->parallel;
+  int threads = launch->threads, team = launch->team;
   Py_BEGIN_ALLOW_THREADS
   /* The whole team, or OpenMP would end its other threads and start them again. */
-  if (!parallel || !optgraph_run_in_openmp(tasks, count, (Parallel *)parallel, team))
-    optgraph_run(tasks, count, parallel && team < threads ? team : threads);
+  if (!parallel || !optgraph_run_in_openmp(tasks, launch->count, parallel, team))
+    optgraph_run(tasks, launch->count, parallel && team < threads ? team : threads);
   Py_END_ALLOW_THREADS
+}
+
+static PyObject *run(PyObject *module, PyObject *arguments) {
+  Launch launch;
+  if (!optgraph_read_launch(arguments, &launch)) return NULL;
+  optgraph_launch(&launch);
   Py_RETURN_NONE;
 }
 
@@ -74,6 +81,7 @@ PyMODINIT_FUNC PyInit_runtime(void) {
   PyObject *module = PyModule_Create(&definition);
   if (!module) return NULL;
   if (add_type(module, &optgraph_locator) || add_type(module, &optgraph_protocol) ||
+      add_type(module, &optgraph_watch) || add_type(module, &optgraph_replay) ||
       add_constants(module))
     Py_CLEAR(module);
   return module;

@@ -1,9 +1,8 @@
 /* protocol.h as the Python type `Protocol`. runtime.pyi describes its methods. */
 
-#include <Python.h>
-#include <structmember.h>
+#include "python_front.h"
 
-#include "protocol.h"
+#include <structmember.h>
 
 typedef struct {
   PyObject_HEAD
@@ -12,7 +11,7 @@ typedef struct {
   Protocol protocol;
 } PythonProtocol;
 
-static Protocol *protocol_of(PyObject *self) { return &((PythonProtocol *)self)->protocol; }
+Protocol *protocol_of(PyObject *self) { return &((PythonProtocol *)self)->protocol; }
 
 /* The memory of a dense array that the caller keeps alive. NULL for None, and after an error. */
 static void *memory_of(PyObject *array, int64_t bytes) {

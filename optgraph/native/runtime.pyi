@@ -1,6 +1,6 @@
-"""The C runtime as Python sees it. python.c, python_protocol.c and locator.c define it."""
+"""The C runtime as Python sees it. locator.c and the files python*.c define it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from optgraph.base.dtypes import Array
@@ -79,9 +79,63 @@ class Locator:
     def locate(
         self,
         arrays: dict[Any, Any] | list[Any],
-        tensor_type: type = ...,
-        parameter_type: type = ...,
-        ask_python: Callable[[int, Any], int] = ...,
-        *torch_functions: object,
+        torch: tuple[object, ...],
+        ask_python: Callable[[int, Any], int],
+        /,
     ) -> tuple[int, int]:
         """Fills in `addresses`. Counts torch's tensors that it found, and all found or None."""
+
+class Watch:
+    """Notices any change in nested dicts, lists and tuples of plain values and tensors."""
+
+    # It may be set to False.
+    is_confirmed: bool
+
+    def __init__(self, torch: tuple[object, ...], defaultdict: type, /, *keys: str) -> None:
+        """The `keys` are at most two, and concern the dicts that the root holds.
+
+        Of a list under the first it watches only the length. A float under the second may change.
+        """
+
+    def note(self, root: object, /) -> None:
+        """Remember `root` as it is now, in the place of what was confirmed."""
+
+    def confirm(self, root: object, /) -> None:
+        """Accept what was noted, unless `root` differs from it."""
+
+class Replay:
+    """Takes an optimizer's step again. Each `bytes` holds int64s, unless it says otherwise."""
+
+    def __init__(
+        self,
+        torch: tuple[object, ...],
+        names: tuple[str, str, str, str, str],
+        # Whether a tensor is lazily negated, and what tells autograd of written tensors.
+        functions: tuple[Callable[[Any], bool], Callable[[list[Any]], None]],
+        # That of the groups, and that of the tensors.
+        watches: tuple[Watch, Watch],
+        # Those of the trained members, and of the idle ones.
+        places: tuple[bytes, bytes],
+        protocol: Protocol,
+        gradients: Locator,
+        cells: tuple[bytes, ...],
+        # An array of `Rate`.
+        rates: bytes,
+        applied_address: int,
+        lr_factor: float,
+        /,
+    ) -> None: ...
+    def step(
+        self,
+        groups: object,
+        are_groups_checked: bool,
+        buffers: Iterable[object],
+        states: object,
+        shared: object,
+        launch: tuple[int, ...],
+        /,
+    ) -> bool | None:
+        """True if it has stepped, None if the groups have changed, and False for any other cause.
+
+        `launch` has the arguments of `run`.
+        """

@@ -99,11 +99,18 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._runner.step(stats, loss, result)
         return result
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def zero_grad(self, set_to_none: bool = True) -> None:
         early = self._core.early
         if early and early.open:
             raise OptgraphError(ZEROED_LATE)
-        super().zero_grad(set_to_none)
+        if set_to_none and not private.is_profiling():
+            # torch's record for the profiler takes longer than all of this.
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
+        else:
+            super().zero_grad(set_to_none)
         self._hook_parameters()
 
     def add_param_group(self, param_group: ParamGroup) -> None:
@@ -173,7 +180,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     @property
     def report(self) -> StepReport | None:
         """What the last step did."""
-        return hosts.REJECTED if self._core.scaler.has_withheld_step else self._runner.report
+        return hosts.REJECTED if self._core.scaler.has_withheld_step else self._runner.report()
 
     @property
     def ema(self) -> OptimizerEma:

@@ -49,6 +49,10 @@ def write_count(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+#: `torch.autograd.graph.increment_version` for a list. It runs no Python, so no signal stops it.
+advance_write_counts: Callable[[list[torch.Tensor]], None] = torch._C._increment_version
+
+
 def implementation_id(tensor: torch.Tensor) -> int:
     """Identifies the C++ tensor behind a Python object, which `swap_tensors` replaces."""
     return tensor._cdata
@@ -162,8 +166,12 @@ def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
         or optimizer._optimizer_step_post_hooks
         or _OPTIMIZER_MODULE._global_optimizer_pre_hooks
         or _OPTIMIZER_MODULE._global_optimizer_post_hooks
-        or torch.autograd.profiler._is_profiler_enabled
+        or is_profiling()
     )
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
 
 
 def is_scheduler_wrapper(step: Callable[..., object]) -> bool:

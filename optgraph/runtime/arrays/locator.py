@@ -27,6 +27,14 @@ Arrays: TypeAlias = dict[Any, Any] | list[Any]
 _NOWHERE = np.zeros((0, 2), np.int64)
 
 
+def torch_access() -> tuple[object, ...]:
+    """torch's plain classes of tensors and its C functions. Empty until torch is imported."""
+    torch: Any = sys.modules.get("torch")
+    if not hasattr(torch, "nn"):
+        return ()
+    return torch.Tensor, torch.nn.Parameter, *tensor_functions()
+
+
 class Locator:
     """Finds the addresses of a fixed list of arrays, each of a known shape, layout and dtype."""
 
@@ -43,7 +51,7 @@ class Locator:
         #: Overwritten by each call of `locate`.
         self.addresses = np.zeros(len(expected), np.int64)
         rows = tuple(_rows(expected))
-        self._native = runtime.Locator(rows, np.ndarray, forbidden, self.addresses)
+        self.native = runtime.Locator(rows, np.ndarray, forbidden, self.addresses)
 
     def locate(self, arrays: Arrays) -> int:
         """Fill in `addresses`. Returns how many of `arrays` were found there or are None."""
@@ -63,12 +71,7 @@ class Locator:
 
     def _call(self, arrays: Arrays) -> tuple[int, int]:
         """Run the native search. Returns the number of torch tensors, and what `locate` returns."""
-        torch: Any = sys.modules.get("torch")
-        if not hasattr(torch, "nn"):
-            return self._native.locate(arrays)
-        return self._native.locate(
-            arrays, torch.Tensor, torch.nn.Parameter, self._address_of, *tensor_functions()
-        )
+        return self.native.locate(arrays, torch_access(), self._address_of)
 
     def _address_of(self, index: int, x: Any) -> int:
         """A tensor's address, or 0 unless it is as expected.

@@ -27,6 +27,17 @@ _WAVE_BYTES = 6 << 20
 _ZEROS = np.zeros(LARGEST_CHUNK)
 
 
+class Launch(NamedTuple):
+    """Some tasks and the threads for them, as the arguments of `runtime.run`."""
+
+    address: int
+    tasks: int
+    threads: int = 1
+    # A host's GOMP_parallel and the size of its team, or 0 to use our own threads.
+    parallel: int = 0
+    team: int = 0
+
+
 class _NativeCall(NamedTuple):
     """Neighbouring tasks that run without a return to Python."""
 
@@ -52,21 +63,20 @@ class _Team:
     most: int
     openmp: OpenMp | None = None
 
-    def run(self, address: int, count: int, elements: int) -> None:
-        """Run the `count` tasks at an address, on as many threads as their elements are worth."""
+    def launch(self, address: int, count: int, elements: int) -> Launch:
+        """Give the `count` tasks at an address as many threads as their elements are worth."""
         useful, openmp = elements // ELEMENTS_PER_THREAD, self.openmp
-        threads = min(self.most, useful)
-        hosts_threads = openmp.threads() if openmp and useful > 1 else 0
-        if openmp and hosts_threads:
-            runtime.run(address, count, threads, openmp.parallel, hosts_threads)
-        else:
-            runtime.run(address, count, threads)
+        if useful < 2:
+            return Launch(address, count)
+        hosts_threads = openmp.threads() if openmp else 0
+        parallel = openmp.parallel if openmp and hosts_threads else 0
+        return Launch(address, count, min(self.most, useful), parallel, hosts_threads)
 
     def run_all(self, tasks: Array, elements: int) -> None:
-        self.run(tasks.ctypes.data, len(tasks), elements)
+        runtime.run(*self.launch(tasks.ctypes.data, len(tasks), elements))
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Selection:
     """A part's own copy of its tasks, and the rows of the table that they come from."""
 
@@ -74,6 +84,8 @@ class _Selection:
     tasks: Array
     calls: list[_NativeCall]
     elements: int
+    # The `BatchWriter.forms` that its tasks' kernels were copied under.
+    forms: bytes
 
 
 def _cut_at_pauses(
@@ -143,17 +155,23 @@ class CpuBackend:
         if self._linear_algebra:
             self._linear_algebra.begin_step(batch.has_scalars)
         self._write(batch)
-        calls, elements = self._calls, self._all_elements
-        if batch.part is not None:
-            chosen = self._selections.get(batch.part) or self._select(batch.part)
-            chosen.tasks[:, Task.FUNCTION] = self._tasks[chosen.rows, Task.FUNCTION]
-            calls, elements = chosen.calls, chosen.elements
+        calls, elements = self._calls_of(batch.part)
         for address, count, pauses in calls:
             yield from pauses
-            self._team.run(address, count, elements)
+            runtime.run(*self._team.launch(address, count, elements))
         if self._linear_algebra:
             self._linear_algebra.end_step()
         return None
+
+    def cells(self) -> tuple[Array, Array, Array]:
+        """For a caller that writes its batches itself, what `BatchWriter.cells` gives."""
+        return self._write.cells()
+
+    def launch(self, part: Part | None = None) -> Launch:
+        """What such a caller runs. It needs `is_one_call`, and gradients without sums."""
+        self._write.choose_plain_forms()
+        ((address, count, _),), elements = self._calls_of(part)
+        return self._team.launch(address, count, elements)
 
     def adder(self, sizes: Sequence[int], kinds: Sequence[tuple[str, str]]) -> CpuSums:
         return CpuSums(sizes, kinds, self._load, self._team.run_all)
@@ -188,6 +206,17 @@ class CpuBackend:
         ranks, library = self._ranks, self._linear_algebra
         return self._tables.pauses(self._floats, self._scratch, ranks, library, part)
 
+    def _calls_of(self, part: Part | None) -> tuple[list[_NativeCall], int]:
+        """The calls of a part or of the whole step, and how many elements they work on."""
+        if part is None:
+            return self._calls, self._all_elements
+        chosen = self._selections.get(part) or self._select(part)
+        if chosen.forms != self._write.forms:
+            chosen.forms = b""  # So that an interrupt leaves them to be copied again.
+            chosen.tasks[:, Task.FUNCTION] = self._tasks[chosen.rows, Task.FUNCTION]
+            chosen.forms = self._write.forms
+        return chosen.calls, chosen.elements
+
     def _select(self, part: Part) -> _Selection:
         """Copy a part's tasks out of the table, and keep them for later steps."""
         rows = self._tables.rows_of(part)
@@ -211,5 +240,5 @@ class CpuBackend:
         if len(self._selections) >= MOST_PARTS_KEPT:
             self._selections.clear()
         native_calls = _cut_at_pauses(tasks, after, pauses)
-        self._selections[part] = _Selection(rows, tasks, native_calls, elements)
+        self._selections[part] = _Selection(rows, tasks, native_calls, elements, self._write.forms)
         return self._selections[part]

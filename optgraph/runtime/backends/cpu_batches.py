@@ -32,13 +32,14 @@ class BatchWriter:
         self._tables, self._block = tables, block
         # What the block holds from the last batch.
         self._stats: set[str] = set()
-        self._is_early = False
+        self._early_cells = tables.links.get(IS_EARLY, np.zeros(0, np.intp))
         self._cells, self._owners = tables.gradient_cells(spec, state)
 
         self._kernels, self._addresses = list(plan.kernels.values()), dict(functions)
         self._functions = tables.tasks_in(block)[:, Task.FUNCTION]
-        # For each parameter: the form of kernel that its tasks have, and a `summed` one's pair.
-        self._forms = bytes(len(spec.parameters))
+        #: For each parameter, the form of kernel that its tasks have.
+        self.forms = self._plain_forms = bytes(len(spec.parameters))
+        # For each parameter, the addresses of a `summed` form's sum and addend.
         self._pairs = np.zeros((len(spec.parameters), 2), np.int64)
         self._pair_addresses = self._pairs.ctypes.data + 16 * np.arange(len(self._pairs))
         self._choices = self._choices_of({})
@@ -61,11 +62,23 @@ class BatchWriter:
 
     def __call__(self, batch: Batch) -> None:
         self._write_gradients(batch)
-        if batch.is_early != self._is_early:
-            self._tables.link(self._block, {IS_EARLY: int(batch.is_early)})
-            self._is_early = batch.is_early
+        self._block[self._early_cells] = batch.is_early
         if batch.stats or self._stats:
             self._write_statistics(batch.stats)
+
+    def cells(self) -> tuple[Array, Array, Array]:
+        """The words that a batch of plain gradients is written to.
+
+        Returns the addresses of those that take a gradient's, the number of each one's parameter,
+        and the addresses of those that take `Batch.is_early`.
+        """
+        start, size = self._block.ctypes.data, self._block.itemsize
+        return start + size * self._cells, self._owners, start + size * self._early_cells
+
+    def choose_plain_forms(self) -> None:
+        if self.forms is not self._plain_forms:
+            self._choose_forms(np.zeros(len(self._plain_forms), np.uint8))
+            self.forms = self._plain_forms
 
     def _write_gradients(self, batch: Batch) -> None:
         addresses, forms = batch.addresses, batch.widened.view(np.uint8)
@@ -74,12 +87,16 @@ class BatchWriter:
             addresses = np.where(batch.addends, self._pair_addresses, addresses)
             forms = np.where(batch.addends, _SUMMED, forms)
         self._block.put(self._cells, addresses.take(self._owners))
-        if len(forms) and forms.tobytes() != self._forms:
-            self._forms = b""  # So that an interrupt leaves them to be chosen again.
+        if self.forms[: len(forms)] != forms.tobytes():
+            self._choose_forms(forms)
+
+    def _choose_forms(self, forms: Array) -> None:
+        if len(forms):
+            self.forms = b""  # So that an interrupt leaves them to be chosen again.
             # A task of no parameter gets some parameter's form, and its kernel has only one.
             form_of_task = forms.take(self._tables.task_tensors, mode="clip")
             self._functions[:] = self._choices[self._tables.task_kernels, form_of_task]
-            self._forms = forms.tobytes()
+            self.forms = forms.tobytes()
 
     def _write_statistics(self, stats: Mapping[str, Array]) -> None:
         """Point the tables at these statistics, and away from those of the last batch."""

@@ -81,7 +81,7 @@ class Gradients:
         self._state_spans = np.stack([starts, ends], axis=1)[np.lexsort((ends, starts))]
         names = (parameter.name for parameter in self._parameters)
         expected = list(zip(names, self._layouts, self._dtypes, strict=True))
-        self._locator = Locator(expected, self._state_spans)
+        self.locator = Locator(expected, self._state_spans)
 
         # These are made when first needed, and kept, so that later steps allocate nothing.
         self._sums: dict[int, Array] = {}
@@ -95,8 +95,8 @@ class Gradients:
     def find(self, grads: Mapping[str, Any], accumulating: bool) -> LocatedGradients:
         """Check the gradients and make room for them, so that nothing fails after this."""
         given = grads.copy() if type(grads) is dict else dict(require_mapping(grads, "grads"))
-        settled = self._locator.locate(given)
-        found = LocatedGradients(self._locator.addresses, {}, [given])
+        settled = self.locator.locate(given)
+        found = LocatedGradients(self.locator.addresses, {}, [given])
         if settled < len(given):
             self._find_others(given, found)
         if found.scattered:

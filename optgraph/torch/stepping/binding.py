@@ -27,6 +27,7 @@ from optgraph.runtime.arrays.devices import find_device, placeholder
 from optgraph.runtime.arrays.layout_copies import LayoutCopies
 from optgraph.runtime.arrays.views import as_array, view_like
 from optgraph.runtime.backends.backend import BackendFactory, Compiled
+from optgraph.runtime.backends.cpu import CpuBackend
 from optgraph.runtime.report import StepReport, deferred, revised
 from optgraph.runtime.state.open_step import OpenStep
 from optgraph.runtime.state.stepper import Stepper
@@ -47,6 +48,7 @@ from optgraph.torch.stepping.counters import Counters
 from optgraph.torch.stepping.finder import Members, TensorFinder
 from optgraph.torch.stepping.hosts import REJECTED
 from optgraph.torch.stepping.numbers import StepNumbers, used_groups
+from optgraph.torch.stepping.replay import Replay
 from optgraph.torch.stepping.threads import torch_openmp
 
 _gradient_of = operator.attrgetter("grad")
@@ -135,6 +137,10 @@ class Binding:
         self.numbers = StepNumbers(description, shared, self.stepper)
         self._addresses = TensorAddresses(layouts, self.find(members, states, shared))
         self._other_stages = self._join_ranks(description)
+        #: Takes the step in one native call, if it needs no work in Python.
+        self.replay: Replay | None = None
+        if self._can_replay():
+            self.replay = Replay(self.stepper, self._finder, self.numbers)
 
     def find(self, members: Members, states: States, shared: SharedState) -> list[torch.Tensor]:
         """The trained tensors, the model's others, and then the state."""
@@ -144,6 +150,8 @@ class Binding:
         self, members: Members, states: States, shared: SharedState
     ) -> list[torch.Tensor] | None:
         """As `find`, with the tables brought up to date. None if the binding no longer fits."""
+        if self.replay:
+            self.replay.forget()
         try:
             tensors = self._finder.find_if_unchanged(members, states, shared)
             moved = None if tensors is None else self._addresses.changes(tensors)
@@ -236,6 +244,14 @@ class Binding:
             if counts:
                 counters.publish(counts)
         return _without_skip(report, self._reports_norm) if self._has_added_skip else report
+
+    def _can_replay(self) -> bool:
+        backend, spec = self.stepper.backend, self.spec
+        is_one_call = isinstance(backend, CpuBackend) and backend.is_one_call
+        has_inputs = spec.running or spec.reads_loss or self._other_stages
+        has_copies = self._copied_places or self._counters.of_other_processes
+        needs_python = has_inputs or has_copies or self._is_sharded
+        return is_one_call and bool(self._trained_names) and not needs_python
 
     def _make_copies(
         self, description: Description, model: Mapping[str, torch.Tensor], slots: list[Slot]

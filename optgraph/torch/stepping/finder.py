@@ -19,7 +19,7 @@ Members = Sequence[torch.Tensor | None]
 class TensorFinder:
     """Remembers where each tensor was: its place among the members, or its dict and its key.
 
-    It runs at every step, so it leaves its loops to `map` and `itemgetter`, which are in C.
+    It may run at every step, so it leaves its loops to `map` and `itemgetter`, which are in C.
     """
 
     def __init__(
@@ -34,10 +34,11 @@ class TensorFinder:
         places = {id(tensor): place for place, tensor in enumerate(members)}
         model_places = [places[id(tensor)] for tensor in model.values()]
         self._pick_model, self._trained_count = _picker(model_places), len(homes) - 1
+        self.trained_places = model_places[: self._trained_count]
         # Of the members that the step does not use: the second mentions of one that it does, with
         # the places of their twins, and those that have no state.
         self._repeats: list[tuple[int, int]] = []
-        self._idle: list[int] = []
+        self.idle_places: list[int] = []
         used = set(model_places)
         for place, member in enumerate(members):
             if place in used or member is None:
@@ -45,7 +46,7 @@ class TensorFinder:
             if places[id(member)] in used:
                 self._repeats.append((place, places[id(member)]))
             else:
-                self._idle.append(place)
+                self.idle_places.append(place)
 
         home_numbers = {id(home): number for number, home in enumerate(homes)}
         in_slots = [(home_numbers[id(slot.home)], slot.key) for slot in slots]
@@ -70,7 +71,7 @@ class TensorFinder:
         self, members: Members, states: States, shared: SharedState
     ) -> list[torch.Tensor] | None:
         """As `find`, but None if a step would now need other tensors than those."""
-        for place in self._idle:
+        for place in self.idle_places:
             member = members[place]
             if member is None or needs_state(member):
                 return None

@@ -18,6 +18,19 @@ from optgraph.torch.groups import hyperparameters
 from optgraph.torch.groups.description import Description
 from optgraph.torch.groups.hyperparameters import Snapshot, TupleKeys, is_number_on, number_on
 
+_RATE = Role.HYPER.of("lr")
+
+
+class FreeRate(NamedTuple):
+    """A group's rate that needs no check but that it lies between two bounds."""
+
+    # The group's index in `param_groups`.
+    place: int
+    # The address of the step's input.
+    address: int
+    low: float
+    high: float
+
 
 class _Route(NamedTuple):
     """Where the numbers of one of torch's groups go."""
@@ -72,12 +85,33 @@ class StepNumbers:
                 for key, value in numbers.items():
                     stepper.arrays[Role.HYPER.of(key)][route.row] = value
                 self._sent[route.place] = numbers
+            else:  # A replayed step may have written another rate.
+                stepper.arrays[_RATE][route.row] = numbers["lr"]
         stepper.numbers = on_device
         for word, place in self._first_showing.items():
             if groups[place][word] is not self._last_shown.get((place, word)):
                 self._set_state(word, groups[place][word], shared)
         for key, decay in self._decays.items():
             decay[()] = shared[key]
+
+    @property
+    def shows_states(self) -> bool:
+        """Whether a step writes to the groups, in `show_states`."""
+        return bool(self._shown)
+
+    def free_rates(self) -> list[FreeRate]:
+        """Each group's rate, or nothing if a change of some rate may mean more than a new input."""
+        if self._stepper.spec.schedule:  # It refuses a scheduler.
+            return []
+        inputs, rates = self._stepper.arrays[_RATE], []
+        for route in self._routes:
+            allowed = route.algorithm.range_of("lr")
+            is_switch = "lr" in route.algorithm.definition.choices()
+            if is_switch or not isinstance(allowed, values.Range) or allowed.whole:
+                return []
+            address = inputs[route.row :].ctypes.data
+            rates.append(FreeRate(route.place, address, allowed.low, allowed.high))
+        return rates
 
     def read_on_device(self, name: str, number: torch.Tensor) -> None:
         """Have the step take one of its options from a tensor on the GPU, until the next `send`."""

@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import cast
 
 import torch
 
@@ -16,6 +17,7 @@ from optgraph.torch.checkpoint import other_packages, rests
 from optgraph.torch.core import Core
 from optgraph.torch.distributed import ranks
 from optgraph.torch.groups.hyperparameters import Scalar
+from optgraph.torch.groups.members import buffers_at
 from optgraph.torch.memory.pages import release_free_pages
 from optgraph.torch.state.first_step import count_filled_buffers
 from optgraph.torch.stepping import cuda_graphs, loss_scale
@@ -45,8 +47,8 @@ class StepRunner:
 
     def __init__(self, core: Core) -> None:
         self._core = core
-        #: What the last step did.
-        self.report: StepReport | None = None
+        # What the last step did. A replayed one's report is made only if it is asked for.
+        self._report: StepReport | Callable[[], StepReport] | None = None
         #: Whether some parameter required a gradient when the optimizer was made.
         self.was_trainable = False
         self._has_warned_of_no_gradients = False
@@ -57,17 +59,24 @@ class StepRunner:
         # The step that DeepSpeed is taking one group at a time.
         self._step_by_group: tuple[Binding, list[torch.Tensor], OpenStep] | None = None
 
+    def report(self) -> StepReport | None:
+        """What the last step did."""
+        if callable(self._report):
+            with self._core.lock:
+                self._settle_report()
+        return cast(StepReport | None, self._report)
+
     def step(self, stats: Statistics, loss: object, closure_result: object) -> None:
         core = self._core
         if core.scaler.answer is not None:
             core.scaler.begin_step(core.optimizer, core.scaler_conflict())
         may_be_under_zero = "deepspeed" in sys.modules and not core.early
         if core.early and core.early.open:
-            self.report = self._finish_early_step(core.early, stats, loss)
+            self._report = self._finish_early_step(core.early, stats, loss)
         elif may_be_under_zero and (groups := core.deepspeed_watch.all_groups(core.groups)):
             self._step_one_group(groups)
-        else:
-            self.report = self._take_whole_step(stats, loss, closure_result)
+        elif stats is not None or not self._replay(loss):
+            self._report = self._take_whole_step(stats, loss, closure_result)
         core.was_state_seen = False
         if core.early:
             parameters = core.parameters()
@@ -80,19 +89,68 @@ class StepRunner:
 
         Returns None while no parameter has values.
         """
+        self._settle_report()
+        self._check_groups()
+        bound = self._bind()
+        if bound:
+            self._send_numbers(bound[0])
+        return bound
+
+    def _replay(self, loss: object) -> bool:
+        """Take the last step again with the new gradients. False if it needs the general path.
+
+        For a small model each call of a Python function here is 1% of the step.
+        """
         core = self._core
-        groups = core.groups
-        core.recipe.before_step(groups)
+        binding, optimizer = core.binding, core.optimizer
+        if binding is None or (replay := binding.replay) is None:
+            return False
+        attributes = vars(optimizer)
+        is_scaled = "found_inf" in attributes or "grad_scale" in attributes
+        if is_scaled or core.swap.is_on or cuda_graphs.is_capturing():
+            return False
+        if loss is not None:
+            binding.stepper.checked_loss(loss)
+        groups, shared = optimizer.param_groups, core.progress.shared
+        buffers = buffers_at(core.buffers).values() if core.buffers else ()
+        states, launch = attributes["state"], replay.launch or replay.prepare_launch()
+        has_stepped = replay.native.step(groups, False, buffers, states, shared, launch)
+        if has_stepped is None:
+            # Unless a switch has changed too, new numbers need no look at the tensors from here.
+            self._check_groups()
+            if self._fingerprint(core.members(), must_skip=False) == self._bound_fingerprint:
+                self._send_numbers(binding)
+                has_stepped = replay.native.step(groups, True, buffers, states, shared, launch)
+            if has_stepped:
+                binding.numbers.show_states(groups, shared)
+        if has_stepped:
+            self._report = replay.report
+        return bool(has_stepped)
+
+    def _settle_report(self) -> None:
+        if callable(self._report):
+            self._report = self._report()
+
+    def _check_groups(self) -> None:
+        """The first that a step does with the groups."""
+        core = self._core
+        if core.binding and core.binding.replay:
+            core.binding.replay.settings.note(core.groups)
+        core.recipe.before_step(core.groups)
         core.swap.refuse("step")
         if core.groups_in_other_mode(is_training=True):
             raise OptgraphError(IN_EVAL_MODE)
-        bound = self._bind()
-        if bound:
-            binding, _ = bound
-            binding.numbers.send(groups, core.shared)
-            if binding.spec.schedule:
-                refuse_scheduler(core.optimizer)
-        return bound
+
+    def _send_numbers(self, binding: Binding) -> None:
+        """The last that a step does with groups that it has checked."""
+        core = self._core
+        groups = core.groups
+        binding.numbers.send(groups, core.shared)
+        if binding.spec.schedule:
+            refuse_scheduler(core.optimizer)
+        # A state that a group shows may be set back to the very value that the watch has seen.
+        if binding.replay and not binding.numbers.shows_states:
+            binding.replay.settings.confirm(groups)
 
     def _take_whole_step(
         self, stats: Statistics, loss: object, closure_result: object
@@ -159,7 +217,7 @@ class StepRunner:
             binding.apply(begun, tensors, grads)
             if shown[-1] is groups[-1]:
                 self._step_by_group = None
-                self.report = binding.step(tensors, {}, 1.0, None, None, begun)
+                self._report = binding.step(tensors, {}, 1.0, None, None, begun)
         finally:
             optimizer.param_groups = shown
 
@@ -171,7 +229,7 @@ class StepRunner:
         # The core has none until it has followed, so that an interruption leaves no half-moved one.
         binding, core.binding = core.binding, None
         if binding and self._fingerprint(members, must_skip) == self._bound_fingerprint:
-            tensors = binding.follow(members, core.states, core.shared)
+            tensors = self._follow(binding, members)
             if tensors:
                 core.binding = binding
                 if binding.has_just_moved:
@@ -203,7 +261,19 @@ class StepRunner:
         progress.borrowed, progress.rests, progress.is_unmade = set(), {}, False
         self._bound_fingerprint = self._fingerprint(members, must_skip)
         core.binding = binding
+        if binding.replay:
+            self._follow(binding, members)
         return binding, binding.find(members, states, core.shared)
+
+    def _follow(self, binding: Binding, members: Members) -> list[torch.Tensor] | None:
+        """As `Binding.follow`, under a fingerprint that fits. The replay accepts what that does."""
+        homes, replay = (members, self._core.states, self._core.shared), binding.replay
+        if replay:
+            replay.tensors.note(homes)
+        tensors = binding.follow(*homes)
+        if replay and tensors:
+            replay.tensors.confirm(homes)
+        return tensors
 
     def _fingerprint(self, members: Members, must_skip: bool) -> list[object]:
         """All that a binding depends on besides the tensors."""

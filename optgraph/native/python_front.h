@@ -1,0 +1,83 @@
+/* What the files of the Python front share. runtime.pyi describes what Python sees of them. */
+
+#pragma once
+
+#include <Python.h>
+#include <dlpack/dlpack.h>
+
+#include "protocol.h"
+
+extern PyType_Spec optgraph_locator, optgraph_protocol, optgraph_watch, optgraph_replay;
+
+/* python.c */
+
+/* Some tasks, and the threads for them. `Launch` in backends/cpu.py has the same fields. */
+typedef struct {
+  unsigned long long tasks, parallel;
+  long long count;
+  int threads, team;
+} Launch;
+
+/* Reads a tuple into a `Launch`, as a converter for the format "O&". */
+int optgraph_read_launch(PyObject *tuple, void *launch);
+/* Runs the tasks without the GIL. */
+void optgraph_launch(const Launch *);
+
+/* python_protocol.c */
+
+Protocol *protocol_of(PyObject *protocol);
+
+/* locator.c */
+
+/* aoti_torch_get_storage_size and aoti_torch_get_storage_offset. */
+typedef int32_t TensorNumber(void *handle, int64_t *number);
+
+/* How to read torch's tensors. An older torch has no `api`. */
+typedef struct {
+  PyObject *tensor_type, *parameter_type;
+  const DLPackExchangeAPI *api;
+  TensorNumber *storage_size, *storage_offset;
+} Torch;
+
+/* A storage that was freed can return smaller at the same address, which DLPack does not tell. */
+typedef struct {
+  DLTensor view;
+  int64_t storage_bytes, storage_offset;
+} TensorMemory;
+
+/* Reads `torch_access()` into a `Torch`, as a converter. The caller keeps that tuple alive. */
+int optgraph_read_torch(PyObject *tuple, void *torch);
+/* False, and no error, if DLPack cannot describe the tensor. It needs `api`. */
+bool optgraph_describe(const Torch *, PyObject *tensor, TensorMemory *);
+/* The address of a tensor that is as a locator's array of this index must be, or else 0. */
+int64_t optgraph_locate(PyObject *locator, const Torch *, Py_ssize_t index, PyObject *tensor);
+
+static inline bool is_tensor(const Torch *torch, PyObject *object) {
+  PyObject *type = (PyObject *)Py_TYPE(object);
+  return type == torch->tensor_type || type == torch->parameter_type;
+}
+
+/* torch_abi.py has checked that an at::Tensor follows the Python object's header. */
+static inline void **handle_of(PyObject *tensor) { return (void **)(tensor + 1); }
+
+/* After a backward pass each tensor costs several cache misses in a row, which can be started
+ * early: those of its object, of its TensorImpl, and of the StorageImpl in the third word of that.
+ * A prefetch is only a hint, so these addresses may be out of date. */
+typedef struct { uintptr_t object, tensor, storage; } Prefetches;
+
+static inline Prefetches prefetches_for(PyObject *tensor) {
+  const uintptr_t *implementation = *handle_of(tensor);
+  return (Prefetches){(uintptr_t)tensor, (uintptr_t)implementation, implementation[2]};
+}
+
+static inline void prefetch(Prefetches at) {
+  __builtin_prefetch((void *)at.object);
+  for (uintptr_t line = 0; line < 192; line += 64) __builtin_prefetch((void *)(at.tensor + line));
+  for (uintptr_t line = 0; line < 128; line += 64) __builtin_prefetch((void *)(at.storage + line));
+}
+
+/* python_watch.c */
+
+/* Whether `root` is as the watch has confirmed it. The list `held`, if any, gets its tensors.
+ * It is false after an error too. */
+bool optgraph_is_unchanged(PyObject *watch, PyObject *root, PyObject *held);

@@ -1,0 +1,221 @@
+/* Takes a PyTorch optimizer's step again, with new gradients, in one call.
+ *
+ * It decides nothing but whether all is as it was. If not, it declines before it has changed
+ * anything, and Python takes the step. torch/stepping/replay.py is its other half.
+ */
+
+#include "python_front.h"
+
+/* The bytes of an array of int64. */
+typedef struct { const int64_t *items; Py_ssize_t count; } Words;
+/* The place of a group, the address of the step's input for its rate, and the bounds of a rate. */
+typedef struct { int64_t place, input; double low, high; } Rate;
+
+typedef struct {
+  PyObject_HEAD
+  /* The constructor's arguments, which own all that the other fields point to. */
+  PyObject *arguments;
+  Torch torch;
+  PyObject *settings, *tensors, *protocol, *locator, *is_neg, *mark_written;
+  /* The names of a tensor's attributes, and two keys of a group. */
+  PyObject *grad, *requires_grad, *is_sparse, *params, *lr;
+  /* Places among the members: of the tensors that take gradients, and of those without state. */
+  Words trained, idle;
+  /* Addresses: of the words that take a gradient's, and of those that say if a part is early. */
+  Words gradient_cells, cell_owners, early_cells;
+  const Rate *rates;
+  Py_ssize_t rate_count;
+  const bool *applied;
+  StepOptions options;
+  /* The address of each gradient of the present call. */
+  int64_t *addresses;
+} Replay;
+
+/* What one call holds, so that it stays alive while the kernels let other threads run. */
+typedef struct { PyObject *members, *held, *written; } Call;
+
+/* Whether a new reference is to this object. It is given up, and after an error it is NULL. */
+static bool is_object(PyObject *reference, PyObject *expected) {
+  Py_XDECREF(reference);
+  return reference == expected;
+}
+
+/* NULL, and no error, unless the list has a plain tensor there. */
+static PyObject *tensor_at(const Replay *self, PyObject *list, int64_t place) {
+  PyObject *item = place < PyList_Size(list) ? PyList_GetItem(list, place) : NULL;
+  return item && is_tensor(&self->torch, item) ? item : NULL;
+}
+
+/* A group's value for a key, or NULL. */
+static PyObject *setting(PyObject *groups, Py_ssize_t place, PyObject *key) {
+  PyObject *group = PyList_GetItem(groups, place);
+  return group && PyDict_CheckExact(group) ? PyDict_GetItemWithError(group, key) : NULL;
+}
+
+/* Writes each group's rate into the step's inputs. One on or beyond a bound is left to Python. */
+static bool send_rates(const Replay *self, PyObject *groups) {
+  for (const Rate *rate = self->rates; rate < self->rates + self->rate_count; rate++) {
+    PyObject *given = setting(groups, rate->place, self->lr);
+    if (!given || !PyFloat_Check(given)) return false;
+    double value = PyFloat_AsDouble(given), *input = (double *)rate->input;
+    if (rate->low < value && value < rate->high) *input = value;
+    else if (value != *input) return false;
+  }
+  return true;
+}
+
+/* Puts the groups' parameters in front of the buffers that `members` starts with. */
+static bool list_members(const Replay *self, PyObject *groups, PyObject *members) {
+  for (Py_ssize_t place = PyList_Size(groups) - 1; place >= 0; place--) {
+    PyObject *parameters = setting(groups, place, self->params);
+    if (!parameters || !PyList_CheckExact(parameters) || PyList_SetSlice(members, 0, 0, parameters))
+      return false;
+  }
+  return true;
+}
+
+static bool are_idle_still(const Replay *self, PyObject *members) {
+  for (Py_ssize_t n = 0; n < self->idle.count; n++) {
+    PyObject *member = tensor_at(self, members, self->idle.items[n]);
+    if (!member || !is_object(PyObject_GetAttr(member, self->requires_grad), Py_False) ||
+        !is_object(PyObject_GetAttr(member, self->grad), Py_None))
+      return false;
+  }
+  return true;
+}
+
+/* Enters a gradient's address. False unless the kernels can read it where it lies. */
+static bool locate(const Replay *self, Py_ssize_t index, PyObject *gradient) {
+  /* DLPack is slow to refuse a sparse tensor, and does not show a lazy negation. */
+  if (!self->torch.api || !is_tensor(&self->torch, gradient) ||
+      !is_object(PyObject_GetAttr(gradient, self->is_sparse), Py_False) ||
+      !is_object(PyObject_CallFunctionObjArgs(self->is_neg, gradient, NULL), Py_False))
+    return false;
+  self->addresses[index] = optgraph_locate(self->locator, &self->torch, index, gradient);
+  return self->addresses[index] != 0;
+}
+
+/* Locates every `.grad`, and notes it as held and its tensor as written. There must be one. */
+static bool locate_all(const Replay *self, const Call *call) {
+  for (Py_ssize_t index = 0; index < self->trained.count; index++) {
+    PyObject *weight = tensor_at(self, call->members, self->trained.items[index]);
+    PyObject *gradient = weight ? PyObject_GetAttr(weight, self->grad) : NULL;
+    if (!gradient) return false;
+    self->addresses[index] = 0;
+    bool is_settled = gradient == Py_None ||
+                      (locate(self, index, gradient) && PyList_Append(call->held, gradient) == 0 &&
+                       PyList_Append(call->written, weight) == 0);
+    Py_DECREF(gradient);
+    if (!is_settled) return false;
+  }
+  return PyList_Size(call->written) > 0;
+}
+
+static void run_work(const Replay *self, const Work *work, const Launch *launch) {
+  for (Py_ssize_t n = 0; n < self->gradient_cells.count; n++)
+    *(int64_t *)self->gradient_cells.items[n] = work->addresses[self->cell_owners.items[n]];
+  for (Py_ssize_t n = 0; n < self->early_cells.count; n++)
+    *(int64_t *)self->early_cells.items[n] = !work->is_last;
+  optgraph_launch(launch);
+}
+
+static void mark_written(const Replay *self, PyObject *weights) {
+  Py_XDECREF(PyObject_CallFunctionObjArgs(self->mark_written, weights, NULL));
+}
+
+/* The watch comes last, since no other thread can run between it and the kernels' start. */
+static bool are_tensors_ready(const Replay *self, const Call *call, PyObject *states,
+                              PyObject *shared) {
+  if (!locate_all(self, call) || !are_idle_still(self, call->members)) return false;
+  PyObject *homes = PyTuple_Pack(3, call->members, states, shared);
+  bool is_unchanged = homes && optgraph_is_unchanged(self->tensors, homes, call->held);
+  Py_XDECREF(homes);
+  return is_unchanged;
+}
+
+static bool take_step(const Replay *self, const Call *call, const Launch *launch) {
+  Protocol *protocol = protocol_of(self->protocol);
+  if (protocol_begin(protocol, self->options)) return false;
+  protocol_finish(protocol, self->addresses);
+  protocol_commit(protocol);
+  run_work(self, &protocol->work, launch);
+  if (*self->applied) mark_written(self, call->written);
+  return true;
+}
+
+static PyObject *step(PyObject *object, PyObject *arguments) {
+  const Replay *self = (Replay *)object;
+  PyObject *groups, *buffers, *states, *shared;
+  int are_groups_checked;
+  Launch launch;
+  if (!PyArg_ParseTuple(arguments, "OpOOOO&", &groups, &are_groups_checked, &buffers, &states,
+                        &shared, optgraph_read_launch, &launch))
+    return NULL;
+  if (protocol_of(self->protocol)->is_open || !PyList_CheckExact(groups)) Py_RETURN_FALSE;
+  if (!are_groups_checked &&
+      !(optgraph_is_unchanged(self->settings, groups, NULL) && send_rates(self, groups)))
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+  Call call = {PySequence_List(buffers), PyList_New(0), PyList_New(0)};
+  bool has_stepped = call.members && call.held && call.written &&
+                     list_members(self, groups, call.members) &&
+                     are_tensors_ready(self, &call, states, shared) &&
+                     take_step(self, &call, &launch);
+  Py_XDECREF(call.members);
+  Py_XDECREF(call.held);
+  Py_XDECREF(call.written);
+  return PyErr_Occurred() ? NULL : PyBool_FromLong(has_stepped);
+}
+
+static int read_words(PyObject *bytes, void *target) {
+  Words *words = target;
+  if (PyBytes_AsStringAndSize(bytes, (char **)&words->items, &words->count)) return 0;
+  words->count /= (Py_ssize_t)sizeof(int64_t);
+  return 1;
+}
+
+/* Reads the constructor's arguments. False after an error. */
+static bool describe(Replay *self, PyObject *arguments) {
+  unsigned long long applied;
+  self->arguments = Py_NewRef(arguments);
+  if (!PyArg_ParseTuple(arguments, "O&(UUUUU)(OO)(OO)(O&O&)OO(O&O&O&)y#Kd", optgraph_read_torch,
+                        &self->torch, &self->grad, &self->requires_grad, &self->is_sparse,
+                        &self->params, &self->lr, &self->is_neg, &self->mark_written,
+                        &self->settings, &self->tensors, read_words, &self->trained, read_words,
+                        &self->idle, &self->protocol, &self->locator, read_words,
+                        &self->gradient_cells, read_words, &self->cell_owners, read_words,
+                        &self->early_cells, &self->rates, &self->rate_count, &applied,
+                        &self->options.lr_factor))
+    return false;
+  self->rate_count /= (Py_ssize_t)sizeof(Rate);
+  self->applied = (const bool *)applied;
+  self->options.loss_scale = 1;
+  /* Averaged buffers follow the trained tensors, and never have a gradient. */
+  int64_t gradients = protocol_of(self->protocol)->gradients;
+  if (self->trained.count > gradients) {
+    PyErr_SetString(PyExc_ValueError, "there are more trained tensors than gradients");
+    return false;
+  }
+  self->addresses = PyMem_Calloc((size_t)gradients, sizeof(int64_t));
+  return self->addresses || PyErr_NoMemory();
+}
+
+static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
+  PyObject *self = PyType_GenericAlloc(type, 0);
+  if (self && !describe((Replay *)self, arguments)) Py_CLEAR(self);
+  return self;
+}
+
+static void destroy(PyObject *object) {
+  PyObject *type = (PyObject *)Py_TYPE(object);
+  PyMem_Free(((Replay *)object)->addresses);
+  Py_XDECREF(((Replay *)object)->arguments);
+  PyObject_Free(object);
+  Py_DECREF(type);
+}
+
+static PyMethodDef methods[] = {{"step", step, METH_VARARGS, NULL}, {0}};
+static PyType_Slot slots[] = {
+    {Py_tp_new, create}, {Py_tp_dealloc, destroy}, {Py_tp_methods, methods}, {0}};
+
+PyType_Spec optgraph_replay = {
+    "optgraph.native.runtime.Replay", sizeof(Replay), 0, Py_TPFLAGS_DEFAULT, slots};
