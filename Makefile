@@ -3,7 +3,6 @@ BIN := .venv/bin
 TRAINING := .venv-training
 OLDEST := .venv-oldest
 HOSTS := .venv-hosts
-ROWS := build/figures.md
 # The tests start hundreds of Python processes, which would each compile all that they import.
 unexport PYTHONDONTWRITEBYTECODE
 # Follows the reason for leaving a part out. It fails where no part may be left out.
@@ -80,26 +79,11 @@ format: .venv/installed
 wheel-check: .venv/installed
 	tools/check_wheel.sh $(BIN)/python
 
+# Measures the docs' tables, or with ONLY="step loop" just those of some benchmarks.
+# DeepSpeed looks for ninja on the path.
 bench: .venv/installed $(TRAINING)/installed
-	$(BIN)/pip install --quiet matplotlib torchao==0.18.0 bitsandbytes==0.51.0
-	mkdir -p build
-	$(BIN)/python tools/benchmark.py > $(ROWS)
-	$(BIN)/python tools/benchmark_packed.py >> $(ROWS)
-	$(BIN)/python tools/benchmark_torch.py >> $(ROWS)
-	$(BIN)/python tools/benchmark_offload.py >> $(ROWS)
-	$(BIN)/python tools/benchmark_optimizers.py >> $(ROWS)
-	$(BIN)/python tools/benchmark_matrices.py >> $(ROWS)
-	$(BIN)/python tools/benchmark_matrices.py --one-layer >> $(ROWS)
-	$(BIN)/python tools/benchmark_backward.py >> $(ROWS)
-	$(BIN)/python tools/benchmark_trainer.py >> $(ROWS)
-	$(BIN)/python tools/benchmark_guards.py >> $(ROWS)
-	$(BIN)/python tools/benchmark_rules.py >> $(ROWS)
-	$(BIN)/python tools/benchmark_export.py >> $(ROWS)
-	$(TRAINING)/bin/python tools/benchmark_ort.py >> $(ROWS)
-	$(BIN)/python tools/benchmark_state.py >> $(ROWS)
-	$(BIN)/python tools/benchmark_startup.py >> $(ROWS)
-	$(BIN)/python tools/benchmark_compiling.py >> $(ROWS)
-	$(BIN)/python tools/publish_figures.py $(ROWS)
+	$(BIN)/pip install --quiet matplotlib bitsandbytes==0.51.0
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m tools.benchmarks --publish $(ONLY)
 
 # Installing builds the C runtime. Not every platform has CUDA's wheels.
 .venv/installed: pyproject.toml hatch_build.py $(wildcard optgraph/native/*.[ch])

@@ -10,7 +10,7 @@ from pydoc_data.topics import topics
 
 import matplotlib.pyplot as plt
 import torch
-from figure_rows import print_row
+from benchmarks.cells import table_row
 from torch import nn
 
 import optgraph.torch
@@ -95,7 +95,7 @@ def main():
         skipped = statistics.mean(x for _, x in results)
         ends = f"{last.mean():.2f} ({last.min():.2f} to {last.max():.2f})"
         rise = losses[:, FIRST_POISONED // EVALUATED_EVERY - 1 :].diff().max()
-        print_row("poisoned", run, ends, f"{rise:.2f}", f"{skipped:.0f}")
+        print(table_row(run, ends, f"{rise:.2f}", f"{skipped:.0f}"), flush=True)
     draw(curves, arguments.chart)
 
 

@@ -35,7 +35,7 @@ def fill(folder):
     """Put all of a bundle into a folder, apart from the wheels."""
     ignored = shutil.ignore_patterns("__pycache__")
     shutil.copytree(ROOT / "tools/gpu", folder, ignore=ignored, dirs_exist_ok=True)
-    shutil.copy(ROOT / "tools/figure_rows.py", folder)
+    shutil.copy(ROOT / "tools/benchmarks/cells.py", folder)
     for package in ("optgraph", "passes/optgraph_passes"):
         shutil.copytree(ROOT / package, folder / Path(package).name, ignore=ignored)
 

@@ -21,9 +21,9 @@ from optgraph.format.spec import Parameter, Spec
 from optgraph.format.torch_optim import NAMES
 
 OURS, FLOOR = "optgraph", "floor"
-# Each peer, and the package that it needs.
 # The kinds whose class in torch takes `fused=True`.
 _FUSED_IN_TORCH = ("adam", "sgd", "adagrad")
+# Each peer, and the package that it needs.
 PEERS = {"torch-fused": "torch", "torch-default": "torch", "onnxruntime": "onnxruntime"}
 _WARM_UP_ROUNDS = 2
 _FEWEST_ROUNDS = 7
@@ -127,23 +127,33 @@ def interleave(contenders: Mapping[Key, Callable[[], object]], seconds: float) -
 
 
 def time_rounds(
-    contenders: Mapping[Key, Callable[[], object]], seconds: float
+    contenders: Mapping[Key, Callable[[], object]],
+    seconds: float,
+    before: Mapping[Key, Callable[[], object]] | None = None,
+    fewest_rounds: int = _FEWEST_ROUNDS,
 ) -> dict[Key, list[float]]:
     """Each contender's milliseconds in each round.
 
     The order is shuffled in every round, so that none always follows the same other.
+    A function in `before` runs, untimed, ahead of each call of the contender that has its key.
     """
+
+    def milliseconds(name: Key) -> float:
+        if before and name in before:
+            before[name]()
+        start = time.perf_counter()
+        contenders[name]()
+        return 1000 * (time.perf_counter() - start)
+
     for _ in range(_WARM_UP_ROUNDS):
-        for contender in contenders.values():
-            contender()
+        for name in contenders:
+            milliseconds(name)
     times: dict[Key, list[float]] = {name: [] for name in contenders}
     order, shuffler = list(contenders), random.Random(0)
     rounds, deadline = 0, time.perf_counter() + seconds
-    while rounds < _FEWEST_ROUNDS or time.perf_counter() < deadline:
+    while rounds < fewest_rounds or time.perf_counter() < deadline:
         shuffler.shuffle(order)
         for name in order:
-            start = time.perf_counter()
-            contenders[name]()
-            times[name].append(1000 * (time.perf_counter() - start))
+            times[name].append(milliseconds(name))
         rounds += 1
     return times

@@ -30,7 +30,7 @@ def use_the_bundle():
 
 def time_the_loops(is_small):
     """Print the table of every race, on each model that fits the card."""
-    from figure_rows import compared, ms, print_row
+    from cells import compared, ms, table_row
     from loops import RACES, SHAPES
     from timing import copy_bandwidth, run_race
 
@@ -56,7 +56,7 @@ def time_the_loops(is_small):
             step = [""] * 3 if race.is_in_backward else compared(ours.step, theirs.step)
             share = f"{moved / ours.step / bandwidth:.0%}" if moved else ""
             rest = map(ms, (ours.host, theirs.host, ours.iteration, theirs.iteration))
-            print_row("gpu", name, model, *step, share, *rest)
+            print(table_row(name, model, *step, share, *rest), flush=True)
 
 
 def main():

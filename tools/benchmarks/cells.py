@@ -1,8 +1,8 @@
-"""The form in which every benchmark prints its results: a table's name, then one of its rows."""
+"""How figures are written in the cells of a table."""
 
 
-def print_row(table, *cells):
-    print(f"{table}: | {' | '.join(cells)} |", flush=True)
+def table_row(*cells):
+    return f"| {' | '.join(cells)} |"
 
 
 def compared(ours, peer):

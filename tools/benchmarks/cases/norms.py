@@ -1,53 +1,15 @@
-"""Time norms and guards beside the full step, and everything together beside the same in torch.
-
-Usage: python tools/benchmark_guards.py [--seconds S] [--only TABLE] [WORKLOAD ...]
-"""
-
-import argparse
-import functools
-from pathlib import Path
+"""Times a clip, AdamW, two EMAs and all three norms, beside three ways to write that in torch."""
 
 import torch
-import yaml
-from figure_rows import above, ms, print_row, times
 
-import optgraph
 import optgraph.torch
-from optgraph.api.program import compiled_step
-from optgraph.bench.measure import interleave, sample_data
+from tools.benchmarks.cells import ms, times
+from tools.benchmarks.in_torch import weights_of
 
-WORKLOADS = Path(__file__).parent / "workloads"
-# Each is past its warm-up from the second step on.
-VARIANTS = {
-    "full": {},
-    "norms": {"norms": True},
-    "zclip": {"clip": {"kind": "zclip", "warmup_steps": 1}},
-    "adagc": {"clip": {"kind": "adagc", "warmup_steps": 1}},
-    "skip_spikes": {"skip_spikes": True},
-}
 LR, BETAS, EPS, DECAY, LIMIT = 1e-3, (0.9, 0.999), 1e-8, 0.01, 1.0
 EMA_DECAYS = 0.999, 0.9999
 # The fastest of the powers of two. With its state, it fits in the last cache.
 PIECE = 1 << 19
-
-
-def costs(name, manifest, seconds):
-    """What each feature adds to the full step: clip, AdamW and one EMA."""
-    steps = {}
-    params, grads = sample_data(compiled_step(optgraph.compile(manifest)).spec)
-    for key, changes in VARIANTS.items():
-        own = {name: x.copy() for name, x in params.items()}
-        steps[key] = functools.partial(optgraph.compile(manifest | changes).bind(own).step, grads)
-    full, *others = (x.median_ms for x in interleave(steps, seconds).values())
-    print_row("guards", name, ms(full), *(above(x, full) for x in others))
-
-
-def with_gradients(manifest):
-    params, grads = sample_data(compiled_step(optgraph.compile(manifest)).spec)
-    weights = [torch.from_numpy(x).clone() for x in params.values()]
-    for weight, grad in zip(weights, grads.values(), strict=True):
-        weight.grad = torch.from_numpy(grad).clone()
-    return weights
 
 
 def ours(weights):
@@ -153,31 +115,19 @@ def compiled(weights):
     return step
 
 
-def beside_torch(name, manifest, seconds):
-    """Clip, AdamW, two EMAs and all three norms, after checking that all ways agree on those."""
-    steps = {make: make(with_gradients(manifest)) for make in (ours, foreach, in_pieces, compiled)}
-    with torch.no_grad():
-        expected, *others = (step() for step in steps.values())
-        for norms in others:
-            torch.testing.assert_close(norms, expected, rtol=0.02, atol=0)
-        own, *peers = (x.median_ms for x in interleave(steps, seconds).values())
-    print_row("norms", name, ms(own), *(f"{ms(x)} ({times(x / own)})" for x in peers))
+def compare(run, shapes):
+    """The milliseconds of each way, after checking that they all find the same norms."""
+    steps = {}
+    for make in (ours, foreach, in_pieces, compiled):
+        weights = [weight.requires_grad_(False) for weight in weights_of(shapes)]
+        steps[make] = make(weights)
+    expected, *others = (step() for step in steps.values())
+    for norms in others:
+        torch.testing.assert_close(norms, expected, rtol=0.02, atol=0)
+    return run.medians(steps, 4).values()
 
 
-def main():
-    tables = {"guards": costs, "norms": beside_torch}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["minilm", "resnet50", "gpt2"])
-    parser.add_argument("--seconds", type=float, default=10)
-    parser.add_argument("--only", choices=tables)
-    arguments = parser.parse_args()
-
-    for table, measure in tables.items():
-        for name in arguments.workloads if arguments.only in (None, table) else ():
-            measure(
-                name, yaml.safe_load((WORKLOADS / f"{name}.yaml").read_bytes()), arguments.seconds
-            )
-
-
-if __name__ == "__main__":
-    main()
+def measure(run):
+    for workload in run.each(["minilm", "resnet50"]):
+        own, *peers = compare(run, run.shapes(workload).values())
+        yield "norms", workload, ms(own), *(f"{ms(x)} ({times(x / own)})" for x in peers)

@@ -1,0 +1,1 @@
+"""One module for each benchmark. The harness finds them here."""
