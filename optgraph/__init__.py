@@ -1,6 +1,6 @@
 """Compile a model's optimizer step to standard ONNX and to fused native kernels.
 
-The public interface is the names below. The subpackages are internal.
+The public interface is the names below, and those of `custom`, `torch`, `ort` and `testing`.
 """
 
 import importlib
