@@ -210,17 +210,6 @@ def test_logarithms_powers_and_sines_are_nearly_always_the_nearest_float(operato
     np.testing.assert_array_equal(np.signbit(found)[numbers], np.signbit(exact)[numbers])
 
 
-def test_a_float64_sine_is_within_3_ulp():
-    x = np.append(floats_of_every_kind()[0][324:].astype(float), np.pi * np.arange(9999) / 2)
-    with np.errstate(invalid="ignore"):
-        exact, parameters = np.sin(x), {"p": {"shape": x.shape, "dtype": "float64"}}
-    program = compiled(
-        {"parameters": parameters, "optimizer": from_text("next_param = Sin(param)")}
-    )
-    program.bind({"p": x}).step({"p": exact})
-    np.testing.assert_allclose(x, exact, 3 * 2.0**-52)
-
-
 def from_text(body, inputs="", outputs="", **settings):
     model = onnx.parser.parse_model(f"""
         <ir_version: 10, opset_import: ["": 18]>

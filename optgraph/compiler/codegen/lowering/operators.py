@@ -6,9 +6,11 @@ from dataclasses import replace
 from tvm import tirx
 
 from optgraph.base import dtypes
+from optgraph.compiler.codegen.arithmetic import float64
 from optgraph.compiler.codegen.arithmetic.casts import cast
 from optgraph.compiler.codegen.arithmetic.exponentials import Exponentials
 from optgraph.compiler.codegen.arithmetic.logarithms import Logarithms
+from optgraph.compiler.codegen.arithmetic.pairs import Real
 from optgraph.compiler.codegen.emitter import (
     Emitter,
     Expr,
@@ -17,7 +19,6 @@ from optgraph.compiler.codegen.emitter import (
     literal,
 )
 from optgraph.compiler.codegen.planning.function import COMPARISONS, Body, Node
-from optgraph.format.plan import SCALARS
 
 
 def _maximum(a: Expr, b: Expr) -> Expr:
@@ -43,8 +44,7 @@ _OPERATORS: dict[str, Callable[..., Expr]] = {
     "Where": tirx.Select,
 }
 # The operators that each target supplies, with their names in C.
-_MATH_FUNCTIONS = {"Abs": "fabs", "Sqrt": "sqrt", "Sin": "sin", "Pow": "pow", "Log": "log"}
-_MATH_FUNCTIONS |= {"Floor": "floor", "Exp": "exp", "Tanh": "tanh"}
+_MATH_FUNCTIONS = {"Abs": "fabs", "Sqrt": "sqrt", "Floor": "floor"}
 
 
 def lower(emitter: Emitter, body: Body, node: Node, operands: Sequence[Value]) -> Value:
@@ -57,7 +57,7 @@ def lower(emitter: Emitter, body: Body, node: Node, operands: Sequence[Value]) -
         converted = cast(emitter, operands[0], node.payload)
         uses_of_operand = 4 if node.payload == "bfloat16" else 1
         return emitter.bind(replace(converted, size=operands[0].size * uses_of_operand))
-    if node.op not in (*_OPERATORS, *_MATH_FUNCTIONS, "Neg", "Sigmoid"):
+    if node.op not in (*_OPERATORS, *_MATH_FUNCTIONS, *float64.FUNCTIONS, "Neg"):
         raise body.refusal(node, "this operator is not supported")
     if any(dtypes.is_narrow(operand.dtype) for operand in operands):
         raise body.refusal(node, "16-bit values must be cast to float32 first")
@@ -72,13 +72,11 @@ def lower(emitter: Emitter, body: Body, node: Node, operands: Sequence[Value]) -
     elif node.op in ("Exp", "Tanh", "Sigmoid") and dtype == "float32":
         expr = getattr(Exponentials(emitter, lanes), node.op.lower())(exprs[0])
         expr = emitter.opaque(expr)
-    elif node.op in ("Log", "Pow") and dtype == "float32":
+    elif node.op in ("Log", "Pow", "Sin") and dtype == "float32":
         expr = emitter.opaque(getattr(Logarithms(emitter, lanes), node.op.lower())(*exprs))
-    elif node.op == "Sin" and not body.name.startswith(SCALARS):
-        expr = emitter.opaque(Logarithms(emitter, lanes).sin(exprs[0], dtype))
-    elif node.op == "Sigmoid":
-        one, minus_one = (literal(x, dtype, lanes).expr for x in (1, -1))
-        expr = tirx.Div(one, tirx.Add(one, emitter.math("exp", tirx.Mul(exprs[0], minus_one))))
+    elif node.op in float64.FUNCTIONS:
+        reals = [Real(emitter, Value(emitter.opaque(x), dtype, lanes)) for x in exprs]
+        expr = emitter.opaque(float64.FUNCTIONS[node.op](*reals).expr)
     elif node.op == "Abs" and dtype == "int64":
         expr = tirx.Max(exprs[0], tirx.Sub(literal(0, dtype, lanes).expr, exprs[0]))
     elif node.op == "Div" and dtype == "int64":

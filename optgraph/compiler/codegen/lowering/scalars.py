@@ -4,8 +4,12 @@ Every thread computes the single numbers. The threads share only the loops over 
 whose lengths the kernel reads from its call.
 """
 
+import functools
+from collections.abc import Callable, Sequence
+
 from tvm import tirx
 
+from optgraph.compiler.codegen.arithmetic import float64
 from optgraph.compiler.codegen.emitter import (
     Accumulator,
     Emitter,
@@ -25,6 +29,33 @@ def emit_scalars(emitter: Emitter, body: Body, kernel: Kernel, call: Memory) -> 
     In an early part of a step it leaves the counters as they are.
     """
     _Scalars(emitter, body, kernel, call).emit()
+
+
+class _LastResult:
+    """A costly float64 function that runs again only if its operands have changed.
+
+    Most tensors have the same beta and the same count of steps, so one power serves them all.
+    """
+
+    def __init__(self, emitter: Emitter, operand_count: int) -> None:
+        self._emitter = emitter
+        self._result = emitter.register("float64", "last_result")
+        # Whether it has run, and then the bits of each operand.
+        self._key = [emitter.register("int64", "last_key") for _ in range(1 + operand_count)]
+        emitter.add(tirx.BufferStore(self._result, tirx.const(0, "float64"), [0]))
+        for word in self._key:
+            emitter.add(tirx.BufferStore(word, i64(0), [0]))
+
+    def get(self, operands: Sequence[Value], compute: Callable[[], Value]) -> Value:
+        emitter = self._emitter
+        key = [i64(1), *(tirx.reinterpret("int64", emitter.opaque(x.expr)) for x in operands)]
+        words = list(zip(self._key, key, strict=True))
+        changes = [tirx.NE(tirx.BufferLoad(last, [0]), new) for last, new in words]
+        with emitter.when(functools.reduce(tirx.Or, changes)):
+            emitter.add(tirx.BufferStore(self._result, compute().expr, [0]))
+            for last, new in words:
+                emitter.add(tirx.BufferStore(last, new, [0]))
+        return Value(emitter.let(tirx.BufferLoad(self._result, [0])), "float64")
 
 
 class _Scalars:
@@ -52,6 +83,13 @@ class _Scalars:
             place: word(place, ScalarsRow.LENGTH) for place in sorted({*self.as_long_as.values()})
         }
         self.single_numbers: dict[str, Value] = {}
+        self.last_results = {
+            name: _LastResult(emitter, len(node.inputs))
+            for name, node in body.nodes.items()
+            if node.op in float64.FUNCTIONS
+            and name in self.as_long_as
+            and self.types[name].dtype == "float64"
+        }
         self.is_last_part = tirx.EQ(call[len(ScalarsRow) * len(kernel.arguments)], i64(0))
 
     def emit(self) -> None:
@@ -117,4 +155,7 @@ class _Scalars:
                 total.add(self._value_at(node.inputs[0], position, {}))
             return total.value()
         operands = [self._value_at(operand, index, known) for operand in node.inputs]
-        return operators.lower(self.emitter, self.body, node, operands)
+        lower = functools.partial(operators.lower, self.emitter, self.body, node, operands)
+        if name in self.last_results:
+            return self.last_results[name].get(operands, lower)
+        return lower()
