@@ -1,4 +1,4 @@
-"""The one exception and the one warning that optgraph raises, and how names appear in them."""
+"""The exceptions and the warning that optgraph raises, and how names appear in them."""
 
 import difflib
 import itertools
@@ -15,6 +15,10 @@ _SKIPPED_PACKAGES = ("optgraph", "torch", "contextlib")
 
 class OptgraphError(Exception):
     """A mistake in what was given to optgraph. Nothing was changed."""
+
+
+class StepFailedError(OptgraphError):
+    """A step had to stop part-way. Unlike after other errors, the state must be loaded again."""
 
 
 class OptgraphWarning(UserWarning):

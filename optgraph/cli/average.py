@@ -17,9 +17,15 @@ _POOR_FIT = 0.25
 @click.option("--sigma-rel", required=True, metavar="X", help="The width, as a share of the run.")
 @click.option("-o", "--output", type=PATH, required=True, help="The model's .safetensors file.")
 @click.option("--dtype", help="Of its floating-point tensors. [default: float32 for averages]")
+@click.option("--same-run", is_flag=True, help="Skip the check that one run wrote all the files.")
 @click.option("--force", is_flag=True, help="Overwrite the output.")
 def average(
-    snapshots: tuple[Path, ...], sigma_rel: str, output: Path, dtype: str | None, force: bool
+    snapshots: tuple[Path, ...],
+    sigma_rel: str,
+    output: Path,
+    dtype: str | None,
+    same_run: bool,
+    force: bool,
 ) -> None:
     """Build an EMA of any width from a run's snapshots.
 
@@ -38,6 +44,8 @@ def average(
     console = Console(stderr=True)
     progress = Progress(console=console, transient=True, disable=not console.is_terminal)
     with rebuilding(snapshots, width) as job, progress:
+        if not same_run:
+            job.require_one_lineage()
         task = progress.add_task("Averaging", total=job.work)
         job.write(output, dtype, lambda done: progress.advance(task, done))
     if job.fit.error > _POOR_FIT:

@@ -169,7 +169,7 @@ class OptimizerEmas(Emas[OptimizerEma]):
             for profile in snapshots.profiles_of(store, core.present_numbers()):
                 weights, averaged = _exported(core, by_slot[profile.slot], model)
                 models[profile] = as_arrays(weights)
-            snapshots.write_snapshot(path, models, averaged, dtype)
+            snapshots.write_snapshot(path, models, averaged, core.lineage_to_save(), dtype)
 
 
 def _exported(

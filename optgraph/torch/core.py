@@ -14,7 +14,8 @@ import torch
 from optgraph.base.errors import OptgraphError
 from optgraph.base.locks import new_lock
 from optgraph.format.averages import is_decay
-from optgraph.format.contract import SHARED
+from optgraph.format.contract import SHARED, Count
+from optgraph.format.lineage import Lineage, Stretches
 from optgraph.format.spec import Spec
 from optgraph.runtime.averages.swap import Swap
 from optgraph.torch.aliases import ParamGroup, SharedState, States
@@ -55,6 +56,7 @@ class Progress:
     borrowed: set[int] = field(default_factory=set)
     # From a load until the first step: what split masters need to be joined again.
     rests: Rests = field(default_factory=dict)
+    lineage: Lineage = field(default_factory=Lineage)
 
 
 class Core:
@@ -124,6 +126,9 @@ class Core:
         """The numbers that no group owns, with the averages' decays as they were last assigned."""
         return {key: float(self.shared.get(key, x)) for key, x in self.spec.hyper.items()}
 
+    def lineage_to_save(self) -> Stretches:
+        return self.progress.lineage.to_save(self.spec.emas, int(self.shared.get(Count.APPLIED, 0)))
+
     def parameters(self) -> list[torch.Tensor]:
         return members.parameters_of(self.groups)
 
@@ -133,7 +138,12 @@ class Core:
         return [*self.parameters(), *averaged, *self.recipe.running_buffers()]
 
     def refuse_midway(self, action: str) -> None:
-        """Refuse `action` while a backward has stepped some tensors and `step()` has not come."""
+        """Refuse `action` while a backward has stepped some tensors and `step()` has not come.
+
+        Refuse it too after a step that failed part-way.
+        """
+        if self.binding:
+            self.binding.stepper.refuse_after_failure()
         if self.early:
             self.early.refuse(action)
 

@@ -16,6 +16,7 @@ from optgraph.language.definition import Definition
 from optgraph.manifest.resolve import ManifestSource
 from optgraph.torch import versions
 from optgraph.torch.aliases import StateDict
+from optgraph.torch.checkpoint.loading import resume_decays
 from optgraph.torch.distributed.fsdp import is_flattened
 from optgraph.torch.memory.tensors import is_sharded
 from optgraph.torch.optimizer import FusedOptimizer, core_of
@@ -278,8 +279,9 @@ class _AttachedCallback(OptgraphCallback):
     def on_pre_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
     ) -> None:
-        """Takes up a limit that another callback has changed, as the trainer's own clip would."""
+        """Keeps the fused clip in line with what other callbacks have changed."""
         for optimizer in self._run.optimizers:
+            self._replacement.refuse_unfrozen(optimizer, self._trainer.model)
             self._replacement.follow_limit(optimizer, args.max_grad_norm)
 
     def _settle_arguments(self, optimizer: FusedOptimizer, args: TrainingArguments) -> None:
@@ -305,12 +307,14 @@ class _AttachedCallback(OptgraphCallback):
         """Resumes with the clip, the guards, the schedule and the EMA that `attach` has now.
 
         A plain load would put the checkpoint's in their place, or refuse it if they differ.
+        Only a decay that was assigned during the run goes on from the checkpoint.
         """
         optimizer = unwrapped(self._trainer.optimizer)
 
         def load_state_dict(state_dict: StateDict) -> None:
             try:
                 type(optimizer).load_state_dict(optimizer, state_dict, keep_settings=True)
+                resume_decays(core_of(optimizer), state_dict)
             except (OptgraphError, ValueError) as error:
                 raise OptgraphError(
                     f"the optimizer of attach cannot resume from {checkpoint}: {error}. Attach "

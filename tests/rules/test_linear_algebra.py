@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 import optgraph
-from optgraph import OptgraphError, OptgraphWarning, custom
+from optgraph import OptgraphError, custom
 from optgraph.language.graphs import functions
 from optgraph.language.linear_algebra import FUNCTIONS
 from optgraph.runtime.backends import cpu
@@ -196,11 +196,11 @@ def test_when_leaves_scratch_memory_untouched_on_other_steps(monkeypatch):
 
 @pytest.mark.parametrize("is_silent", [False, True])
 @pytest.mark.parametrize("fails_in", [("float32",), ("float32", "float64")])
-def test_a_decomposition_that_fails_is_tried_in_float64_and_then_gives_the_identity(
-    monkeypatch, recwarn, fails_in, is_silent
+def test_a_decomposition_that_fails_is_tried_in_float64_and_then_is_an_error(
+    monkeypatch, fails_in, is_silent
 ):
     manifest = manifest_of(DECOMPOSE[True], {"w": [6, 6]}, "float32")
-    _, healthy = one_step(manifest, "tvm")
+    grads, healthy = one_step(manifest, "tvm")
 
     def eigh(x, function=np.linalg.eigh):
         if x.dtype.name not in fails_in:
@@ -210,14 +210,21 @@ def test_a_decomposition_that_fails_is_tried_in_float64_and_then_gives_the_ident
         raise np.linalg.LinAlgError("did not converge")
 
     monkeypatch.setattr(np.linalg, "eigh", eigh)
-    _, found = one_step(manifest, "tvm")
-    assert (found["slot/thin/w"] == healthy["slot/thin/w"]).all()
+    program = compiled(manifest)
+    state = program.bind(random_params(program), backend="tvm")
     if "float64" in fails_in:
-        assert "eigh failed for 'w'" in str(recwarn.pop(OptgraphWarning).message)
-        assert (found["slot/vectors/w"] == np.eye(6)).all()
-    else:
-        assert not recwarn
-        assert_close(found["slot/vectors/w"], healthy["slot/vectors/w"], factor=10)
+        saved = state.state_dict()
+        with pytest.raises(OptgraphError, match="eigh failed for 'w', in float64 too"):
+            state.step(grads)
+        monkeypatch.undo()
+        for use in (lambda: state.step(grads), state.state_dict):
+            with pytest.raises(OptgraphError, match="an earlier step failed"):
+                use()
+        state.load_state_dict(saved)
+    state.step(grads)
+    found = contents(state)
+    assert (found["slot/thin/w"] == healthy["slot/thin/w"]).all()
+    assert_close(found["slot/vectors/w"], healthy["slot/vectors/w"], factor=10)
 
 
 def test_a_saved_or_pickled_rule_keeps_its_decompositions(tmp_path):

@@ -1,7 +1,6 @@
 """Several averages in one step, and averages that are built afterwards from their snapshots."""
 
 import copy
-import functools
 import pickle
 
 import numpy as np
@@ -10,8 +9,8 @@ from safetensors.numpy import load_file
 
 from optgraph import EMA, OptgraphError, OptgraphWarning
 from optgraph.format.averages import power_exponent
-from optgraph.runtime.averages import post_hoc, snapshots
-from optgraph.runtime.records.info import Info, Profile
+from optgraph.runtime.averages import post_hoc
+from optgraph.runtime.records.info import Profile
 from tests.support import (
     assert_close,
     assert_identical,
@@ -303,13 +302,29 @@ def test_a_power_average_that_joined_late_is_refused_in_a_snapshot(tmp_path):
         resumed.emas.snapshot(tmp_path / "snapshot")
 
 
-def test_the_snapshots_that_an_earlier_run_left_are_refused(tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(snapshots, "Info", functools.partial(Info, time="2020-01-01T00:00:00+00:00"))
-        _, paths = wander([power(0.1)], 6, tmp_path, every=2)
-    wander([power(0.1)], 4, tmp_path, every=2)
-    output = run_command("average", *paths, "--sigma-rel", 0.1, "-o", tmp_path / "o", status=2)
-    assert "from another run" in output
+def test_only_the_snapshots_of_one_run_and_its_resumptions_go_together(tmp_path):
+    def average(*names, options=(), status=0):
+        paths = [tmp_path / name for name in names]
+        options = "--sigma-rel", 0.1, "-o", tmp_path / "o", "--force", *options
+        return run_command("average", *paths, *options, status=status)
+
+    def run_on(name, steps, checkpoint=None):
+        _, state = bound(STEP | {"ema": power(0.1)}, "reference")
+        if checkpoint:
+            state.load(tmp_path / checkpoint)
+        for _ in range(steps):
+            state.step({})
+            state.save(tmp_path / f"{name}{state.step_count}.checkpoint")
+            state.emas.snapshot(tmp_path / f"{name}{state.step_count}")
+
+    run_on("first", 3)
+    run_on("other", 4)
+    run_on("resumed", 2, "first2.checkpoint")
+    run_on("branch", 3, "first2.checkpoint")
+    average("first1", "first2", "resumed3", "resumed4")
+    for earlier, later in [("first1", "other4"), ("first3", "resumed4"), ("resumed3", "branch5")]:
+        assert f"{later} is from another run" in average(earlier, later, status=2)
+    average("first1", "other4", options=["--same-run"])
 
 
 def test_files_that_are_not_one_runs_snapshots_are_refused(tmp_path):

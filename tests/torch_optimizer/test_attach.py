@@ -159,6 +159,46 @@ def test_another_optimizers_checkpoint_is_refused_by_its_name(tmp_path, choice):
         trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
 
 
+def test_a_decay_that_a_callback_has_set_is_resumed_unless_another_is_given(tmp_path):
+    class Slowing(TrainerCallback):
+        def on_step_end(self, args, state, control, optimizer, **given):
+            if state.global_step == 1:
+                optimizer.optimizer.ema.decay = 0.75
+
+    def trained(decay, resume=None):
+        trainer = trainer_of(tmp_path, **CHOSEN, save_strategy="steps", save_steps=1)
+        attach(trainer, ema_decay=decay)
+        trainer.add_callback(Slowing())
+        trainer.train(resume_from_checkpoint=resume and str(tmp_path / resume))
+        return trainer
+
+    unbroken = trained(0.25)
+    for checkpoint in ("checkpoint-2", "checkpoint-3"):  # The first of these runs saves the second.
+        assert_models_equal(trained(0.25, checkpoint).model, unbroken.model)
+    assert trained(0.5, "checkpoint-3").optimizer.optimizer.ema.decay == 0.5
+
+
+@pytest.mark.parametrize("choice", ["adamw", {}])
+def test_a_parameter_that_is_unfrozen_later_is_clipped_or_refused(tmp_path, choice):
+    class Unfreezing(TrainerCallback):
+        def on_step_begin(self, args, state, control, model, **given):
+            model.transformer.wpe.requires_grad_(state.global_step >= 2)
+
+    def trainer_for(is_frozen, is_ours=True):
+        trainer = trainer_of(tmp_path, **CHOSEN, max_grad_norm=0.01)
+        trainer.model.transformer.wpe.requires_grad_(not is_frozen)
+        trainer.add_callback(Unfreezing())
+        if is_ours:
+            attach(trainer, choice)
+        return trainer
+
+    with pytest.raises(OptgraphError, match="the optimizer lacks 'transformer.wpe.weight'"):
+        trainer_for(is_frozen=True).train()
+    (stock := trainer_for(is_frozen=False, is_ours=False)).train()
+    (ours := trainer_for(is_frozen=False)).train()
+    assert_same_run(ours, stock)
+
+
 def test_the_clip_follows_a_limit_that_changes_during_a_run(tmp_path):
     class Tightening(TrainerCallback):
         def on_step_begin(self, args, state, control, **given):

@@ -178,6 +178,28 @@ def test_snapshots_rebuild_a_whole_model(tmp_path):
     network().load_state_dict(load_file(tmp_path / "built"), strict=False)
 
 
+@pytest.mark.parametrize("is_pickled", [False, True])
+def test_a_resumed_runs_snapshots_follow_its_earlier_ones_and_no_others(tmp_path, is_pickled):
+    def step_and_snapshot(model, optimizer, name):
+        run(model, optimizer, [0])
+        optimizer.emas.snapshot(tmp_path / name, model=model)
+
+    def average(*names, status=0):
+        options = "--sigma-rel", 0.1, "-o", tmp_path / "built", "--force"
+        return run_command("average", *(tmp_path / x for x in names), *options, status=status)
+
+    model, other = network(), network()
+    step_and_snapshot(other, adamw(other, ema=POWERS), "other")
+    step_and_snapshot(model, optimizer := adamw(model, ema=POWERS), "first")
+    if is_pickled:
+        model, resumed = pickle.loads(pickle.dumps((model, optimizer)))
+    else:
+        (resumed := adamw(model, ema=POWERS)).load_state_dict(optimizer.state_dict())
+    step_and_snapshot(model, resumed, "second")
+    average("first", "second")
+    assert "from another run" in average("other", "second", status=2)
+
+
 # The arguments of the classes.
 
 

@@ -5,6 +5,7 @@ import copy
 import io
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -122,3 +123,28 @@ def test_ranks_follow_one_process_across_a_checkpoint(tmp_path):
     for count, jobs in ((2, ["saving", "replicas"]), (3, ["resuming", "columns"])):
         result = run_ranks(count, script, tmp_path, *jobs)
         assert result.returncode == 0 and result.stdout.count("agreed") == 2 * count, result.stderr
+
+
+@pytest.mark.filterwarnings("ignore:backward raised an error")
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_after_a_failed_decomposition_only_a_checkpoint_goes_on(monkeypatch, in_backward):
+    def fail(x):
+        raise RuntimeError("did not converge")
+
+    model, unbroken = network(), network()
+    train(unbroken, Assorted(unbroken.parameters()), range(4))
+    optimizer = Assorted(model.parameters(), in_backward=in_backward)
+    weights, state = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+    with monkeypatch.context() as patch:
+        for library in (torch, np):
+            patch.setattr(library.linalg, "eigh", fail)
+            patch.setattr(library.linalg, "qr", fail)
+        with pytest.raises(OptgraphError, match="in float64 too: did not converge"):
+            train(model, optimizer, range(4))
+    for use in (optimizer.step, optimizer.state_dict):
+        with pytest.raises(OptgraphError, match="an earlier step failed"):
+            use()
+    model.load_state_dict(weights)
+    optimizer.load_state_dict(state)
+    train(model, optimizer, range(4))
+    torch.testing.assert_close(model.state_dict(), unbroken.state_dict(), rtol=0, atol=0)

@@ -19,6 +19,7 @@ from optgraph.base.errors import OptgraphError, listing
 from optgraph.base.system import system
 from optgraph.format.averages import power_exponent
 from optgraph.format.contract import Role, tensor_name
+from optgraph.format.lineage import leads_to
 from optgraph.format.spec import Tensor
 from optgraph.runtime.arrays.recoding import spans
 from optgraph.runtime.averages.ema_files import write_model
@@ -93,6 +94,18 @@ class Rebuilding:
         """What the calls of `advance` in `write` add up to."""
         return 2 * len(self._held) * sum(tensor.size for tensor in self._tensors)
 
+    def require_one_lineage(self) -> None:
+        """Refuse the snapshots of another run, which may well have the same model and settings."""
+        last = self._last.record
+        if others := [
+            x.label for x in self._records if not leads_to(x.info.lineage, last.info.lineage)
+        ]:
+            raise OptgraphError(
+                f"{last.label} is from another run than {listing(others)}; give only one run's "
+                "snapshots. If it is one run that was resumed from a converted checkpoint or from "
+                "a part of one, say --same-run"
+            )
+
     def write(self, path: Path, dtype: object, advance: Callable[[int], object]) -> None:
         """Check the snapshots and write the model in pieces. `advance` hears of the progress."""
         sizes = {tensor.name: tensor.size for tensor in self._tensors}
@@ -157,12 +170,6 @@ class Rebuilding:
             if first.profile == second.profile:
                 raise OptgraphError(
                     f"{first.record.label} and {second.record.label} hold the same step; give one"
-                )
-            # A run that is started again in the same folder leaves the old one's later snapshots.
-            if second.record.info.time < first.record.info.time:
-                raise OptgraphError(
-                    f"{second.record.label} holds a later step than {first.record.label} but was "
-                    "written before it, so it is from another run; give only one run's snapshots"
                 )
 
 

@@ -10,6 +10,7 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.format.averages import Ema
 from optgraph.format.contract import Role, tensor_name, updates_of
+from optgraph.format.lineage import Stretches
 from optgraph.runtime.arrays.store import Store, TensorT
 from optgraph.runtime.averages.ema_files import checked_dtype
 from optgraph.runtime.records import tensor_file
@@ -58,6 +59,7 @@ def write_snapshot(
     path: object,
     models: Mapping[Profile, Mapping[str, Array]],
     averaged: Collection[str],
+    lineage: Stretches,
     dtype: object,
 ) -> None:
     """Write the models that the averages would export. `averaged` names their averaged tensors."""
@@ -74,6 +76,5 @@ def write_snapshot(
                 array
             )
     names = dict.fromkeys(next(iter(models.values())), 0)
-    write_record(
-        path, arrays, Info("snapshot", tensors=names, profiles=tuple(models)), checked_dtype(dtype)
-    )
+    info = Info("snapshot", tensors=names, profiles=tuple(models), lineage=lineage)
+    write_record(path, arrays, info, checked_dtype(dtype))

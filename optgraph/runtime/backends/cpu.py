@@ -159,8 +159,6 @@ class CpuBackend:
         for address, count, pauses in calls:
             yield from pauses
             runtime.run(*self._team.launch(address, count, elements))
-        if self._linear_algebra:
-            self._linear_algebra.end_step()
         return None
 
     def cells(self) -> tuple[Array, Array, Array]:

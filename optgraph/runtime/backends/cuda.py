@@ -158,8 +158,6 @@ class CudaBackend:
                     cuda_driver.copy_to_host_async(buffer.address, *reports, stream)
                     if not is_captured:
                         cuda_driver.record_event(buffer.event, stream)
-        if self._linear_algebra:
-            self._linear_algebra.end_step()
         if buffer is None:
             return None
         return StagedReports(buffer, self._reports.views_of(buffer.words), is_captured)

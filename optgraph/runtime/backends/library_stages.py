@@ -21,8 +21,8 @@ import numpy as np
 
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
-from optgraph.base.errors import OptgraphError, listing, warn
-from optgraph.base.linear_algebra import DECOMPOSITIONS, ROUTINES, Stack, Stacks
+from optgraph.base.errors import OptgraphError, StepFailedError, listing
+from optgraph.base.linear_algebra import DECOMPOSITIONS, ROUTINES, Stack
 from optgraph.format.plan import Routine
 from optgraph.runtime.arrays.cuda_frameworks import TORCH
 from optgraph.runtime.backends.image import WORD
@@ -88,18 +88,11 @@ class LibraryStages:
         first, last = min(offsets) // WORD, max(offsets) // WORD
         self._flag_words, self._first_flag = block[first : last + 1], WORD * first
         self._flags: Array | None = None
-        self._failures: list[str] = []
 
     def begin_step(self, has_scalars: bool) -> None:
         """Start a step or a part of one. Its flags are new only if its scalars run."""
         if has_scalars:
             self._flags = None
-
-    def end_step(self) -> None:
-        """Give the step's warnings. They come only now, since they may be set to raise."""
-        failures, self._failures = self._failures, []
-        for failure in failures:
-            warn(failure)
 
     def pause(self, stages: Sequence[LibraryStage]) -> Callable[[], None]:
         """A function that runs these stages of one phase, once all earlier phases have ended."""
@@ -185,21 +178,12 @@ class LibraryStages:
             if stage.routine.name in DECOMPOSITIONS and not np.isfinite(results[0]).all():
                 raise np.linalg.LinAlgError("its vectors are not finite")
         except _FAILURES as error:
-            results = _results_for_zeros(stage.routine.name, inputs[0])
-            self._failures.append(
-                f"{stage.routine.name} failed for {stage.tensor!r}, so this step takes the "
-                f"identity for its basis: {error}"
-            )
+            raise StepFailedError(
+                f"{stage.routine.name} failed for {stage.tensor!r}, in float64 too: {error}. The "
+                "step has stopped part-way, so load the weights and the state from a checkpoint"
+            ) from error
         for (span, _), result in zip(operands[count:], results, strict=False):
             self._scratch[span] = np.ascontiguousarray(result, dtype).reshape(-1).view(np.uint8)
-
-
-def _results_for_zeros(routine: str, x: Array) -> Stacks:
-    """What a routine gives for matrices or keys of zeros. `x` is its first input."""
-    if routine not in DECOMPOSITIONS:
-        return (x,)
-    identity = np.broadcast_to(np.eye(*x.shape[1:], dtype=x.dtype), x.shape)
-    return identity, np.zeros_like(x[:, :1])
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from optgraph import __version__
 from optgraph.format import averages
 from optgraph.format.averages import Ema
 from optgraph.format.contract import owner_of
+from optgraph.format.lineage import Stretches
 from optgraph.format.spec import Group, Spec
 
 Orders: TypeAlias = dict[str, tuple[int, ...]]
@@ -92,6 +93,8 @@ class Info:
     skips_loss_spikes: bool = False
     # The averages of a snapshot.
     profiles: tuple[Profile, ...] = ()
+    # Which run took the steps so far. It is kept only beside power averages.
+    lineage: Stretches = ()
 
     @property
     def emas(self) -> tuple[Ema, ...]:

@@ -15,6 +15,7 @@ from optgraph.base.locks import new_lock
 from optgraph.base.signals import uninterrupted
 from optgraph.format import contract, values
 from optgraph.format.contract import Count, Role
+from optgraph.format.lineage import Lineage, Stretches
 from optgraph.format.spec import Spec
 from optgraph.runtime.arrays.devices import Device
 from optgraph.runtime.arrays.store import ANY_ARRAYS, Store
@@ -52,6 +53,7 @@ class BoundState(Stepper):
         self.lock, self.swap = new_lock(), Swap(ANY_ARRAYS)
         self._default_group = spec.default_group
         self.metadata: dict[str, str] = {}
+        self.lineage = Lineage()
         # Set while a load is writing, and left set if the disk fails under it.
         self.half_loaded = False
         self.is_evaluating = False
@@ -69,6 +71,9 @@ class BoundState(Stepper):
     def current_spec(self) -> Spec:
         """The spec, with the settings that no group owns as they are now."""
         return replace(self.spec, hyper={key: self.hyper.get(key) for key in self.spec.hyper})
+
+    def lineage_to_save(self) -> Stretches:
+        return self.lineage.to_save(self.spec.emas, int(self.arrays[contract.Count.APPLIED]))
 
     def store(self) -> Store[object]:
         return Store(self.spec, self.arrays, ANY_ARRAYS)
@@ -98,6 +103,7 @@ class BoundState(Stepper):
     def check_readable(self) -> None:
         """Refuse a state that is part-way through a step or a load, or whose tensors have moved."""
         self.torch_tensors.check()
+        self.refuse_after_failure()
         if self.open_step:
             raise OptgraphError(self.describe_open_step())
         if self.half_loaded:

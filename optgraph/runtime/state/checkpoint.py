@@ -10,6 +10,7 @@ from optgraph.base.dtypes import Array
 from optgraph.base.signals import uninterrupted
 from optgraph.format import codecs, contract, values
 from optgraph.format.contract import Count, Role, role_of, tensor_name
+from optgraph.format.lineage import Lineage
 from optgraph.format.spec import Tensor
 from optgraph.runtime.arrays.layout import axis_order, tensor_of
 from optgraph.runtime.records import matching
@@ -52,6 +53,7 @@ def capture(state: BoundState, params: bool = True) -> tuple[dict[str, Array], I
         metadata=dict(state.metadata),
         orders=_orders(state),
         is_evaluating=state.is_evaluating,
+        lineage=state.lineage_to_save(),
     )
 
 
@@ -226,7 +228,8 @@ class _Load:
                 state.hyper.reset(self.changes)
                 state.history = History(self.spec, self.info.loss, self.info.lr)
                 state.metadata = dict(self.info.metadata)
-            state.half_loaded = False
+            state.lineage = Lineage(self.info.lineage)
+            state.half_loaded, state.failure = False, None
             state.close_step()
 
     def _set_counters(self, small: dict[str, Array], loaded: set[str]) -> None:

@@ -12,6 +12,7 @@ from optgraph.base.names import require_mapping
 from optgraph.base.signals import uninterrupted
 from optgraph.format.averages import Ema
 from optgraph.format.contract import Count, Role, updates_of
+from optgraph.format.lineage import Lineage
 from optgraph.runtime.arrays.store import ANY_ARRAYS, Store
 from optgraph.runtime.arrays.views import as_array
 from optgraph.runtime.averages import ema_files, snapshots
@@ -109,7 +110,7 @@ class StateEma:
             with uninterrupted():
                 state.half_loaded = True
                 record.read_into(targets)
-                state.half_loaded = False
+                state.lineage, state.half_loaded = Lineage(), False
 
     def _average(self) -> Average[object]:
         return Average(_store(self._state), self._ema.slot, {})
@@ -128,7 +129,8 @@ class StateEmas(Emas[StateEma]):
         with state.lock:
             profiles = snapshots.profiles_of(_store(state), state.current_spec().hyper)
             models = {profile: _model(state, profile.slot) for profile in profiles}
-            snapshots.write_snapshot(path, models, {p.name for p in state.spec.parameters}, dtype)
+            averaged = {p.name for p in state.spec.parameters}
+            snapshots.write_snapshot(path, models, averaged, state.lineage_to_save(), dtype)
 
 
 def _store(state: BoundState) -> Store[object]:

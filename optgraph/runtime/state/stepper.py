@@ -8,14 +8,21 @@ from contextlib import AbstractContextManager
 from typing import Any, SupportsFloat, cast
 
 from optgraph.base.dtypes import Array
-from optgraph.base.errors import OptgraphError, brief
+from optgraph.base.errors import OptgraphError, StepFailedError, brief
 from optgraph.base.signals import uninterrupted_if
 from optgraph.format import contract
 from optgraph.format.contract import Hyper
 from optgraph.format.spec import Spec
 from optgraph.runtime.arrays.cuda import CudaDevice
 from optgraph.runtime.arrays.devices import CPU, Device
-from optgraph.runtime.backends.backend import Backend, Batch, Compiled, NumberOnDevice, Part
+from optgraph.runtime.backends.backend import (
+    Backend,
+    Batch,
+    Compiled,
+    NumberOnDevice,
+    Part,
+    PendingReports,
+)
 from optgraph.runtime.report import History, StepReport
 from optgraph.runtime.state.gradients import Gradients, LocatedGradients
 from optgraph.runtime.state.protocol import StepProtocol
@@ -37,6 +44,8 @@ class Stepper:
         self.history = History(spec)
         #: The hyperparameters that a host keeps on the GPU.
         self.numbers: Sequence[NumberOnDevice] = ()
+        #: Why a step stopped part-way, until the state is loaded again.
+        self.failure: str | None = None
 
     @property
     def is_evaluating(self) -> bool:
@@ -46,6 +55,11 @@ class Stepper:
     @is_evaluating.setter
     def is_evaluating(self, value: bool) -> None:
         self.protocol.native.is_evaluating = value
+
+    def refuse_after_failure(self) -> None:
+        """Refuse to use a state in which a step has stopped part-way."""
+        if self.failure:
+            raise OptgraphError(f"an earlier step failed: {self.failure}")
 
     def checked_loss(self, loss: Any) -> Any:
         """A user's loss as a float, as a tensor of our own if it is on a GPU, or as None."""
@@ -92,7 +106,7 @@ class Stepper:
 
     def run_early_work(self, found: LocatedGradients) -> None:
         """Run what the protocol's `apply` chose."""
-        self.backend.step(self._batch(found, self.protocol.part(), {}))
+        self._run_batch(self._batch(found, self.protocol.part(), {}))
 
     def run_last_work(
         self,
@@ -141,10 +155,18 @@ class Stepper:
         addends = protocol.addends if protocol.native.has_addends else None
         return Batch(protocol.addresses, protocol.is_widened, stats, addends, part, self.numbers)
 
+    def _run_batch(self, batch: Batch) -> PendingReports | None:
+        self.refuse_after_failure()
+        try:
+            return self.backend.step(batch)
+        except StepFailedError as error:
+            self.failure = str(error)
+            raise
+
     def _run_and_report(self, batch: Batch, loss: SupportsFloat | None) -> StepReport:
         if self.backend.is_one_call:
             self.history.expect(self.arrays, loss)
-        pending = self.backend.step(batch)
+        pending = self._run_batch(batch)
         if pending is None:
             return self.history.add(self.arrays, loss)
         if pending.is_captured:  # The CUDA graph uses our buffers too.

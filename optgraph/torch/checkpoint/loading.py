@@ -25,6 +25,7 @@ from optgraph.format.contract import (
     owner_of,
     spike_windows,
 )
+from optgraph.format.lineage import Lineage
 from optgraph.torch.aliases import ParamGroup, SharedState, State, StateDict, States
 from optgraph.torch.checkpoint import alignment, borrowing, load_checks, other_packages, rests
 from optgraph.torch.checkpoint.saved_settings import SavedSettings, formula_in
@@ -153,6 +154,7 @@ class _Load:
             is_unmade=False,
             disposable=frozenset(disposable),
             rests=rests.still_needed(before.progress.rests, before.states, states),
+            lineage=Lineage(self._saved.lineage),
         )
         vars(core.optimizer)["state"] = collections.defaultdict(dict, states)
         for place, group in enumerate(core.groups):
@@ -251,6 +253,20 @@ class _Load:
         completing.lay_out(description, slots, foreign - borrowed)
         # Some may have been copied after all, for their dtype or their layout.
         self._core.progress.borrowed = {id(slot.tensor) for slot in slots} & borrowed
+
+
+def resume_decays(core: Core, state_dict: Mapping[str, Any]) -> None:
+    """After a load with `keep_settings`, take up the decays that the saved run had come to.
+
+    An average that has now been given another decay than that run was keeps its new one.
+    """
+    groups = state_dict["param_groups"]
+    given_then = _read_settings(groups)[0].given_decays
+    for group in groups:
+        for key, decay in (group.get(SHARED) or {}).items():
+            is_saved = is_decay(key) and decay is not None
+            if is_saved and given_then.get(key, decay) == core.spec.hyper.get(key):
+                core.shared[key] = checked(f"the state's {key}", decay, values.FRACTION)
 
 
 def _read_settings(groups: list[ParamGroup]) -> tuple[SavedSettings, list[ParamGroup]]:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from optgraph.api.earlier_releases import move_labels_aside
+from optgraph.format.lineage import Lineage
 from optgraph.language.definition import Definition
 from optgraph.torch.algorithm import is_users_kind
 from optgraph.torch.checkpoint import rests
@@ -21,6 +22,7 @@ _OUR_KEYS = (
     "_loaded_numbers",
     "_disposable",
     "_rests",
+    "_lineage",
 )
 
 
@@ -41,6 +43,7 @@ def contents_of(core: Core) -> dict[str, Any]:
         "_loaded_numbers": progress.loaded_numbers,
         "_disposable": progress.disposable,
         "_rests": rests.as_plain(progress.rests),
+        "_lineage": core.lineage_to_save(),
     }
 
 
@@ -72,5 +75,6 @@ def restored_core(
         loaded_numbers=contents.get("_loaded_numbers", {}),
         disposable=contents.get("_disposable", frozenset()),
         rests=rests.from_plain(contents.get("_rests", {})),
+        lineage=Lineage(contents.get("_lineage", ())),
     )
     return core

@@ -18,6 +18,7 @@ import xxhash
 from optgraph.base.errors import OptgraphError, checked
 from optgraph.format import values
 from optgraph.format.averages import Ema, is_decay
+from optgraph.format.lineage import Stretches
 from optgraph.format.spec import Group, Spec
 from optgraph.runtime.records.matching import differing, further_schedules, moved_averages
 from optgraph.torch.algorithm import is_users_kind
@@ -50,6 +51,9 @@ class SavedSettings:
     has_manifest: bool = False
     # The schedule and the name of each average, unless there is just one without a name.
     averages: list[tuple[str, str | None]] = field(default_factory=list)
+    # What the optimizer was made with, for each average whose decay has been assigned since.
+    given_decays: dict[str, float] = field(default_factory=dict)
+    lineage: Stretches = ()
 
     @staticmethod
     def of(
@@ -88,19 +92,21 @@ class SavedSettings:
             return SavedSettings(int(saved))
         try:
             settings = SavedSettings(**json.loads(saved))
+            lineage = tuple((str(name), int(step)) for name, step in settings.lineage)
         except (ValueError, TypeError):
             raise OptgraphError(
                 "the state's settings are damaged, or those of a newer optgraph"
             ) from None
         for key, value in settings.numbers.items():
             checked(f"the state's {key}", value, values.shared_range(key))
-        return settings
+        return replace(settings, lineage=lineage)
 
     def encoded(self) -> bytes:
         """As JSON in bytes, since `torch.testing.assert_close` cannot compare strings."""
         content = asdict(self)
-        if not self.averages:
-            del content["averages"]
+        for key in ("averages", "given_decays", "lineage"):
+            if not content[key]:
+                del content[key]
         return json.dumps(content).encode()
 
     @property

@@ -1,6 +1,7 @@
 """`optimizer.state_dict()`. torch makes the dict, and a hook of ours completes it."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 
@@ -66,7 +67,10 @@ def present_settings(core: Core) -> SavedSettings:
     """What decides the optimizer's step now, as a `state_dict` carries it."""
     description = core.describe()
     averaged = count_averages(core.states)
-    return SavedSettings.of(core.spec, description, averaged, core.recipe.has_manifest)
+    settings = SavedSettings.of(core.spec, description, averaged, core.recipe.has_manifest)
+    present = core.present_numbers()
+    given_decays = {key: x for key, x in core.spec.hyper.items() if x != present[key]}
+    return replace(settings, given_decays=given_decays, lineage=core.lineage_to_save())
 
 
 def count_averages(states: States) -> int:

@@ -90,6 +90,8 @@ class StepRunner:
         Returns None while no parameter has values.
         """
         self._settle_report()
+        if self._core.binding:
+            self._core.binding.stepper.refuse_after_failure()
         self._check_groups()
         bound = self._bind()
         if bound:

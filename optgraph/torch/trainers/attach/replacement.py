@@ -16,7 +16,7 @@ import torch
 from transformers import Trainer
 
 from optgraph import optimizers
-from optgraph.base.errors import OptgraphError, brief, checked
+from optgraph.base.errors import OptgraphError, brief, checked, listing
 from optgraph.format import values
 from optgraph.language.definition import Definition
 from optgraph.manifest.resolve import ManifestSource
@@ -26,6 +26,7 @@ from optgraph.torch.optimizer import FusedOptimizer, core_of
 from optgraph.torch.trainers.attach import numbers
 from optgraph.torch.trainers.attach.from_kind import FromKind
 from optgraph.torch.trainers.attach.from_manifest import FromManifest, has_others
+from optgraph.torch.trainers.callbacks import has_clip
 from optgraph.torch.trainers.overrides import overridden
 
 _LIMIT = "max_grad_norm"
@@ -47,6 +48,8 @@ class Replacement:
             self._maker = FromKind(rule, given)
         # Whether the optimizer's clip is the one of `TrainingArguments`.
         self._has_trainers_clip = False
+        # The names of the parameters that were frozen when the last optimizer was made.
+        self._frozen: set[str] = set()
         # They are held weakly, so that each trial of a search can free its state.
         self._made = weakref.WeakSet[FusedOptimizer]()
 
@@ -79,8 +82,26 @@ class Replacement:
         )
         if has_statistics and hasattr(optimizer, "ema"):
             optimizer.ema.include_buffers(trainer.model)
+        self._frozen = {name for name, p in trainer.model.named_parameters() if not p.requires_grad}
         self._made.add(optimizer)
         return optimizer
+
+    def refuse_unfrozen(self, optimizer: FusedOptimizer, model: torch.nn.Module) -> None:
+        """Raises an error for gradients that the trainer's clip would count and ours cannot."""
+        if not self._frozen:
+            return
+        named = model.named_parameters()
+        unfrozen = {name: p for name, p in named if name in self._frozen and p.grad is not None}
+        if not (unfrozen and has_clip(optimizer)):
+            return
+        held = set(map(id, parameters_of(optimizer.param_groups)))
+        if lacking := [name for name, p in unfrozen.items() if id(p) not in held]:
+            raise OptgraphError(
+                f"the optimizer lacks {listing(lacking)}, which had no requires_grad when it was "
+                "made, so it can neither train them nor count their gradients in its clip. To "
+                "unfreeze a parameter during a run, leave it trainable when you call train(), and "
+                "freeze it in a callback's on_train_begin"
+            )
 
     def follow_limit(self, optimizer: FusedOptimizer, limit: float | None) -> None:
         """Gives a fused clip the trainer's present limit, which may change during a run."""
