@@ -49,6 +49,13 @@ def state_of(model: Module) -> dict[str, TorchTensor]:
     return {uncompiled(name): x for name, x in state.items() if isinstance(x, torch_tensor_type())}
 
 
+def with_averages(
+    tensors: Mapping[str, TorchTensor], averages: Mapping[int, TorchTensor]
+) -> dict[str, TorchTensor]:
+    """The tensors, of which each whose `id` is a key of `averages` is replaced by its average."""
+    return {name: averages.get(id(tensor), tensor) for name, tensor in tensors.items()}
+
+
 def averaged_state(
     model: Module,
     averages: Mapping[int, TorchTensor],
@@ -61,7 +68,7 @@ def averaged_state(
         averages: Each average, by the `id` of the tensor that it is the average of.
         applied: Opens a block in which the model holds the averages.
     """
-    averaged = {name: averages.get(id(x), x) for name, x in state_of(model).items()}
+    averaged = with_averages(state_of(model), averages)
     peft = sys.modules.get("peft")
     if peft and isinstance(model, peft.PeftModel):
         adapter = model.active_adapter

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from optgraph.base import dtypes
 from optgraph.format import averages
 from optgraph.format.averages import Ema
-from optgraph.format.matrices import Matrices, Shards
+from optgraph.format.matrices import Matrices, Pieces, Shards
 from optgraph.format.traits import Traits
 
 if TYPE_CHECKING:
@@ -97,6 +97,21 @@ class Rule:
 
     def __hash__(self) -> int:
         return hash((self.kind, self.slots))
+
+    def pieces(self, shape: tuple[int, ...]) -> Pieces:
+        """The shapes of the matrices into which `split_rows` cuts a tensor. Raises `ValueError`."""
+        split = self.switches.get("split_rows")
+        if not split or not shape or not math.prod(shape):
+            return ()
+        rows, columns = Matrices().seen(shape)
+        if isinstance(split, int):
+            if rows % split:
+                raise ValueError(f"its {rows} rows cannot be divided into {split} equal matrices")
+            return ((rows // split, columns),) * split
+        lengths = [int(length) for length in self["split_rows"]]
+        if sum(lengths) != rows:
+            raise ValueError(f"it has {rows} rows, and {lengths} add up to {sum(lengths)}")
+        return tuple((length, columns) for length in lengths)
 
     def as_json(self) -> dict[str, Any]:
         """The rule as one flat dict, with its switches beside its fields.

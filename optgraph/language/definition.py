@@ -424,7 +424,7 @@ class Definition:
         if batch_axes is None or not self.longest_square:
             return slots
         long_axes = set[str]()
-        for piece in _pieces(rule, shape) or [Matrices(batch_axes).seen(shape)[-2:]]:
+        for piece in rule.pieces(shape) or [Matrices(batch_axes).seen(shape)[-2:]]:
             seen = sorted(piece) if self.matrix == "wide" else piece
             pairs = zip((ROWS, COLUMNS), seen, strict=True)
             long_axes |= {axis for axis, length in pairs if length > rule[self.longest_square]}
@@ -439,7 +439,7 @@ class Definition:
         batch_axes = self.batch_axes(rule, len(shape))
         if batch_axes is None:
             return None
-        slots, pieces = self.slots_for(rule, shape), _pieces(rule, shape)
+        slots, pieces = self.slots_for(rule, shape), rule.pieces(shape)
         return self._split(slots, pieces) if pieces else self._unsplit(slots, batch_axes, shape)
 
     def with_pieces(self, rule: Rule, parameter: Parameter, pieces: Pieces) -> Parameter:
@@ -546,19 +546,3 @@ class Definition:
         from optgraph.language.graphs import forms  # needs ONNX
 
         return forms.guards(self, rule, tuple(numbers))
-
-
-def _pieces(rule: Rule, shape: tuple[int, ...]) -> Pieces:
-    """The shapes of the matrices into which `split_rows` cuts a tensor. Raises `ValueError`."""
-    split = rule.switches.get("split_rows")
-    if not split or not shape or not math.prod(shape):
-        return ()
-    rows, columns = Matrices().seen(shape)
-    if isinstance(split, int):
-        if rows % split:
-            raise ValueError(f"its {rows} rows cannot be divided into {split} equal matrices")
-        return ((rows // split, columns),) * split
-    lengths = [int(length) for length in rule["split_rows"]]
-    if sum(lengths) != rows:
-        raise ValueError(f"it has {rows} rows, and {lengths} add up to {sum(lengths)}")
-    return tuple((length, columns) for length in lengths)

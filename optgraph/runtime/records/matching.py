@@ -8,7 +8,7 @@ from optgraph.format import contract
 from optgraph.format.averages import Ema
 from optgraph.format.contract import CUSTOM_SLOT, slot_of, tensor_name
 from optgraph.format.matrices import ELEMENT
-from optgraph.format.spec import Parameter, Rule, Spec, Tensor
+from optgraph.format.spec import Spec, Tensor
 from optgraph.runtime.records.info import Info
 from optgraph.runtime.records.record import Record
 
@@ -64,19 +64,13 @@ def other_matrices(record: Record, spec: Spec, wanted: Container[str]) -> Iterat
             continue  # The load leaves out the moments.
         if dropped := [x.removeprefix(CUSTOM_SLOT) for x in stored if x not in parameter.slots]:
             yield f"the state of {parameter.name!r} needs its {listing(dropped)}, which is not kept"
-        had, has = (_rows_of_pieces(rule, parameter) for rule in (then, now))
+        try:
+            had, has = ([rows for rows, _ in x.pieces(parameter.shape)] for x in (then, now))
+        except ValueError:
+            continue  # The record's tensor has another shape, which `mismatches` reports.
         view = parameter.matrices
         if had != has and view and any(view.extent_of(x) != ELEMENT for x in stored):
             yield f"split_rows of {parameter.name!r} was {had or None}, and is {has or None}"
-
-
-def _rows_of_pieces(rule: Rule, parameter: Parameter) -> list[int]:
-    split = rule.switches.get("split_rows")
-    if not split or not parameter.shape or not parameter.size:
-        return []
-    if isinstance(split, tuple):
-        return [int(rows) for rows in rule["split_rows"]]
-    return [parameter.shape[0] // int(split)] * int(split)
 
 
 def require_adam(record: Record) -> None:

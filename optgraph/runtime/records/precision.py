@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
-
 from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
@@ -14,6 +12,7 @@ from optgraph.format.spec import Spec, Tensor
 from optgraph.runtime.arrays.recoding import Elements, StoredValue, spans
 from optgraph.runtime.records.info import Orders
 from optgraph.runtime.records.record import Record, StoredRecord
+from optgraph.runtime.records.tensor_file import overflowing
 
 
 def converted(record: StoredRecord, spec: Spec, orders: Orders | None = None) -> Record:
@@ -91,7 +90,7 @@ class _Converted:
             narrows = source.dtype in dtypes.FLOATS and dtype != dtypes.arithmetic_type(
                 source.dtype
             )
-            if narrows and any(_overflows(values(*span), dtype) for span in spans(source.size)):
+            if narrows and any(overflowing(values(*x), dtype).size for x in spans(source.size)):
                 raise OptgraphError(
                     f"{self.label}: {target.name!r} has values too large for {dtype}"
                 )
@@ -122,8 +121,3 @@ class _Converted:
             name = value.names[0]
             raise OptgraphError(f"{self.label}: the parts of {name!r} do not fit each other")
         return value.widened([self._record.elements_of(name) for name in value.names])
-
-
-def _overflows(values: Array, dtype: str) -> bool:
-    with np.errstate(over="ignore", invalid="ignore"):
-        return bool((np.isinf(values.astype(dtypes.NUMPY[dtype])) & np.isfinite(values)).any())

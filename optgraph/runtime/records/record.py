@@ -112,7 +112,7 @@ def write_record(
             checksum = xxh3_64()
             for view in pieces(np.asarray(arrays[tensor.name])):
                 # A copy, since a forward pass may write to a bound buffer meanwhile.
-                piece = raw(tensor_file.rounded(view, tensor))
+                piece = raw(tensor_file.rounded(view.copy(), tensor))
                 checksum.update(piece.data)
                 written(file.write(piece.data))
             checksums[tensor.name] = checksum.hexdigest()

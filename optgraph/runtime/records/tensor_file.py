@@ -48,16 +48,22 @@ def with_floats_as(tensors: Iterable[Tensor], dtype: str | None) -> list[Tensor]
     return [replace(x, dtype=dtype) if dtype and x.dtype in dtypes.FLOATS else x for x in tensors]
 
 
+def overflowing(values: Array, dtype: str) -> Array:
+    """Those of these values that are finite, and would not be in `dtype`."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        lost: Array = values[np.isinf(values.astype(dtype)) & np.isfinite(values)]
+    return lost
+
+
 def rounded(piece: Array, tensor: Tensor) -> Array:
-    """A copy of some of a tensor's values in the dtype that it is to be stored in."""
+    """Some of a tensor's values in the dtype that it is to be stored in. It may be `piece`."""
+    if piece.dtype == tensor.dtype:
+        return piece
+    # A mask of the lowest number may become one of -inf, as it does in torch.
+    if (overflowing(piece, tensor.dtype) != dtypes.LIMITS[piece.dtype.name].min).any():
+        raise OptgraphError(f"{tensor.name!r} has values too large for {tensor.dtype}")
     with np.errstate(over="ignore"):
-        result = piece.astype(tensor.dtype)
-    if result.dtype != piece.dtype:
-        lost = piece[np.isinf(result) & np.isfinite(piece)]
-        # A mask of the lowest number may become one of -inf, as it does in torch.
-        if (lost != dtypes.LIMITS[piece.dtype.name].min).any():
-            raise OptgraphError(f"{tensor.name!r} has values too large for {tensor.dtype}")
-    return result
+        return piece.astype(tensor.dtype)
 
 
 def in_file_order(tensors: list[Tensor]) -> list[Tensor]:

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import torch
 from torch import nn
 
-from optgraph.api.torch_models import averaged_state, require_module, state_of
+from optgraph.api.torch_models import averaged_state, require_module, state_of, with_averages
 from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.manifest.torch_names import uncompiled, unwrapped
 from optgraph.torch import modules, private
@@ -65,7 +65,7 @@ def of_optimizer(
     if named_model is not None:
         model = named_model
     if model is not None:
-        return _with_averages(_under_model_names(tensors, unwrap(model)), averages)
+        return with_averages(_under_model_names(tensors, unwrap(model)), averages)
     if not named:
         raise OptgraphError(
             "the optimizer was given no names, so no model could load the file; say "
@@ -84,11 +84,7 @@ def of_optimizer(
             "the optimizer's names are not those of one model, so the file has no buffers; for a "
             "whole model, say ema.export(path, model=model)"
         )
-    return _with_averages(_without_wrapper_names(tensors), averages)
-
-
-def _with_averages(tensors: NamedTensors, averages: Averages) -> dict[str, torch.Tensor]:
-    return {name: averages.get(id(tensor), tensor) for name, tensor in tensors.items()}
+    return with_averages(_without_wrapper_names(tensors), averages)
 
 
 def _without_wrapper_names(tensors: NamedTensors) -> dict[str, torch.Tensor]:

@@ -14,7 +14,7 @@ import torch
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, checked
 from optgraph.format import codecs, values
-from optgraph.format.spec import Group, Parameter, Spec
+from optgraph.format.spec import Group, Parameter, Rule, Spec
 from optgraph.manifest.arguments import Arguments
 from optgraph.manifest.resolve import read_manifest
 from optgraph.optimizers.prodigy import SAMPLED
@@ -50,18 +50,25 @@ def _overall_settings(algorithm: Algorithm, given: Mapping[str, Any]) -> dict[st
     for key in kinds.SECTIONS:
         if given.get(key) is not None and given[key] is not False:
             settings[key] = _plain_copy(given[key])
+    settings = with_long_forms(settings | {short: given[short] for short in _SHORT_FORMS})
+    if (skip_nonfinite := given["skip_nonfinite"]) is not None:
+        settings["skip_nonfinite"] = checked(
+            "skip_nonfinite", skip_nonfinite, lambda x: values.word_or(x, ["tensor"], values.flag)
+        )
+    return settings
+
+
+def with_long_forms(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments, with a manifest's section in the place of each such as `max_grad_norm`."""
+    settings = dict(arguments)
     for short, (section, key) in _SHORT_FORMS.items():
-        if (number := given[short]) is None:
+        if (number := settings.pop(short, None)) is None:
             continue
         if section in settings:
             raise OptgraphError(f"give either {short} or {section}; {section} has the key {key!r}")
         if section == "clip" and number == math.inf:
             number = NO_LIMIT
         settings[section] = {key: hyperparameters.checked_number(short, number, values.number)}
-    if (skip_nonfinite := given["skip_nonfinite"]) is not None:
-        settings["skip_nonfinite"] = checked(
-            "skip_nonfinite", skip_nonfinite, lambda x: values.word_or(x, ["tensor"], values.flag)
-        )
     return settings
 
 
@@ -141,11 +148,10 @@ class ArgumentsRecipe(Recipe):
             # A copy, since torch gives every group the one dict that is in `defaults`.
             group["precision"] = merged_precision(group["precision"])
         choices = self._choices(group, defaults)
-        _sample_spec(choices, place)
-        is_split = bool(group.get("split_rows"))
+        rule = _sample_spec(choices, place).groups[0].rule
         for index, parameter in enumerate(group["params"]):
             if _is_float("a parameter", parameter) and has_values(parameter):
-                shape = tuple(parameter.shape) if is_split else _smallest_alike(parameter.shape)
+                shape = _smallest_alike(parameter.shape, algorithm, rule)
                 _sample_spec(choices, place, index, dtypes.name_of(parameter), shape)
 
     def restore_group(self, group: ParamGroup, is_unpickled: bool) -> None:
@@ -177,8 +183,7 @@ class ArgumentsRecipe(Recipe):
             _refuse_optimizer_arguments(group, self.algorithm_of(group))
             choices = self._choices(group, defaults)
             resolved.append(self._resolve_group(group, place, choices))
-            definition, rule = self.algorithm_of(group).definition, resolved[-1].rule
-            needs_lengths = rule is not None and definition.depends_on_lengths(rule)
+            algorithm, rule = self.algorithm_of(group), resolved[-1].rule
             for index, tensor in enumerate(group["params"]):
                 name = next(names)
                 if id(tensor) in seen or not has_values(tensor):
@@ -190,7 +195,7 @@ class ArgumentsRecipe(Recipe):
                     name = f"{name} ({len(tensors)})"
                 tensors[name] = tensor
                 shape = tuple(tensor.shape)
-                alike = shape if needs_lengths else _smallest_alike(shape)
+                alike = _smallest_alike(shape, algorithm, rule)
                 sample = _sample_spec(choices, place, index, dtypes.name_of(tensor), alike)
                 parameters.append(
                     replace(sample.parameters[0], name=name, shape=shape, group=place)
@@ -253,8 +258,12 @@ def _sample_spec(
     return _samples[choices, dtype, shape]
 
 
-def _smallest_alike(shape: Sequence[int]) -> tuple[int, ...]:
-    """The smallest shape that is stepped and stored as this one is."""
+def _smallest_alike(
+    shape: Sequence[int], algorithm: Algorithm, rule: Rule | None
+) -> tuple[int, ...]:
+    """The smallest shape that a group with this rule steps and stores as it does this one."""
+    if rule is not None and algorithm.definition.depends_on_lengths(rule):
+        return tuple(shape)
     size = math.prod(shape)
     least = max(x.least_size for x in codecs.CODECS.values() if x.least_size <= size)
     return (least, *[1] * (len(shape) - 1))

@@ -25,9 +25,9 @@ from optgraph.manifest import schema
 from optgraph.manifest.resolve import ManifestSource, read_document
 from optgraph.manifest.stored_layers import is_for_hidden_layers
 from optgraph.torch.aliases import ParamGroup
-from optgraph.torch.checkpoint.saved_settings import NO_LIMIT
 from optgraph.torch.from_manifest import Optimizer
 from optgraph.torch.groups import kinds, members
+from optgraph.torch.groups.from_arguments import with_long_forms
 from optgraph.torch.groups.from_manifest import resolve_for_model
 from optgraph.torch.groups.layers import hidden_matrices
 from optgraph.torch.optimizer import FusedOptimizer
@@ -189,17 +189,12 @@ def _keys_of(section: schema.Settings) -> set[str]:
 
 def _with_sections(content: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a manifest with the arguments that every class has, in the place of its own."""
-    sections = {key: value for key, value in given.items() if value is not None}
-    for short, section in (("max_grad_norm", "clip"), ("ema_decay", "ema")):
-        if short in sections and section in sections:
-            raise OptgraphError(f"attach: give either {short} or {section}")
-    if "max_grad_norm" in given:
+    sections = with_long_forms({key: value for key, value in given.items() if value is not None})
+    if "max_grad_norm" in given:  # Even a limit of None replaces the manifest's clip.
         content = {key: value for key, value in content.items() if key != "clip"}
-    if "max_grad_norm" in sections:
-        sections["clip"] = {"norm": min(sections.pop("max_grad_norm"), NO_LIMIT)}
-    if "ema_decay" in sections:
+    if given.get("ema_decay") is not None:
         average = content.get("ema") or {}
         if not isinstance(average, dict):
             raise OptgraphError("attach: the manifest has a list of averages; give each its decay")
-        sections["ema"] = average | {"decay": sections.pop("ema_decay")}
+        sections["ema"] = average | sections["ema"]
     return content | sections
