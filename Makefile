@@ -11,7 +11,7 @@ MAY_SKIP := test -z "$$OPTGRAPH_TEST_EVERYTHING"
 INSTALL_TIMM := install --quiet --no-deps --upgrade timm==1.0.32 --target
 
 .PHONY: test test-host test-emulated test-training test-slow test-huge test-cross test-oldest
-.PHONY: test-hosts demo lint format wheel-check bench gpu
+.PHONY: test-hosts test-windows wheels demo lint format wheel-check bench gpu
 
 demo: .venv/installed
 	$(BIN)/optgraph compile tools/workloads/minilm.yaml
@@ -46,6 +46,10 @@ test-cross: .venv/installed
 	$(BIN)/pytest -m cross -n 2 -q
 	tools/test_on_arm64.sh $(BIN)/python
 
+# Needs Debian's wine and wine64, and micromamba. Its environment takes 3 GB of build/platforms.
+test-windows: .venv/installed
+	tools/test_on_windows.sh $(BIN)/python
+
 test-huge: .venv/installed
 	$(BIN)/pytest -m huge
 
@@ -75,6 +79,10 @@ lint: .venv/installed
 format: .venv/installed
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+# For Linux x86-64 and Arm64, macOS Arm64 and Windows, into dist/. Needs micromamba.
+wheels: .venv/installed
+	tools/build_wheels.sh $(BIN)/python dist
 
 wheel-check: .venv/installed
 	tools/check_wheel.sh $(BIN)/python

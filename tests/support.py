@@ -184,7 +184,7 @@ def run_example(name, *arguments, epilogue=""):
 
 def run_page(page):
     """In order: YAML is saved under the name in its first comment, Python shares its names."""
-    text, namespace = page.read_text(), {}
+    text, namespace = page.read_text("utf-8"), {}
     for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.M | re.S):
         if language == "python":
             exec(compile(code, str(page), "exec"), namespace)
@@ -202,5 +202,5 @@ def run_page(page):
 
 
 def anchors_of(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
     return {re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings}

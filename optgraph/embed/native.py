@@ -65,7 +65,7 @@ class Operator:
         header = f"{kernels}\n{self._header(plan)}\n".encode()
         with build_folder(target, {"step.h": header} | objects) as build:
             return build.shared_library(
-                name, [*map(build.compile, _SOURCES), *objects], "RegisterCustomOps"
+                name, [*map(build.compile, _SOURCES), *objects], ["RegisterCustomOps"]
             )
 
     def _header(self, plan: Plan) -> str:

@@ -42,6 +42,17 @@ if(NOT TARGET {prefix}::static)
     INTERFACE_INCLUDE_DIRECTORIES "${{CMAKE_CURRENT_LIST_DIR}}")
 endif()
 """
+# An archive of MinGW's would suit few programs on Windows, and a DLL suits them all.
+_CMAKE_FOR_WINDOWS = """\
+# find_package({prefix}) gives {prefix}::shared; {mark}.
+if(NOT TARGET {prefix}::shared)
+  add_library({prefix}::shared SHARED IMPORTED)
+  set_target_properties({prefix}::shared PROPERTIES
+    IMPORTED_LOCATION "${{CMAKE_CURRENT_LIST_DIR}}/{prefix}.dll"
+    IMPORTED_IMPLIB "${{CMAKE_CURRENT_LIST_DIR}}/{prefix}.lib"
+    INTERFACE_INCLUDE_DIRECTORIES "${{CMAKE_CURRENT_LIST_DIR}}")
+endif()
+"""
 
 
 def export(step: CompiledStep, folder: Path, target: Target, prefix: str, force: bool) -> list[str]:
@@ -56,16 +67,21 @@ def export(step: CompiledStep, folder: Path, target: Target, prefix: str, force:
         )
     if prefix in _TAKEN:
         raise OptgraphError(f"--prefix: the C library or ours has names that start with {prefix!r}")
-    shared, static, header = f"lib{prefix}{target.shared_suffix}", f"lib{prefix}.a", f"{prefix}.h"
+    header, is_windows = f"{prefix}.h", target.system == "windows"
+    # The second is a static library, or on Windows the DLL's import library.
+    if is_windows:
+        shared, archive, cmake = f"{prefix}.dll", f"{prefix}.lib", _CMAKE_FOR_WINDOWS
+    else:
+        shared, archive, cmake = f"lib{prefix}{target.shared_suffix}", f"lib{prefix}.a", _CMAKE
     words = {
         "prefix": prefix,
         "mark": _MARK,
         "version": __version__,
         "suffix": target.shared_suffix,
     }
-    files = {f"{prefix}.pc": _PKG_CONFIG, f"{prefix}Config.cmake": _CMAKE}
+    files = {f"{prefix}.pc": _PKG_CONFIG, f"{prefix}Config.cmake": cmake}
     if not force:
-        _refuse_overwriting(folder, header, [header, static, shared, *files])
+        _refuse_overwriting(folder, header, [header, archive, shared, *files])
 
     require_none(step.plan().routines, "an exported library")
     tables = StepTables(step.spec, step.plan())
@@ -80,9 +96,10 @@ def export(step: CompiledStep, folder: Path, target: Target, prefix: str, force:
     renames = [f"-Doptgraph_{function}={prefix}_{function}" for function in functions]
     with build_folder(target, sources | objects) as build:
         names = [build.compile("library.c", renames), *objects]
+        library = build.shared_library(shared, names, [f"{prefix}_{x}" for x in functions])
         made = {
-            static: build.static_library(static, names),
-            shared: build.shared_library(shared, names, f"{prefix}_*"),
+            archive: build.import_library() if is_windows else build.static_library(archive, names),
+            shared: library,
         }
     texts = {header: _header(tables, prefix)} | {n: x.format(**words) for n, x in files.items()}
     made = {name: text.encode() for name, text in texts.items()} | made
@@ -105,7 +122,7 @@ def _refuse_overwriting(folder: Path, header: str, names: list[str]) -> None:
 
 def _header(tables: StepTables, prefix: str) -> str:
     """The template optgraph.h with this prefix, and with its @NAME@ fields filled in."""
-    text = (NATIVE / "optgraph.h").read_text()
+    text = (NATIVE / "optgraph.h").read_text("utf-8")
     prefixes = {"optgraph_": f"{prefix}_", "OPTGRAPH_": f"{prefix.upper()}_"}
     text = re.sub("|".join(prefixes), lambda match: prefixes[match[0]], text)
     fields = {

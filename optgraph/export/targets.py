@@ -1,9 +1,7 @@
 """The machines that `--triple` and `--cpu` name."""
 
 import json
-import platform
 import re
-import sys
 from dataclasses import dataclass
 
 from optgraph.base.errors import OptgraphError, suggestion
@@ -18,9 +16,13 @@ _SYSTEMS = {
     "linux": ("linux-gnu.2.17", "unknown-linux-gnu"),
     "musl": ("linux-musl", "unknown-linux-musl"),
     "darwin": ("macos.11.0", "apple-macosx11.0"),
+    "windows": ("windows-gnu", "w64-windows-gnu"),
 }
-_VENDORS = ("unknown", "pc", "apple")
+_VENDORS = ("unknown", "pc", "apple", "w64")
 _SPELLINGS = {"linux-gnu": "linux", "linux-musl": "musl", "macos": "darwin", "macosx": "darwin"}
+# A DLL serves a program of either compiler.
+_SPELLINGS |= dict.fromkeys(("windows-gnu", "windows-msvc", "mingw32"), "windows")
+_SHARED_SUFFIXES = {"linux": ".so", "musl": ".so", "darwin": ".dylib", "windows": ".dll"}
 # The best first. Their features are those that native/cpu.c can detect.
 _SSE = ("sse3", "ssse3", "sse4.1", "sse4.2")
 _AVX2 = (*_SSE, "avx", "f16c", "fma", "bmi", "bmi2", "avx2")
@@ -40,7 +42,8 @@ class Target:
     """The machines that a library is built for."""
 
     zig_triple: str
-    is_apple: bool
+    # One of "linux", "musl", "darwin" and "windows".
+    system: str
     # Whether the user named a triple.
     is_given: bool
     # A library has kernels for each, and takes the first that its CPU runs.
@@ -48,7 +51,7 @@ class Target:
 
     @property
     def shared_suffix(self) -> str:
-        return ".dylib" if self.is_apple else ".so"
+        return _SHARED_SUFFIXES[self.system]
 
     def __str__(self) -> str:
         return f"{self.cpus[0].platform} ({', '.join(cpu.name for cpu in self.cpus)})"
@@ -56,7 +59,7 @@ class Target:
 
 def find_target(triple: str | None, cpu: str | None) -> Target:
     """Read `--triple` and `--cpu`. Without them it is this system, with every level of its CPUs."""
-    here = f"{platform.machine()}-{sys.platform}"
+    here = host_cpu().platform
     architecture, system = _parse(triple or here)
     zig, llvm = (f"{architecture}-{name}" for name in _SYSTEMS[system])
     name = (cpu or "").strip().lower()
@@ -81,7 +84,7 @@ def find_target(triple: str | None, cpu: str | None) -> Target:
         else:  # No kernel gains from what later Arm cores add.
             model, used = levels["baseline"]
         cpus = [Cpu(machine, name, used, llvm, model)]
-    return Target(zig, system == "darwin", triple is not None, tuple(cpus))
+    return Target(zig, system, triple is not None, tuple(cpus))
 
 
 def _parse(triple: str) -> tuple[str, str]:
@@ -90,9 +93,14 @@ def _parse(triple: str) -> tuple[str, str]:
     system = "-".join(word for word in rest if word not in _VENDORS)
     system = re.sub(r"^darwin[\d.]+$", "darwin", system)
     system = _SPELLINGS.get(system, system)
-    if first not in _ARCHITECTURES or system not in _SYSTEMS:
+    architecture = _ARCHITECTURES.get(first)
+    if (
+        not architecture
+        or system not in _SYSTEMS
+        or (architecture, system) == ("aarch64", "windows")
+    ):
         raise OptgraphError(
             f"--triple: cannot build for {triple!r}; give x86_64 or aarch64, and then "
-            "-linux-gnu, -linux-musl or -macos"
+            "-linux-gnu, -linux-musl or -macos; or give x86_64-windows-gnu"
         )
-    return _ARCHITECTURES[first], system
+    return architecture, system

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shlex
 import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,6 +14,7 @@ from optgraph.api.cache import cache_folder
 from optgraph.api.step import CompiledStep
 from optgraph.base.errors import OptgraphError, checked
 from optgraph.base.files import temporary_folder
+from optgraph.base.system import system
 from optgraph.compiler.codegen.cpu.linker import zig
 from optgraph.export import c_text
 from optgraph.export.targets import Target
@@ -26,6 +26,7 @@ NATIVE = Path(optgraph.native.__file__).parent
 # Half of TVM's objects is debugging information, which --strip-debug would keep in an archive. Its
 # float16 functions are for one CPU, and would take the place of the C compiler's in a host's code.
 _DROP_UNUSED = "SECTIONS { /DISCARD/ : { *(.debug*) *(.text.tvm.fp16.conv) } }"
+_IMPORT_LIBRARY = "imports.lib"
 
 
 def kernel_objects(
@@ -88,7 +89,8 @@ class BuildFolder:
 
     def __init__(self, target: Target, folder: Path) -> None:
         self._target, self._folder = target, folder
-        users = [] if target.is_given else checked("CC", os.environ.get("CC", ""), shlex.split)
+        given = "" if target.is_given else os.environ.get("CC", "")
+        users = checked("CC", given, system.split_command)
         self._compiler = users or [zig(), "cc", "-target", target.zig_triple, "-g0"]
         self._is_users_compiler = bool(users)
         caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), _zig_cache())
@@ -101,22 +103,31 @@ class BuildFolder:
         self._run([*self._compiler, *common, *flags, "-c", source, "-o", f"{source}.o"])
         return f"{source}.o"
 
-    def shared_library(self, name: str, objects: Iterable[str], shown: str) -> bytes:
-        """Link a shared library. `shown` is a pattern of the symbols that a program may use."""
-        naming = f"-install_name,@rpath/{name}"
-        if not self._target.is_apple:
-            (self._folder / "symbols").write_text(f"{{ global: {shown}; local: *; }};")
-            naming = f"-soname,{name},--version-script=symbols"
-        flags = ["-shared", f"-Wl,{naming}", "-pthread"]
+    def shared_library(self, name: str, objects: Iterable[str], shown: Sequence[str]) -> bytes:
+        """Link a shared library. `shown` are the functions that a program may call."""
+        flags = ["-shared", "-pthread"]
+        if self._target.system == "darwin":
+            flags.append(f"-Wl,-install_name,@rpath/{name}")
+        elif self._target.system == "windows":
+            (self._folder / "symbols.def").write_text("\n".join(["EXPORTS", *shown]), "ascii")
+            flags += ["symbols.def", f"-Wl,--out-implib,{_IMPORT_LIBRARY}"]
+        else:
+            script = f"{{ global: {'; '.join(shown)}; local: *; }};"
+            (self._folder / "symbols").write_text(script, "ascii")
+            flags.append(f"-Wl,-soname,{name},--version-script=symbols")
         if not self._is_users_compiler:
             flags.append("-s")
         self._run([*self._compiler, *flags, "-o", name, *objects, "-lm"])
         return (self._folder / name).read_bytes()
 
+    def import_library(self) -> bytes:
+        """What a program on Windows links with, to use the last `shared_library`."""
+        return (self._folder / _IMPORT_LIBRARY).read_bytes()
+
     def static_library(self, name: str, objects: Iterable[str]) -> bytes:
         """Make an archive of these objects."""
-        if not self._target.is_apple:
-            (self._folder / "script").write_text(_DROP_UNUSED)
+        if self._target.system != "darwin":
+            (self._folder / "script").write_text(_DROP_UNUSED, "ascii")
             self._run([zig(), "ld.lld", "--relocatable", "-T", "script", "-o", "step.o", *objects])
             objects = ["step.o"]
         self._run([zig(), "ar", "rcsD", name, *objects])
@@ -131,6 +142,7 @@ class BuildFolder:
                 check=True,
                 capture_output=True,
                 text=True,
+                errors="replace",
             )
         except (OSError, subprocess.CalledProcessError) as error:
             cause = getattr(error, "stderr", None) or getattr(error, "strerror", error)

@@ -163,9 +163,12 @@ def _path_from(folder: Path, model: Path) -> str:
     A link to the file is not resolved, since its own name has the suffix.
     """
     absolute = model.parent.resolve() / model.name
-    if model.is_absolute() and not absolute.is_relative_to(folder.resolve()):
-        return str(absolute)
-    return os.path.relpath(absolute, folder.resolve())
+    folder = folder.resolve()
+    is_elsewhere = model.is_absolute() and not absolute.is_relative_to(folder)
+    if is_elsewhere or absolute.drive != folder.drive:
+        return absolute.as_posix()
+    # Every system reads forward slashes.
+    return Path(os.path.relpath(absolute, folder)).as_posix()
 
 
 def _quoted(text: str) -> str:

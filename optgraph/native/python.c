@@ -18,7 +18,7 @@ void optgraph_launch(const Launch *launch) {
   Py_BEGIN_ALLOW_THREADS
   /* The whole team, or OpenMP would end its other threads and start them again. */
   if (!parallel || !optgraph_run_in_openmp(tasks, launch->count, parallel, team))
-    optgraph_run(tasks, launch->count, parallel && team < threads ? team : threads);
+    optgraph_run(tasks, launch->count, team && team < threads ? team : threads);
   Py_END_ALLOW_THREADS
 }
 

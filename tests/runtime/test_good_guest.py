@@ -1,6 +1,5 @@
 """Using optgraph leaves its host process as it was."""
 
-import os
 import signal
 import sys
 import threading
@@ -130,7 +129,7 @@ def ctrl_c_raises():
 def test_ctrl_c_waits_for_the_block():
     finished = []
     with pytest.raises(KeyboardInterrupt), uninterrupted():
-        os.kill(os.getpid(), signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
         finished.append(sum(range(10**5)))
     assert finished
 

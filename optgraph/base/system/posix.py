@@ -8,6 +8,7 @@ import mmap
 import os
 import platform
 import resource
+import shlex
 import stat
 import subprocess
 import sys
@@ -162,6 +163,11 @@ def _above_standard_streams(end: Connection) -> Connection:
 
 def inherited_pipe(argument: str) -> Connection:
     return Connection(int(argument))
+
+
+def split_command(text: str) -> list[str]:
+    """The words of a command that a user has put in a variable, such as CC."""
+    return shlex.split(text)
 
 
 def native_handler(number: int) -> object:

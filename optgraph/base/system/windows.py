@@ -9,6 +9,7 @@ import mmap
 import os
 import re
 import secrets
+import shlex
 import subprocess
 import sys
 import sysconfig
@@ -128,6 +129,7 @@ def start_with_pipe(
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
+            cwd=sys.base_prefix,  # A process's working directory cannot be removed.
             startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": [theirs.fileno()]}),
             **DETACHED,
         )
@@ -136,6 +138,11 @@ def start_with_pipe(
 
 def inherited_pipe(argument: str) -> PipeConnection:
     return PipeConnection(int(argument))
+
+
+def split_command(text: str) -> list[str]:
+    """A backslash is part of a path here."""
+    return shlex.split(text.replace("\\", "/"))
 
 
 def native_handler(number: int) -> object:

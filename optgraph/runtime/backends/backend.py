@@ -151,6 +151,7 @@ def run_through(stages: Stages) -> PendingReports | None:
 class OpenMp:
     """A host's OpenMP runtime: the address of its GOMP_parallel, and the size of its team."""
 
+    # 0 if it has none, and as many of our own threads stand in for the team.
     parallel: int
     # 0 to use our own threads.
     threads: Callable[[], int]

@@ -33,7 +33,7 @@ class Launch(NamedTuple):
     address: int
     tasks: int
     threads: int = 1
-    # A host's GOMP_parallel and the size of its team, or 0 to use our own threads.
+    # A host's GOMP_parallel, or 0 to use our own threads. Its team's size limits those too.
     parallel: int = 0
     team: int = 0
 

@@ -16,12 +16,12 @@ from optgraph.torch import private
 
 
 @functools.cache
-def torch_openmp() -> OpenMp | None:
-    """Returns torch's OpenMP runtime, or None for a torch that was built without one."""
+def torch_openmp() -> OpenMp:
+    """Returns torch's OpenMP runtime. On Windows, and without one, only its size is used."""
     # It is looked up through torch's library, since a process may hold several OpenMP runtimes.
     parallel = getattr(system.torch_library(private.native_library_path()), "GOMP_parallel", None)
     if parallel is None or not torch.backends.openmp.is_available():
-        return None
+        return OpenMp(0, _thread_count)
     return OpenMp(ctypes.cast(parallel, ctypes.c_void_p).value or 0, _thread_count)
 
 

@@ -62,7 +62,7 @@ class Nvcc:
     def compile(self, source: str, architecture: str) -> bytes:
         form = "--ptx" if architecture.startswith("compute") else "--cubin"
         with tempfile.TemporaryDirectory(prefix="optgraph-") as folder:
-            Path(folder, "kernels.cu").write_text(source)
+            Path(folder, "kernels.cu").write_text(source, "utf-8")
             command = [
                 self._path,
                 form,

@@ -49,7 +49,7 @@ def generate(bodies: Bodies, kernels: Mapping[str, Kernel]) -> str:
 
 def _header(features: Sequence[str]) -> str:
     """Our prelude. It serves all kernels, whichever `features` TVM has seen them use."""
-    return resources.files(__package__).joinpath("prelude.cu").read_text()
+    return resources.files(__package__).joinpath("prelude.cu").read_text("utf-8")
 
 
 def _function(body: Body, kernel: Kernel) -> PrimFunc:
