@@ -167,6 +167,7 @@ static PyMemberDef members[] = {
     {"is_evaluating", T_BOOL, FIELD(is_evaluating), 0, NULL},
     {"micro_batches", T_LONGLONG, FIELD(micro_batches), 0, NULL},
     {"culprit", T_LONGLONG, FIELD(culprit), READONLY, NULL},
+    {"has_early_scalars", T_BOOL, FIELD(has_early_scalars), READONLY, NULL},
     {"has_additions", T_BOOL, FIELD(work.has_additions), READONLY, NULL},
     {"has_addends", T_BOOL, FIELD(work.has_addends), READONLY, NULL},
     {"has_scalars", T_BOOL, FIELD(work.has_scalars), READONLY, NULL},

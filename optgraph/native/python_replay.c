@@ -1,10 +1,13 @@
-/* Takes a PyTorch optimizer's step again, with new gradients, in one call.
+/* Takes a PyTorch optimizer's step again, with new gradients, in one call. In backward, it does so
+ * for the part of a step that some tensors are.
  *
  * It decides nothing but whether all is as it was. If not, it declines before it has changed
  * anything, and Python takes the step. torch/stepping/replay.py is its other half.
  */
 
 #include "python_front.h"
+
+#include <string.h>
 
 /* The bytes of an array of int64. */
 typedef struct { const int64_t *items; Py_ssize_t count; } Words;
@@ -23,6 +26,11 @@ typedef struct {
   Words trained, idle;
   /* Addresses: of the words that take a gradient's, and of those that say if a part is early. */
   Words gradient_cells, cell_owners, early_cells;
+  /* The locator of all the step's tensors, and the addresses that the tables have for them. */
+  PyObject *tensor_locator;
+  const int64_t *bound_addresses;
+  /* The places among those of each weight and its state, and where each weight's start. */
+  Words owned, owned_starts;
   const Rate *rates;
   Py_ssize_t rate_count;
   const bool *applied;
@@ -166,6 +174,52 @@ static PyObject *step(PyObject *object, PyObject *arguments) {
   return PyErr_Occurred() ? NULL : PyBool_FromLong(has_stepped);
 }
 
+/* Whether a weight and its state lie where the tables have them, and as they lay then. */
+static bool is_in_place(const Replay *self, PyObject *tensors, Py_ssize_t index) {
+  for (int64_t n = self->owned_starts.items[index]; n < self->owned_starts.items[index + 1]; n++) {
+    int64_t place = self->owned.items[n];
+    PyObject *tensor = tensor_at(self, tensors, place);
+    if (!tensor || optgraph_locate(self->tensor_locator, &self->torch, place, tensor) !=
+                       self->bound_addresses[place])
+      return false;
+  }
+  return true;
+}
+
+/* Locates a part's gradients, which `bucket` has by their weights' places in `tensors`. */
+static bool locate_part(const Replay *self, PyObject *tensors, PyObject *bucket, PyObject *written) {
+  memset(self->addresses, 0, (size_t)self->trained.count * sizeof *self->addresses);
+  PyObject *key, *gradient;
+  for (Py_ssize_t position = 0; PyDict_Next(bucket, &position, &key, &gradient);) {
+    Py_ssize_t index = PyLong_AsSsize_t(key);
+    if (index < 0 || index >= self->trained.count) return false;
+    PyObject *weight = tensor_at(self, tensors, index);
+    if (!weight || !locate(self, index, gradient) || !is_in_place(self, tensors, index) ||
+        PyList_Append(written, weight))
+      return false;
+  }
+  return true;
+}
+
+static PyObject *apply(PyObject *object, PyObject *arguments) {
+  const Replay *self = (Replay *)object;
+  PyObject *tensors, *bucket;
+  Launch launch;
+  if (!PyArg_ParseTuple(arguments, "O!O!O&", &PyList_Type, &tensors, &PyDict_Type, &bucket,
+                        optgraph_read_launch, &launch))
+    return NULL;
+  Protocol *protocol = protocol_of(self->protocol);
+  PyObject *written = PyList_New(0);
+  bool has_stepped = written && locate_part(self, tensors, bucket, written) &&
+                     protocol_apply(protocol, self->addresses) == ACCEPTED;
+  if (has_stepped) {
+    run_work(self, &protocol->work, &launch);
+    mark_written(self, written);
+  }
+  Py_XDECREF(written);
+  return PyErr_Occurred() ? NULL : PyBool_FromLong(has_stepped);
+}
+
 static int read_words(PyObject *bytes, void *target) {
   Words *words = target;
   if (PyBytes_AsStringAndSize(bytes, (char **)&words->items, &words->count)) return 0;
@@ -175,18 +229,20 @@ static int read_words(PyObject *bytes, void *target) {
 
 /* Reads the constructor's arguments. False after an error. */
 static bool describe(Replay *self, PyObject *arguments) {
-  unsigned long long applied;
+  unsigned long long bound_addresses, applied;
   self->arguments = Py_NewRef(arguments);
-  if (!PyArg_ParseTuple(arguments, "O&(UUUUU)(OO)(OO)(O&O&)OO(O&O&O&)y#Kd", optgraph_read_torch,
+  if (!PyArg_ParseTuple(arguments, "O&(UUUUU)(OO)(OO)(O&O&)OO(O&O&O&)(OKO&O&)y#Kd", optgraph_read_torch,
                         &self->torch, &self->grad, &self->requires_grad, &self->is_sparse,
                         &self->params, &self->lr, &self->is_neg, &self->mark_written,
                         &self->settings, &self->tensors, read_words, &self->trained, read_words,
                         &self->idle, &self->protocol, &self->locator, read_words,
                         &self->gradient_cells, read_words, &self->cell_owners, read_words,
-                        &self->early_cells, &self->rates, &self->rate_count, &applied,
-                        &self->options.lr_factor))
+                        &self->early_cells, &self->tensor_locator, &bound_addresses, read_words,
+                        &self->owned, read_words, &self->owned_starts, &self->rates,
+                        &self->rate_count, &applied, &self->options.lr_factor))
     return false;
   self->rate_count /= (Py_ssize_t)sizeof(Rate);
+  self->bound_addresses = (const int64_t *)bound_addresses;
   self->applied = (const bool *)applied;
   self->options.loss_scale = 1;
   /* Averaged buffers follow the trained tensors, and never have a gradient. */
@@ -213,7 +269,8 @@ static void destroy(PyObject *object) {
   Py_DECREF(type);
 }
 
-static PyMethodDef methods[] = {{"step", step, METH_VARARGS, NULL}, {0}};
+static PyMethodDef methods[] = {
+    {"step", step, METH_VARARGS, NULL}, {"apply", apply, METH_VARARGS, NULL}, {0}};
 static PyType_Slot slots[] = {
     {Py_tp_new, create}, {Py_tp_dealloc, destroy}, {Py_tp_methods, methods}, {0}};
 

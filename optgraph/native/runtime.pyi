@@ -34,6 +34,7 @@ class Protocol:
     is_evaluating: bool
     micro_batches: int
     culprit: int
+    has_early_scalars: bool
     has_additions: bool
     has_addends: bool
     has_scalars: bool
@@ -119,6 +120,9 @@ class Replay:
         protocol: Protocol,
         gradients: Locator,
         cells: tuple[bytes, ...],
+        # The locator of the step's tensors, the address of their addresses, the places of each
+        # weight and its state among them, and where each weight's places start.
+        tensors: tuple[Locator, int, bytes, bytes],
         # An array of `Rate`.
         rates: bytes,
         applied_address: int,
@@ -139,3 +143,6 @@ class Replay:
 
         `launch` has the arguments of `run`.
         """
+
+    def apply(self, tensors: list[Any], bucket: dict[int, Any], launch: tuple[int, ...], /) -> bool:
+        """Step some tensors of an open step. `bucket` has their gradients, by their places."""

@@ -5,7 +5,7 @@ the memory that it works in, and turns its refusals into errors.
 """
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -55,6 +55,7 @@ class StepProtocol:
         self.adds, self.is_widened = np.zeros((2, count), np.bool_)
         self._is_chosen = np.zeros(tensors, np.bool_)
 
+        self._has_reductions = has_reductions
         self._agreements = settings.agreements(spec, settings.places_in(arrays))
         is_narrow = [dtypes.is_narrow(p.grad_dtype or "float32") for p in self.parameters]
         self.native = runtime.Protocol(
@@ -110,6 +111,11 @@ class StepProtocol:
         """The kernels that the last `apply` or `finish` chose."""
         tensors = tuple(self._is_chosen.nonzero()[0].tolist())
         return Part(tensors, self.native.has_scalars, self.native.is_last)
+
+    def next_part(self, tensors: Iterable[int]) -> Part:
+        """The kernels that `apply` will choose if it is given these tensors' gradients."""
+        has_scalars = self._has_reductions or not self.native.has_early_scalars
+        return Part(tuple(sorted(tensors)), has_scalars)
 
     def resume(self, summed: list[int], micro_batches: int) -> None:
         """Replace the books by a checkpoint's, in which these parameters have sums."""

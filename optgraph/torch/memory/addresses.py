@@ -30,11 +30,12 @@ class TensorAddresses:
         one_of_each = {counter.dtype: counter for counter in counters}
         views = {dtype: as_array(x, "a step counter") for dtype, x in one_of_each.items()}
         likes = [*layouts.values(), *(views[counter.dtype] for counter in counters)]
-        self._locator = Locator([(None, like, dtypes.NAMES[like.dtype]) for like in likes])
+        self.locator = Locator([(None, like, dtypes.NAMES[like.dtype]) for like in likes])
         self._bytes = np.array([like.nbytes for like in layouts.values()], np.int64)
         # A tensor without elements has no address, so only its shape is compared.
         self._empty_shapes = {n: parts[n].shape for n, like in enumerate(likes) if not like.size}
-        self._set_addresses(np.array([x.data_ptr() if x.numel() else 0 for x in parts], np.int64))
+        #: Each tensor's address. The array is changed in place, since native code reads it.
+        self.addresses = np.array([x.data_ptr() if x.numel() else 0 for x in parts], np.int64)
 
     def changes(self, tensors: list[torch.Tensor]) -> dict[str, int] | None:
         """The new addresses of the tensors that have moved, or None if more than that changed."""
@@ -43,11 +44,11 @@ class TensorAddresses:
             parts = self._locatable_parts(tensors)
             if not parts:
                 return None
-        if self._locator.lie_at(parts, self._packed_addresses):
+        if self.locator.lie_at(parts, self.addresses.tobytes()):
             return {}
 
-        addresses = self._locator.addresses.copy()
-        moved = np.flatnonzero(addresses != self._addresses).tolist()
+        addresses = self.locator.addresses.copy()
+        moved = np.flatnonzero(addresses != self.addresses).tolist()
         starts, ends = self._spans_at(addresses).T
         are_all_found = np.count_nonzero(addresses) >= len(parts) - len(self._empty_shapes)
         has_counter_moved = max(moved, default=0) >= len(self._names)
@@ -55,21 +56,18 @@ class TensorAddresses:
             return None
         if not all(may_write(plain(tensors[n])) and not local(tensors[n]).is_neg() for n in moved):
             return None
-        self._set_addresses(addresses)
+        self.addresses[:] = addresses
         return {self._names[place]: int(addresses[place]) for place in moved}
 
     def has_moved(self, owner: str, tensors: Sequence[torch.Tensor]) -> bool:
         """Whether one parameter or its state has another address now. It checks nothing else."""
-        known = self._addresses.item
-        return any(local(tensors[n]).data_ptr() != known(n) for n in self._places_by_owner[owner])
+        known = self.addresses.item
+        return any(local(tensors[n]).data_ptr() != known(n) for n in self.places_by_owner[owner])
 
     @property
     def spans(self) -> Array:
         """The sorted start and end of each tensor that is not empty or a counter."""
-        return self._spans_at(self._addresses)
-
-    def _set_addresses(self, addresses: Array) -> None:
-        self._addresses, self._packed_addresses = addresses, addresses.tobytes()
+        return self._spans_at(self.addresses)
 
     def _locatable_parts(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
         """This rank's parts, with None for the empty ones. Nothing if one of those was resized."""
@@ -81,7 +79,8 @@ class TensorAddresses:
         return parts
 
     @functools.cached_property
-    def _places_by_owner(self) -> dict[str, list[int]]:
+    def places_by_owner(self) -> dict[str, list[int]]:
+        """The places of each parameter and its state, without those that are empty."""
         places = collections.defaultdict[str, list[int]](list)
         for place, name in enumerate(self._names):
             if place not in self._empty_shapes:

@@ -140,7 +140,7 @@ class Binding:
         #: Takes the step in one native call, if it needs no work in Python.
         self.replay: Replay | None = None
         if self._can_replay():
-            self.replay = Replay(self.stepper, self._finder, self.numbers)
+            self.replay = Replay(self.stepper, self._finder, self._addresses, self.numbers)
 
     def find(self, members: Members, states: States, shared: SharedState) -> list[torch.Tensor]:
         """The trained tensors, the model's others, and then the state."""
@@ -191,6 +191,8 @@ class Binding:
         self, begun: OpenStep, tensors: list[torch.Tensor], grads: Mapping[int, torch.Tensor | None]
     ) -> None:
         """Step some tensors now. `grads` go by their tensors' places."""
+        if self.replay and self.replay.apply(tensors, dict(grads)):
+            return
         weights = [tensors[place] for place in grads]
         named = {self._trained_names[place]: grad for place, grad in grads.items()}
         if moved := [name for name in named if self._addresses.has_moved(name, tensors)]:

@@ -13,9 +13,10 @@ the learning rates, which are new at most steps, are read and checked in C.
 
 import collections
 import functools
+import itertools
 import struct
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ from optgraph.runtime.arrays.locator import torch_access
 from optgraph.runtime.backends.cpu import CpuBackend, Launch
 from optgraph.runtime.state.stepper import Stepper
 from optgraph.torch import private
+from optgraph.torch.memory.addresses import TensorAddresses
 from optgraph.torch.stepping.finder import TensorFinder
 from optgraph.torch.stepping.numbers import StepNumbers
 
@@ -38,7 +40,13 @@ _RATE = struct.Struct("qqdd")
 class Replay:
     """One binding's two watches, and the native step that they guard."""
 
-    def __init__(self, stepper: Stepper, finder: TensorFinder, numbers: StepNumbers) -> None:
+    def __init__(
+        self,
+        stepper: Stepper,
+        finder: TensorFinder,
+        addresses: TensorAddresses,
+        numbers: StepNumbers,
+    ) -> None:
         access, rates = torch_access(), numbers.free_rates()
         keys = ["params", "lr"] if rates else ["params"]
         # A number in a tensor can change in place, so this watch is not told how to read one.
@@ -51,6 +59,9 @@ class Replay:
         self.report = functools.partial(stepper.history.add, stepper.arrays, None)
         #: What `prepare_launch` gave, for as long as it is sure to give the same again.
         self.launch: Launch | None = None
+        self._protocol = stepper.protocol
+        self._addresses = addresses.addresses  # The native step reads this array.
+        owned = [addresses.places_by_owner[p.name] for p in stepper.protocol.parameters]
         self.native = runtime.Replay(
             access,
             _NAMES,
@@ -60,6 +71,12 @@ class Replay:
             stepper.protocol.native,
             stepper.gradients.locator.native,
             tuple(map(_words, self._backend.cells())),
+            (
+                addresses.locator.native,
+                self._addresses.ctypes.data,
+                _words(list(itertools.chain(*owned))),
+                _words(np.cumsum([0, *map(len, owned)])),
+            ),
             b"".join(_RATE.pack(*rate) for rate in rates),
             stepper.arrays["applied"].ctypes.data,
             FOLLOW_SCHEDULE,
@@ -75,6 +92,11 @@ class Replay:
         if not launch.parallel and launch.threads == 1:  # Otherwise it follows torch's count.
             self.launch = launch
         return launch
+
+    def apply(self, tensors: list[torch.Tensor], grads: dict[int, Any]) -> bool:
+        """As `Binding.apply`. False, with nothing changed, if that needs the general path."""
+        launch = self._backend.launch(self._protocol.next_part(grads))
+        return self.native.apply(tensors, grads, launch)
 
 
 def _words(numbers: Sequence[int] | Array) -> bytes:
