@@ -27,8 +27,8 @@ WHEELS = {
     "macosx_11_0_arm64": "aarch64-macos.11.0",
     "win_amd64": "x86_64-windows-gnu",
 }
-_SOURCES = ("python", "python_protocol", "python_replay", "python_watch", "locator")
-_SOURCES += ("protocol", "tasks", "threads", "cpu", "quota")
+_SOURCES = ("python", "python_protocol", "python_replay", "python_watch", "python_collector")
+_SOURCES += ("locator", "protocol", "tasks", "threads", "cpu", "quota")
 
 
 def build(library: Path, compiler: Sequence[str], headers: Sequence[Path] = ()) -> None:

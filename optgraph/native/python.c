@@ -82,7 +82,7 @@ PyMODINIT_FUNC PyInit_runtime(void) {
   if (!module) return NULL;
   if (add_type(module, &optgraph_locator) || add_type(module, &optgraph_protocol) ||
       add_type(module, &optgraph_watch) || add_type(module, &optgraph_replay) ||
-      add_constants(module))
+      add_type(module, &optgraph_collector) || add_constants(module))
     Py_CLEAR(module);
   return module;
 }

@@ -7,7 +7,14 @@
 
 #include "protocol.h"
 
-extern PyType_Spec optgraph_locator, optgraph_protocol, optgraph_watch, optgraph_replay;
+extern PyType_Spec optgraph_locator, optgraph_protocol, optgraph_watch, optgraph_replay,
+    optgraph_collector;
+
+/* Whether a new reference is to this object. It is given up, and after an error it is NULL. */
+static inline bool is_object(PyObject *reference, PyObject *expected) {
+  Py_XDECREF(reference);
+  return reference == expected;
+}
 
 /* python.c */
 

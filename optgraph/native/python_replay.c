@@ -42,12 +42,6 @@ typedef struct {
 /* What one call holds, so that it stays alive while the kernels let other threads run. */
 typedef struct { PyObject *members, *held, *written; } Call;
 
-/* Whether a new reference is to this object. It is given up, and after an error it is NULL. */
-static bool is_object(PyObject *reference, PyObject *expected) {
-  Py_XDECREF(reference);
-  return reference == expected;
-}
-
 /* NULL, and no error, unless the list has a plain tensor there. */
 static PyObject *tensor_at(const Replay *self, PyObject *list, int64_t place) {
   PyObject *item = place < PyList_Size(list) ? PyList_GetItem(list, place) : NULL;

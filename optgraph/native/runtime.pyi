@@ -146,3 +146,33 @@ class Replay:
 
     def apply(self, tensors: list[Any], bucket: dict[int, Any], launch: tuple[int, ...], /) -> bool:
         """Step some tensors of an open step. `bucket` has their gradients, by their places."""
+
+class Collector:
+    """A parameter's hook. It calls `in_python`, unless it is armed and the gradient is ordinary."""
+
+    # How many elements the bucket has.
+    elements: int
+
+    def __init__(
+        self,
+        torch: tuple[object, ...],
+        names: tuple[str, ...],
+        private: tuple[Callable[[], int], Callable[[int], int], str],
+        in_python: Callable[[Any], None],
+        # Called when the bucket has reached its limit.
+        on_full: Callable[[], None],
+        /,
+    ) -> None: ...
+    def __call__(self, parameter: Any, /) -> None: ...
+    def arm(
+        self,
+        backward_id: int,
+        limit: int,
+        indices: dict[int, int],
+        placeholders: dict[int, Any],
+        waiting_ids: set[int],
+        taken: set[int],
+        bucket: dict[int, Any],
+        /,
+    ) -> None: ...
+    def disarm(self) -> None: ...

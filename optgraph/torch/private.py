@@ -5,6 +5,7 @@ allows and with the one that `pyproject.toml` pins, so read it first when either
 """
 
 import functools
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -53,9 +54,8 @@ def write_count(tensor: torch.Tensor) -> int:
 advance_write_counts: Callable[[list[torch.Tensor]], None] = torch._C._increment_version
 
 
-def implementation_id(tensor: torch.Tensor) -> int:
-    """Identifies the C++ tensor behind a Python object, which `swap_tensors` replaces."""
-    return tensor._cdata
+#: Identifies the C++ tensor behind a Python object, which `swap_tensors` replaces.
+implementation_id: Callable[[torch.Tensor], int] = operator.attrgetter("_cdata")
 
 
 def has_alias(tensor: torch.Tensor) -> bool:
@@ -122,6 +122,10 @@ def current_backward_id() -> int:
     return torch._C._current_graph_task_id()
 
 
+#: What `current_backward_id` and `has_alias` are made of, for the hook that is written in C.
+FOR_NATIVE_HOOK = torch._C._current_graph_task_id, torch._C._storage_Use_Count, "_cdata"
+
+
 def current_autograd_node() -> Node | None:
     """Returns the node that this thread is evaluating, if any."""
     return torch._C._current_autograd_node()
@@ -144,9 +148,9 @@ def reattach_gradient_hooks(parameter: torch.Tensor) -> None:
     parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
 
 
-def is_unscaling(operator: Callable[..., object]) -> bool:
+def is_unscaling(function: Callable[..., object]) -> bool:
     """Whether this is the operator by which GradScaler checks and unscales gradients."""
-    return operator is torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+    return function is torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 
 
 # Optimizers

@@ -50,7 +50,7 @@ class DdpGradients:
 
     def watch_for_wrapper(self, parameter: torch.Tensor) -> None:
         """Makes sure that the parameter's wrapper, if it has one, is known by the next backward."""
-        if _has_process_group() and not is_sharded(parameter):
+        if has_process_group() and not is_sharded(parameter):
             modules.watch_for_model(parameter, owner=self)
 
     def will_reduce(self, parameter: torch.Tensor) -> bool:
@@ -59,7 +59,7 @@ class DdpGradients:
         If so, `on_reduced` may be given the result, and otherwise `step()` finds it in `.grad`. A
         gradient that differs between ranks, and that neither DDP nor FSDP2 reduces, is an error.
         """
-        if not _has_process_group():
+        if not has_process_group():
             return False
         shard = as_dtensor(parameter)
         if shard is not None:
@@ -101,7 +101,7 @@ class DdpGradients:
         return reference() if reference else None
 
 
-def _has_process_group() -> bool:
+def has_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 

@@ -22,6 +22,7 @@ import torch
 from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.base.signals import uninterrupted
 from optgraph.format.spec import Spec
+from optgraph.native.runtime import Collector
 from optgraph.runtime.report import StepReport
 from optgraph.runtime.state.open_step import OpenStep, refuse_needing_all_gradients
 from optgraph.torch import private
@@ -99,6 +100,7 @@ class EarlyStep:
         """Inside this block, a backward leaves its gradients in `.grad` and steps nothing."""
         was_accumulating = self.hooks.is_accumulating
         self.hooks.is_accumulating = True
+        self.hooks.collector.disarm()
         try:
             yield
         finally:
@@ -116,11 +118,22 @@ class EarlyStep:
                     binding,
                     tensors,
                     BackwardPass(self._on_end_of_backward),
+                    self.hooks.collector,
                     self._placeholders.setdefault(binding, {}),
                     functools.partial(_explain_addition, weakref.ref(self)),
                 )
             self.open.backward.watch()
             self.open.take(parameter, gradient)
+
+    def arm_collector(self) -> None:
+        with self._lock:
+            if self.open and is_in_backward():
+                self.open.arm_collector()
+
+    def step_bucket(self) -> None:
+        with self._lock:
+            if self.open:
+                self.open.step_bucket()
 
     def refuse_another_backward(self, parameter: torch.Tensor) -> None:
         """Raises an error if it is too late in this step for the parameter to get a gradient."""
@@ -140,6 +153,7 @@ class EarlyStep:
     ) -> tuple[Binding, list[torch.Tensor]]:
         """Returns the open step's binding, and its tensors as they are now, for `finish`."""
         assert self.open
+        self.hooks.collector.disarm()
         self.open.give_back_unused_gradients()
         tensors = self.open.binding.follow(members, states, shared)
         if not tensors:
@@ -171,6 +185,7 @@ class EarlyStep:
 
     def close(self) -> None:
         """Abandons the open step, as when a load replaces the state."""
+        self.hooks.collector.disarm()
         if self.open:
             self.open.backward.cancel()
             self.open.stepped_weights.release()
@@ -182,6 +197,7 @@ class EarlyStep:
             step = self.open
             assert step
             try:
+                self.hooks.collector.disarm()
                 step.stepped_weights.release()
                 if has_succeeded:
                     step.flush()
@@ -218,6 +234,7 @@ class _StepInProgress:
         binding: What runs the kernels.
         tensors: The binding's tensors.
         backward: Reports the end of the backward.
+        collector: The parameters' hook. It counts the bucket's elements, and may add to the bucket.
         placeholders: Those of earlier steps. New ones are added to this dict.
         explain_addition: Words the error when a further gradient meets a new placeholder.
     """
@@ -227,6 +244,7 @@ class _StepInProgress:
         binding: Binding,
         tensors: list[torch.Tensor],
         backward: BackwardPass,
+        collector: Collector,
         placeholders: dict[int, torch.Tensor],
         explain_addition: Callable[[str], str],
     ) -> None:
@@ -248,8 +266,9 @@ class _StepInProgress:
         # The `id`s of the parameters whose gradients stay there until `step()`.
         self._waiting_ids: set[int] = set()
         self._bucket: dict[int, torch.Tensor] = {}
-        self._bucket_elements = 0
-        share = _BUCKET_SHARE * binding.trained_elements
+        self._collector = collector
+        collector.elements = 0
+        share = int(_BUCKET_SHARE * binding.trained_elements)
         self._bucket_limit = min(max(_BUCKET, share), _LARGEST_BUCKET)
 
     def describe(self) -> str:
@@ -299,20 +318,29 @@ class _StepInProgress:
             self.is_under_ddp = True
             parameter.grad = None
         # This counts a sharded tensor's whole size, so that all ranks fill the same buckets.
-        self._bucket_elements += parameter.numel()
-        if self._bucket_elements >= self._bucket_limit:
-            weights = [self.tensors[n] for n in self._bucket]
-            self.flush()
-            if is_in_backward():
-                # A backward reads FSDP2's gathered copies, and never its shards.
-                self.stepped_weights.add(x for x in weights if not is_sharded(x))
+        self._collector.elements += parameter.numel()
+        if self._collector.elements >= self._bucket_limit:
+            self.step_bucket()
+
+    def arm_collector(self) -> None:
+        """Has the collector do what `take` does, for the ordinary gradients of this backward."""
+        books = self._indices, self._placeholders, self._waiting_ids, self._taken, self._bucket
+        self._collector.arm(private.current_backward_id(), self._bucket_limit, *books)
+
+    def step_bucket(self) -> None:
+        """As `flush`, and keeps the rest of the backward from reading those tensors."""
+        weights = [self.tensors[n] for n in self._bucket]
+        self.flush()
+        if is_in_backward():
+            # A backward reads FSDP2's gathered copies, and never its shards.
+            self.stepped_weights.add(x for x in weights if not is_sharded(x))
 
     def flush(self) -> None:
         """Steps the tensors whose gradients are in the bucket, and frees those gradients."""
         if self._bucket:
             self.streams.prepare_to_read((self.tensors[n], x) for n, x in self._bucket.items())
             self.binding.apply(self.runtime_step, self.tensors, self._bucket)
-            self._bucket, self._bucket_elements = {}, 0
+            self._empty_bucket()
 
     def give_back_unused_gradients(self) -> None:
         """Returns the bucket's gradients to `.grad`, as if they had never been taken."""
@@ -322,7 +350,7 @@ class _StepInProgress:
                 if self.is_under_ddp or parameter.grad is self._placeholders[index]:
                     parameter.grad = gradient
                 self._taken.remove(index)
-        self._bucket, self._bucket_elements = {}, 0
+        self._empty_bucket()
 
     def put_placeholders(self) -> None:
         for index in self._taken:
@@ -343,6 +371,10 @@ class _StepInProgress:
                 "cleared after backward had stepped with them; change a gradient in its "
                 "parameter's register_hook instead. Another step() finishes this one as it was"
             )
+
+    def _empty_bucket(self) -> None:
+        self._bucket.clear()
+        self._collector.elements = 0
 
     def _may_be_read(self, parameter: torch.Tensor) -> bool:
         """Whether the rest of this backward, or a later one, may need the weight as it is."""

@@ -9,14 +9,17 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from optgraph.base.errors import OptgraphError
+from optgraph.native import runtime
+from optgraph.runtime.arrays.locator import torch_access
 from optgraph.torch import private
-from optgraph.torch.backward.ddp import DdpGradients
+from optgraph.torch.backward.ddp import DdpGradients, has_process_group
 from optgraph.torch.memory.tensors import has_values
 
 # A parameter's `id`, and that of the tensor behind it, which `swap_tensors` replaces.
 _Key: TypeAlias = tuple[int, int]
 _Handles: TypeAlias = dict[_Key, tuple[torch.Tensor, RemovableHandle]]
 
+_ATTRIBUTES = "grad", "requires_grad", "is_sparse", "is_cpu", "numel", "untyped_storage"
 # By a parameter's `id`, the one hook that takes its gradient. An optimizer that has been replaced
 # may wait long for the garbage collector, so the newer one removes the older one's hooks.
 _active_hooks: dict[int, RemovableHandle] = {}
@@ -27,6 +30,12 @@ class Receiver(Protocol):
 
     def receive(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
         """Takes a gradient that is complete, and reduced over the ranks."""
+
+    def arm_collector(self) -> None:
+        """Lets the collector take the further gradients of the backward that is running."""
+
+    def step_bucket(self) -> None:
+        """Steps the tensors whose gradients have filled the bucket."""
 
     def refuse_another_backward(self, parameter: torch.Tensor) -> None:
         """Raises an error if it is too late in this step for the parameter to get a gradient."""
@@ -39,6 +48,14 @@ class GradientHooks:
         self._receiver = weakref.ref(receiver)
         self._handles: _Handles = {}
         self._ddp = DdpGradients(functools.partial(_on_reduced, weakref.ref(self)))
+        #: The hook of every parameter. While it is armed, it takes ordinary gradients itself.
+        self.collector = runtime.Collector(
+            torch_access(),
+            _ATTRIBUTES,
+            private.FOR_NATIVE_HOOK,
+            functools.partial(_on_accumulated, weakref.ref(self)),
+            functools.partial(_on_full, self._receiver),
+        )
         #: While this is true, gradients stay in `.grad` to be added to.
         self.is_accumulating = False
         weakref.finalize(self, _remove_hooks, self._handles)
@@ -79,6 +96,8 @@ class GradientHooks:
             )
         if not awaits_ddp:
             receiver.receive(parameter, parameter.grad)
+            if not has_process_group():  # Otherwise each gradient may have to wait for DDP.
+                receiver.arm_collector()
 
     def on_reduced(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
         """Hands over a gradient that DDP has reduced."""
@@ -89,8 +108,7 @@ class GradientHooks:
     def _add_hook(self, parameter: torch.Tensor) -> RemovableHandle:
         if id(parameter) in _active_hooks:
             _active_hooks[id(parameter)].remove()
-        hook = functools.partial(_on_accumulated, weakref.ref(self))
-        _active_hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(hook)
+        _active_hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(self.collector)
         private.reattach_gradient_hooks(parameter)
         return _active_hooks[id(parameter)]
 
@@ -107,6 +125,12 @@ def _on_reduced(
 ) -> None:
     if hooks := reference():
         hooks.on_reduced(parameter, gradient)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _on_full(reference: weakref.ref[Receiver]) -> None:
+    if receiver := reference():
+        receiver.step_bucket()
 
 
 def _remove_hooks(handles: _Handles) -> None:

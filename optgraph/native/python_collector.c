@@ -1,0 +1,154 @@
+/* The hook that autograd calls with each gradient of a step in backward.
+ *
+ * Python takes the first gradient of a backward, and then arms the hook. While it is armed, it puts
+ * an ordinary gradient into the step's bucket itself. It gives any other to Python's hook, before it
+ * has changed anything. torch/backward/hooks.py makes it.
+ */
+
+#include "python_front.h"
+
+#include <structmember.h>
+
+typedef struct {
+  PyObject_HEAD
+  /* The constructor's arguments, which own the next fields. */
+  PyObject *arguments;
+  Torch torch;
+  PyObject *in_python, *on_full, *current_backward, *count_users;
+  /* The names of a tensor's attributes, and that of a storage's. */
+  PyObject *grad, *requires_grad, *is_sparse, *is_cpu, *numel, *storage, *storage_id;
+  /* The arguments of `arm`, or NULL. */
+  PyObject *armed;
+  long long elements;
+} Collector;
+
+/* The open step's books, which `_StepInProgress` in early_step.py describes. */
+typedef struct {
+  long long backward, limit;
+  PyObject *indices, *placeholders, *waiting_ids, *taken, *bucket;
+} Books;
+
+static bool read_books(PyObject *tuple, Books *books) {
+  return PyArg_ParseTuple(tuple, "LLO!O!O!O!O!", &books->backward, &books->limit, &PyDict_Type,
+                          &books->indices, &PyDict_Type, &books->placeholders, &PySet_Type,
+                          &books->waiting_ids, &PySet_Type, &books->taken, &PyDict_Type,
+                          &books->bucket);
+}
+
+/* The value of a new reference to an int, which is given up. It is -1 after an error. */
+static long long as_number(PyObject *reference) {
+  long long number = reference ? PyLong_AsLongLong(reference) : -1;
+  Py_XDECREF(reference);
+  return number;
+}
+
+/* The parameter's index, or NULL unless it is a plain tensor that has had no gradient yet. */
+static PyObject *index_of(const Collector *self, const Books *books, PyObject *parameter) {
+  PyObject *id = is_tensor(&self->torch, parameter) ? PyLong_FromVoidPtr(parameter) : NULL;
+  if (!id) return NULL;
+  bool is_waiting = PySet_Contains(books->waiting_ids, id);
+  PyObject *index = is_waiting ? NULL : PyDict_GetItemWithError(books->indices, id);
+  Py_DECREF(id);
+  return index && PySet_Contains(books->taken, index) == 0 ? index : NULL;
+}
+
+static bool is_ordinary(const Collector *self, PyObject *gradient) {
+  return is_tensor(&self->torch, gradient) &&
+         is_object(PyObject_GetAttr(gradient, self->is_cpu), Py_True) &&
+         is_object(PyObject_GetAttr(gradient, self->is_sparse), Py_False) &&
+         is_object(PyObject_GetAttr(gradient, self->requires_grad), Py_False);
+}
+
+/* The opposite of `has_alias` in torch/private.py. */
+static bool is_alone_in_storage(const Collector *self, PyObject *parameter) {
+  PyObject *storage = PyObject_CallMethodObjArgs(parameter, self->storage, NULL);
+  PyObject *id = storage ? PyObject_GetAttr(storage, self->storage_id) : NULL;
+  bool is_alone = id && as_number(PyObject_CallFunctionObjArgs(self->count_users, id, NULL)) == 2;
+  Py_XDECREF(id);
+  Py_XDECREF(storage);
+  return is_alone;
+}
+
+/* Moves the parameter's gradient into the bucket. False if it declines, and after an error. */
+static bool take(Collector *self, const Books *books, PyObject *parameter) {
+  if (as_number(PyObject_CallNoArgs(self->current_backward)) != books->backward) return false;
+  PyObject *index = index_of(self, books, parameter);
+  PyObject *placeholder = index ? PyDict_GetItemWithError(books->placeholders, index) : NULL;
+  PyObject *gradient = placeholder ? PyObject_GetAttr(parameter, self->grad) : NULL;
+  if (!gradient) return false;
+  long long elements = -1;
+  if (is_ordinary(self, gradient) && is_alone_in_storage(self, parameter))
+    elements = as_number(PyObject_CallMethodObjArgs(parameter, self->numel, NULL));
+  bool is_taken = elements >= 0 && PySet_Add(books->taken, index) == 0 &&
+                  PyDict_SetItem(books->bucket, index, gradient) == 0 &&
+                  PyObject_SetAttr(parameter, self->grad, placeholder) == 0;
+  if (is_taken) self->elements += elements;
+  Py_DECREF(gradient);
+  return is_taken;
+}
+
+static PyObject *call(PyObject *object, PyObject *arguments, PyObject *keywords) {
+  Collector *self = (Collector *)object;
+  PyObject *parameter;
+  if (!PyArg_UnpackTuple(arguments, "hook", 1, 1, &parameter)) return NULL;
+  Books books;
+  PyObject *armed = Py_XNewRef(self->armed);
+  bool is_taken = armed && read_books(armed, &books) && take(self, &books, parameter);
+  Py_XDECREF(armed);
+  if (PyErr_Occurred()) return NULL;
+  if (!is_taken) return PyObject_CallObject(self->in_python, arguments);
+  return self->elements < books.limit ? Py_NewRef(Py_None) : PyObject_CallNoArgs(self->on_full);
+}
+
+static PyObject *disarm(PyObject *object, PyObject *nothing) {
+  Py_CLEAR(((Collector *)object)->armed);
+  Py_RETURN_NONE;
+}
+
+static PyObject *arm(PyObject *object, PyObject *arguments) {
+  Collector *self = (Collector *)object;
+  PyObject *earlier = self->armed;
+  self->armed = Py_NewRef(arguments);
+  Py_XDECREF(earlier);
+  Py_RETURN_NONE;
+}
+
+static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
+  PyObject *object = PyType_GenericAlloc(type, 0);
+  if (!object) return NULL;
+  Collector *self = (Collector *)object;
+  self->arguments = Py_NewRef(arguments);
+  if (!PyArg_ParseTuple(arguments, "O&(UUUUUU)(OOU)OO", optgraph_read_torch, &self->torch,
+                        &self->grad, &self->requires_grad, &self->is_sparse, &self->is_cpu,
+                        &self->numel, &self->storage, &self->current_backward, &self->count_users,
+                        &self->storage_id, &self->in_python, &self->on_full))
+    Py_CLEAR(object);
+  return object;
+}
+
+static void destroy(PyObject *object) {
+  PyObject *type = (PyObject *)Py_TYPE(object);
+  Py_XDECREF(((Collector *)object)->armed);
+  Py_XDECREF(((Collector *)object)->arguments);
+  PyObject_Free(object);
+  Py_DECREF(type);
+}
+
+static PyMethodDef methods[] = {
+    {"arm", arm, METH_VARARGS, NULL},
+    {"disarm", disarm, METH_NOARGS, NULL},
+    {0},
+};
+
+static PyMemberDef members[] = {
+    {"elements", T_LONGLONG, offsetof(Collector, elements), 0, NULL},
+    {0},
+};
+
+static PyType_Slot slots[] = {
+    {Py_tp_new, create},      {Py_tp_dealloc, destroy}, {Py_tp_call, call},
+    {Py_tp_methods, methods}, {Py_tp_members, members}, {0},
+};
+
+PyType_Spec optgraph_collector = {
+    "optgraph.native.runtime.Collector", sizeof(Collector), 0, Py_TPFLAGS_DEFAULT, slots};
