@@ -22,8 +22,6 @@ from optgraph.runtime.backends.tables import BLOCK, KERNEL, SCRATCH, ZEROS, Tabl
 
 # Below this, waking a thread takes longer than the work that it would do.
 ELEMENTS_PER_THREAD = 2 * CHUNK
-# The threads end within about one task of each other.
-_TASKS_PER_THREAD = 32
 # For each thread: about its share of the last cache.
 _WAVE_BYTES = 6 << 20
 _ZEROS = np.zeros(LARGEST_CHUNK)
@@ -121,8 +119,7 @@ class CpuBackend:
         self._arrays, self._library = dict(arrays), library
         self.has_reductions = plan.has_reductions
         threads = min(threads, schedule.threads or threads)
-        elements = sum(p.size for p in spec.parameters)
-        chunk = schedule.chunk or chunk_for(elements, _TASKS_PER_THREAD * threads)
+        chunk = schedule.chunk or chunk_for(sum(p.size for p in spec.parameters), 32 * threads)
         division = Division(chunk, wave_bytes=_WAVE_BYTES * threads)
         self._tables = tables = Tables(spec, plan, division)
         (self._scratch,) = allocate([Tensor("", (tables.scratch_bytes,), "uint8")], [[0]])
@@ -223,7 +220,7 @@ class CpuBackend:
         rows = self._tables.rows_of(part)
         elements = int(self._elements[rows].sum())
         # The whole step's chunks would be too few for the threads, so sweeps are cut finer.
-        chunk = chunk_for(elements, _TASKS_PER_THREAD * self._team.most)
+        chunk = chunk_for(elements, 8 * self._team.most)
         pieces = np.where(self._is_sweep[rows], count_of(self._tasks[rows, Task.COUNT], chunk), 1)
         rows = np.repeat(rows, pieces)
         tasks, is_cut = self._tasks[rows], self._is_sweep[rows]
