@@ -5,6 +5,7 @@
 #include "python_front.h"
 
 #include <numpy/ndarraytypes.h>
+#include <string.h>
 
 typedef struct { int64_t size, stride; } Axis;
 typedef struct { int64_t start, end; } Span;
@@ -52,41 +53,39 @@ static int64_t from_numpy(const Expected *wanted, PyArrayObject *array) {
 int optgraph_read_torch(PyObject *tuple, void *target) {
   Torch *torch = target;
   PyObject *capsule = NULL;
-  unsigned long long size = 0, offset = 0;
+  const char *functions = NULL;
+  Py_ssize_t size = 0;
   *torch = (Torch){0};
-  if (!PyArg_ParseTuple(tuple, "|OOOKK", &torch->tensor_type, &torch->parameter_type, &capsule,
-                        &size, &offset))
+  if (!PyArg_ParseTuple(tuple, "|OOOy#", &torch->tensor_type, &torch->parameter_type, &capsule,
+                        &functions, &size))
     return 0;
-  if (!capsule) return 1;
+  if (size != sizeof torch->get) return 1;
   const DLPackExchangeAPI *api = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
   if (!api) return 0;
   if (api->header.version.major == DLPACK_MAJOR_VERSION && api->dltensor_from_py_object_no_sync)
     torch->api = api;
-  torch->storage_size = (TensorNumber *)size;
-  torch->storage_offset = (TensorNumber *)offset;
+  memcpy(&torch->get, functions, sizeof torch->get);
   return 1;
-}
-
-bool optgraph_describe(const Torch *torch, PyObject *tensor, TensorMemory *memory) {
-  if (torch->api->dltensor_from_py_object_no_sync(tensor, &memory->view)) {
-    PyErr_Clear();
-    return false;
-  }
-  return !torch->storage_size(handle_of(tensor), &memory->storage_bytes) &&
-         !torch->storage_offset(handle_of(tensor), &memory->storage_offset);
 }
 
 /* The address of a tensor's data, or 0 unless the tensor is as expected. */
 static int64_t from_torch(const Expected *wanted, const Torch *torch, PyObject *tensor) {
-  TensorMemory memory;
-  if (!optgraph_describe(torch, tensor, &memory)) return 0;
-  const DLTensor *x = &memory.view;
-  bool fits = x->dtype.code == wanted->type_code && x->dtype.bits == 8 * wanted->item_size &&
-              x->dtype.lanes == 1 && (int)x->device.device_type == wanted->device_type &&
-              x->device.device_id == wanted->device_id &&
-              has_layout(wanted, x->ndim, x->shape, x->strides, 1) &&
-              memory.storage_offset * wanted->item_size + wanted->bytes <= memory.storage_bytes;
-  return fits ? (intptr_t)x->data + (int64_t)x->byte_offset : 0;
+  DLTensor x;
+  if (!is_strided_tensor(torch, tensor)) return 0;
+  if (torch->api->dltensor_from_py_object_no_sync(tensor, &x)) {
+    PyErr_Clear();
+    return 0;
+  }
+  if (x.dtype.code != wanted->type_code || x.dtype.bits != 8 * wanted->item_size ||
+      x.dtype.lanes != 1 || (int)x.device.device_type != wanted->device_type ||
+      x.device.device_id != wanted->device_id || !has_layout(wanted, x.ndim, x.shape, x.strides, 1))
+    return 0;
+  /* A storage that was freed can return smaller at the same address, which DLPack does not tell. */
+  int64_t size = -1, offset = 0;
+  torch->get.storage_size(handle_of(tensor), &size);
+  torch->get.storage_offset(handle_of(tensor), &offset);
+  bool has_room = offset * wanted->item_size + wanted->bytes <= size;
+  return has_room ? (intptr_t)x.data + (int64_t)x.byte_offset : 0;
 }
 
 /* The same for a torch without the C functions. */

@@ -1,8 +1,9 @@
 /* The hook that autograd calls with each gradient of a step in backward.
  *
  * Python takes the first gradient of a backward, and then arms the hook. While it is armed, it puts
- * an ordinary gradient into the step's bucket itself. It gives any other to Python's hook, before it
- * has changed anything. torch/backward/hooks.py makes it.
+ * an ordinary gradient into the step's bucket itself, and steps a full bucket that an earlier step
+ * has had too. It leaves all else to Python, before it has changed anything.
+ * torch/backward/hooks.py makes it.
  */
 
 #include "python_front.h"
@@ -15,8 +16,9 @@ typedef struct {
   PyObject *arguments;
   Torch torch;
   PyObject *in_python, *on_full, *current_backward, *count_users;
-  /* The names of a tensor's attributes, and that of a storage's. */
-  PyObject *grad, *requires_grad, *is_sparse, *is_cpu, *numel, *storage, *storage_id;
+  /* The names of attributes: a tensor's, a storage's and a lock's. */
+  PyObject *grad, *requires_grad, *is_sparse, *is_cpu, *numel, *storage, *class_name;
+  PyObject *storage_id, *acquire, *release;
   /* The arguments of `arm`, or NULL. */
   PyObject *armed;
   long long elements;
@@ -26,13 +28,15 @@ typedef struct {
 typedef struct {
   long long backward, limit;
   PyObject *indices, *placeholders, *waiting_ids, *taken, *bucket;
+  PyObject *lock, *tensors, *replay, *launches, *guarded, *guarding_classes;
 } Books;
 
 static bool read_books(PyObject *tuple, Books *books) {
-  return PyArg_ParseTuple(tuple, "LLO!O!O!O!O!", &books->backward, &books->limit, &PyDict_Type,
-                          &books->indices, &PyDict_Type, &books->placeholders, &PySet_Type,
-                          &books->waiting_ids, &PySet_Type, &books->taken, &PyDict_Type,
-                          &books->bucket);
+  PyObject *owner;
+  return PyArg_ParseTuple(tuple, "LL(OOOOO)OO(OO)(OO)O", &books->backward, &books->limit,
+                          &books->indices, &books->placeholders, &books->waiting_ids, &books->taken,
+                          &books->bucket, &books->lock, &books->tensors, &books->replay,
+                          &books->launches, &books->guarded, &books->guarding_classes, &owner);
 }
 
 /* The value of a new reference to an int, which is given up. It is -1 after an error. */
@@ -87,6 +91,40 @@ static bool take(Collector *self, const Books *books, PyObject *parameter) {
   return is_taken;
 }
 
+/* Does what `SteppedWeights.add` does, for the bucket's weights. */
+static void guard_weights(const Collector *self, const Books *books) {
+  PyObject *index, *gradient;
+  for (Py_ssize_t position = 0; PyDict_Next(books->bucket, &position, &index, &gradient);) {
+    PyObject *weight = PyList_GetItem(books->tensors, PyLong_AsSsize_t(index));
+    PyObject *type = (PyObject *)Py_TYPE(weight), *entry = PyTuple_Pack(2, weight, type);
+    PyObject *guarding = entry ? PyObject_GetItem(books->guarding_classes, type) : NULL;
+    bool is_guarded = guarding && PyList_Append(books->guarded, entry) == 0 &&
+                      PyObject_SetAttr(weight, self->class_name, guarding) == 0;
+    Py_XDECREF(guarding);
+    Py_XDECREF(entry);
+    if (!is_guarded) return;
+  }
+}
+
+/* Steps and empties the bucket. False if it declines, as when another thread has the lock. */
+static bool step_bucket(Collector *self, const Books *books) {
+  if (books->replay == Py_None ||
+      !is_object(PyObject_CallMethodObjArgs(books->lock, self->acquire, Py_False, NULL), Py_True))
+    return false;
+  bool has_stepped = self->armed && optgraph_apply_again(books->replay, books->launches,
+                                                         books->tensors, books->bucket);
+  if (has_stepped && !PyErr_Occurred()) {
+    guard_weights(self, books);
+    PyDict_Clear(books->bucket);
+    self->elements = 0;
+  }
+  PyObject *type, *error, *traceback;
+  PyErr_Fetch(&type, &error, &traceback);
+  Py_XDECREF(PyObject_CallMethodObjArgs(books->lock, self->release, NULL));
+  if (type) PyErr_Restore(type, error, traceback);
+  return has_stepped;
+}
+
 static PyObject *call(PyObject *object, PyObject *arguments, PyObject *keywords) {
   Collector *self = (Collector *)object;
   PyObject *parameter;
@@ -94,10 +132,12 @@ static PyObject *call(PyObject *object, PyObject *arguments, PyObject *keywords)
   Books books;
   PyObject *armed = Py_XNewRef(self->armed);
   bool is_taken = armed && read_books(armed, &books) && take(self, &books, parameter);
+  bool is_done = is_taken && (self->elements < books.limit || step_bucket(self, &books));
   Py_XDECREF(armed);
   if (PyErr_Occurred()) return NULL;
-  if (!is_taken) return PyObject_CallObject(self->in_python, arguments);
-  return self->elements < books.limit ? Py_NewRef(Py_None) : PyObject_CallNoArgs(self->on_full);
+  if (is_done) Py_RETURN_NONE;
+  return is_taken ? PyObject_CallNoArgs(self->on_full)
+                  : PyObject_CallObject(self->in_python, arguments);
 }
 
 static PyObject *disarm(PyObject *object, PyObject *nothing) {
@@ -118,9 +158,10 @@ static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywo
   if (!object) return NULL;
   Collector *self = (Collector *)object;
   self->arguments = Py_NewRef(arguments);
-  if (!PyArg_ParseTuple(arguments, "O&(UUUUUU)(OOU)OO", optgraph_read_torch, &self->torch,
+  if (!PyArg_ParseTuple(arguments, "O&(UUUUUUUUU)(OOU)OO", optgraph_read_torch, &self->torch,
                         &self->grad, &self->requires_grad, &self->is_sparse, &self->is_cpu,
-                        &self->numel, &self->storage, &self->current_backward, &self->count_users,
+                        &self->numel, &self->storage, &self->class_name, &self->acquire,
+                        &self->release, &self->current_backward, &self->count_users,
                         &self->storage_id, &self->in_python, &self->on_full))
     Py_CLEAR(object);
   return object;

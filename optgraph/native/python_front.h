@@ -36,26 +36,26 @@ Protocol *protocol_of(PyObject *protocol);
 
 /* locator.c */
 
-/* aoti_torch_get_storage_size and aoti_torch_get_storage_offset. */
-typedef int32_t TensorNumber(void *handle, int64_t *number);
+/* Some of torch's stable C functions. A getter returns 0 unless it fails. */
+typedef struct {
+  int32_t (*strided_layout)(void);
+  int32_t (*layout)(void *handle, int32_t *), (*dtype)(void *handle, int32_t *);
+  int32_t (*device_type)(void *handle, int32_t *);
+  int32_t (*data)(void *handle, void **);
+  int32_t (*rank)(void *handle, int64_t *);
+  int32_t (*sizes)(void *handle, int64_t **), (*strides)(void *handle, int64_t **);
+  int32_t (*storage_size)(void *handle, int64_t *), (*storage_offset)(void *handle, int64_t *);
+} TensorFunctions;
 
-/* How to read torch's tensors. An older torch has no `api`. */
+/* How to read torch's tensors. An older torch has no `api`, and then `get` is empty too. */
 typedef struct {
   PyObject *tensor_type, *parameter_type;
   const DLPackExchangeAPI *api;
-  TensorNumber *storage_size, *storage_offset;
+  TensorFunctions get;
 } Torch;
-
-/* A storage that was freed can return smaller at the same address, which DLPack does not tell. */
-typedef struct {
-  DLTensor view;
-  int64_t storage_bytes, storage_offset;
-} TensorMemory;
 
 /* Reads `torch_access()` into a `Torch`, as a converter. The caller keeps that tuple alive. */
 int optgraph_read_torch(PyObject *tuple, void *torch);
-/* False, and no error, if DLPack cannot describe the tensor. It needs `api`. */
-bool optgraph_describe(const Torch *, PyObject *tensor, TensorMemory *);
 /* The address of a tensor that is as a locator's array of this index must be, or else 0. */
 int64_t optgraph_locate(PyObject *locator, const Torch *, Py_ssize_t index, PyObject *tensor);
 
@@ -66,6 +66,13 @@ static inline bool is_tensor(const Torch *torch, PyObject *object) {
 
 /* torch_abi.py has checked that an at::Tensor follows the Python object's header. */
 static inline void **handle_of(PyObject *tensor) { return (void **)(tensor + 1); }
+
+/* Whether it is a plain tensor that is not sparse. torch is slow to refuse a sparse one's memory. */
+static inline bool is_strided_tensor(const Torch *torch, PyObject *object) {
+  int32_t layout;
+  return torch->api && is_tensor(torch, object) && !torch->get.layout(handle_of(object), &layout) &&
+         layout == torch->get.strided_layout();
+}
 
 /* After a backward pass each tensor costs several cache misses in a row, which can be started
  * early: those of its object, of its TensorImpl, and of the StorageImpl in the third word of that.
@@ -88,3 +95,8 @@ static inline void prefetch(Prefetches at) {
 /* Whether `root` is as the watch has confirmed it. The list `held`, if any, gets its tensors.
  * It is false after an error too. */
 bool optgraph_is_unchanged(PyObject *watch, PyObject *root, PyObject *held);
+
+/* python_replay.c */
+
+/* As `Replay.apply`, if `launches` has this bucket's by the tuple of its keys. */
+bool optgraph_apply_again(PyObject *replay, PyObject *launches, PyObject *tensors, PyObject *bucket);

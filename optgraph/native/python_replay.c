@@ -21,7 +21,7 @@ typedef struct {
   Torch torch;
   PyObject *settings, *tensors, *protocol, *locator, *is_neg, *mark_written;
   /* The names of a tensor's attributes, and two keys of a group. */
-  PyObject *grad, *requires_grad, *is_sparse, *params, *lr;
+  PyObject *grad, *requires_grad, *params, *lr;
   /* Places among the members: of the tensors that take gradients, and of those without state. */
   Words trained, idle;
   /* Addresses: of the words that take a gradient's, and of those that say if a part is early. */
@@ -88,13 +88,10 @@ static bool are_idle_still(const Replay *self, PyObject *members) {
 
 /* Enters a gradient's address. False unless the kernels can read it where it lies. */
 static bool locate(const Replay *self, Py_ssize_t index, PyObject *gradient) {
-  /* DLPack is slow to refuse a sparse tensor, and does not show a lazy negation. */
-  if (!self->torch.api || !is_tensor(&self->torch, gradient) ||
-      !is_object(PyObject_GetAttr(gradient, self->is_sparse), Py_False) ||
-      !is_object(PyObject_CallFunctionObjArgs(self->is_neg, gradient, NULL), Py_False))
-    return false;
-  self->addresses[index] = optgraph_locate(self->locator, &self->torch, index, gradient);
-  return self->addresses[index] != 0;
+  int64_t address = optgraph_locate(self->locator, &self->torch, index, gradient);
+  self->addresses[index] = address;
+  /* DLPack does not show a lazy negation. */
+  return address && is_object(PyObject_CallFunctionObjArgs(self->is_neg, gradient, NULL), Py_False);
 }
 
 /* Locates every `.grad`, and notes it as held and its tensor as written. There must be one. */
@@ -195,23 +192,40 @@ static bool locate_part(const Replay *self, PyObject *tensors, PyObject *bucket,
   return true;
 }
 
-static PyObject *apply(PyObject *object, PyObject *arguments) {
-  const Replay *self = (Replay *)object;
-  PyObject *tensors, *bucket;
-  Launch launch;
-  if (!PyArg_ParseTuple(arguments, "O!O!O&", &PyList_Type, &tensors, &PyDict_Type, &bucket,
-                        optgraph_read_launch, &launch))
-    return NULL;
+static bool apply_part(const Replay *self, PyObject *tensors, PyObject *bucket,
+                       const Launch *launch) {
   Protocol *protocol = protocol_of(self->protocol);
   PyObject *written = PyList_New(0);
   bool has_stepped = written && locate_part(self, tensors, bucket, written) &&
                      protocol_apply(protocol, self->addresses) == ACCEPTED;
   if (has_stepped) {
-    run_work(self, &protocol->work, &launch);
+    run_work(self, &protocol->work, launch);
     mark_written(self, written);
   }
   Py_XDECREF(written);
+  return has_stepped;
+}
+
+static PyObject *apply(PyObject *self, PyObject *arguments) {
+  PyObject *tensors, *bucket;
+  Launch launch;
+  if (!PyArg_ParseTuple(arguments, "O!O!O&", &PyList_Type, &tensors, &PyDict_Type, &bucket,
+                        optgraph_read_launch, &launch))
+    return NULL;
+  bool has_stepped = apply_part((Replay *)self, tensors, bucket, &launch);
   return PyErr_Occurred() ? NULL : PyBool_FromLong(has_stepped);
+}
+
+bool optgraph_apply_again(PyObject *replay, PyObject *launches, PyObject *tensors,
+                          PyObject *bucket) {
+  const Replay *self = (Replay *)replay;
+  /* A step's first part computes the scalars too, and so has other tasks. */
+  if (!protocol_of(self->protocol)->has_early_scalars) return false;
+  PyObject *places = PySequence_Tuple(bucket);
+  PyObject *known = places ? PyDict_GetItemWithError(launches, places) : NULL;
+  Py_XDECREF(places);
+  Launch launch;
+  return known && optgraph_read_launch(known, &launch) && apply_part(self, tensors, bucket, &launch);
 }
 
 static int read_words(PyObject *bytes, void *target) {
@@ -225,9 +239,9 @@ static int read_words(PyObject *bytes, void *target) {
 static bool describe(Replay *self, PyObject *arguments) {
   unsigned long long bound_addresses, applied;
   self->arguments = Py_NewRef(arguments);
-  if (!PyArg_ParseTuple(arguments, "O&(UUUUU)(OO)(OO)(O&O&)OO(O&O&O&)(OKO&O&)y#Kd", optgraph_read_torch,
-                        &self->torch, &self->grad, &self->requires_grad, &self->is_sparse,
-                        &self->params, &self->lr, &self->is_neg, &self->mark_written,
+  if (!PyArg_ParseTuple(arguments, "O&(UUUU)(OO)(OO)(O&O&)OO(O&O&O&)(OKO&O&)y#Kd", optgraph_read_torch,
+                        &self->torch, &self->grad, &self->requires_grad, &self->params,
+                        &self->lr, &self->is_neg, &self->mark_written,
                         &self->settings, &self->tensors, read_words, &self->trained, read_words,
                         &self->idle, &self->protocol, &self->locator, read_words,
                         &self->gradient_cells, read_words, &self->cell_owners, read_words,

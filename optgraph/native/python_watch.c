@@ -92,23 +92,21 @@ static bool look_ahead(Pass *pass, PyObject *tensor) {
   return true;
 }
 
+/* It does not ask DLPack, which takes twice as long, since it makes a new reference in C++. */
 static bool see_tensor(Pass *pass, PyObject *tensor) {
-  const Torch *torch = &pass->watch->torch;
-  TensorMemory memory;
-  if (!torch->api || !look_ahead(pass, tensor) || !optgraph_describe(torch, tensor, &memory))
+  const TensorFunctions *get = &pass->watch->torch.get;
+  if (!is_strided_tensor(&pass->watch->torch, tensor) || !look_ahead(pass, tensor)) return false;
+  void *handle = handle_of(tensor), *data;
+  int32_t dtype, device;
+  int64_t rank, *sizes, *strides, bytes, offset;
+  if (get->dtype(handle, &dtype) || get->device_type(handle, &device) || get->data(handle, &data) ||
+      get->rank(handle, &rank) || get->sizes(handle, &sizes) || get->strides(handle, &strides) ||
+      get->storage_size(handle, &bytes) || get->storage_offset(handle, &offset))
     return false;
-  const DLTensor *view = &memory.view;
-  const int64_t words[] = {
-      (intptr_t)tensor,         (intptr_t)view->data,   (int64_t)view->byte_offset,
-      memory.storage_bytes,     memory.storage_offset,  view->ndim,
-      view->dtype.code,         view->dtype.bits,       view->dtype.lanes,
-      view->device.device_type, view->device.device_id,
-  };
-  if (!see_words(pass, words, sizeof words / sizeof *words)) return false;
-  for (int axis = 0; axis < view->ndim; axis++)
-    if (!view->strides || !see_words(pass, (int64_t[]){view->shape[axis], view->strides[axis]}, 2))
-      return false;
-  return !pass->held || PyList_Append(pass->held, tensor) == 0;
+  const int64_t words[] = {(intptr_t)tensor, (intptr_t)data, dtype, device, rank, bytes, offset};
+  return see_words(pass, words, sizeof words / sizeof *words) &&
+         see_words(pass, sizes, (size_t)rank) && see_words(pass, strides, (size_t)rank) &&
+         (!pass->held || PyList_Append(pass->held, tensor) == 0);
 }
 
 static bool see(Pass *, PyObject *object, int level);

@@ -1,6 +1,6 @@
 """The C runtime as Python sees it. locator.c and the files python*.c define it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from optgraph.base.dtypes import Array
@@ -110,7 +110,7 @@ class Replay:
     def __init__(
         self,
         torch: tuple[object, ...],
-        names: tuple[str, str, str, str, str],
+        names: tuple[str, str, str, str],
         # Whether a tensor is lazily negated, and what tells autograd of written tensors.
         functions: tuple[Callable[[Any], bool], Callable[[list[Any]], None]],
         # That of the groups, and that of the tensors.
@@ -168,11 +168,16 @@ class Collector:
         self,
         backward_id: int,
         limit: int,
-        indices: dict[int, int],
-        placeholders: dict[int, Any],
-        waiting_ids: set[int],
-        taken: set[int],
-        bucket: dict[int, Any],
+        # The indices by `id`, the placeholders, the `id`s that wait, those taken, and the bucket.
+        books: tuple[dict[int, int], dict[int, Any], set[int], set[int], dict[int, Any]],
+        lock: object,
+        tensors: list[Any],
+        # What steps a bucket, and the launches by a bucket's keys.
+        replay: tuple[Replay | None, Mapping[tuple[int, ...], tuple[int, ...]]],
+        # The guarded weights with their classes, and the guarding class for each plain one.
+        guards: tuple[list[Any], Mapping[type, type]],
+        # Keeps the memory of the launches alive.
+        owner: object,
         /,
     ) -> None: ...
     def disarm(self) -> None: ...

@@ -85,7 +85,7 @@ def check_each_use(tensor: torch.Tensor, check: Callable[[Callable[..., object]]
     a `TorchFunctionMode` that a hook has entered. Version counters guard only saved tensors, and a
     checkpoint that runs its forward again reads weights that it never saved.
     """
-    tensor.__class__ = _checking_subclass(type(tensor), check)
+    tensor.__class__ = checking_subclass(type(tensor), check)
 
 
 def stop_checking(tensor: torch.Tensor, original_class: type[torch.Tensor]) -> None:
@@ -94,7 +94,9 @@ def stop_checking(tensor: torch.Tensor, original_class: type[torch.Tensor]) -> N
 
 
 @functools.cache
-def _checking_subclass(original: type, check: Callable[[Callable[..., object]], None]) -> type:
+def checking_subclass(original: type, check: Callable[[Callable[..., object]], None]) -> type:
+    """The class that `check_each_use` gives a tensor."""
+
     def check_and_call(
         cls: type,
         function: Callable[..., object],

@@ -462,3 +462,84 @@ def test_an_offloaded_gradient_is_read_only_after_its_copy_has_ended(monkeypatch
         optimizer.step()
     finally:
         dist.destroy_process_group()
+
+
+def after_two_steps():
+    """A model whose next backward goes through the native hook, and its ordinary twin."""
+    pairs = twins(adamw)
+    for model, optimizer in pairs:
+        run(model, optimizer, range(2))
+    return pairs
+
+
+def test_only_the_first_gradient_and_bucket_of_a_backward_need_python(monkeypatch):
+    (model, optimizer), _ = after_two_steps()
+    step, calls = _early_step._StepInProgress, []
+    for real in (step.take, step.step_bucket):
+
+        def counted(*arguments, real=real):
+            calls.append(real.__name__)
+            real(*arguments)
+
+        monkeypatch.setattr(step, real.__name__, counted)
+    loss_of(model, 2).backward()
+    assert calls == ["take", "step_bucket"] and all(map(is_used, model.parameters()))
+    optimizer.step()
+
+
+def test_the_native_hook_keeps_backward_from_a_weight_that_it_has_stepped():
+    model = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(3)))
+    optimizer = adamw(model, in_backward=True)
+    for _ in range(2):
+        model(torch.ones(8)).sum().backward()
+        optimizer.step()
+    hidden = checkpoint(
+        lambda x: model[0](x) @ model[1].weight.data, torch.ones(8), use_reentrant=False
+    )
+    with pytest.raises(OptgraphError, match="detach it outside"), pytest.warns(OptgraphWarning):
+        model[1:](hidden).sum().backward()
+    optimizer.step()
+    assert type(model[1].weight) is nn.Parameter
+
+
+def test_the_native_hook_leaves_a_weight_with_a_new_alias_to_the_step():
+    pairs = after_two_steps()
+    for model, optimizer in pairs:
+        alias = model[0].weight.detach()
+        before = alias.clone()
+        optimizer.zero_grad()
+        loss_of(model, 2).backward()
+        assert torch.equal(alias, before)
+        optimizer.step()
+    assert_pairs_equal(*pairs)
+
+
+@pytest.mark.filterwarnings("ignore:grad and param do not obey")
+def test_the_native_hook_takes_a_gradient_of_another_layout():
+    pairs = after_two_steps()
+    for model, optimizer in pairs:
+        optimizer.zero_grad()
+        model[4].weight.grad = torch.ones(16, 16).T
+        loss_of(model, 2).backward()
+        optimizer.step()
+        run(model, optimizer, range(3, 5))
+    assert_pairs_equal(*pairs)
+
+
+def test_the_native_hook_serves_only_the_backward_that_armed_it():
+    (model, optimizer), _ = after_two_steps()
+    model[4](torch.ones(16)).sum().backward()
+    with pytest.raises(OptgraphError, match="second backward"):
+        model[0].weight.sum().backward()
+    optimizer.step()
+
+
+def test_the_native_hook_notices_state_that_moves():
+    (model, optimizer), _ = after_two_steps()
+    moment = optimizer.state[model[0].weight]["exp_avg"]
+    old, before = moment.data, moment.clone()
+    model[0].weight.register_hook(lambda _: setattr(moment, "data", moment.clone()))
+    with pytest.raises(OptgraphError, match="or their state moved"), pytest.warns():
+        loss_of(model, 2).backward()
+    optimizer.step()
+    assert torch.equal(old, before) and not torch.equal(moment, before)

@@ -140,6 +140,9 @@ class CpuBackend:
         self._all_elements, self._team = int(self._elements.sum()), _Team(threads)
         self._ranks: Ranks | None = None
         self._selections: dict[Part, _Selection] = {}
+        # What `known_launches` gives, and the host's count of threads that those are for.
+        self._launches: dict[tuple[int, ...], Launch] = {}
+        self._launches_team = 0
         self._takes_addends = False
         self._floats, stages = block.view(np.float64), tables.library_stages
         self._linear_algebra = None
@@ -170,6 +173,14 @@ class CpuBackend:
         self._write.choose_plain_forms()
         ((address, count, _),), elements = self._calls_of(part)
         return self._team.launch(address, count, elements)
+
+    def known_launches(self) -> dict[tuple[int, ...], Launch]:
+        """Where such a caller may keep parts' launches. It is emptied when one is out of date."""
+        team = self._team.openmp.threads() if self._team.openmp else 0
+        if team != self._launches_team:
+            self._launches.clear()
+            self._launches_team = team
+        return self._launches
 
     def adder(self, sizes: Sequence[int], kinds: Sequence[tuple[str, str]]) -> CpuSums:
         return CpuSums(sizes, kinds, self._load, self._team.run_all)
@@ -210,6 +221,7 @@ class CpuBackend:
             return self._calls, self._all_elements
         chosen = self._selections.get(part) or self._select(part)
         if chosen.forms != self._write.forms:
+            self._launches.clear()
             chosen.forms = b""  # So that an interrupt leaves them to be copied again.
             chosen.tasks[:, Task.FUNCTION] = self._tasks[chosen.rows, Task.FUNCTION]
             chosen.forms = self._write.forms
@@ -236,6 +248,7 @@ class CpuBackend:
         for first, calls in self._pauses(part).items():
             pauses.setdefault(int(rows.searchsorted(first)), []).extend(calls)
         if len(self._selections) >= MOST_PARTS_KEPT:
+            self._launches.clear()
             self._selections.clear()
         native_calls = _cut_at_pauses(tasks, after, pauses)
         self._selections[part] = _Selection(rows, tasks, native_calls, elements, self._write.forms)

@@ -32,6 +32,7 @@ from optgraph.torch.backward.backward_pass import (
     after_queued_callbacks,
     is_in_backward,
 )
+from optgraph.torch.backward.ddp import has_process_group
 from optgraph.torch.backward.hooks import GradientHooks
 from optgraph.torch.backward.stale_reads import SteppedWeights
 from optgraph.torch.backward.streams import GradientStreams
@@ -46,6 +47,7 @@ _BUCKET = 1 << 19
 # A larger model's bucket is this share of it, so long as that may still be in the cache.
 _BUCKET_SHARE = 1 / 32
 _LARGEST_BUCKET = 1 << 22
+_BUCKET_PER_THREAD = 1 << 18
 _WAYS_OUT = "call step() to finish with the gradients so far, or load the model and optimizer again"
 ZEROED_LATE = (
     "zero_grad() came between backward and step(), and with in_backward that backward has stepped "
@@ -128,7 +130,7 @@ class EarlyStep:
     def arm_collector(self) -> None:
         with self._lock:
             if self.open and is_in_backward():
-                self.open.arm_collector()
+                self.open.arm_collector(self._lock)
 
     def step_bucket(self) -> None:
         with self._lock:
@@ -219,6 +221,15 @@ class EarlyStep:
             self.close()
 
 
+def _bucket_limit(binding: Binding) -> int:
+    """How many elements fill a bucket."""
+    wanted = int(_BUCKET_SHARE * binding.trained_elements)
+    if binding.replay and not has_process_group():
+        # The collector steps a bucket at little cost, and a small one is still in the cache.
+        wanted = min(wanted, _BUCKET_PER_THREAD * torch.get_num_threads())
+    return min(max(_BUCKET, wanted), _LARGEST_BUCKET)
+
+
 def _explain_addition(reference: weakref.ref[EarlyStep], name: str) -> str:
     """Words the error of a placeholder, which must not keep the optimizer alive."""
     early_step = reference()
@@ -268,8 +279,7 @@ class _StepInProgress:
         self._bucket: dict[int, torch.Tensor] = {}
         self._collector = collector
         collector.elements = 0
-        share = int(_BUCKET_SHARE * binding.trained_elements)
-        self._bucket_limit = min(max(_BUCKET, share), _LARGEST_BUCKET)
+        self._bucket_limit = _bucket_limit(binding)
 
     def describe(self) -> str:
         """Says which tensors have stepped, for a message."""
@@ -322,10 +332,20 @@ class _StepInProgress:
         if self._collector.elements >= self._bucket_limit:
             self.step_bucket()
 
-    def arm_collector(self) -> None:
+    def arm_collector(self, lock: object) -> None:
         """Has the collector do what `take` does, for the ordinary gradients of this backward."""
         books = self._indices, self._placeholders, self._waiting_ids, self._taken, self._bucket
-        self._collector.arm(private.current_backward_id(), self._bucket_limit, *books)
+        replay = self.binding.replay
+        self._collector.arm(
+            private.current_backward_id(),
+            self._bucket_limit,
+            books,
+            lock,
+            self.tensors,
+            (replay.native, replay.known_parts()) if replay else (None, {}),
+            self.stepped_weights.for_collector(),
+            self.binding,
+        )
 
     def step_bucket(self) -> None:
         """As `flush`, and keeps the rest of the backward from reading those tensors."""

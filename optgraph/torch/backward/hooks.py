@@ -19,7 +19,10 @@ from optgraph.torch.memory.tensors import has_values
 _Key: TypeAlias = tuple[int, int]
 _Handles: TypeAlias = dict[_Key, tuple[torch.Tensor, RemovableHandle]]
 
-_ATTRIBUTES = "grad", "requires_grad", "is_sparse", "is_cpu", "numel", "untyped_storage"
+# The names of the attributes that the collector uses: a tensor's, and a lock's.
+_OF_TENSOR = "grad", "requires_grad", "is_sparse", "is_cpu", "numel", "untyped_storage", "__class__"
+_OF_LOCK = "acquire", "release"
+
 # By a parameter's `id`, the one hook that takes its gradient. An optimizer that has been replaced
 # may wait long for the garbage collector, so the newer one removes the older one's hooks.
 _active_hooks: dict[int, RemovableHandle] = {}
@@ -51,7 +54,7 @@ class GradientHooks:
         #: The hook of every parameter. While it is armed, it takes ordinary gradients itself.
         self.collector = runtime.Collector(
             torch_access(),
-            _ATTRIBUTES,
+            _OF_TENSOR + _OF_LOCK,
             private.FOR_NATIVE_HOOK,
             functools.partial(_on_accumulated, weakref.ref(self)),
             functools.partial(_on_full, self._receiver),

@@ -10,11 +10,13 @@ saves nothing and runs its forward again. That shows only when it happens, so it
 """
 
 from collections.abc import Callable, Iterable
+from typing import TypeAlias
 
 import torch
 
 from optgraph.base.errors import OptgraphError
 from optgraph.torch import private
+from optgraph.torch.memory.tensors import PLAIN_CLASSES
 
 _STALE = (
     "backward uses a weight that has stepped already, in a way that in_backward could not foresee. "
@@ -42,19 +44,25 @@ _METHODS_WITHOUT_VALUES = frozenset(
     }
 )
 _PROPERTIES_WITH_VALUES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
+# Weights, each with the class that it had before.
+_Guarded: TypeAlias = list[tuple[torch.Tensor, type[torch.Tensor]]]
 
 
 class SteppedWeights:
     """The weights that have stepped in this backward. To read their values is an error."""
 
     def __init__(self) -> None:
-        # Each with the class that it had before.
-        self._guarded: list[tuple[torch.Tensor, type[torch.Tensor]]] = []
+        self._guarded: _Guarded = []
 
     def add(self, weights: Iterable[torch.Tensor]) -> None:
         for weight in weights:
             self._guarded.append((weight, type(weight)))
             private.check_each_use(weight, _refuse_reading_values)
+
+    def for_collector(self) -> tuple[_Guarded, dict[type, type]]:
+        """What C needs to `add` plain weights: the list, and each class's guarding one."""
+        guarding = (private.checking_subclass(x, _refuse_reading_values) for x in PLAIN_CLASSES)
+        return self._guarded, dict(zip(PLAIN_CLASSES, guarding, strict=True))
 
     def release(self) -> None:
         """Makes all of them readable again."""

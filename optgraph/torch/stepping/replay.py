@@ -32,7 +32,7 @@ from optgraph.torch.memory.addresses import TensorAddresses
 from optgraph.torch.stepping.finder import TensorFinder
 from optgraph.torch.stepping.numbers import StepNumbers
 
-_NAMES = "grad", "requires_grad", "is_sparse", "params", "lr"
+_NAMES = "grad", "requires_grad", "params", "lr"
 # `Rate` in native/python_replay.c.
 _RATE = struct.Struct("qqdd")
 
@@ -60,6 +60,8 @@ class Replay:
         #: What `prepare_launch` gave, for as long as it is sure to give the same again.
         self.launch: Launch | None = None
         self._protocol = stepper.protocol
+        #: Gives the launch of each part that `apply` has had, except a step's first, by its places.
+        self.known_parts = self._backend.known_launches
         self._addresses = addresses.addresses  # The native step reads this array.
         owned = [addresses.places_by_owner[p.name] for p in stepper.protocol.parameters]
         self.native = runtime.Replay(
@@ -96,6 +98,8 @@ class Replay:
     def apply(self, tensors: list[torch.Tensor], grads: dict[int, Any]) -> bool:
         """As `Binding.apply`. False, with nothing changed, if that needs the general path."""
         launch = self._backend.launch(self._protocol.next_part(grads))
+        if self._protocol.native.has_early_scalars:
+            self.known_parts()[tuple(grads)] = launch
         return self.native.apply(tensors, grads, launch)
 
 

@@ -78,6 +78,8 @@ def measure(run):
         "The whole iteration": ("iterate", "iterate"),
     }
     for label, methods in parts.items():
-        timed, before = ({name: getattr(x, method) for name, x in loops.items()} for method in methods)
+        timed, before = (
+            {name: getattr(x, method) for name, x in loops.items()} for method in methods
+        )
         ours, peer = (1000 * x for x in run.medians(timed, 2, before).values())
         yield "ppo", label, f"{ours:.1f}", f"{peer:.1f}", times(peer / ours)
