@@ -11,7 +11,7 @@ MAY_SKIP := test -z "$$OPTGRAPH_TEST_EVERYTHING"
 INSTALL_TIMM := install --quiet --no-deps --upgrade timm==1.0.32 --target
 
 .PHONY: test test-host test-emulated test-training test-slow test-huge test-cross test-oldest
-.PHONY: test-hosts test-windows wheels demo lint format wheel-check bench gpu
+.PHONY: test-hosts test-windows test-pythons wheels demo lint format wheel-check bench gpu
 
 demo: .venv/installed
 	$(BIN)/optgraph compile tools/workloads/minilm.yaml
@@ -86,6 +86,13 @@ wheels: .venv/installed
 
 wheel-check: .venv/installed
 	tools/check_wheel.sh $(BIN)/python
+
+# The same on the oldest and the newest Python that optgraph allows. Needs micromamba.
+test-pythons: .venv/installed
+	for version in 3.11 3.15; do \
+		micromamba create -qy -p "$$PWD/build/python$$version" -c conda-forge python=$$version && \
+		tools/check_wheel.sh $(BIN)/python build/python$$version/bin/python || exit; \
+	done
 
 # Measures the docs' tables, or with ONLY="step loop" just those of some benchmarks.
 # DeepSpeed looks for ninja on the path.

@@ -42,6 +42,7 @@ def build(library: Path, compiler: Sequence[str], headers: Sequence[Path] = ()) 
     command = [*compiler, "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread"]
     command += ["-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"]
     command += ["-DPy_LIMITED_API=0x030b0000", "-DPY_SSIZE_T_CLEAN"]
+    command += ["-DNPY_NO_DEPRECATED_API=NPY_2_0_API_VERSION"]  # or NumPy before 2.3 warns
     command += [f"-isystem{folder}" for folder in headers]
     command += [f"{NATIVE / name}.c" for name in _SOURCES]
     # For Windows the linker also writes an import library, which nobody needs.

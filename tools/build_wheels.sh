@@ -21,7 +21,7 @@ for tag in $tags; do
     rm -rf "$headers"
     micromamba create -qy -p "$headers" --platform $conda -c conda-forge --no-deps python=3.11
     "$python" -m pip install -q --no-compile --target "$headers/packages" --only-binary :all: \
-      --python-version 3.11 --platform "$tag" 'numpy>=2.1,<3'
+      --no-warn-conflicts --python-version 3.11 --platform "$tag" 'numpy>=2.1,<3'
     touch "$headers/installed"
   fi
   # It builds from the source archive, so this machine's own runtime stays in place.

@@ -1,8 +1,10 @@
 #!/usr/bin/env bash
 # Build the wheel, install it with no extras outside the checkout, and use it there. Then do the
 # same with the last commit, from a git URL. Nothing that runs here can find a system compiler.
+# Usage: check_wheel.sh [PYTHON [USERS_PYTHON]]    where the first builds and the second installs
 set -euo pipefail
 python=$(realpath --no-symlinks "${1:-$(command -v python3)}")
+users_python=$(realpath --no-symlinks "${2:-$python}")
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
@@ -20,7 +22,7 @@ main_job() {
 }
 
 bare "$python" -m build --outdir dist "$checkout" >build.log 2>&1 || { cat build.log; exit 1; }
-"$python" -m venv env
+"$users_python" -m venv env
 bare env/bin/pip install --quiet dist/*.whl
 cp "$checkout/tools/workloads/lora.yaml" .
 main_job

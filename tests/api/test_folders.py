@@ -170,6 +170,7 @@ def test_processes_compile_into_one_cache_and_folder_at_once(cache, tmp_path):
 def test_writers_and_readers_of_one_folder_take_turns(folder):
     program = optgraph.load(folder)
     folder.chmod(0o750)
+    mode = folder.stat().st_mode
 
     def work(_):
         for _ in range(40):
@@ -178,4 +179,4 @@ def test_writers_and_readers_of_one_folder_take_turns(folder):
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(work, range(3)))
-    assert folder.stat().st_mode & 0o777 == 0o750
+    assert folder.stat().st_mode == mode

@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import random
-import resource
 import shutil
 import subprocess
 import sys
@@ -123,6 +122,8 @@ for _ in range(40):
 @pytest.mark.parametrize("room", [0, 100, 1 << 20, 5 << 20])
 def test_running_out_of_room_leaves_the_previous_record(room, tmp_path):
     """The kernel refuses the writes, by a limit on the size of files."""
+    import resource  # Windows lacks it, and runs this file's other tests.
+
     (state := counting()).save(tmp_path / "record")
     before = (tmp_path / "record").read_bytes()
     state.step(ONES)

@@ -15,8 +15,9 @@ if __name__ == "__main__":
     for run in relay.RUNS:
         relay.run_leg(folder, run, 0)
     step = folder / "step"
-    for command in ("export", "embed"):
-        run_command(command, EXAMPLE / "manifest.yaml", "-o", step, "--triple", TRIPLE)
+    (folder / "sgd.yaml").write_text("{parameters: {w: [99]}, optimizer: {kind: sgd, lr: 0.5}}")
+    run_command("embed", folder / "sgd.yaml", "-o", step, "--triple", TRIPLE)
+    run_command("export", EXAMPLE / "manifest.yaml", "-o", step, "--triple", TRIPLE)
     compiler = [*hatch_build.ZIG, "-target", TRIPLE, "-O2", "-ffp-contract=off", f"-I{step}"]
     sources = [EXAMPLE / "train.c", step / "optgraph.lib"]
     subprocess.run([*compiler, *sources, "-o", step / "train.exe"], check=True)

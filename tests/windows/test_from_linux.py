@@ -33,11 +33,7 @@ def test_onnxruntime_runs_the_custom_operator():
     options.log_severity_level = 3  # Under Wine, onnxruntime crashes when it logs a warning.
     options.register_custom_ops_library(os.fspath(EXCHANGE / "step/liboptgraph_step.dll"))
     session = onnxruntime.InferenceSession(EXCHANGE / "step/step_in_place.onnx", options)
-    kinds = {"tensor(float)": np.float32, "tensor(double)": np.float64, "tensor(int64)": np.int64}
-    arrays = {
-        x.name: np.full(x.shape, x.name.startswith("grad/"), kinds[x.type])
-        for x in session.get_inputs()
-    }
+    arrays = {x.name: np.zeros(x.shape, np.int64) for x in session.get_inputs()}
+    arrays |= {"param/w": np.zeros(99, "f"), "grad/w": np.ones(99, "f")}
     session.run(None, arrays)
-    weights = [array for name, array in arrays.items() if name.startswith("param/")]
-    assert weights and all((weight < 0).all() for weight in weights)
+    assert (arrays["param/w"] == -0.5).all()

@@ -57,6 +57,8 @@ def check_name(path: Path) -> None:
 
 
 def open_to_read(path: Path) -> int:
+    if path.is_dir():  # Windows would say that permission is denied.
+        raise IsADirectoryError(errno.EISDIR, "not a file")
     return os.open(path, os.O_RDONLY | os.O_BINARY)
 
 
