@@ -75,6 +75,7 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/windows --follow-imports silent optgraph/base/system
 
 format: .venv/installed
 	$(BIN)/ruff format .

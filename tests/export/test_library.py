@@ -373,6 +373,7 @@ def test_the_command_refuses_what_it_cannot_build_and_keeps_others_files(monkeyp
     command = ["export", ROOT / "examples/export/manifest.yaml", "-o", "out"]
     for options, message in [
         (["--triple", "riscv64-linux-gnu"], "cannot build for"),
+        (["--triple", "aarch64-windows-gnu"], "give x86_64-windows-gnu"),
         (["--cpu", "haswel"], "did you mean 'haswell'"),
         (["--triple", "arm64-macos", "--cpu", "avx2"], "aarch64 has no 'avx2'"),
         (["--triple", "arm64-macos", *NATIVE], "native is this machine's"),

@@ -40,9 +40,7 @@ def test_the_wheel_runs_and_no_path_is_plain():
 
 def test_the_commands_from_a_model_to_its_check():
     Path("modèle").mkdir()
-    save_file(
-        {"重み": np.ones((4, 3), "f"), "é": np.ones(4, "f")}, "modèle/model.safetensors"
-    )
+    save_file({"重み": np.ones((4, 3), "f"), "é": np.ones(4, "f")}, "modèle/model.safetensors")
     command("init", "modèle\\model.safetensors", "-o", "mon pas.yaml")
     assert "modèle/model.safetensors" in Path("mon pas.yaml").read_text("utf-8")
     command("compile", "mon pas.yaml")
