@@ -28,7 +28,7 @@ WHEELS = {
     "win_amd64": "x86_64-windows-gnu",
 }
 _SOURCES = ("python", "python_protocol", "python_replay", "python_watch", "python_collector")
-_SOURCES += ("locator", "protocol", "tasks", "threads", "cpu", "quota")
+_SOURCES += ("locator", "protocol", "rows", "tasks", "threads", "cpu", "quota")
 
 
 def build(library: Path, compiler: Sequence[str], headers: Sequence[Path] = ()) -> None:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from optgraph.api.ema import EMA
     from optgraph.api.loading import compile, load
     from optgraph.api.program import Program
+    from optgraph.runtime.arrays.rows import Rows
     from optgraph.runtime.averages.running_state import RunningState
     from optgraph.runtime.report import StepReport
     from optgraph.runtime.state.train_state import TrainState
@@ -22,6 +23,7 @@ __all__ = [
     "OptgraphError",
     "OptgraphWarning",
     "Program",
+    "Rows",
     "RunningState",
     "StepReport",
     "TrainState",
@@ -35,6 +37,7 @@ _HOMES = {
     "load": "api.loading",
     "EMA": "api.ema",
     "Program": "api.program",
+    "Rows": "runtime.arrays.rows",
     "RunningState": "runtime.averages.running_state",
     "StepReport": "runtime.report",
     "TrainState": "runtime.state.train_state",

@@ -15,7 +15,7 @@ from optgraph.compiler.codegen.cpu.linker import link
 from optgraph.compiler.codegen.cuda.compiler import find_compiler
 from optgraph.compiler.process import in_child, keep_only_preloaded, start_preloading
 from optgraph.format.artifact import Kernels, digest
-from optgraph.format.plan import Cpu, Kernel, Plan, Schedule
+from optgraph.format.plan import SPARSE_SWEEP, Cpu, Kernel, Plan, Schedule
 from optgraph.format.spec import Spec
 
 
@@ -90,7 +90,7 @@ def _announce() -> None:
 def _kernel_key(kernel: Kernel, cpu: Cpu, schedule: Schedule) -> object:
     """All that decides a kernel's machine code. The graph that it came from does not."""
     loop = schedule.lanes, schedule.unroll, schedule.prefetch_bytes
-    return kernel.digest, cpu, loop if kernel.kind == "sweep" else None
+    return kernel.digest, cpu, loop if kernel.kind in ("sweep", SPARSE_SWEEP) else None
 
 
 def build_cuda_source(graph: bytes, plan: Plan) -> str:

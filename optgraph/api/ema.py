@@ -105,7 +105,7 @@ class EMA:
             if (located := self._locate(given)) is None:
                 views = self._checked(given, writable=False)
                 state = self._next_state(_allocate(views, state.averages()), views)
-                located = state.gradients.find(_floats(given), accumulating=False)
+                located = state.find(_floats(given))
                 self._is_torch |= _has_torch_tensors(given)
             with uninterrupted_if(state is not self._state):
                 self._is_list, self._last_params = is_list, given
@@ -245,7 +245,7 @@ class EMA:
         if isinstance(state.backend, _Uncompiled):
             return None
         try:
-            located = state.gradients.find(given if len(given) == count else _floats(given), False)
+            located = state.find(given if len(given) == count else _floats(given))
         except OptgraphError:
             return None
         is_whole = np.count_nonzero(located.addresses) + len(located.scattered) == count
@@ -308,7 +308,7 @@ def _state_around(
     spec, device = replace(settings, parameters=parameters), device_among(average)
     arrays = small_arrays(spec, device) | {tensor_name("ema", n): x for n, x in average.items()}
 
-    def backends(device: Device) -> BackendFactory:
+    def backends(spec: Spec, device: Device) -> BackendFactory:
         return compiled_step(compile_spec(spec)).native_backend(device) if params else _Uncompiled
 
     return BoundState(spec, Binding(arrays, {}, device), backends, threads)

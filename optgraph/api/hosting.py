@@ -19,7 +19,8 @@ from optgraph.api.step import CompiledStep
 from optgraph.compiler.graph.listings import Listings, members_of_split_rules
 from optgraph.format.artifact import Artifact
 from optgraph.format.plan import Plan
-from optgraph.format.spec import Group, Parameter, Running, Spec
+from optgraph.format.spec import BLOCK, Group, Parameter, Running, Spec
+from optgraph.manifest.sparse import require_sparse_fits
 from optgraph.runtime.arrays.devices import CPU, Device
 from optgraph.runtime.backends.backend import BackendFactory
 from optgraph.runtime.backends.several_devices import SeveralDevices
@@ -41,6 +42,7 @@ def backends_for(spec: Spec, *devices: Device) -> BackendFactory:
 
     Each of its groups must have a parameter.
     """
+    require_sparse_fits(spec)
     sample = sample_of(spec)
     step = _compiled(sample.spec)
     plan = plan_for_all(step.plan(), sample, spec)
@@ -141,6 +143,7 @@ def _kind_of(p: Parameter) -> Hashable:
         (*p.rows.items(),),
         matrices,
         p.narrow_products,
+        p.is_sparse,
     )
 
 
@@ -156,7 +159,8 @@ def _anonymous_running(running: Running) -> Running:
 def _shapeless(parameter: Parameter) -> Parameter:
     """The parameter with the smallest shape that gets the same kernels."""
     if parameter.matrices is None:
-        return replace(parameter, shape=(1,))
+        # A table's rows hold whole blocks.
+        return replace(parameter, shape=(1, BLOCK) if parameter.is_sparse else (1,))
     shape = (2 if _is_tall(parameter) else 1, 1)
     if pieces := parameter.matrices.pieces:
         shape = (sum(rows for rows, _ in pieces), pieces[0][1])

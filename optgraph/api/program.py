@@ -12,6 +12,9 @@ from optgraph.base.files import as_path
 from optgraph.format import values
 from optgraph.format.artifact import Artifact
 from optgraph.format.folder import write_folder
+from optgraph.format.spec import Spec
+from optgraph.runtime.arrays.devices import Device
+from optgraph.runtime.backends.backend import BackendFactory
 from optgraph.runtime.state.binding import bind_arrays
 from optgraph.runtime.state.bound import BoundState
 from optgraph.runtime.state.train_state import TrainState
@@ -63,10 +66,7 @@ class Program:
             backend = values.choice(backend, BACKENDS)
         except ValueError as error:
             raise OptgraphError(f"backend: {error}") from None
-        if backend == "tvm":
-            backends = functools.partial(self._step.native_backend, tuned_threads=threads is None)
-        else:
-            backends = functools.partial(self._step.interpreted_backend, backend)
+        backends = functools.partial(_backends, self._step, backend, threads is None)
         spec, count = self._step.spec, thread_count(threads)
         return TrainState(BoundState(spec, bind_arrays(spec, params), backends, count))
 
@@ -101,6 +101,16 @@ class Program:
     def __repr__(self) -> str:
         spec = self._step.spec
         return f"<optgraph.Program: {len(spec.parameters)} tensors, optimizer {spec.optimizer}>"
+
+
+def _backends(
+    step: CompiledStep, name: str, tuned_threads: bool, spec: Spec, device: Device
+) -> BackendFactory:
+    """A factory of the back end with this name. `spec` is the step's, perhaps with more tables."""
+    step = step.with_tables(spec.sparse)
+    if name == "tvm":
+        return step.native_backend(device, tuned_threads=tuned_threads)
+    return step.interpreted_backend(name, device)
 
 
 def compiled_step(program: Program) -> CompiledStep:

@@ -10,6 +10,7 @@ from optgraph.base.errors import OptgraphError
 from optgraph.format import summing
 from optgraph.format.artifact import Artifact, CudaKernels, Kernels
 from optgraph.format.plan import TOTAL, TOTAL_KERNEL, Kernel, Plan, Schedule
+from optgraph.manifest.sparse import require_sparse_fits
 from optgraph.runtime.arrays.cuda import CudaDevice
 from optgraph.runtime.arrays.devices import CPU, Device
 from optgraph.runtime.backends.backend import BackendFactory
@@ -47,6 +48,14 @@ class CompiledStep:
         parameters = tuple(replace(p, narrow_products=False) for p in self.spec.parameters)
         spec = replace(self.spec, parameters=parameters)
         return CompiledStep(replace(self.artifact, spec=spec, cuda_plan=None, cuda=None))
+
+    def with_tables(self, tables: frozenset[int]) -> "CompiledStep":
+        """The same step, in which the parameters with these numbers take sparse gradients."""
+        if tables == self.spec.sparse:
+            return self
+        spec = self.spec.with_sparse(tables)
+        require_sparse_fits(spec)
+        return CompiledStep(Artifact(spec, build.build_graph(spec)))
 
     def kernels(self) -> Kernels:
         """Kernels that this machine can run."""

@@ -47,7 +47,8 @@ def _kernel_summaries(spec: Spec, plan: Plan) -> list[dict[str, Any]]:
         places = [n for n, x in enumerate(kernel.arguments) if x.role in ("tensor", "stacked")]
         dtype_by_slot, moved = {}, 0.0
         for value, place in zip(values, places, strict=True):
-            if value is None:
+            # A table's masks are not in memory.
+            if value is None or kernel.arguments[place].dtype == "bool":
                 continue
             argument, size = kernel.arguments[place], tensor.size
             dtype_by_slot[value.slot.removeprefix(contract.CUSTOM_SLOT)] = argument.dtype
@@ -91,7 +92,7 @@ def summarize(program: Program) -> dict[str, Any]:
     members: list[list[str]] = [[] for _ in spec.groups]
     for parameter in spec.parameters:
         members[parameter.group].append(parameter.name)
-        if parameter.grad_dtype:
+        if parameter.grad_dtype and not parameter.is_sparse:
             memory["grad"] += parameter.size * dtypes.itemsize(parameter.grad_dtype)
 
     elements = sum(parameter.size for parameter in spec.parameters)
@@ -120,6 +121,7 @@ def summarize(program: Program) -> dict[str, Any]:
             for group, names in zip(spec.groups, members, strict=True)
         ],
         "frozen": [tensor.name for tensor in spec.frozen],
+        "sparse": [p.name for p in spec.parameters if p.is_sparse],
         "tied": spec.ties,
         "running": [running.name for running in spec.running],
         "kernels": kernels,

@@ -70,6 +70,11 @@ def _is_as_in_torch(spec: Spec, parameter: Parameter) -> bool:
 
 def sample_data(spec: Spec) -> tuple[dict[str, Array], dict[str, Array]]:
     """New parameters and gradients, so that no contender warms the cache for another."""
+    if tables := [p.name for p in spec.parameters if p.is_sparse]:
+        raise OptgraphError(
+            f"cannot time a step in which {tables[0]!r} is `sparse`: its time depends on the rows "
+            "that your gradients name, so time `state.step` with those"
+        )
     noise = np.random.default_rng(0).standard_normal(100_003, np.float32)
 
     def fill(shape: tuple[int, ...], dtype: str, scale: float) -> Array:

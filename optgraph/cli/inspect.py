@@ -64,7 +64,9 @@ def _print_record(summary: dict[str, Any]) -> None:
 def _print_program(summary: dict[str, Any]) -> None:
     counts = [counted(summary["tensors"], "tensor"), counted(summary["elements"], "element")]
     counts += [
-        f"{len(summary[key])} {key}" for key in ("frozen", "tied", "running") if summary[key]
+        f"{len(summary[key])} {key}"
+        for key in ("sparse", "frozen", "tied", "running")
+        if summary[key]
     ]
     parts = [
         f"{key} {summary[key]}" for key in ("optimizer", "schedule", "clip", "ema") if summary[key]
@@ -123,6 +125,8 @@ def _print_program(summary: dict[str, Any]) -> None:
     )
     moved = byte_size(summary["bytes_moved"])
     click.echo(f"\nA step moves {moved}, {each['moved']:.3g} bytes a parameter.")
+    if summary["sparse"]:
+        say(f"That is if every row of {', '.join(summary['sparse'])} is named.")
     if rounded := summary["rounded_stochastically"]:
         say(f"Rounded stochastically: {', '.join(rounded)}")
 

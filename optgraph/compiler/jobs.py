@@ -23,10 +23,11 @@ if TYPE_CHECKING:
 def graph(spec: Spec) -> bytes:
     """The bytes of `step.onnx`: the plain graph, after the passes."""
     from optgraph.compiler.graph.kinds import kinds_of, repeat_for_all
+    from optgraph.compiler.graph.rows import with_front
     from optgraph.compiler.graph.step import build_step
 
     kinds = kinds_of(spec)
-    whole = repeat_for_all(_optimised(build_step(spec, kinds)), spec, kinds)
+    whole = with_front(repeat_for_all(_optimised(build_step(spec, kinds)), spec, kinds))
     return bytes(whole.SerializeToString(deterministic=True))
 
 
@@ -108,8 +109,9 @@ def _parsed(graph: bytes) -> tuple["onnx.ModelProto", "Bodies"]:
     import onnx
 
     from optgraph.compiler.codegen.planning.function import Bodies
+    from optgraph.compiler.graph.rows import without_front
 
-    model = onnx.load_model_from_string(graph)
+    model = without_front(onnx.load_model_from_string(graph))
     return model, Bodies(model)
 
 

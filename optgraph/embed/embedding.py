@@ -54,6 +54,10 @@ def _embeddable(spec: Spec) -> Spec:
             f"an embedded step cannot give {with_modes[0]}'s weights for evaluation; "
             "optgraph.ort.Optimizer can, with state.eval()"
         )
+    if tables := [p.name for p in spec.parameters if p.is_sparse]:
+        raise OptgraphError(
+            f"onnxruntime-training makes only dense gradients, so {tables[0]!r} cannot be `sparse`"
+        )
     if spec.is_packed:
         raise OptgraphError(
             "an embedded step cannot keep `moments: 8bit`, `master: split16` or `split8` in a "

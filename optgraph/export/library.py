@@ -143,6 +143,8 @@ def _tensor_list(tables: StepTables) -> str:
             row += ", a running state"
         elif x.grad_dtype not in (None, x.dtype):
             row += f", with a {x.grad_dtype} gradient"
+        if isinstance(x, Parameter) and x.is_sparse:
+            row += ", sparse"
         rows.append(row)
         ties = (name for name, owner in tables.ties.items() if owner == x.name)
         rows += [f" *        {c_text.string(name)}  is tied to it" for name in ties]

@@ -24,7 +24,7 @@ from optgraph.format.contract import (
     role_of,
     tensor_name,
 )
-from optgraph.format.plan import CHUNK, CallRow, Kernel, Plan, Task
+from optgraph.format.plan import CHUNK, CallRow, Kernel, Plan, RowSum, Task
 from optgraph.format.spec import Parameter, Running, Spec, Tensor
 from optgraph.native.runtime import NO_PLACE
 from optgraph.runtime.arrays.layout import ALIGNMENT, tensor_of
@@ -42,7 +42,8 @@ _USUAL_TASKS = 64
 _MOST_THREADS = 4096
 # About how much longer a matrix rule takes for an element than a sweep does.
 _COST_OF_STAGES = 8
-_NO_KERNEL = -1
+_NO_KERNEL = _NO_TABLE = -1
+_INDICES_AT_A_TIME = 1 << 16
 # The macros that give the place of one array each.
 _NAMED_PLACES = {
     "HAS_GRAD": HAS_GRAD,
@@ -77,6 +78,18 @@ def _laid_end_to_end(tensors: Iterable[Tensor]) -> tuple[dict[str, int], int]:
     return offsets, end
 
 
+def _arrays_of_table(table: Parameter) -> list[Tensor]:
+    """Room for a sparse gradient that names every row. Only the pages that it uses are touched."""
+    rows, wide = table.shape[0], dtypes.arithmetic_type(table.grad_dtype or table.dtype)
+    return [
+        Tensor(f"row sum of {table.name}", (len(RowSum),), "int64"),
+        Tensor(f"listed rows of {table.name}", (rows,), "int64"),
+        Tensor(f"sums of {table.name}", table.shape, wide),
+        Tensor(f"positions of {table.name}", (rows,), "int32"),
+        Tensor(f"bounds of {table.name}", (rows + 2,), "int64"),
+    ]
+
+
 class StepTables:
     """All that an exported library knows of one step."""
 
@@ -85,6 +98,7 @@ class StepTables:
         self.ties = spec.ties
         #: What a host binds, in the order of their indices.
         self.tensors: tuple[Parameter | Running, ...] = (*spec.parameters, *spec.running)
+        self._sparse = [p for p in spec.parameters if p.is_sparse]
         chunk = min(chunk_for(sum(x.size for x in self.tensors), _USUAL_TASKS), _LARGEST_CHUNK)
         self._tables = Tables(spec, plan, Division(chunk))
         self._lay_out_memory(chunk)
@@ -108,6 +122,7 @@ class StepTables:
         tables: dict[str, Iterable[_Row]] = {
             "Buffer buffers": self._buffer_rows(),
             "Tensor tensors": map(self._tensor_row, self.tensors),
+            "Table tables": map(self._table_row, self._sparse),
             "Link links": ((self._places[name], self._symbol(name)) for name in linked),
             "Name names": ((string(name), index) for name, index in indices.items()),
             "Run runs": self._runs(),
@@ -159,12 +174,13 @@ class StepTables:
                 *own_buffers,
                 Tensor(ZEROS, (max(chunk, CHUNK),), "float64"),
                 Tensor(SCRATCH, (self._tables.scratch_bytes,), "uint8"),
+                *(x for table in self._sparse for x in _arrays_of_table(table)),
             ]
         )
         self._sums, self._sum_bytes = _laid_end_to_end(
             Tensor(p.name, p.shape, dtypes.arithmetic_type(p.grad_dtype))
             for p in spec.parameters
-            if p.grad_dtype
+            if p.grad_dtype and not p.is_sparse
         )
 
     def _list_kernels(self) -> None:
@@ -209,6 +225,7 @@ class StepTables:
             "TASKS": self._tables.phases[-1],
             "WHOLE_TENSOR_CHUNK": _LARGEST_CHUNK,
             "WHOLE_TENSOR_TASKS": sum(count_of(size, _LARGEST_CHUNK) for size in sizes),
+            "INDICES_AT_A_TIME": _INDICES_AT_A_TIME if self._sparse else 1,
             "USEFUL_THREADS": min(max(work // ELEMENTS_PER_THREAD, 1), _MOST_THREADS),
             "HAS_REDUCTIONS": int(self._plan.has_reductions),
             "HAS_MODES": int(bool(self._mode_changes)),
@@ -266,10 +283,18 @@ class StepTables:
             self._sums.get(tensor.name, NO_PLACE),
             self._number(adder),
             self._number(self._master_kernel(tensor)),
+            next((n for n, x in enumerate(self._sparse) if x is tensor), _NO_TABLE),
             self._symbol(own.of(tensor.name)),
             self._symbol(given.of(tensor.name)),
             self._symbol(ROWS + given.of(tensor.name)),
         )
+
+    def _table_row(self, table: Parameter) -> _Row:
+        assert table.grad_dtype
+        row_bytes = table.row_length * dtypes.itemsize(table.grad_dtype)
+        places = (self._places[x.name] for x in _arrays_of_table(table))
+        kernel = self._number(summing.sum_rows(table.grad_dtype))
+        return table.shape[0], table.row_length, row_bytes, *places, kernel
 
     def _mode_tables(self) -> tuple[list[_Row], list[int]]:
         """The rows of `mode_changes`, and the places that their calls have after the weight."""

@@ -20,7 +20,7 @@ from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.format.averages import is_average
 from optgraph.format.matrices import ELEMENT, Matrices
-from optgraph.format.spec import SCALES, Spec, Tensor
+from optgraph.format.spec import SCALES, Parameter, Spec, Tensor
 
 VERSION = 1
 DOMAIN = "ai.optgraph"
@@ -47,6 +47,11 @@ class Role(enum.Enum):
     # A rule's state that has one number for all of its parameters, or a guard's statistics.
     OVERALL = "overall"
     GRAD = "grad"
+    # A sparse gradient: the numbers of some rows, and a row of values for each.
+    INDICES = "indices"
+    VALUES = "values"
+    # What those come to in the graph, beside a dense gradient: whether an element's row is named.
+    NAMED = "named"
     STAT = "stat"
     COUNT = "count"
     HYPER = "hyper"
@@ -58,13 +63,16 @@ class Role(enum.Enum):
 
 # The tensors that the model itself has, and those that a host gives anew at each step.
 WEIGHTS = (Role.PARAM, Role.RUNNING)
-GIVEN = (Role.GRAD, Role.STAT)
+GIVEN = (Role.GRAD, Role.NAMED, Role.STAT)
 _TENSORS = (*WEIGHTS, Role.SLOT, *GIVEN)
 
 # These slots and the further averages are their own prefix. Any other begins with `CUSTOM_SLOT`.
 _NAMED_SLOTS = ("master", "m", "v", "vmax", "ema")
 CUSTOM_SLOT = Role.SLOT.of("")
 _ROLES = {role.value: role for role in Role} | dict.fromkeys(_NAMED_SLOTS, Role.SLOT)
+# As `Role.NAMED`, with a value for each block of a table that has 8-bit state.
+NAMED_BLOCKS = Role.NAMED.value + SCALES
+_ROLES[NAMED_BLOCKS] = Role.NAMED
 
 HAS_GRAD = "has_grad"
 # In a rule's own graph, the output "term.N" is summed over all tensors, and the input "overall.N"
@@ -72,6 +80,8 @@ HAS_GRAD = "has_grad"
 TERM, OVERALL = "term.", "overall."
 # The key of the metadata that says how matrix rules see their tensors.
 MATRICES = f"{DOMAIN}.matrices"
+# The key of the metadata that gives the dtype of each sparse gradient's values.
+SPARSE = f"{DOMAIN}.sparse"
 
 # The key, in the first group of a PyTorch state_dict, of the state that belongs to no parameter.
 SHARED = "optgraph"
@@ -161,8 +171,8 @@ def is_by_parameter(name: str) -> bool:
 
 
 def is_scales(name: str) -> bool:
-    """Whether a name is that of a slot with one value for each block of elements."""
-    return role_of(name) is Role.SLOT and slot_of(name).endswith(SCALES)
+    """Whether a name is that of a tensor with one value for each block of elements."""
+    return role_of(name) in (Role.SLOT, Role.NAMED) and slot_of(name).endswith(SCALES)
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -209,6 +219,12 @@ def state_tensors(spec: Spec) -> Iterator[Tensor]:
         yield Tensor(Role.RUNNING.of(running.name), running.shape, running.dtype)
         if running.has_master:
             yield Tensor(tensor_name("master", running.name), running.shape, "float32")
+
+
+def masks_of(parameter: Parameter) -> list[Tensor]:
+    """The masks that say which rows of a table are named, under their names in the graph."""
+    slots = [Role.NAMED.value, NAMED_BLOCKS] if parameter.has_blocks else [Role.NAMED.value]
+    return [Tensor(tensor_name(x, parameter.name), parameter.shape_of(x), "bool") for x in slots]
 
 
 def coarse_slots(spec: Spec) -> set[str]:

@@ -27,6 +27,11 @@ SCALARS = "scalars"
 # The kernel that adds up a tensor's chunk sums. Its task has their address in place of a call's.
 TOTAL = "total"
 
+# The kernels of a table whose gradient names rows. Their tasks count the table's rows.
+SPARSE_SWEEP, SPARSE_REDUCE = "sparse_sweep", "sparse_reduce"
+# The layout of such a gradient and of its masks, whose address is that of a `RowSum`.
+SPARSE = "sparse"
+
 # A matrix is summed down its columns in bands of this many rows. The kernel FOLD adds those up.
 BAND, FOLD = 64, "fold"
 # In a stage that goes by rows on a GPU: the neighbouring columns that a thread takes at a time, and
@@ -61,9 +66,22 @@ class Task(IntEnum):
 class CallRow(IntEnum):
     """The positions of the words in a call's row."""
 
-    SIZE = 0  # the elements of the tensor, or the columns in a stage that goes by rows
-    ROWS = 1  # the rows in such a stage, or the replicas of a stacked operand
+    SIZE = 0  # the elements of the tensor, or of a row in a table or a stage that goes by rows
+    ROWS = 1  # the rows of such a table or stage, or the replicas of a stacked operand
     ADDRESSES = 2  # the first address: tensors, scalars, reported sums, a stage's depth or team
+
+
+class RowSum(IntEnum):
+    """The positions of the words that describe a sparse gradient, once its repeats are summed.
+
+    Row r is named if `positions[r] < count` and `rows[positions[r]] == r`. So the positions of
+    other rows may hold any number that is not negative, and need no clearing between steps.
+    """
+
+    COUNT = 0  # how many different rows are named
+    ROWS = 1  # the address of their numbers, as int64, in the order in which they first came
+    SUMS = 2  # the address of their gradients, row after row, in float32 or wider
+    POSITIONS = 3  # the address of an int32 for each row of the table
 
 
 class ScalarsRow(IntEnum):
@@ -92,7 +110,7 @@ class Argument:
     block: int = 1
     # In a stage: whole | transposed | by row | by column | by matrix; for a sum, row sums |
     # band sums; for a factor, left | right, perhaps with " transposed"; and for a product,
-    # general | symmetric.
+    # general | symmetric. In a table's kernel it may be SPARSE.
     layout: str = "whole"
     # For a gradient in a `summing.summed` kernel, the dtype of its last micro-batch.
     addend: str | None = None
@@ -105,7 +123,8 @@ class Kernel:
     """One piece of machine code: a function of the graph, for arguments of given types."""
 
     name: str
-    # reduce | scalars | total | sweep | gather; for a stage also rows | product | library | fold.
+    # reduce | scalars | total | sweep | gather; for a stage also rows | product | library | fold;
+    # for a table also sparse_reduce | sparse_sweep | sum_rows.
     kind: str
     function: str
     arguments: tuple[Argument, ...]
@@ -122,7 +141,7 @@ class Kernel:
     totals: int = 0
     # A stage's function is not among the graph's, and so is here, in base64.
     source: str = ""
-    # The places of the arguments that are gradients.
+    # The places of the arguments that are dense gradients.
     gradients: tuple[int, ...] = ()
 
     @property

@@ -7,6 +7,7 @@ needs a default that keeps the old meaning.
 
 import functools
 import math
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -199,6 +200,13 @@ class Parameter(Tensor):
     shards: Shards | None = None
     # Whether a GPU computes its rule's matrix products in 16 bits.
     narrow_products: bool = False
+    # Whether its gradient names rows, along its first axis. Such a tensor is called a *table*.
+    is_sparse: bool = False
+
+    @property
+    def row_length(self) -> int:
+        """The elements in a row, which is all that lies under one index of the first axis."""
+        return math.prod(self.shape[1:])
 
     @property
     def has_blocks(self) -> bool:
@@ -329,6 +337,16 @@ class Spec:
     def default_group(self) -> int:
         """The index of the group `default`."""
         return [group.name for group in self.groups].index(DEFAULT_GROUP)
+
+    @property
+    def sparse(self) -> frozenset[int]:
+        """The indices of the parameters whose gradients name rows."""
+        return frozenset(index for index, p in enumerate(self.parameters) if p.is_sparse)
+
+    def with_sparse(self, indices: Container[int]) -> "Spec":
+        """The same step, in which just the parameters with these indices are sparse."""
+        parameters = (replace(p, is_sparse=n in indices) for n, p in enumerate(self.parameters))
+        return replace(self, parameters=tuple(parameters))
 
     def with_ties(self, by_owner: dict[str, Value]) -> dict[str, Value]:
         """`by_owner`, with each value also under the names that are tied to its tensor."""

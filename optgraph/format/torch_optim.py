@@ -27,6 +27,7 @@ class Names(NamedTuple):
 NAMES = {
     "adam": Names("Adam", "torch.optim.Adam"),
     "adamw": Names("AdamW", "torch.optim.AdamW"),
+    "sparse_adam": Names("SparseAdam", "torch.optim.SparseAdam"),
     "sgd": Names("SGD", "torch.optim.SGD"),
     "rmsprop": Names("RMSprop", "torch.optim.RMSprop"),
     "adagrad": Names("Adagrad", "torch.optim.Adagrad"),

@@ -52,6 +52,11 @@ class _Options(TypedDict, total=False):
     guards: Sequence[str] | Mapping[str, Sequence[str]]
     # Whether float16 serves for its matrix products. A GPU then uses it by default.
     products_fit_16_bits: bool
+    # The next two say what becomes of the rows that a sparse gradient does not name. A state with
+    # which they step too, as if their gradient were 0.
+    steps_all_rows_with: str
+    # For a state that the rule raises to a hyperparameter at its first step, that one's name.
+    starts_at_least: dict[str, str]
     # A traced rule's graph shows the last three, and a registered rule must declare them, since it
     # is not traced in a training process: whether it takes a sum or a product of a tensor, whether
     # it takes a sum over all tensors, and the numbers from which its overall states are computed.
@@ -217,6 +222,8 @@ def _define(function: RuleFunction, options: _Options) -> Definition:
         modes=options.get("modes"),
         guard_names=_by_convention(options.get("guards"), conventions),
         products_fit_16_bits=options.get("products_fit_16_bits", False),
+        steps_all_rows_with=options.get("steps_all_rows_with"),
+        starts_at_least=options.get("starts_at_least", {}),
         sums_tensors=options.get("sums_tensors", False) or bool(matrix),
         sums_all=options.get("sums_all", False),
         common=options.get("common", ()),

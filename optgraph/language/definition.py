@@ -97,6 +97,8 @@ class Definition:
     modes: Modes | None = None
     guard_names: dict[str, tuple[str, ...]] | None = None
     products_fit_16_bits: bool = False
+    steps_all_rows_with: str | None = None
+    starts_at_least: dict[str, str] = field(default_factory=dict)
     sums_tensors: bool | str = False
     sums_all: bool = False
     common: tuple[str, ...] = ()
@@ -194,6 +196,11 @@ class Definition:
             if isinstance(self.sums_tensors, str)
             else self.sums_tensors
         )
+
+    def steps_all_rows(self, rule: Rule) -> bool:
+        """Whether the rows that a sparse gradient does not name step too, with a gradient of 0."""
+        word = self.steps_all_rows_with
+        return word is not None and self.key_of(word) in rule.slots
 
     def read(self, key: str, value: object) -> Any:
         """A manifest's value of a setting. Raises `ValueError`."""

@@ -56,4 +56,5 @@ def fit_to_model(tensors: Tensors, host: HostTensors) -> Tensors:
         {name: statistic(running) for name, running in tensors.running.items()},
         tuple(pairs.get(name, name) for name in tensors.excluded),
         tuple(frozen),
+        sparse={owners[name]: location for name, location in tensors.sparse.items()},
     )

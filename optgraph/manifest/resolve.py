@@ -18,6 +18,7 @@ from optgraph.manifest.guards import resolve_clip, with_skips
 from optgraph.manifest.host import HostTensors
 from optgraph.manifest.precision import idle_master, precision_of, warn_of_lost_updates, with_state
 from optgraph.manifest.schedule import resolve_schedule
+from optgraph.manifest.sparse import obstacle_to_rows
 from optgraph.manifest.tensors import collect
 
 ManifestSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
@@ -102,6 +103,10 @@ def resolve(document: Document, host: HostTensors | None, is_part: bool = False)
         excluded=tensors.excluded,
     )
     spec = with_skips(document, manifest, spec)
+    spec = spec.with_sparse({n for n, p in enumerate(parameters) if p.name in tensors.sparse})
+    for parameter in spec.parameters:
+        if parameter.is_sparse and (obstacle := obstacle_to_rows(spec, parameter)):
+            document.fail(tensors.sparse[parameter.name], obstacle)
     for (formula, key), places in spec.common_numbers().items():
         if len({groups[place].hyper[key] for place in places}) > 1:
             document.fail(["groups"], values.uncommon(formula, key))

@@ -146,6 +146,7 @@ class Parameter(Section):
     shape: Shape = None
     dtype: Dtype = None
     tied_to: Name = None
+    sparse: Flag = None
 
 
 class Running(Section):

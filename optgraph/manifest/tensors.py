@@ -1,7 +1,7 @@
 """Collect a manifest's tensors from its model file and its own entries."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from optgraph.base import dtypes
@@ -29,6 +29,8 @@ class Tensors:
     frozen: tuple[str, ...] = ()
     # Those that only a model file gives.
     from_file: frozenset[str] = frozenset()
+    # Those whose gradients name rows, each with the place where the manifest says so.
+    sparse: dict[str, Location] = field(default_factory=dict)
 
 
 def collect(document: Document, manifest: schema.Manifest, host: HostTensors | None) -> Tensors:
@@ -100,7 +102,10 @@ def collect(document: Document, manifest: schema.Manifest, host: HostTensors | N
     if host:
         return Tensors(owners, dict(host.ties), statistics, frozen=tuple(host.frozen))
     left_out, from_file = sorted(excluded - written.keys()), stored.keys() - written.keys()
-    return Tensors(owners, ties, statistics, tuple(left_out), from_file=frozenset(from_file))
+    sparse = {ties.get(n, n): [*written[n], "sparse"] for n, x in parameters.items() if x.sparse}
+    return Tensors(
+        owners, ties, statistics, tuple(left_out), from_file=frozenset(from_file), sparse=sparse
+    )
 
 
 def _from_model(

@@ -9,6 +9,7 @@
 #include "cpu.c"
 #include "protocol.c"
 #include "quota.c"
+#include "rows.c"
 #include "tasks.c"
 #include "threads.c"
 
@@ -29,6 +30,13 @@ enum { GRADIENTS = HAS_GRAD < 0 ? 0 : PARAMETERS };
 enum { PAGE = 4096, MOST_THREADS = 4096 };
 /* `GatherRow` in format/summing.py. */
 enum { TARGET, SOURCE, ADDS, GATHER_WORDS = 6 };
+/* `SumRowsCall` in format/summing.py. */
+typedef struct {
+  const RowSum *sum;
+  const char *values;
+  const int64_t *bounds, *order;
+  int64_t row_length, kept;
+} SumRowsCall;
 /* `CallRow` in format/plan.py. */
 enum { CALL_SIZE, CALL_ROWS, CALL_ADDRESSES };
 
@@ -63,6 +71,8 @@ struct optgraph_state {
   Task queue[TASKS > WHOLE_TENSOR_TASKS ? TASKS : WHOLE_TENSOR_TASKS];
   int64_t queued;
   int64_t given[TENSORS], gather_calls[TENSORS][GATHER_WORDS], sum_and_addend[TENSORS][2];
+  const optgraph_rows *given_rows[TENSORS];
+  int64_t row_order[INDICES_AT_A_TIME];
   int64_t mode_calls[sizeof mode_places / sizeof *mode_places];
   Change changes[SETTINGS + 1];
   int32_t loaded_places[TENSORS];
@@ -85,6 +95,13 @@ __attribute__((format(printf, 2, 3))) static int fail(State *state, const char *
 }
 
 static const char *name_of(int64_t index) { return strchr(buffers[index].name, '/') + 1; }
+
+/* NULL for a tensor whose gradient is dense. */
+static const Table *table_of(int64_t index) {
+  return tensors[index].table < 0 ? NULL : &tables[tensors[index].table];
+}
+
+static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 /* Turns the protocol's answer into an error. */
 static int unless_refused(State *state, Refusal refusal) {
@@ -145,7 +162,7 @@ static void notice_fork(void) {
 static void queue_tensor(State *state, int64_t index, int32_t kernel, const int64_t *call) {
   int64_t size = tensors[index].size;
   for (int64_t start = 0; start < size; start += WHOLE_TENSOR_CHUNK) {
-    int64_t count = size - start < WHOLE_TENSOR_CHUNK ? size - start : WHOLE_TENSOR_CHUNK;
+    int64_t count = least(size - start, WHOLE_TENSOR_CHUNK);
     state->queue[state->queued++] =
         (Task){.function = state->kernels[kernel], .call = call, .start = start, .count = count};
   }
@@ -168,12 +185,38 @@ static void run_queue(State *state) {
   state->queued = 0;
 }
 
+/* Adds a sparse gradient to its table's sums. It takes a few indices at a time, so that a fixed room
+ * serves any gradient. */
+static void add_rows(State *state, const Table *table, const optgraph_rows *given, bool adds) {
+  RowSum *sum = AT(RowSum, table->row_sum);
+  int64_t *bounds = AT(int64_t, table->bounds);
+  if (!adds) sum->count = 0;
+  for (int64_t first = 0; first < given->count; first += INDICES_AT_A_TIME) {
+    int64_t count = least(given->count - first, INDICES_AT_A_TIME);
+    const char *values = (const char *)given->values + first * table->row_bytes;
+    SumRowsCall call = {sum, values, bounds, state->row_order, table->row_length, sum->count};
+    optgraph_group_rows(sum, given->indices + first, count, bounds, state->row_order);
+    int64_t tasks = least(count * table->row_length / WHOLE_TENSOR_CHUNK + 1, TASKS);
+    for (int64_t n = 0; n < tasks; n++) {
+      int64_t start = sum->count * n / tasks, end = sum->count * (n + 1) / tasks;
+      state->queue[state->queued++] = (Task){.function = state->kernels[table->sum_rows],
+                                             .call = (const int64_t *)&call,
+                                             .start = start,
+                                             .count = end - start};
+    }
+    run_queue(state);
+  }
+}
+
 /* Adds to the sums the gradients that the protocol's work names. */
 static void run_additions(State *state) {
   const Work *work = &state->protocol.work;
   if (!work->has_additions) return;
   for (int64_t index = 0; index < GRADIENTS; index++)
-    if (work->to_add[index])
+    if (work->to_add[index] == SCATTERED)
+      add_rows(state, table_of(index), state->given_rows[index], work->adds[index]);
+  for (int64_t index = 0; index < GRADIENTS; index++)
+    if (work->to_add[index] && !table_of(index))
       queue_gather(state, index, tensors[index].gather, state->sums[index], work->to_add[index],
                    work->adds[index]);
   run_queue(state);
@@ -255,6 +298,16 @@ static void lay_out_tasks(State *state) {
     }
 }
 
+static void set_up_tables(State *state) {
+  for (int64_t index = 0; index < GRADIENTS; index++) {
+    const Table *table = table_of(index);
+    if (!table) continue;
+    RowSum *sum = AT(RowSum, table->row_sum);
+    *sum = (RowSum){0, AT(int64_t, table->listed), AT(char, table->sums), AT(int32_t, table->positions)};
+    state->sums[index] = (intptr_t)sum;
+  }
+}
+
 static void set_up_protocol(State *state) {
   for (int64_t index = 0; index < GRADIENTS; index++)
     state->is_narrow[index] = tensors[index].grad_bytes < tensors[index].size * (int64_t)sizeof(float);
@@ -298,6 +351,7 @@ State *optgraph_create(int threads) {
   for (int n = 0; n < SETTINGS; n++) *AT(double, settings[n].place) = settings[n].initial;
   memcpy(AT(char, TENSOR_IDS), tensor_ids, TENSORS * sizeof *tensor_ids);
   lay_out_tasks(state);
+  set_up_tables(state);
   set_up_protocol(state);
 
   state->threads = threads ? threads : available_cores();
@@ -371,8 +425,20 @@ int optgraph_statistics(State *state, int64_t index, const void *data, size_t by
   return 0;
 }
 
+static int check_rows(State *state, int64_t index, const optgraph_rows *given) {
+  const Table *table = table_of(index);
+  if (given->count < 0 || (given->count && (!given->indices || (!given->values && table->row_bytes))))
+    return fail(state, "the optgraph_rows of '%s' has a negative count or a NULL", name_of(index));
+  for (int64_t n = 0; n < given->count; n++)
+    if (given->indices[n] < 0 || given->indices[n] >= table->rows)
+      return fail(state, "the gradient of '%s' names the row %lld, but it has %lld rows",
+                  name_of(index), (long long)given->indices[n], (long long)table->rows);
+  return 0;
+}
+
 static int check_gradient(State *state, int64_t index, const void *grad) {
   if (!grad) return 0;
+  if (table_of(index)) return check_rows(state, index, grad);
   if (HAS_GRAD < 0)
     return fail(state, "a gradient for '%s', but there is no optimizer", name_of(index));
   if (overlap(grad, tensors[index].grad_bytes, state->bound[index], buffers[index].bytes) ||
@@ -381,11 +447,17 @@ static int check_gradient(State *state, int64_t index, const void *grad) {
   return 0;
 }
 
-/* Checks a list of gradients, which may be NULL, and copies its addresses to `given`. */
+/* Enters a checked gradient in `given`. A sparse one must go through its sum. */
+static void note_gradient(State *state, int64_t index, const void *grad) {
+  state->given_rows[index] = grad;
+  state->given[index] = grad && table_of(index) ? SCATTERED : (intptr_t)grad;
+}
+
+/* Checks and notes a list of gradients, which may be NULL. */
 static int take_gradients(State *state, const void *const *grads) {
   for (int64_t index = 0; grads && index < PARAMETERS; index++) {
     TRY(check_gradient(state, index, grads[index]));
-    state->given[index] = (intptr_t)grads[index];
+    note_gradient(state, index, grads[index]);
   }
   return 0;
 }
@@ -485,7 +557,7 @@ static int allocate_sums(State *state) {
   char *sums = allocate(&state->allocated_sums, SUM_BYTES);
   if (!sums) return fail(state, "there is no memory for the sums of the gradients");
   for (int64_t index = 0; index < GRADIENTS; index++)
-    state->sums[index] = (intptr_t)(sums + tensors[index].sum);
+    if (!table_of(index)) state->sums[index] = (intptr_t)(sums + tensors[index].sum);
   return 0;
 }
 
@@ -518,7 +590,7 @@ int optgraph_apply(State *state, int64_t index, const void *grad) {
   if (!grad) return fail(state, "the gradient of '%s' is NULL", name_of(index));
   TRY(check_gradient(state, index, grad) || begin_unless_open(state));
   memset(state->given, 0, sizeof state->given);
-  state->given[index] = (intptr_t)grad;
+  note_gradient(state, index, grad);
   TRY(unless_refused(state, protocol_apply(&state->protocol, state->given)));
   run_work(state);
   return 0;

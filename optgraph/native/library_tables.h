@@ -26,11 +26,20 @@ typedef struct {
   int32_t averaged, start;
 } Buffer;
 
+/* A parameter whose gradient names rows. All but its lengths and its kernel are places: those of its
+ * `RowSum`, of that one's three arrays, and of the bounds that optgraph_group_rows fills. */
+typedef struct {
+  int64_t rows, row_length, row_bytes;
+  int64_t row_sum, listed, sums, positions, bounds;
+  int32_t sum_rows;
+} Table;
+
 /* A parameter or a running state. */
 typedef struct {
   int64_t size, grad_bytes;
   int64_t master, sum;   /* The place of its master, and the offset of its sum among the sums. */
   int32_t gather, widen; /* The kernels that add a gradient to that sum, and start that master. */
+  int32_t table;         /* Its place in `tables` if it is sparse, and else -1. */
   /* Its own address, that of its gradient or its statistics, and the count of the statistics. */
   Symbol own, given, rows;
 } Tensor;

@@ -1,7 +1,8 @@
 /* One model's optimizer step, made by `optgraph export`.
  *
  * Create a state, bind each tensor once, and then call optgraph_step after each backward pass.
- * Tensors and gradients are dense and row-major, with any alignment.
+ * Tensors and gradients are row-major, with any alignment. In the place of a sparse gradient, give the
+ * address of an optgraph_rows.
  *
  * A function that returns int gives 0 for success. After any other result nothing has changed, and
  * optgraph_error says why. A state is for one thread at a time; several states are independent.
@@ -29,6 +30,14 @@ typedef struct {
   double grad_norm; /* before the clip; NaN unless a clip, a skip or `norms` needs it */
   double lr;        /* of the group "default"; NaN without an optimizer */
 } optgraph_report;
+
+/* The gradient of a parameter that the manifest calls `sparse`. The i-th row of `values` is added to
+ * the row `indices[i]`, and no other row steps. The indices may repeat, in any order. */
+typedef struct {
+  const int64_t *indices;
+  const void *values;
+  int64_t count;
+} optgraph_rows;
 
 /* One parameter's L2 norms. All are negative if it had no gradient, and the last two if it was
  * skipped. */

@@ -4,6 +4,8 @@
 
 #include <string.h>
 
+#include "rows.h"
+
 int optgraph_read_launch(PyObject *tuple, void *target) {
   Launch *launch = target;
   *launch = (Launch){0};
@@ -29,6 +31,19 @@ static PyObject *run(PyObject *module, PyObject *arguments) {
   Py_RETURN_NONE;
 }
 
+static PyObject *group_rows(PyObject *module, PyObject *arguments) {
+  unsigned long long rows, positions, indices, bounds, order;
+  long long listed, count;
+  if (!PyArg_ParseTuple(arguments, "LKKKLKK", &listed, &rows, &positions, &indices, &count, &bounds,
+                        &order))
+    return NULL;
+  RowSum sum = {.count = listed, .rows = (int64_t *)rows, .positions = (int32_t *)positions};
+  Py_BEGIN_ALLOW_THREADS
+  optgraph_group_rows(&sum, (const int64_t *)indices, count, (int64_t *)bounds, (int64_t *)order);
+  Py_END_ALLOW_THREADS
+  return PyLong_FromLongLong(sum.count);
+}
+
 static PyObject *cpu_feature(PyObject *module, PyObject *index) {
   size_t number = PyLong_AsSize_t(index);
   return PyErr_Occurred() ? NULL : Py_BuildValue("z", optgraph_cpu_feature(number));
@@ -47,6 +62,7 @@ static PyObject *cpu_quota(PyObject *module, PyObject *process) {
 
 static PyMethodDef functions[] = {
     {"run", run, METH_VARARGS, NULL},
+    {"group_rows", group_rows, METH_VARARGS, NULL},
     {"cpu_feature", cpu_feature, METH_O, NULL},
     {"cpu_name", cpu_name, METH_NOARGS, NULL},
     {"cpu_quota", cpu_quota, METH_O, NULL},

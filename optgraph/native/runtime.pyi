@@ -20,6 +20,11 @@ REFUSED_OUT_OF_ORDER: int
 def run(tasks: int, count: int, threads: int, parallel: int = 0, team: int = 0, /) -> None:
     """Run the tasks at this address, without the GIL. `parallel` is a host's GOMP_parallel."""
 
+def group_rows(
+    listed: int, rows: int, positions: int, indices: int, count: int, bounds: int, order: int, /
+) -> int:
+    """As in rows.h, with addresses for the arrays. Returns how many rows are then listed."""
+
 def cpu_feature(index: int, /) -> str | None:
     """LLVM's name of one of this CPU's extensions, or None after the last of them."""
 

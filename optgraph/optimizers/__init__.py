@@ -91,6 +91,7 @@ def common_range(key: str) -> Range | None:
 for _definition in (
     adam.adam,
     adam.adamw,
+    adam.sparse_adam,
     sgd.sgd,
     rmsprop.rmsprop,
     adagrad.adagrad,

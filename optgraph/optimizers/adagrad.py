@@ -11,7 +11,7 @@ from optgraph import custom
 from optgraph.optimizers.references import with_l2_decay
 
 
-@custom.rule(guards=["eps"])
+@custom.rule(guards=["eps"], starts_at_least={"v": "initial_accumulator_value"})
 def adagrad(
     param,
     grad,

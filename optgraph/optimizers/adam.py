@@ -125,3 +125,5 @@ def _reference(rule, p, g, slots, h):
 
 
 adamw = adam.with_conventions("adamw", _OF_ADAMW)
+# torch's SparseAdam adds eps before it corrects the bias.
+sparse_adam = adam.with_conventions("sparse_adam", {"torch": {"eps_mode": "raw", "decay": "none"}})

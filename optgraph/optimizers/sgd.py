@@ -19,7 +19,8 @@ def _settle(settings: Settings, given: Mapping[str, object]) -> Settings:
     return settings | {"decay": "l2"}
 
 
-@custom.rule(settle=_settle, guards=[])
+# As in torch, a row's momentum keeps moving it while no sparse gradient names it.
+@custom.rule(settle=_settle, guards=[], steps_all_rows_with="m")
 def sgd(
     param,
     grad,

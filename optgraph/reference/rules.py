@@ -45,10 +45,10 @@ class Rules:
             for word in rule.overall:
                 state[Role.OVERALL.of(word)][...] = results[word]
 
-    def update(self, index: int) -> Array | None:
+    def update(self, index: int, named: Array | None = None) -> Array | None:
         """Step the parameter with this index, and return its new value before any rounding.
 
-        An empty matrix has none.
+        An empty matrix has none. `named` is the mask of a sparse gradient.
         """
         parameter, rule = self._spec.parameters[index], self._rules[index]
         is_void = parameter.matrices and not parameter.size
@@ -59,18 +59,39 @@ class Rules:
             self._state[Role.SCALAR.of(word)][index] = results[word]
         if is_void:
             return None
-        p = np.reshape(p, parameter.shape)
-        self._values.write("param", parameter, p)
         optimizer, numbers = optimizers.of_rule(rule), self._numbers(index)
+        named = None if optimizer.steps_all_rows(rule) else named
+        p, starts = np.reshape(p, parameter.shape), dict[str, Array]()
+        if named is not None:
+            p = np.where(named, p, self._values.read("param", parameter))
+            starts = self._starts(index) if numbers["step"] == 1 else {}
+        self._values.write("param", parameter, p, named)
         guards = optimizer.guards(rule, self._spec.groups[parameter.group].hyper)
         eps = 0 if guards is None else min((numbers[key] for key in guards), default=np.inf)
         for slot in parameter.moments(rule):
             new = np.reshape(results[slot.removeprefix(CUSTOM_SLOT)], parameter.shape_of(slot))
             # Without guards a square is stored as it is, like any other moment.
             holds = "moment" if guards is None else optimizer.slot(slot).holds
+            if named is not None and slot in starts:
+                new = np.where(named, new, starts[slot])
             wide = flushed(holds, parameter.slots[slot], new, eps)
-            self._values.write(slot, parameter, wide)
+            self._values.write(slot, parameter, wide, None if slot in starts else named)
         return p
+
+    def _starts(self, index: int) -> dict[str, Array]:
+        """The states that a first step gives to all rows of a table, named or not."""
+        parameter, rule = self._spec.parameters[index], self._rules[index]
+        optimizer, starts = optimizers.of_rule(rule), {}
+        for slot in parameter.moments(rule):
+            start = optimizer.slot(slot).start
+            if least := optimizer.starts_at_least.get(slot.removeprefix(CUSTOM_SLOT)):
+                old = self._values.read(slot, parameter)
+                starts[slot] = np.maximum(old, self._numbers(index)[least])
+            elif start == "param":
+                starts[slot] = self._values.read("param", parameter)
+            elif start:
+                starts[slot] = np.array(start)
+        return starts
 
     def evaluated(self, index: int, p: Array) -> Array:
         """What `eval()` would make of these weights."""

@@ -11,7 +11,16 @@ import numpy as np
 
 from optgraph.base.dtypes import Array
 from optgraph.format import codecs
-from optgraph.format.contract import NO_NORM, Count, Norms, Role, owner_of, role_of, updates_of
+from optgraph.format.contract import (
+    HAS_GRAD,
+    NO_NORM,
+    Count,
+    Norms,
+    Role,
+    owner_of,
+    role_of,
+    updates_of,
+)
 from optgraph.format.spec import Spec
 from optgraph.format.values import MILESTONE
 from optgraph.reference import guards
@@ -30,6 +39,14 @@ class ReferenceBackend:
 
     def step(self, batch: Batch) -> None:
         given = {**batch.gradients(self._spec, self._arrays), **batch.stats}
+        for index, rows in batch.rows(self._spec).items():
+            parameter = self._spec.parameters[index]
+            if self._arrays[HAS_GRAD][index]:
+                gradient = np.zeros(parameter.shape, rows.values.dtype)
+                named = np.zeros(parameter.shape, np.bool_)
+                gradient[rows.indices], named[rows.indices] = rows.values, True
+                given[Role.GRAD.of(parameter.name)] = gradient
+                given[Role.NAMED.of(parameter.name)] = named
         reference_step(self._spec, self._arrays, given)
 
 
@@ -37,8 +54,8 @@ class ReferenceBackend:
 def reference_step(spec: Spec, state: Mapping[str, Array], given: Mapping[str, Array]) -> None:
     """Take one step, and update `state` in place.
 
-    `given` has the gradients and the statistics that are present. Both mappings use the graph's
-    names.
+    `given` has the gradients and the statistics that are present, and the masks of sparse
+    gradients. Both mappings use the graph's names.
     """
     hyper = {owner_of(n): x for n, x in state.items() if role_of(n) is Role.HYPER}
     grads = {
@@ -86,7 +103,8 @@ def reference_step(spec: Spec, state: Mapping[str, Array], given: Mapping[str, A
     rules = Rules(spec, state, hyper, values, grads)
     for index, parameter in enumerate(spec.parameters):
         before = values.read("param", parameter) if spec.norms and index in grads else None
-        p = rules.update(index) if index in grads else None
+        named = given.get(Role.NAMED.of(parameter.name))
+        p = rules.update(index, named) if index in grads else None
         if not decays and before is None:
             continue
         # A weight with a master counts as it was computed, and any other as it was rounded.

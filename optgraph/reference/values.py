@@ -9,8 +9,8 @@ from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.compiler.ir.rounding import number_of, stream_of
 from optgraph.format import codecs
-from optgraph.format.contract import Count, Role, tensor_name
-from optgraph.format.spec import Parameter, Spec, Tensor
+from optgraph.format.contract import Count, Role, is_scales, tensor_name
+from optgraph.format.spec import BLOCK, Parameter, Spec, Tensor
 from optgraph.reference.stochastic import fractions, rounded
 
 # With at least this eps, a subnormal moment is stored as 0. For Adam's m, its square is enough.
@@ -29,14 +29,18 @@ class Values:
         codec, names = self._storages[tensor_name(slot, owner.name)]
         return codec.decode_array(*(self._state[name] for name in names)).astype(np.float64)
 
-    def write(self, slot: str, owner: Tensor, value: Array) -> None:
+    def write(self, slot: str, owner: Tensor, value: Array, named: Array | None = None) -> None:
+        """Store a value. With `named`, the elements outside that mask stay as they are stored."""
         codec, names = self._storages[tensor_name(slot, owner.name)]
         stochastic = functools.partial(self._round, slot, owner)
         old = self._state[names[0]]
         before = [old] if codec.reads_old else []
         parts = codec.encode_array(value, old.dtype.name, stochastic, *before)
         for name, part in zip(names, parts, strict=True):
-            self._state[name][...] = part
+            stored = self._state[name]
+            if named is not None:
+                part = np.where(named.ravel()[::BLOCK] if is_scales(name) else named, part, stored)
+            stored[...] = part
 
     def _round(self, slot: str, parameter: Tensor, value: Array, grid: str) -> Array:
         """A slot's value, rounded stochastically with the bits that this step draws."""

@@ -50,6 +50,7 @@ from optgraph.torch.classes.rmsprop import RMSprop
 from optgraph.torch.classes.schedule_free import AdamWScheduleFree
 from optgraph.torch.classes.sgd import SGD
 from optgraph.torch.classes.soap import SOAP
+from optgraph.torch.classes.sparse_adam import SparseAdam
 from optgraph.torch.classes.stable_adamw import StableAdamW
 from optgraph.torch.from_manifest import Optimizer
 from optgraph.torch.groups.layers import matrix_groups
@@ -77,6 +78,7 @@ __all__ = [
     "Prodigy",
     "RAdam",
     "RMSprop",
+    "SparseAdam",
     "StableAdamW",
     "matrix_groups",
     "optimizer_class",

@@ -35,6 +35,8 @@ class Algorithm:
     marks: tuple[str, ...] = ()
     # False if the rule does not read the step's number, so that a state without "step" is whole.
     needs_step: bool = True
+    # Whether the followed class's "step" is a Python int, and not a float32 tensor.
+    saves_step_as_int: bool = False
     # Where torch counts no steps: the key of the state that its first step makes, however late,
     # and the setting that makes that step unlike the others.
     first_step: tuple[str, str] | None = None

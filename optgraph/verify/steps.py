@@ -28,6 +28,7 @@ from optgraph.verify.equivalence import PROOF_SECONDS, compare
 from optgraph.verify.graphs.interface import Interface, differences
 from optgraph.verify.graphs.repetition import alike_tensors, repeats
 from optgraph.verify.graphs.shrinking import (
+    cut_table,
     proportional_shapes,
     seen_alike,
     shrink,
@@ -186,6 +187,7 @@ class _Checker:
             name: seen_alike(shape, tuple(min(n, 2) for n in shape), interface.matrices.get(name))
             for name, shape in real.items()
         }
+        shapes |= {p.name: cut_table(p, 0) for p in spec.parameters if p.is_sparse}
         interface.reshape(real, shapes)
         errors = checker.run_kernels(interface, shapes, "all tensors", TWO_STEPS)
         note = (

@@ -51,7 +51,9 @@ class CountedRun:
         # No machine code is needed.
         monkeypatch.setattr(step, "cuda_images", lambda capability: [b""])
         arrays = allocated(list(contract.state_tensors(spec))) | small_arrays(spec, device)
-        self.stepper = Stepper(spec, arrays, device, step.native_backend(device)(arrays, 1))
+        self.stepper = Stepper(
+            spec, arrays, device, lambda _: step.native_backend(device)(arrays, 1)
+        )
         self.scratch_bytes = Tables(
             spec, step.cuda_plan(), CudaDivision.fitting(spec)
         ).scratch_bytes
@@ -76,7 +78,7 @@ class CountedRun:
         return parts
 
     def _find(self, gradients):
-        return self.stepper.gradients.find(gradients, accumulating=False)
+        return self.stepper.find(gradients)
 
     def _stand_in(self, monkeypatch):
         addresses = itertools.count(1 << 40, 1 << 40)

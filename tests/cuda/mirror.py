@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 
-from optgraph import Program
+from optgraph import Program, Rows
 from optgraph.api.program import compiled_step
 from optgraph.format.spec import Tensor
 from optgraph.runtime.arrays.devices import find_device
@@ -24,6 +24,10 @@ def upload(value, offset=0):
     """A copy on the GPU with the same order of axes, this many elements past an aligned address."""
     if value is None or isinstance(value, list):
         return value and list(map(upload, value))
+    if isinstance(value, Rows):
+        indices = value.indices
+        is_int64 = isinstance(indices, np.ndarray) and indices.dtype == np.int64
+        return Rows(upload(indices) if is_int64 else indices, upload(value.values))
     array, device = as_array(value, "a test's array"), find_device("cuda")
     if offset:
         (room,) = device.allocate([Tensor("", (array.size + offset,), array.dtype.name)], [[0]])

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from optgraph import Rows
 from optgraph.base import dtypes
 from tests.support import run_command
 
@@ -19,6 +20,18 @@ class Buffer(c.Structure):
         *[("name", c.c_char_p), ("dtype", c.c_char_p), ("rank", c.c_int64)],
         *[("shape", c.POINTER(c.c_int64)), ("data", c.c_void_p), ("bytes", c.c_size_t)],
     ]
+
+
+class CRows(c.Structure):
+    _fields_ = [("indices", c.c_void_p), ("values", c.c_void_p), ("count", c.c_int64)]
+
+
+def address_of(grad):
+    """The address of a dense gradient, or of an `optgraph_rows` that lives as long as `grad`."""
+    if not isinstance(grad, Rows):
+        return grad.ctypes.data
+    struct = CRows(grad.indices.ctypes.data, grad.values.ctypes.data, len(grad.indices))
+    return c.addressof(vars(grad).setdefault("struct", struct))
 
 
 class Refused(Exception):
@@ -60,7 +73,7 @@ class Host:
     def pointers(self, grads):
         pointers = (c.c_void_p * len(self.params))()
         for name, grad in grads.items():
-            pointers[self.index(name)] = grad.ctypes.data
+            pointers[self.index(name)] = address_of(grad)
         return pointers
 
     def accumulate(self, grads):

@@ -28,11 +28,11 @@ def test_it_gives_what_the_manifests_own_program_does(place):
     spec = spec_of(program)
     params = {p.name: np.zeros(p.shape, p.dtype) for p in spec.parameters} | random_params(program)
     arrays = bind_arrays(spec, copies_on(device, params), device).arrays
-    stepper = Stepper(spec, arrays, device, backends_for(spec, device)(arrays, 2))
+    stepper = Stepper(spec, arrays, device, lambda _: backends_for(spec, device)(arrays, 2))
     live = {x.name: arrays[x.name] for x in contract.state_tensors(spec) if x.size}
     for step in range(3):
         grads = random_grads(program, step)
-        found = stepper.gradients.find(copies_on(device, grads), accumulating=False)
+        found = stepper.find(copies_on(device, grads))
         assert stepper.run(found, 1.0, {}, None, lambda: None).lr == expected.step(grads).lr
         live = copies_on(device, live)
         spans = np.array(sorted(map(span, live.values())))

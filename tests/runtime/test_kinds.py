@@ -54,7 +54,7 @@ def test_the_plan_of_a_sample_gives_the_bits_of_the_whole_graph(place):
     spec, params = spec_of(program), random_params(program)
     expected = program.bind(copies_on(device, params))
     arrays = bind_arrays(spec, copies_on(device, params), device).arrays
-    stepper = Stepper(spec, arrays, device, hosting.backends_for(spec, device)(arrays, 2))
+    stepper = Stepper(spec, arrays, device, lambda _: hosting.backends_for(spec, device)(arrays, 2))
     for step in range(3):
         grads = copies_on(device, random_grads(program, step))
         del grads[spec.parameters[step].name]
@@ -62,7 +62,7 @@ def test_the_plan_of_a_sample_gives_the_bits_of_the_whole_graph(place):
             name: list(copies_on(device, dict(enumerate(replicas))).values())
             for name, replicas in random_stats(program, step).items()
         }
-        found = stepper.gradients.find(grads, accumulating=False)
+        found = stepper.find(grads)
         stepper.run(found, 1.0, stepper.statistics.check(stats), None, lambda: None)
         expected.step(grads, stats=stats)
     wanted = contents(expected)

@@ -33,7 +33,8 @@ def kinds_of(spec: Spec) -> Kinds:
         if p.matrices:
             is_tall = p.matrices.is_tall(p.shape) if p.size else None
             form = p.matrices, len(p.shape), is_tall
-        key = groups[p.group], p.dtype, p.grad_dtype, form, *p.slots.items(), *p.rows.items()
+        gradient = p.grad_dtype, p.is_sparse
+        key = groups[p.group], p.dtype, gradient, form, *p.slots.items(), *p.rows.items()
         kinds.setdefault(key, []).append(index)
     return {members[-1]: members for members in kinds.values()}
 

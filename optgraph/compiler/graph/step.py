@@ -22,6 +22,7 @@ from optgraph.compiler.graph.builder import Builder
 from optgraph.compiler.graph.listings import Listing, Listings
 from optgraph.compiler.graph.rule_call import InPieces, OnMatrices, argument_name
 from optgraph.compiler.graph.scalar_states import ScalarStates
+from optgraph.compiler.graph.stepped_rows import SteppedRows
 from optgraph.compiler.ir import primitives, rounding
 from optgraph.compiler.rules.clip import norm_factor, scale_gradient, sum_of_squares
 from optgraph.compiler.rules.ema import ema, ema_schedule, evaluated
@@ -131,11 +132,7 @@ class _Step:
         for name, zeros in contract.counters(spec).items():
             self.shapes[name] = zeros.shape
             self.inputs[name] = builder.input(name, zeros.dtype.name, zeros.shape)
-        self.grads = {
-            index: builder.input(Role.GRAD.of(p.name), p.grad_dtype, p.shape)
-            for index, p in self.sample.items()
-            if p.grad_dtype
-        }
+        self.grads = {n: self._declare_gradient(p) for n, p in self.sample.items() if p.grad_dtype}
         self.stats = [
             builder.input(
                 Role.STAT.of(r.name),
@@ -157,6 +154,17 @@ class _Step:
         # Of whole vectors, since the scalar work must hold no single tensor's entry.
         self._least = functools.cache(lambda *vectors: functools.reduce(minimum, vectors))
         self._key = functools.cache(self._rounding_key)
+
+    def _declare_gradient(self, parameter: Parameter) -> Symbol:
+        """Add a gradient's input. A table's is the sum of its rows, and comes with masks."""
+        name, dtype = Role.GRAD.of(parameter.name), parameter.grad_dtype
+        assert dtype
+        if not parameter.is_sparse:
+            return self.builder.input(name, dtype, parameter.shape)
+        gradient = self.builder.input(name, dtypes.arithmetic_type(dtype), parameter.shape)
+        for mask in contract.masks_of(parameter):
+            self.inputs[mask.name] = self.builder.input(mask.name, mask.dtype, mask.shape)
+        return gradient
 
     def build(self) -> ir.Model:
         spec = self.spec
@@ -356,24 +364,28 @@ class _Step:
         own_rule = optimizer.rule_for(rule, parameter)
         result = call(equations, own_rule, p=p, g=g, t=t, **moments, **settings)
 
-        new = call(write_parameter, exact, active=active, p=p, new=result["p"], **stored)
+        rows = SteppedRows(self.builder, self.inputs, parameter, rule, active, t)
+        new = call(
+            write_parameter, exact, active=rows.written("param"), p=p, new=result["p"], **stored
+        )
         guards = optimizer.guards(rule, group.hyper) if before else ()
         eps = hyper[guards[0]] if guards else None
         if guards and len(guards) > 1:
             eps = gather(self._least(*(update.hyper[key] for key in guards)), row)
         for key, moment in before.items():
-            holds, next_moment = optimizer.slot(key).holds, result[words[key]]
+            holds, is_written = optimizer.slot(key).holds, rows.written(key)
+            next_moment = rows.with_starts(key, result[words[key]], moments[words[key]], p, hyper)
             if guards is None:
-                written = call(write_unflushed, active=active, new=next_moment, old=moment)
+                written = call(write_unflushed, active=is_written, new=next_moment, old=moment)
                 new[key] = written["moment"]
                 continue
             floor = [codecs.smallest_square(parameter.slots[key])] if holds == "square" else []
             new[key] = call(
-                _FLUSHES[holds], *floor, eps=eps, active=active, new=next_moment, old=moment
+                _FLUSHES[holds], *floor, eps=eps, active=is_written, new=next_moment, old=moment
             )["moment"]
         encoded = slots if codec.is_exact else ["param", *slots]
         for slot in encoded:
-            self._write(index, slot, new, active)
+            self._write(index, slot, new, rows.written(slot), rows.written_blocks(slot))
         if codec.is_exact:
             self.outputs.update(zip(names, [new[key] for key in stored], strict=True))
         # With parts it is as good as stored, and need not be decoded again.
@@ -408,16 +420,32 @@ class _Step:
             for key, stored in self._by_row(parameter, slot).items()
         }
 
-    def _write(self, index: int, slot: str, values: dict[str, Symbol], active: Symbol) -> None:
-        """Encode a slot's next values into its outputs. An idle tensor keeps its old ones."""
+    def _write(
+        self,
+        index: int,
+        slot: str,
+        values: dict[str, Symbol],
+        active: Symbol,
+        active_blocks: Symbol | None = None,
+    ) -> None:
+        """Encode a slot's next values into its outputs. The old ones stay where it is not `active`.
+
+        Where that differs between rows, `active_blocks` says the same for the slot's scales.
+        """
         parameter, rows = self.spec.parameters[index], []
         codec, names = self.storages[tensor_name(slot, parameter.name)]
+        masks = [
+            active_blocks if active_blocks is not None and contract.is_scales(name) else active
+            for name in names
+        ]
         for key, old in self._by_row(parameter, slot).items():
             stochastic = functools.partial(self._round, index, key, active)
             before = old[:1] if codec.reads_old else []
             new = in_symbols(codec).encode(values[key], old[0].dtype, stochastic, *before)
-            keep = functools.partial(self.builder.call, write_part, active=active)
-            kept = (keep(new=x, old=y)["part"] for x, y in zip(new, old, strict=True))
+            kept = (
+                self.builder.call(write_part, active=mask, new=x, old=y)["part"]
+                for mask, x, y in zip(masks, new, old, strict=True)
+            )
             rows.append(tuple(kept) if codec.parts else new)
         for name, *parts in zip(names, *rows, strict=True):
             self.outputs[name] = stack(parts) if slot in parameter.rows else parts[0]
@@ -475,4 +503,6 @@ def _metadata(spec: Spec) -> dict[str, str]:
     named: dict[str, object] = {f"{contract.DOMAIN}.{key}": x for key, x in entries.items()}
     if matrices := {p.name: p.matrices.as_json() for p in spec.parameters if p.matrices}:
         named[contract.MATRICES] = matrices
+    if sparse := {p.name: p.grad_dtype for p in spec.parameters if p.is_sparse}:
+        named[contract.SPARSE] = sparse
     return {key: json.dumps(value, ensure_ascii=False) for key, value in named.items()}

@@ -17,8 +17,8 @@ from optgraph.runtime.arrays import cuda_driver, cuda_frameworks, dlpack, layout
 from optgraph.runtime.arrays.cuda_context import Context, Lease
 from optgraph.runtime.arrays.region import NOWHERE, Index, Region
 
-# The types that the kernel `copy_strided` takes, in the order in which prelude.cu numbers them.
-_COPY_TYPES = [dtypes.FLOATS[name] for name in ("float16", "bfloat16", "float32", "float64")]
+# The types that the kernels of prelude.cu take, in the order in which it numbers them.
+COPY_TYPES = [dtypes.FLOATS[name] for name in ("float16", "bfloat16", "float32", "float64")]
 _MOST_AXES = 32
 
 
@@ -137,6 +137,11 @@ class CudaDevice:
         """The framework's current stream on this GPU."""
         return cuda_frameworks.current_stream(self.framework, self.context.number)
 
+    def is_capturing(self) -> bool:
+        """Whether that stream is being recorded as a CUDA graph."""
+        with self.context.current():
+            return cuda_driver.is_capturing(self.stream())
+
     def share(self) -> None:
         """Make our later work, on any stream, wait for what this device's stream has so far."""
         with self.context.queue(self.stream()):
@@ -178,7 +183,7 @@ class CudaDevice:
             is_near = True
             if source.place is not self:  # It is on another framework's stream.
                 source.place.share()
-        is_float = is_near and source.dtype in _COPY_TYPES and target.dtype in _COPY_TYPES
+        is_float = is_near and source.dtype in COPY_TYPES and target.dtype in COPY_TYPES
         if is_float and kernel and source.shape == target.shape:
             self._launch_copy(kernel, target, source, add)
             return
@@ -232,7 +237,7 @@ class CudaDevice:
         """Launch `copy_strided`, whose parameter is the `struct Copy` of prelude.cu."""
         order = layout.axis_order(target)
         words = [target.ctypes.data, source.ctypes.data, target.size, target.ndim]
-        words += [_COPY_TYPES.index(target.dtype), _COPY_TYPES.index(source.dtype), add]
+        words += [COPY_TYPES.index(target.dtype), COPY_TYPES.index(source.dtype), add]
         for numbers in (target.shape, target.strides, source.strides):
             words += [numbers[axis] for axis in order] + [0] * (_MOST_AXES - target.ndim)
         blocks, parameter = -(-target.size // CUDA_THREADS), cuda_driver.KernelParameter(words)

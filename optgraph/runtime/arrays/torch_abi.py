@@ -39,3 +39,11 @@ def tensor_functions() -> tuple[Any, ...]:
         return ()
     addresses = [ctypes.cast(getattr(library, x, 0), ctypes.c_void_p).value for x in _FUNCTIONS]
     return (capsule, struct.pack(f"{len(addresses)}P", *addresses)) if all(addresses) else ()
+
+
+def sparse_parts(tensor: Any) -> tuple[Any, Any]:
+    """The indices and the values of a sparse COO tensor, with any repeats among them.
+
+    torch's documentation gives these two methods for a tensor that is not coalesced.
+    """
+    return tensor._indices(), tensor._values()

@@ -4,11 +4,11 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
 
-from optgraph.base import dtypes
 from optgraph.base.dtypes import Array
 from optgraph.format.contract import HAS_GRAD, Role, is_tensor, owner_of
 from optgraph.format.spec import Spec
 from optgraph.runtime.arrays.layout import in_memory_order
+from optgraph.runtime.arrays.rows import CheckedRows, rows_at
 from optgraph.runtime.arrays.views import view_like
 
 # How many parts a back end keeps ready. A model has the same ones at every step, if it is static.
@@ -39,7 +39,7 @@ class Batch:
     """The inputs of one step, each laid out in memory like the tensor that it updates."""
 
     # For each parameter: its gradient's address or 0, and whether that is a float32 sum of
-    # 16-bit gradients.
+    # 16-bit gradients. A table's address is that of a `RowSum`.
     addresses: Array
     widened: Array
     # By the name of the graph's input, [replicas, ...].
@@ -60,7 +60,7 @@ class Batch:
         return self.part is not None and not self.part.is_last
 
     def gradients(self, spec: Spec, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        """The gradients that are present, as arrays, by the name of the graph's input."""
+        """The dense gradients that are present, as arrays, by the name of the graph's input."""
         return {
             Role.GRAD.of(parameter.name): view_like(
                 arrays[Role.PARAM.of(parameter.name)],
@@ -68,8 +68,12 @@ class Batch:
                 "float32" if self.widened[index] else parameter.grad_dtype,
             )
             for index, parameter in enumerate(spec.parameters)
-            if parameter.grad_dtype in dtypes.FLOATS and arrays[HAS_GRAD][index]
+            if parameter.grad_dtype and not parameter.is_sparse and arrays[HAS_GRAD][index]
         }
+
+    def rows(self, spec: Spec) -> dict[int, CheckedRows]:
+        """The gradient of each table on the host, by its number. An absent one names no row."""
+        return {n: rows_at(int(self.addresses[n]), spec.parameters[n]) for n in spec.sparse}
 
 
 def as_kernels_see(spec: Spec, arrays: Mapping[str, Array]) -> dict[str, Array]:
@@ -180,6 +184,19 @@ class Adder(Protocol):
         """Do so for one parameter, from a source with any strides."""
 
 
+class RowAddition(NamedTuple):
+    """The adding of one sparse gradient's values to the sums of their rows."""
+
+    tensor: str
+    # That of the values.
+    dtype: str
+    # A `SumRowsCall`.
+    call: Array
+    # How many different rows are named so far, and how many elements the values have.
+    rows: int
+    elements: int
+
+
 @runtime_checkable
 class Compiled(Backend, Protocol):
     """A back end that runs kernels from tables of addresses, and so can take a `Part`."""
@@ -198,6 +215,15 @@ class Compiled(Backend, Protocol):
 
         `kinds` has, for each gradient, its own dtype and that of its sum.
         """
+
+    def prepare_rows(self, dtype: str) -> None:
+        """Load the kernel that `sum_rows` needs for values of this dtype."""
+
+    def sum_rows(self, addition: RowAddition) -> None:
+        """Add a sparse gradient's values to the sums of their rows."""
+
+    def partial_sums(self, tensors: Sequence[int]) -> list[Array]:
+        """Views of the sums that these tensors' kernels leave for the last part of a step."""
 
     def prepare_addends(self) -> bool:
         """Load the kernels that take a batch's `addends`. False if this back end has none."""

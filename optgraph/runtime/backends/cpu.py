@@ -8,13 +8,31 @@ from typing import NamedTuple
 import numpy as np
 
 from optgraph.base.dtypes import Array
-from optgraph.format.plan import CHUNK, LARGEST_CHUNK, Kernel, Plan, Schedule, Task
+from optgraph.format import summing
+from optgraph.format.plan import (
+    CHUNK,
+    LARGEST_CHUNK,
+    SPARSE_REDUCE,
+    SPARSE_SWEEP,
+    Kernel,
+    Plan,
+    Schedule,
+    Task,
+)
 from optgraph.format.spec import Spec, Tensor
 from optgraph.native import runtime
 from optgraph.runtime.arrays.layout import allocate
-from optgraph.runtime.backends.backend import MOST_PARTS_KEPT, Batch, OpenMp, Part, Ranks, Stages
+from optgraph.runtime.backends.backend import (
+    MOST_PARTS_KEPT,
+    Batch,
+    OpenMp,
+    Part,
+    Ranks,
+    RowAddition,
+    Stages,
+)
 from optgraph.runtime.backends.cpu_batches import BatchWriter
-from optgraph.runtime.backends.cpu_sums import CpuSums
+from optgraph.runtime.backends.cpu_sums import CpuSums, row_tasks
 from optgraph.runtime.backends.division import Division, count_of
 from optgraph.runtime.backends.library import load_kernel
 from optgraph.runtime.backends.library_stages import NUMPY, LibraryStages
@@ -134,8 +152,11 @@ class CpuBackend:
         self._tasks = tasks = tables.tasks_in(block)
         kinds = np.array([x.kind for x in plan.kernels.values()])
         self._is_sweep = (kinds == "sweep")[tables.task_kernels]
-        # A stage's tasks count bands or tiles, and each is about as long as a chunk.
-        is_stage = np.isin(kinds, ("rows", "product"))[tables.task_kernels]
+        # A stage's tasks count bands or tiles, and a table's count rows. Each is a fraction of a
+        # chunk's work.
+        is_stage = np.isin(kinds, ("rows", "product", SPARSE_SWEEP, SPARSE_REDUCE))[
+            tables.task_kernels
+        ]
         self._elements = np.where(is_stage, CHUNK // 8, tasks[:, Task.COUNT])
         self._all_elements, self._team = int(self._elements.sum()), _Team(threads)
         self._ranks: Ranks | None = None
@@ -144,6 +165,8 @@ class CpuBackend:
         self._launches: dict[tuple[int, ...], Launch] = {}
         self._launches_team = 0
         self._takes_addends = False
+        # The addresses of the kernels that sum rows, by the dtype of their values.
+        self._row_kernels: dict[str, int] = {}
         self._floats, stages = block.view(np.float64), tables.library_stages
         self._linear_algebra = None
         if stages:
@@ -184,6 +207,17 @@ class CpuBackend:
 
     def adder(self, sizes: Sequence[int], kinds: Sequence[tuple[str, str]]) -> CpuSums:
         return CpuSums(sizes, kinds, self._load, self._team.run_all)
+
+    def prepare_rows(self, dtype: str) -> None:
+        if dtype not in self._row_kernels:
+            self._row_kernels[dtype] = self._load(summing.sum_rows(dtype))
+
+    def sum_rows(self, addition: RowAddition) -> None:
+        tasks = row_tasks(self._row_kernels[addition.dtype], addition)
+        self._team.run_all(tasks, addition.elements)
+
+    def partial_sums(self, tensors: Sequence[int]) -> list[Array]:
+        return self._tables.partial_sums(self._floats, tensors)
 
     def prepare_addends(self) -> bool:
         if not self._takes_addends:

@@ -10,6 +10,8 @@ from optgraph.format import summing
 from optgraph.format.plan import CHUNK, Kernel, Task
 from optgraph.format.summing import GatherRow
 from optgraph.runtime.arrays.layout import axis_order
+from optgraph.runtime.backends.backend import RowAddition
+from optgraph.runtime.backends.division import count_of
 
 _CHUNK = 8 * CHUNK
 # So that a transposed source's cache lines are used whole.
@@ -51,6 +53,12 @@ class CpuSums:
         head = target.ctypes.data, source.ctypes.data, add, columns, stride, len(outer)
         call = np.array([*head, *itertools.chain(*outer)], np.int64)
         self._run(_tasks(self._functions[index], call, units, each), source.size)
+
+
+def row_tasks(function: int, addition: RowAddition) -> Array:
+    """The tasks that sum a sparse gradient's rows, with the kernel at the address `function`."""
+    each = count_of(addition.rows, count_of(addition.elements, CHUNK))
+    return _tasks(function, addition.call, addition.rows, each)
 
 
 def _merged_axes(array: Array, order: Sequence[int]) -> list[tuple[int, int]]:

@@ -6,16 +6,18 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from optgraph.base import dtypes
 from optgraph.base.cuda_extra import install_advice
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
 from optgraph.format import contract
 from optgraph.format.plan import CHUNK, CUDA_THREADS, LIBRARY_PRODUCT, Plan, Schedule
 from optgraph.format.spec import Spec, Tensor
+from optgraph.format.summing import SumRowsCall
 from optgraph.runtime.arrays import cuda_driver
-from optgraph.runtime.arrays.cuda import CudaDevice
+from optgraph.runtime.arrays.cuda import COPY_TYPES, CudaDevice
 from optgraph.runtime.arrays.cuda_context import Context
-from optgraph.runtime.arrays.cuda_driver import Module
+from optgraph.runtime.arrays.cuda_driver import KernelParameter, Module
 from optgraph.runtime.arrays.region import Region
 from optgraph.runtime.arrays.views import view_like
 from optgraph.runtime.backends.backend import (
@@ -25,6 +27,7 @@ from optgraph.runtime.backends.backend import (
     Part,
     PendingReports,
     Ranks,
+    RowAddition,
     Stages,
     run_through,
 )
@@ -33,6 +36,7 @@ from optgraph.runtime.backends.cuda_launches import Launches, Stretch
 from optgraph.runtime.backends.cuda_products import LibraryProducts
 from optgraph.runtime.backends.cuda_staging import PinnedBuffer, StagedReports, Staging
 from optgraph.runtime.backends.cuda_uploads import SmallArrays, Uploads
+from optgraph.runtime.backends.division import count_of
 from optgraph.runtime.backends.library_stages import LibraryStages
 from optgraph.runtime.backends.tables import BLOCK, SCRATCH, ZEROS, Tables
 
@@ -113,7 +117,7 @@ class CudaBackend:
                 cuda_driver.get_function, _first_that_loads(device, images)
             )
             self._context.copy_kernel = function("copy_strided")
-            write_words = function("write_words")
+            write_words, self._sum_rows = function("write_words"), function("sum_rows")
             generated = (name for name, x in plan.kernels.items() if x.kind != LIBRARY_PRODUCT)
             functions = {name: function(name) for name in generated}
             self._staging = Staging(self._context, self._reports.words)
@@ -221,6 +225,20 @@ class CudaBackend:
 
     def adder(self, sizes: Sequence[int], kinds: Sequence[tuple[str, str]]) -> None:
         """Leave the sums of gradients to the device, which has a kernel for them."""
+
+    def prepare_rows(self, dtype: str) -> None:
+        """Do nothing, since one kernel of the prelude sums rows of any dtype."""
+
+    def sum_rows(self, addition: RowAddition) -> None:
+        types = (addition.dtype, dtypes.arithmetic_type(addition.dtype))
+        words = [*addition.call.tolist(), *(COPY_TYPES.index(dtypes.NUMPY[x]) for x in types)]
+        elements = addition.rows * int(addition.call[SumRowsCall.ROW_LENGTH])
+        blocks, stream = count_of(elements, CUDA_THREADS), self._device.stream()
+        with self._context.queue(stream):
+            cuda_driver.launch(self._sum_rows, blocks, CUDA_THREADS, stream, KernelParameter(words))
+
+    def partial_sums(self, tensors: Sequence[int]) -> list[Array]:
+        return self._tables.partial_sums(self._floats_of_tables, tensors)
 
     def borrow(self, openmp: OpenMp | None, library: str) -> None:
         """Ignore both, since a GPU's step has no work for threads, and its device a library."""

@@ -39,6 +39,7 @@ class CudaDivision(Division):
     caches_waves = False
     has_tasks_for_totals = True
     tile = CUDA_TILE
+    most_table_tasks, least_table_chunk = 1024, _LEAST_CHUNK
 
     @classmethod
     def fitting(cls, spec: Spec) -> Self:

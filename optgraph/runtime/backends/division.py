@@ -5,6 +5,7 @@ from typing import ClassVar, NamedTuple, TypeAlias, TypeVar
 
 from optgraph.base.dtypes import Array
 from optgraph.format.plan import BAND, CHUNK, CPU_TILE, FOLD, Kernel
+from optgraph.format.spec import Parameter
 
 # The batch, the rows and the columns that a stage walks, and the length of a product's sums.
 StageShape: TypeAlias = tuple[int, int, int, int]
@@ -33,6 +34,16 @@ class Division:
     # Whether each tensor's chunk sums are added up by a task of their own, before the scalars.
     has_tasks_for_totals: ClassVar[bool] = False
     tile: ClassVar[int] = CPU_TILE
+    # A table has at most this many tasks, however large it is, and each has at least this many of
+    # its elements. These fix the order in which its sums are taken.
+    most_table_tasks: ClassVar[int] = 32
+    least_table_chunk: ClassVar[int] = CHUNK
+
+    def table_rows(self, parameter: Parameter) -> Share:
+        """Divide the rows of a table whose gradient is sparse."""
+        rows = parameter.shape[0] if parameter.size else 0
+        tasks = min(count_of(parameter.size, self.least_table_chunk), self.most_table_tasks)
+        return Share(rows, count_of(rows, tasks) if rows else 1, 0)
 
     def shares(self, kernel: Kernel, shape: StageShape) -> list[Share]:
         """Divide one stage of a matrix rule, for a tensor of this shape."""

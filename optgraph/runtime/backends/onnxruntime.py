@@ -133,12 +133,17 @@ class OnnxruntimeBackend:
         }
 
     def step(self, batch: Batch) -> None:
-        widen = bool(batch.widened.any())
+        rows = batch.rows(self._spec)
+        # A table's rows come summed, and so in the wider type.
+        widen = bool(batch.widened.any() or rows)
         reports = contract.reports(self._spec)
         feeds = {name: array for name, array in self._arrays.items() if name not in reports}
         given = batch.gradients(self._spec, self._arrays)
-        for parameter in self._spec.parameters:
-            if parameter.grad_dtype:
+        for index, parameter in enumerate(self._spec.parameters):
+            if index in rows:
+                names = (role.of(parameter.name) for role in (Role.INDICES, Role.VALUES))
+                feeds.update(zip(names, rows[index], strict=True))
+            elif parameter.grad_dtype:
                 name = Role.GRAD.of(parameter.name)
                 dtype = (
                     dtypes.arithmetic_type(parameter.grad_dtype) if widen else parameter.grad_dtype
@@ -158,6 +163,7 @@ class OnnxruntimeBackend:
         model = onnx.ModelProto.FromString(self._graph)
         for value in model.graph.input:
             tensor = value.type.tensor_type
-            if role_of(value.name) is Role.GRAD and tensor.elem_type != onnx.TensorProto.DOUBLE:
+            is_gradient = role_of(value.name) in (Role.GRAD, Role.VALUES)
+            if is_gradient and tensor.elem_type != onnx.TensorProto.DOUBLE:
                 tensor.elem_type = onnx.TensorProto.FLOAT
         return open_session(model.SerializeToString(), self._threads)

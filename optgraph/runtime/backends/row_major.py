@@ -81,8 +81,10 @@ class RowMajor:
         copies = {name: self._row_major(array) for name, array in self._own.items()}
         self._copies = LayoutCopies(copies, transfer=device.write)
         self._gradients: dict[tuple[int, str], Array] = {}
-        self._inner = cast(Compiled, factory({**arrays, **copies}, threads))
-        self.has_reductions, self.adder = self._inner.has_reductions, self._inner.adder
+        self._inner = inner = cast(Compiled, factory({**arrays, **copies}, threads))
+        self.has_reductions, self.adder = inner.has_reductions, inner.adder
+        self.prepare_rows, self.sum_rows = inner.prepare_rows, inner.sum_rows
+        self.partial_sums = inner.partial_sums
 
     def prepare_addends(self) -> bool:
         return False

@@ -22,6 +22,7 @@ from optgraph.runtime.backends.backend import (
     Compiled,
     OpenMp,
     Ranks,
+    RowAddition,
     Stages,
     Sums,
     Transfer,
@@ -119,6 +120,15 @@ class SeveralDevices:
 
     def adder(self, sizes: Sequence[int], kinds: Sequence[tuple[str, str]]) -> None:
         """Leave the sums of gradients to each tensor's device."""
+
+    def prepare_rows(self, dtype: str) -> None:
+        self._backends[CPU].prepare_rows(dtype)
+
+    def sum_rows(self, addition: RowAddition) -> None:
+        self._backends[self._homes[addition.tensor]].sum_rows(addition)
+
+    def partial_sums(self, tensors: Sequence[int]) -> list[Array]:
+        return [x for backend in self._backends.values() for x in backend.partial_sums(tensors)]
 
     def prepare_addends(self) -> bool:
         return False

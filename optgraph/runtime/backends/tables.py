@@ -33,6 +33,8 @@ from optgraph.format.contract import Role, tensor_name
 from optgraph.format.plan import (
     CHUNK,
     LIBRARY_PRODUCT,
+    SPARSE_REDUCE,
+    SPARSE_SWEEP,
     TOTAL,
     Call,
     CallRow,
@@ -127,6 +129,14 @@ class Tables:
         tensors = (*spec.parameters, *spec.running)
         self._names = [tensor.name for tensor in tensors]
         self._sizes = np.array([tensor.size for tensor in tensors], np.int64)
+        # A task counts a tensor's elements, or a table's rows. Only a table has a fixed number of
+        # them in a task, and a length of row.
+        self._units = self._sizes.copy()
+        self._rows_in_a_task, self._row_lengths = np.zeros((2, len(tensors)), np.int64)
+        for index in spec.sparse:
+            table = spec.parameters[index]
+            self._units[index], self._rows_in_a_task[index], _ = division.table_rows(table)
+            self._row_lengths[index] = table.row_length
         self._running = np.arange(len(spec.parameters), len(tensors))
         # For each tensor, its entry in the small vectors. Running states have vectors of their own.
         self._entries = np.concatenate([np.arange(len(x)) for x in (spec.parameters, spec.running)])
@@ -204,6 +214,15 @@ class Tables:
         cells = [no_cells if name in state else self.links.get(name, no_cells) for name in names]
         owners = np.repeat(np.arange(len(cells)), [len(own) for own in cells])
         return np.concatenate([no_cells, *cells]), owners
+
+    def partial_sums(self, floats: Array, tensors: Sequence[int]) -> list[Array]:
+        """Views of a block's totals and chunk sums of these tensors, in a fixed order."""
+        views = []
+        for sums in self._sums.values():
+            own = floats[sums.offset // WORD :]
+            for place in np.flatnonzero(np.isin(sums.calls.tensors, tensors)).tolist():
+                views += own[place : place + 1], own[sums.bounds[place] : sums.bounds[place + 1]]
+        return views
 
     def rows_of(self, part: Part) -> Array:
         """The numbers of a part's tasks."""
@@ -332,18 +351,24 @@ class Tables:
     def _add_sums(self, name: str, by_kind: Sequence[Sequence[Call]]) -> None:
         """Add room for the sums of these reductions, which go by this name."""
         calls = self._repeated(by_kind)
-        self._add_room(name, calls, count_of(self._sizes[calls.tensors], CHUNK))
+        self._add_room(name, calls, self._task_counts(calls.tensors, CHUNK))
 
     def _add_reported_sums(self, spec: Spec) -> None:
         """Add room for each vector of them. A task leaves one part, or one for each of its rows."""
         plan, tensors = self._plan, np.arange(len(spec.parameters))
-        parts = count_of(self._sizes[tensors], self._division.sweep_chunk)
+        parts = self._task_counts(tensors, self._division.sweep_chunk)
         for kind, members in zip(plan.kinds, self._members, strict=True):
             stages = (x for call in kind.staged for x in plan.pipelines[call.kernel].phases[-1])
             if any(operand.kind == "row sums" for stage in stages for operand in stage.operands):
                 parts[members] = [_rows_of(spec.parameters[number]) for number in members]
         for name in plan.reported:
             self._add_room(name, _Calls(tensors, tensors, []), parts)
+
+    def _units_in_a_task(self, tensors: Array, chunk: int) -> Array:
+        return np.where(self._rows_in_a_task[tensors], self._rows_in_a_task[tensors], chunk)
+
+    def _task_counts(self, tensors: Array, chunk: int) -> Array:
+        return count_of(self._units[tensors], self._units_in_a_task(tensors, chunk))
 
     def _add_room(self, name: str, calls: _Calls, chunks: Array) -> None:
         """Add room for the calls' totals, and for this many chunks' sums of each."""
@@ -380,12 +405,16 @@ class Tables:
     def _add_calls(self, calls: _Calls, chunk: int) -> Array:
         """Add the rows of sweeps or reductions, and return their `_WORK`."""
         work = np.zeros(len(calls.tensors), _WORK)
-        work["units"], work["units_in_a_task"] = self._sizes[calls.tensors], chunk
+        work["units"] = self._units[calls.tensors]
+        work["units_in_a_task"] = self._units_in_a_task(calls.tensors, chunk)
         work["tensor"] = calls.tensors
         for call, places in calls.places:
             tensors = calls.tensors[places]
             words: list[Word] = [(None, 0)] * CallRow.ADDRESSES
             words[CallRow.SIZE] = None, self._sizes[tensors]
+            if self._plan.kernels[call.kernel].kind in (SPARSE_SWEEP, SPARSE_REDUCE):
+                words[CallRow.SIZE] = None, self._row_lengths[tensors]
+                words[CallRow.ROWS] = None, self._units[tensors]
             if any(value.role is Role.STAT for value in call.tensors):
                 words[CallRow.ROWS] = _REPLICAS, 0
             words += map(_address_of, call.tensors)

@@ -23,7 +23,8 @@ def converted(record: StoredRecord, spec: Spec, orders: Orders | None = None) ->
         # With no weights to make them of, the next step makes them of the bound ones.
         omits += tuple(filter(codecs.is_weight_part, dict.fromkeys(map(slot_of, wanted))))
     for p in spec.parameters:
-        wanted[Role.GRAD.of(p.name)] = dtypes.arithmetic_type(p.grad_dtype or p.dtype)
+        for role in (Role.GRAD, Role.VALUES):
+            wanted[role.of(p.name)] = dtypes.arithmetic_type(p.grad_dtype or p.dtype)
     wanted |= {Role.STAT.of(r.name): r.dtype for r in spec.running}
     result = _Converted(record, wanted, record.info.orders if orders is None else orders)
     changes = (x for x in record.info.changes if x.key != "seed" or "seed" in spec.hyper)

@@ -41,12 +41,12 @@ class BoundState(Stepper):
         self,
         spec: Spec,
         binding: Binding,
-        backends: Callable[[Device], BackendFactory],
+        backends: Callable[[Spec, Device], BackendFactory],
         threads: int,
     ) -> None:
         self.backends, self.threads = backends, threads
         arrays, device = binding.arrays, binding.device
-        super().__init__(spec, arrays, device, backends(device)(arrays, threads))
+        super().__init__(spec, arrays, device, lambda own: backends(own, device)(arrays, threads))
         self.given = binding.given
         self.torch_tensors = TorchTensors(spec, self.given)
         self.hyper = Hyperparameters(spec, self.arrays, self.protocol)
@@ -133,7 +133,7 @@ class BoundState(Stepper):
                 return self.finish(self.open_step, given_stats)
             self.check_writable("step")
             self.require_train_mode()
-            found = None if grads is None else self.gradients.find(grads, accumulating=False)
+            found = None if grads is None else self.find(grads)
             mark_written = self.torch_tensors.mark_written
             return self.run(found, scale * summed, given_stats, loss, mark_written, lr_factor)
 
@@ -149,7 +149,7 @@ class BoundState(Stepper):
 
     def finish(self, step: OpenStep, stats: Mapping[str, list[Array]]) -> StepReport:
         self.torch_tensors.check()
-        none = self.gradients.find({}, accumulating=False)
+        none = self.find({})
         with uninterrupted():
             report = step.finish(none, stats, None, self.torch_tensors.mark_written)
             self.close_step()

@@ -11,8 +11,10 @@ from optgraph.base.signals import uninterrupted
 from optgraph.format import codecs, contract, values
 from optgraph.format.contract import Count, Role, role_of, tensor_name
 from optgraph.format.lineage import Lineage
-from optgraph.format.spec import Tensor
+from optgraph.format.spec import Parameter, Tensor
+from optgraph.runtime.arrays.devices import copies_on
 from optgraph.runtime.arrays.layout import axis_order, tensor_of
+from optgraph.runtime.arrays.rows import CheckedRows, Rows, all_rows, checked_rows
 from optgraph.runtime.records import matching
 from optgraph.runtime.records.info import Change, Info, Orders, describe
 from optgraph.runtime.records.matching import LoadReport, kind_of
@@ -36,6 +38,8 @@ def capture(state: BoundState, params: bool = True) -> tuple[dict[str, Array], I
             arrays |= _weights_as_averages(state, ema.slot)
     for index, total in state.gradients.sums().items():
         arrays[Role.GRAD.of(spec.parameters[index].name)] = total
+    for index, rows in state.gradients.sparse.pending().items():
+        arrays.update(zip(_names_of_rows(spec.parameters[index]), rows, strict=True))
     for name, replicas in state.statistics.queued().items():
         arrays[Role.STAT.of(name)] = np.stack(list(map(np.asarray, replicas)))
     loss, lr = state.history.last()
@@ -55,6 +59,10 @@ def capture(state: BoundState, params: bool = True) -> tuple[dict[str, Array], I
         is_evaluating=state.is_evaluating,
         lineage=state.lineage_to_save(),
     )
+
+
+def _names_of_rows(parameter: Parameter) -> tuple[str, str]:
+    return Role.INDICES.of(parameter.name), Role.VALUES.of(parameter.name)
 
 
 def _weights_as_averages(state: BoundState, slot: str) -> dict[str, Array]:
@@ -121,6 +129,12 @@ class _Load:
             for index, p in enumerate(spec.parameters)
             if p.grad_dtype and Role.GRAD.of(p.name) in stored
         }
+        # The parameters whose sums name rows.
+        self.tables = [
+            index
+            for index, p in enumerate(spec.parameters)
+            if p.grad_dtype and p.shape and all(x in stored for x in _names_of_rows(p))
+        ]
         self.stats = {
             Role.STAT.of(r.name): r for r in spec.running if Role.STAT.of(r.name) in stored
         }
@@ -156,7 +170,7 @@ class _Load:
             problems += matching.other_matrices(self.record, self.spec, self.wanted)
         else:
             problems.append("its groups are incomplete")
-        if self.info.micro_batches < (1 if self.sums else 0):
+        if self.info.micro_batches < (1 if self.sums or self.tables else 0):
             problems.append("its count of micro-batches is wrong")
         return problems
 
@@ -175,6 +189,12 @@ class _Load:
             parameter = self.spec.parameters[index]
             dtype = dtypes.arithmetic_type(parameter.grad_dtype or parameter.dtype)
             tensors[name] = Tensor(name, parameter.shape, dtype)
+        for parameter in (self.spec.parameters[index] for index in self.tables):
+            indices, sums = _names_of_rows(parameter)
+            count = self.record.tensors[indices].size
+            dtype = dtypes.arithmetic_type(parameter.grad_dtype or parameter.dtype)
+            tensors[indices] = Tensor(indices, (count,), "int64")
+            tensors[sums] = Tensor(sums, (count, *parameter.shape[1:]), dtype)
         for name, running in self.stats.items():
             replicas = self.record.tensors[name].shape[:1] or (1,)
             tensors[name] = Tensor(name, (*replicas, *running.shape), running.dtype)
@@ -206,9 +226,13 @@ class _Load:
         state, record, arrays = self.state, self.record, self.state.arrays
         present = [name for name in self.wanted if name in record.tensors]
         small = read_arrays(record, (n for n in present if n in (*self.vectors, *self.stats)))
-        sums = state.gradients.reserve(list(self.sums.values()))
+        rows = self._read_rows()
+        # What may be refused comes before anything changes.
+        state.step_by_rows(state.gradients.sparse.tables.union(rows))
+        state.gradients.reserve(
+            [n for n in self.sums.values() if n not in state.gradients.sparse.tables]
+        )
         targets = {name: arrays[name] for name in present if name in arrays and name not in small}
-        targets |= zip(self.sums, sums, strict=True)
         unbegun = [x.slot for x in self.spec.emas if not state.store().has_average(x.slot)]
 
         with uninterrupted():
@@ -217,12 +241,12 @@ class _Load:
             if state.is_evaluating != self.info.is_evaluating and state.has_modes:
                 # The tensors that the record lacks join it in its mode.
                 state.enter_mode(not self.info.is_evaluating, unmoved=self.info.tensors)
-            source.read_into(targets)
+            source.read_into(targets | self._room_for_sums(rows))
             for name in self.unstarted:
                 arrays[name][...] = 0
             self._set_counters(small, {*targets, *self.unstarted})
             self._fill_gaps(set(targets), unbegun)
-            state.gradients.resume(list(self.sums.values()), self.info.micro_batches)
+            state.gradients.resume([*self.sums.values(), *rows], self.info.micro_batches)
             state.statistics.requeue({r.name: small[name] for name, r in self.stats.items()})
             if "settings" not in self.info.omits:
                 state.hyper.reset(self.changes)
@@ -231,6 +255,35 @@ class _Load:
             state.lineage = Lineage(self.info.lineage)
             state.half_loaded, state.failure = False, None
             state.close_step()
+
+    def _read_rows(self) -> dict[int, CheckedRows]:
+        """The record's sums for the tensors that are to step by rows, checked and in place."""
+        device, rows = self.state.device, {}
+
+        def read(name: str) -> Array:
+            return copies_on(device, read_arrays(self.record, [name]))[name]
+
+        for name, index in self.sums.items():
+            if index in self.spec.sparse:
+                rows[index] = all_rows(read(name), device)
+        for index in self.tables:
+            parameter = self.spec.parameters[index]
+            given = Rows(*map(read, _names_of_rows(parameter)))
+            what = f"the record's pending gradient of {parameter.name!r}"
+            dtype = given.values.dtype.name
+            rows[index] = checked_rows(given, what, parameter.shape, dtype, device)
+        return rows
+
+    def _room_for_sums(self, rows: dict[int, CheckedRows]) -> dict[str, Array]:
+        """Replace the pending rows by these. Returns the arrays that take the dense sums."""
+        gradients = self.state.gradients
+        gradients.resume([], 0)
+        self.state.step_by_rows(self.spec.sparse.union(rows))
+        gradients.sparse.reserve({index: [own] for index, own in rows.items()})
+        for index, own in rows.items():
+            gradients.sparse.add(index, [own], adds=False)
+        dense = {name: index for name, index in self.sums.items() if index not in rows}
+        return dict(zip(dense, gradients.reserve(list(dense.values())), strict=True))
 
     def _set_counters(self, small: dict[str, Array], loaded: set[str]) -> None:
         """Load the counters of the tensors whose moments or running values were loaded."""

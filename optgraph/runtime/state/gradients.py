@@ -2,11 +2,12 @@
 
 The fast path is the locator's one native call, which accepts only an array that is exactly as
 expected. All others, and all errors, take the general path, `_find_others`. A gradient that no
-kernel can read where it lies goes through its parameter's sum, like a micro-batch.
+kernel can read where it lies goes through its parameter's sum, like a micro-batch. So does a sparse
+one, whose repeated rows must be added up.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,9 +22,11 @@ from optgraph.native.runtime import SCATTERED
 from optgraph.runtime.arrays.devices import device_of
 from optgraph.runtime.arrays.layout import axis_order, is_dense, same_view
 from optgraph.runtime.arrays.locator import Locator
+from optgraph.runtime.arrays.rows import CheckedRows, all_rows, checked_rows, is_sparse
 from optgraph.runtime.arrays.views import checked_array, view_like
 from optgraph.runtime.backends.backend import Adder, Compiled
 from optgraph.runtime.state.protocol import StepProtocol, has_unbound_parameters
+from optgraph.runtime.state.sparse import SparseGradients
 
 
 @dataclass
@@ -36,13 +39,23 @@ class LocatedGradients:
     scattered: dict[int, list[Array]]
     # Whatever keeps those addresses valid.
     owners: list[object]
+    # The gradients of the tensors that step by rows.
+    rows: dict[int, list[CheckedRows]] = field(default_factory=dict)
+
+    @property
+    def has_additions(self) -> bool:
+        """Whether any gradient must go through its sum."""
+        return bool(self.scattered or self.rows)
+
+    def is_dense(self, index: int) -> bool:
+        return bool(self.addresses[index]) or index in self.scattered
 
     def for_protocol(self) -> Array:
-        """The addresses, with a mark for each scattered gradient."""
-        if not self.scattered:
+        """The addresses, with a mark for each gradient that must go through its sum."""
+        if not self.has_additions:
             return self.addresses
         marked = self.addresses.copy()
-        marked[list(self.scattered)] = SCATTERED
+        marked[[*self.scattered, *self.rows]] = SCATTERED
         return marked
 
 
@@ -86,19 +99,35 @@ class Gradients:
         # These are made when first needed, and kept, so that later steps allocate nothing.
         self._sums: dict[int, Array] = {}
         self._adder: Adder | None = None
+        self.sparse = SparseGradients(spec, self._layouts, backend, protocol)
 
     @property
     def micro_batches(self) -> int:
         """How many have been accumulated for the coming step."""
         return self._protocol.native.micro_batches
 
-    def find(self, grads: Mapping[str, Any], accumulating: bool) -> LocatedGradients:
-        """Check the gradients and make room for them, so that nothing fails after this."""
+    def locate(self, grads: Mapping[str, Any]) -> LocatedGradients:
+        """Check the gradients."""
         given = grads.copy() if type(grads) is dict else dict(require_mapping(grads, "grads"))
         settled = self.locator.locate(given)
         found = LocatedGradients(self.locator.addresses, {}, [given])
         if settled < len(given):
             self._find_others(given, found)
+        return found
+
+    def switch(self, tables: frozenset[int], backend: Compiled | None) -> None:
+        """Follow a back end that steps other tensors by rows. A failure changes nothing."""
+        adder = self._adder_of(backend) if backend and self._sums else None
+        self.sparse.switch(tables, backend, self.sums())
+        self._backend, self._adder = backend, adder
+        self._sums = {index: x for index, x in self._sums.items() if index not in tables}
+
+    def make_room(self, found: LocatedGradients, accumulating: bool) -> None:
+        """Make room for the gradients, so that nothing fails after this."""
+        if self.sparse.tables:
+            for index in filter(found.is_dense, self.sparse.tables):
+                self._name_all_rows(index, found)
+            self.sparse.reserve(found.rows)
         if found.scattered:
             self.reserve(list(found.scattered))
         if accumulating:
@@ -106,7 +135,6 @@ class Gradients:
             self.reserve(np.flatnonzero(lacks_sum).tolist())
         elif self._backend and self._protocol.native.micro_batches:
             self._protocol.native.fuses_addends = self._backend.prepare_addends()
-        return found
 
     def keep_out_of(self, spans: Array) -> None:
         """Follow a move of the state. `spans` are the sorted (start, end) of its tensors."""
@@ -116,8 +144,7 @@ class Gradients:
         """The arrays for these parameters' sums, which are allocated if they are new."""
         missing = [index for index in indices if index not in self._sums]
         if missing and self._backend and not self._sums:
-            kinds = list(zip(self._dtypes, self._sum_dtypes, strict=True))
-            self._adder = self._backend.adder([p.size for p in self._parameters], kinds)
+            self._adder = self._adder_of(self._backend)
         for device in dict.fromkeys(self._devices[index] for index in missing):
             on_device = [index for index in missing if self._devices[index] is device]
             made = device.allocate(
@@ -132,9 +159,9 @@ class Gradients:
         return sums
 
     def sums(self) -> dict[int, Array]:
-        """The sums for the coming step, by their parameters' numbers."""
+        """The dense sums for the coming step, by their parameters' numbers."""
         summed = np.flatnonzero(self._protocol.is_summed).tolist()
-        return {index: self._sums[index] for index in summed}
+        return {index: self._sums[index] for index in summed if index not in self.sparse.tables}
 
     def resume(self, indices: list[int], micro_batches: int) -> None:
         """Go on accumulating from what these parameters' sums now hold. Ends any open step."""
@@ -158,6 +185,18 @@ class Gradients:
             self._add(index, first, protocol.adds[index])
             for part in others:
                 self._add(index, part, adds=True)
+        for index, parts in found.rows.items():
+            self.sparse.add(index, parts, bool(protocol.adds[index]))
+
+    def _adder_of(self, backend: Compiled) -> Adder | None:
+        kinds = list(zip(self._dtypes, self._sum_dtypes, strict=True))
+        return backend.adder([p.size for p in self._parameters], kinds)
+
+    def _name_all_rows(self, index: int, found: LocatedGradients) -> None:
+        """Enter a table's dense gradient as one that names every row."""
+        parts = found.scattered.pop(index, None) or [self._view_at(index, found.addresses[index])]
+        dense = [all_rows(part, self._devices[index]) for part in parts]
+        found.addresses[index], found.rows[index] = 0, [*dense, *found.rows.get(index, ())]
 
     def _add(self, index: int, gradient: Array, adds: bool) -> None:
         """Add a gradient of any strides to its sum, or start the sum with it."""
@@ -179,6 +218,11 @@ class Gradients:
             if located[index] and name == parameter.name:
                 continue
             what, device = f"{self._noun} {name!r}", self._devices[index]
+            if self._spec.optimizer and is_sparse(value):
+                rows = checked_rows(value, what, parameter.shape, self._dtypes[index], device)
+                if not any(map(rows.repeats, found.rows.setdefault(index, []))):
+                    found.rows[index].append(rows)
+                continue
             view = checked_array(value, what, parameter.shape, self._dtypes[index], device)
             if index not in parts_of:
                 parts_of[index] = [self._view_at(index, located[index])] if located[index] else []

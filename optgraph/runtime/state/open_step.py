@@ -5,7 +5,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping
-from typing import SupportsFloat
+from typing import SupportsFloat, cast
 
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, listing
@@ -61,6 +61,9 @@ class OpenStep:
         if not isinstance(stepper.backend, Compiled):
             raise OptgraphError("only the tvm back end can step some tensors before the others")
         self._stepper, self._protocol, self._loss = stepper, stepper.protocol, loss
+        # The one that has run this step's parts so far.
+        self._backend: Compiled = stepper.backend
+        self._lacks_scalars = False
         self._protocol.begin(scale, lr_factor, stepper.loss_for_rule(loss))
         #: For each parameter, until the step ends: whether it has stepped.
         self.stepped = self._protocol.has_stepped
@@ -75,9 +78,13 @@ class OpenStep:
     def apply(self, found: LocatedGradients, mark_written: Callable[[], None]) -> None:
         """Step the tensors that these are the last gradients of. No counter changes."""
         with uninterrupted():
+            self._follow_backend()
             self._protocol.apply(found.for_protocol())
             mark_written()
-            self._stepper.run_early_work(found)
+            part = self._protocol.part()
+            part = part._replace(has_scalars=True) if self._lacks_scalars else part
+            self._stepper.run_early_work(found, part)
+            self._lacks_scalars = False
 
     def finish(
         self,
@@ -93,8 +100,20 @@ class OpenStep:
         if loss is None:
             loss = self._loss
         with uninterrupted():
+            self._follow_backend()
             self._protocol.finish(found.for_protocol())
             part = self._protocol.part()
             report = self._stepper.run_last_work(found, part, stats, loss, mark_written)
             self._protocol.commit()
         return report
+
+    def _follow_backend(self) -> None:
+        """Go on in a new back end, if a gradient's kind has called for one since the last part."""
+        backend = cast(Compiled, self._stepper.backend)
+        if backend is self._backend:
+            return
+        stepped = self.stepped.nonzero()[0].tolist()
+        old, new = self._backend.partial_sums(stepped), backend.partial_sums(stepped)
+        for source, target in zip(old, new, strict=True):
+            target[...] = source
+        self._backend, self._lacks_scalars = backend, True

@@ -107,6 +107,11 @@ class StepProtocol:
         if refusal := self.native.whole_step(gradients, loss_scale, lr_factor, loss):
             raise self._error(refusal)
 
+    def refuse_stepped(self, gradients: Array) -> None:
+        """Raise as `apply` would, if one of these gradients' tensors has stepped in this step."""
+        if self.has_stepped[gradients != 0].any():
+            raise self._error(runtime.REFUSED_STEPPED_TWICE, gradients)
+
     def part(self) -> Part:
         """The kernels that the last `apply` or `finish` chose."""
         tensors = tuple(self._is_chosen.nonzero()[0].tolist())

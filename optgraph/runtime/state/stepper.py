@@ -9,7 +9,7 @@ from typing import Any, SupportsFloat, cast
 
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError, StepFailedError, brief
-from optgraph.base.signals import uninterrupted_if
+from optgraph.base.signals import uninterrupted, uninterrupted_if
 from optgraph.format import contract
 from optgraph.format.contract import Hyper
 from optgraph.format.spec import Spec
@@ -33,11 +33,21 @@ class Stepper:
     """One state's step: its protocol, its inputs, and the back end that runs it."""
 
     def __init__(
-        self, spec: Spec, arrays: dict[str, Array], device: Device, backend: Backend
+        self,
+        spec: Spec,
+        arrays: dict[str, Array],
+        device: Device,
+        backends: Callable[[Spec], Backend],
     ) -> None:
-        """`arrays` has the graph's state, options and reports, by their names there."""
-        self.spec, self.arrays, self.device, self.backend = spec, arrays, device, backend
-        compiled = backend if isinstance(backend, Compiled) else None
+        """`arrays` has the graph's state, options and reports, by their names there.
+
+        `backends` makes a back end on those arrays: for `spec`, or for one with other tables.
+        """
+        self.spec, self.arrays, self.device, self._backends = spec, arrays, device, backends
+        self.backend = backends(spec)
+        # The addresses of the tensors that no longer lie where `arrays` says.
+        self._moved: dict[str, int] = {}
+        compiled = self.backend if isinstance(self.backend, Compiled) else None
         self.protocol = StepProtocol(spec, arrays, bool(compiled and compiled.has_reductions))
         self.gradients = Gradients(spec, arrays, compiled, self.protocol)
         self.statistics = Statistics(spec.running, arrays)
@@ -60,6 +70,29 @@ class Stepper:
         """Refuse to use a state in which a step has stopped part-way."""
         if self.failure:
             raise OptgraphError(f"an earlier step failed: {self.failure}")
+
+    def find(self, grads: Mapping[str, Any], accumulating: bool = False) -> LocatedGradients:
+        """Check the gradients and get ready for them, so that nothing fails after this."""
+        found, sparse = self.gradients.locate(grads), self.gradients.sparse
+        if found.rows or sparse.tables:
+            # A tensor that has stepped must keep its kind until the step ends.
+            self.protocol.refuse_stepped(found.for_protocol())
+            dense = list(filter(found.is_dense, sparse.tables))
+            self.step_by_rows(sparse.tables_for(found.rows, dense))
+        self.gradients.make_room(found, accumulating)
+        return found
+
+    def step_by_rows(self, tables: frozenset[int]) -> None:
+        """Have a back end in which the parameters with just these numbers take sparse gradients."""
+        if tables == self.gradients.sparse.tables:
+            return
+        backend = self._backends(self.spec.with_sparse(tables))
+        compiled = backend if isinstance(backend, Compiled) else None
+        if compiled:
+            compiled.relocate(self._moved)
+        with uninterrupted():
+            self.gradients.switch(tables, compiled)
+            self.backend = backend
 
     def checked_loss(self, loss: Any) -> Any:
         """A user's loss as a float, as a tensor of our own if it is on a GPU, or as None."""
@@ -104,9 +137,9 @@ class Stepper:
             self.protocol.whole_step(addresses, scale, lr_factor, self.loss_for_rule(loss))
             return self.run_last_work(found, None, stats, loss, mark_written)
 
-    def run_early_work(self, found: LocatedGradients) -> None:
-        """Run what the protocol's `apply` chose."""
-        self._run_batch(self._batch(found, self.protocol.part(), {}))
+    def run_early_work(self, found: LocatedGradients, part: Part) -> None:
+        """Run the part that the protocol's `apply` chose."""
+        self._run_batch(self._batch(found, part, {}))
 
     def run_last_work(
         self,
@@ -134,13 +167,14 @@ class Stepper:
         Their `arrays` then give only their layout, and must not be read.
         """
         cast(Compiled, self.backend).relocate(addresses)
+        self._moved |= addresses
         self.gradients.keep_out_of(spans)
 
     def _all_or_nothing(self, found: LocatedGradients | None) -> AbstractContextManager[None]:
         """Hold signals back, unless the step is one native call and uses up nothing in Python."""
         return uninterrupted_if(
             self.protocol.native.micro_batches
-            or (found and found.scattered)
+            or (found and found.has_additions)
             or self.statistics.queued()
             or not self.backend.is_one_call
         )

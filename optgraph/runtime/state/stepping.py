@@ -29,7 +29,7 @@ class Stepping:
         state = self._state
         with state.lock:
             self._require_open()
-            found = state.gradients.find(grads, accumulating=False)
+            found = state.find(grads)
             self._step.apply(found, state.torch_tensors.mark_written)
 
     def finish(self, *, stats: Mapping[str, Any] | None = None) -> StepReport:

@@ -104,14 +104,13 @@ class TrainState:
     def accumulate(self, grads: Mapping[str, Any]) -> None:
         """Add a micro-batch. The next step uses the mean of them all."""
         with self._lock:
-            gradients = self._state.gradients
             self._state.swap.refuse("accumulate")
             if self._state.open_step:
                 raise OptgraphError(self._state.describe_open_step())
             self._state.require_train_mode()
-            found = gradients.find(grads, accumulating=True)
+            found = self._state.find(grads, accumulating=True)
             with uninterrupted():
-                gradients.accumulate(found)
+                self._state.gradients.accumulate(found)
 
     def step(
         self,
@@ -126,7 +125,7 @@ class TrainState:
 
         Args:
             grads: The last micro-batch, by name. A parameter whose gradient is None or absent
-                keeps its value, its moments and its step counter.
+                keeps its value, its moments and its step counter. A gradient may be `Rows`.
             lr: The rate of the group `default` for this step, in place of the schedule's.
                 The other groups keep their ratio to it.
             grad_scale: What the loss was multiplied by.

@@ -70,7 +70,9 @@ class DdpGradients:
             return False
         if not private.divides_by_initial_world_size(wrapper):
             raise OptgraphError("in_backward cannot go with divide_by_initial_world_size=False")
-        if reducer := _reducer_of(wrapper):
+        # A sparse gradient has a bucket of its own, and waits for `step()`.
+        assert parameter.grad is not None
+        if (reducer := _reducer_of(wrapper)) and not parameter.grad.is_sparse:
             reducer.expect(parameter, self)
         return True
 
@@ -168,7 +170,7 @@ class _BucketReducer:
             self._hand_over(previous)
         if bucket.is_last():
             self._waiting.clear()
-        else:
+        elif not bucket.buffer().is_sparse:
             self._in_flight = _BucketInFlight(future, bucket.parameters(), bucket.gradients())
         result: torch.futures.Future[torch.Tensor] = future.then(lambda done: done.value()[0])
         return result
@@ -176,6 +178,9 @@ class _BucketReducer:
     def _divide_by_ranks(self, bucket: "GradBucket") -> None:
         """Rounds like DDP, which divides what lay in the bucket and multiplies what it copies."""
         ranks = self._group.size()
+        if bucket.buffer().is_sparse:
+            bucket.buffer().div_(ranks)
+            return
         for parameter, gradient in zip(bucket.parameters(), bucket.gradients(), strict=True):
             address_now = 0 if parameter.grad is None else parameter.grad.data_ptr()
             if self._addresses.pop(id(parameter), address_now) == gradient.data_ptr():

@@ -96,6 +96,8 @@ def _groups_with_same_members(
 
 def _as_live_state(saved: State) -> State:
     state = from_portable({key: value for key, value in saved.items() if not _is_absent(value)})
+    # torch's SGD keeps a sparse momentum for a sparse gradient.
+    state |= {key: x.to_dense() for key, x in state.items() if torch.is_tensor(x) and x.is_sparse}
     if "step" in state:
         state["step"] = int(state["step"])
     return state

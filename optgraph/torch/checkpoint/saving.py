@@ -48,7 +48,7 @@ def make_state_dict(core: Core, torch_state_dict: Callable[[], StateDict]) -> St
 
         def finish(_: torch.optim.Optimizer, content: StateDict) -> None:
             _finish_groups(core, content)
-            _finish_states(content)
+            _finish_states(core, content)
             if not is_template:
                 pairs = zip(content["param_groups"], core.groups, strict=False)
                 saved = [x for x, live in pairs if core.recipe.algorithm_of(live).first_step]
@@ -141,10 +141,19 @@ def _give_torchs_starts(
                 state[key] = value.to("cpu", copy=True)
 
 
-def _finish_states(content: StateDict) -> None:
-    """Give each saved state its portable form, with torch's float32 count of steps."""
+def _finish_states(core: Core, content: StateDict) -> None:
+    """Give each saved state its portable form, with the count of steps as torch's class has it."""
+    as_int = {
+        member
+        for group, live in zip(content["param_groups"], core.groups, strict=False)
+        if core.recipe.algorithm_of(live).saves_step_as_int
+        for member in group["params"]
+    }
     for key, state in content["state"].items():
         borrowing.note_live(tensors_in(state))
         if isinstance(state, dict) and "step" in state:
-            step = torch.tensor(float(state["step"]), dtype=torch.float32, device="cpu")
+            count = int(state["step"])
+            step = (
+                count if key in as_int else torch.tensor(count, dtype=torch.float32, device="cpu")
+            )
             content["state"][key] = to_portable(state) | {"step": step}

@@ -146,4 +146,5 @@ def _as_parameter(name: str, buffer: torch.Tensor, like: Parameter, rule: Rule |
         grad_dtype=dtype,
         slots=dict.fromkeys(slots, dtypes.arithmetic_type(dtype)),
         matrices=matrices,
+        is_sparse=False,
     )

@@ -29,6 +29,7 @@ from optgraph.runtime.arrays.views import as_array, view_like
 from optgraph.runtime.backends.backend import BackendFactory, Compiled
 from optgraph.runtime.backends.cpu import CpuBackend
 from optgraph.runtime.report import StepReport, deferred, revised
+from optgraph.runtime.state.gradients import LocatedGradients
 from optgraph.runtime.state.open_step import OpenStep
 from optgraph.runtime.state.stepper import Stepper
 from optgraph.torch import private
@@ -132,15 +133,13 @@ class Binding:
 
         copies = self._make_copies(description, model, slots)
         in_kernels = layouts | {name: _layout(copy, name) for name, copy in copies.items()}
-        self.stepper = self._make_stepper(in_kernels, backends)
+        self.stepper = self._make_stepper(in_kernels, backends, self._other_ranks(description))
         self.stepper.history.names = self._trained_names
         self.numbers = StepNumbers(description, shared, self.stepper)
         self._addresses = TensorAddresses(layouts, self.find(members, states, shared))
-        self._other_stages = self._join_ranks(description)
+        self._other_stages = self._gradient_of_other_stages() if description.shares_norm else {}
         #: Takes the step in one native call, if it needs no work in Python.
-        self.replay: Replay | None = None
-        if self._can_replay():
-            self.replay = Replay(self.stepper, self._finder, self._addresses, self.numbers)
+        self.replay = self._new_replay()
 
     def find(self, members: Members, states: States, shared: SharedState) -> list[torch.Tensor]:
         """The trained tensors, the model's others, and then the state."""
@@ -200,7 +199,7 @@ class Binding:
         if self._is_sharded:
             pairs = zip(named.items(), weights, strict=True)
             named = {name: _local_gradient(name, weight, grad) for (name, grad), weight in pairs}
-        found = self.stepper.gradients.find(named, accumulating=False)
+        found = self._find_gradients(named)
         begun.apply(found, lambda: torch.autograd.graph.increment_version(weights))
 
     def step(
@@ -217,7 +216,7 @@ class Binding:
         loss = stepper.checked_loss(loss)
         given_stats = {} if stats is None else stepper.statistics.check(stats)
         given = {**grads, **self._other_stages} if self._other_stages else grads
-        found = stepper.gradients.find(given, accumulating=False)
+        found = self._find_gradients(given)
         if isinstance(scale, torch.Tensor):
             self.numbers.read_on_device(Hyper.GRAD_SCALE, scale)
             scale = 1.0
@@ -245,14 +244,30 @@ class Binding:
                 self._copies.write_back(copied)
             if counts:
                 counters.publish(counts)
+        self.replay = self.replay or self._new_replay()
         return _without_skip(report, self._reports_norm) if self._has_added_skip else report
+
+    def _find_gradients(self, grads: Mapping[str, object]) -> LocatedGradients:
+        """As `Stepper.find`. A sparse gradient may bring a back end that the replay lacks."""
+        replay, self.replay, backend = self.replay, None, self.stepper.backend
+        try:
+            return self.stepper.find(grads)
+        finally:
+            if self.stepper.backend is backend:
+                self.replay = replay
+
+    def _new_replay(self) -> Replay | None:
+        if not self._can_replay():
+            return None
+        return Replay(self.stepper, self._finder, self._addresses, self.numbers)
 
     def _can_replay(self) -> bool:
         backend, spec = self.stepper.backend, self.spec
         is_one_call = isinstance(backend, CpuBackend) and backend.is_one_call
         has_inputs = spec.running or spec.reads_loss or self._other_stages
         has_copies = self._copied_places or self._counters.of_other_processes
-        needs_python = has_inputs or has_copies or self._is_sharded
+        has_tables = self.stepper.gradients.sparse.tables
+        needs_python = has_tables or has_inputs or has_copies or self._is_sharded
         return is_one_call and bool(self._trained_names) and not needs_python
 
     def _make_copies(
@@ -274,7 +289,9 @@ class Binding:
         self._copied_places = {name: n for n, name in enumerate(stepped) if name in copies}
         return copies
 
-    def _make_stepper(self, layouts: dict[str, Array], backends: BackendFactory) -> Stepper:
+    def _make_stepper(
+        self, layouts: dict[str, Array], backends: BackendFactory, others: ranks.Ranks | None
+    ) -> Stepper:
         spec, device = self.spec, find_device(self.device, TORCH)
         # The parameter that stands for other pipeline stages has no tensors.
         absent = tuple(p for p in spec.parameters if Role.PARAM.of(p.name) not in layouts)
@@ -282,21 +299,27 @@ class Binding:
         arrays = layouts | {x.name: placeholder(device, x.shape, x.dtype) for x in empty}
         arrays |= {name: as_array(x, name, device) for name, x in self._counters.tensors.items()}
         arrays |= contract.options(spec) | contract.reports(spec)
-        backend = cast(Compiled, backends(arrays, cores_of_rank()))
-        backend.borrow(torch_openmp(), TORCH)
-        return Stepper(spec, arrays, device, backend)
+        devices = [find_device(x, TORCH) for x in self.devices]
 
-    def _join_ranks(self, description: Description) -> dict[str, Array]:
-        """Let the back end share its sums with other ranks, if any hold parts of the model.
+        def backend_for(own: Spec) -> Compiled:
+            factory = backends if own is spec else backends_for(own, *devices)
+            backend = cast(Compiled, factory(arrays, cores_of_rank()))
+            backend.borrow(torch_openmp(), TORCH)
+            if others:
+                backend.join(others)
+            return backend
 
-        Returns the empty gradient that the place of other pipeline stages' sum needs, to count.
-        """
-        if (self._is_sharded and ranks.is_distributed()) or description.shares_norm:
-            in_kernels = description.tensors | self._row_shards.weights
-            others = ranks.Ranks(in_kernels, description.norm_group, description.shares_norm)
-            cast(Compiled, self.stepper.backend).join(others)
-        if not description.shares_norm:
-            return {}
+        return Stepper(spec, arrays, device, backend_for)
+
+    def _other_ranks(self, description: Description) -> ranks.Ranks | None:
+        """Those with which the back end must share its sums, if any hold parts of the model."""
+        if not ((self._is_sharded and ranks.is_distributed()) or description.shares_norm):
+            return None
+        in_kernels = description.tensors | self._row_shards.weights
+        return ranks.Ranks(in_kernels, description.norm_group, description.shares_norm)
+
+    def _gradient_of_other_stages(self) -> dict[str, Array]:
+        """The empty gradient that the place of other pipeline stages' sum needs, to count."""
         last, device = self.spec.parameters[-1], self.stepper.device
         return {last.name: placeholder(device, last.shape, last.grad_dtype or last.dtype)}
 

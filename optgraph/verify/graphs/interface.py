@@ -14,6 +14,7 @@ from onnx import helper, numpy_helper
 from optgraph.base import dtypes
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.base.linear_algebra import ROUTINES
+from optgraph.compiler.graph.rows import sparse_in, without_front
 from optgraph.format import contract
 from optgraph.format.contract import HAS_GRAD, NEXT, Count, Guard, Norms, Role, owner_of, role_of
 from optgraph.format.matrices import Matrices
@@ -39,6 +40,8 @@ _FIXED |= dict.fromkeys((*_NORMS, *_WINDOWS), ("float64", 1)) | {Norms.ARE_FINIT
 class Interface:
     """A step graph with its declared inputs, outputs, tensors and groups.
 
+    Its `model` takes a dense gradient and masks in the place of a table's rows.
+
     Making one raises `OptgraphError` unless the graph keeps the contract. `label` names the graph
     in messages.
     """
@@ -52,6 +55,12 @@ class Interface:
         if not model.HasField("graph"):
             raise OptgraphError(f"{label}: not an ONNX model")
         self._read_metadata()
+        try:
+            self.model = model = without_front(model)
+            #: The dtype of each table's values.
+            self.sparse = sparse_in(model)
+        except OptgraphError as error:
+            self._refuse(str(error))
         self.inputs = {value.name: self._described(value) for value in model.graph.input}
         self.outputs = {value.name: self._described(value) for value in model.graph.output}
         try:
@@ -210,7 +219,9 @@ class Interface:
         """Refuse a graph whose inputs and outputs are not those of the contract."""
         owners = {*self.tensors, *self.running}
         for name, described in self.inputs.items():
-            if contract.is_tensor(name):
+            if role_of(name) is Role.NAMED:
+                fits = owner_of(name) in self.sparse and described.dtype == "bool"
+            elif contract.is_tensor(name):
                 types = dtypes.FLOATS | (dtypes.PACKED if role_of(name) is Role.SLOT else {})
                 fits = owner_of(name) in owners and described.dtype in types
             else:
@@ -284,8 +295,13 @@ def differences(a: Interface, b: Interface) -> Iterator[tuple[str, str]]:
         owners = "" if is_everywhere else f" of {kind}{listing(entries, 4)}"
         setting = owner_of(name) if role_of(name) is Role.HYPER else f"the default of {name!r}"
         yield name, f"{setting}{owners} is {each(old, new)}"
+    for name in dict.fromkeys([*a.sparse, *b.sparse]):
+        if a.sparse.get(name) != b.sparse.get(name):
+            kinds = (f"sparse {x.sparse[name]}" if name in x.sparse else "dense" for x in (a, b))
+            yield Role.GRAD.of(name), f"the gradient of {name!r} is {each(*kinds)}"
     for one, other in ((a, b), (b, a)):
         names = [*one.inputs, *(name for name in _REPORTS if name in one.outputs)]
+        names = [name for name in names if role_of(name) is not Role.NAMED]
         only = [name for name in names if name not in other.inputs and name not in other.outputs]
         if only:
             yield only[0], f"only {one.label} has {listing(only, 4)}"

@@ -7,6 +7,7 @@ from dataclasses import replace
 import onnx
 
 from optgraph import optimizers
+from optgraph.compiler.graph.rows import without_front
 from optgraph.format.contract import NEXT, Role, is_tensor, matrices_in, owner_of, role_of
 from optgraph.format.matrices import Matrices, Pieces
 from optgraph.format.plan import CHUNK, CPU_TILE
@@ -37,9 +38,17 @@ def small_shapes(
             elif isinstance(tensor, Parameter) and tensor.matrices:
                 limits = _LARGE if size > CHUNK else _SMALL
                 shapes[tensor.name] = _cut_matrices(tensor.shape, tensor.matrices, limits)
+            elif isinstance(tensor, Parameter) and tensor.is_sparse:
+                shapes[tensor.name] = cut_table(tensor, size)
             else:
                 shapes[tensor.name] = (*[1] * (len(tensor.shape) - 1), size)
     return shapes
+
+
+def cut_table(table: Parameter, elements: int) -> tuple[int, ...]:
+    """The table's shape with fewer rows: about this many elements, but at least two rows."""
+    rows = max(elements // max(table.row_length, 1), 2)
+    return (min(rows, table.shape[0]), *table.shape[1:])
 
 
 def proportional_shapes(kinds: Iterable[list[Tensor]]) -> dict[str, tuple[int, ...]]:
@@ -131,7 +140,7 @@ def shrink(
 ) -> onnx.ModelProto:
     """A copy of the graph with `shapes` in the place of `real`. Empty tensors get no outputs."""
     small = onnx.ModelProto()
-    small.CopyFrom(model)
+    small.CopyFrom(without_front(model))
     graph = small.graph
     del graph.value_info[:]
 

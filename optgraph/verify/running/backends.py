@@ -23,10 +23,12 @@ from optgraph.format.contract import (
     slot_of,
     tensor_name,
 )
-from optgraph.format.spec import Group, Spec
+from optgraph.format.spec import Group, Parameter, Spec
 from optgraph.reference.step import ReferenceBackend
 from optgraph.runtime.arrays.devices import CPU, Device, copies_on
-from optgraph.runtime.backends.backend import BackendFactory, Batch
+from optgraph.runtime.arrays.rows import CheckedRows
+from optgraph.runtime.backends.backend import Backend, BackendFactory, Batch, Compiled
+from optgraph.runtime.backends.sparse_sums import SparseSum
 from optgraph.verify.comparison import Comparison, json_safe
 from optgraph.verify.graphs.interface import Interface, owner_and_slot
 from optgraph.verify.running import norms
@@ -105,7 +107,10 @@ def backend_runner(
     def run(feeds: Mapping[str, Array]) -> dict[str, Array]:
         arrays = {n: x if role_of(n) in GIVEN else x.copy() for n, x in feeds.items()}
         if device is not CPU:  # The options stay on the host.
-            moved = (*state_names, *(name for name in arrays if role_of(name) in GIVEN))
+            moved = (
+                *state_names,
+                *(name for name in arrays if role_of(name) in (Role.GRAD, Role.STAT)),
+            )
             arrays |= copies_on(device, {name: arrays[name] for name in moved})
         held = {n: x for n, x in arrays.items() if role_of(n) not in GIVEN}
         reports = contract.reports(spec)
@@ -113,15 +118,31 @@ def backend_runner(
         grads = [arrays[Role.GRAD.of(p.name)] for p in spec.parameters if p.grad_dtype]
         addresses = np.array([grad.ctypes.data for grad in grads], np.int64)
         stats = {n: x for n, x in arrays.items() if role_of(n) is Role.STAT and len(x)}
+        backend = factory(held, threads)
+        row_sums = {n: _row_sum(spec.parameters[n], feeds, backend, device) for n in spec.sparse}
+        addresses[list(row_sums)] = [row_sum.address for row_sum in row_sums.values()]
         if HAS_GRAD in held:
             addresses = np.where(held[HAS_GRAD], addresses, 0)  # 0 marks an absent gradient.
         batch = Batch(addresses, np.zeros(len(grads), np.bool_), stats)
-        backend = factory(held, threads)
         if pending := backend.step(batch):
             reports = dict(pending())
         return {NEXT + name: np.asarray(held[name]) for name in state_names} | reports
 
     return run
+
+
+def _row_sum(
+    table: Parameter, feeds: Mapping[str, Array], backend: Backend, device: Device
+) -> SparseSum:
+    """A table's gradient as a back end takes it. Each row comes twice, to be summed: once as 0."""
+    gradient, named = (feeds[role.of(table.name)] for role in (Role.GRAD, Role.NAMED))
+    rows = np.flatnonzero(named.any(axis=tuple(range(1, named.ndim))))
+    values = np.concatenate([np.zeros_like(gradient[rows]), gradient[rows]])
+    given = CheckedRows(np.concatenate([rows[::-1], rows]), copies_on(device, {"": values})[""])
+    row_sum, compiled = SparseSum(table, device), backend if isinstance(backend, Compiled) else None
+    row_sum.reserve([given], False, compiled)
+    row_sum.add(given, False, compiled)
+    return row_sum
 
 
 def reference_runner(spec: Spec) -> Runner:

@@ -12,8 +12,17 @@ from optgraph.base import dtypes
 from optgraph.base.dtypes import LIMITS, Array
 from optgraph.format import codecs, contract
 from optgraph.format.averages import plain_key
-from optgraph.format.contract import HAS_GRAD, Count, Guard, Role, owner_of, role_of
-from optgraph.format.spec import Spec
+from optgraph.format.contract import (
+    HAS_GRAD,
+    NAMED_BLOCKS,
+    Count,
+    Guard,
+    Role,
+    owner_of,
+    role_of,
+    tensor_name,
+)
+from optgraph.format.spec import BLOCK, Spec
 from optgraph.runtime.arrays.store import ANY_ARRAYS, Store
 from optgraph.runtime.state.starting import give_starting_values
 from optgraph.verify.graphs.interface import Interface
@@ -165,7 +174,8 @@ class Run:
     def _draw_gradients(self, scenario: Scenario, feeds: dict[str, Array]) -> None:
         """Add the gradients and the running statistics to `feeds`."""
         rng = self._rng
-        given = [x for name, x in self._interface.inputs.items() if role_of(name) in contract.GIVEN]
+        drawn = (Role.GRAD, Role.STAT)
+        given = [x for name, x in self._interface.inputs.items() if role_of(name) in drawn]
         for tensor in given:
             role, owner = role_of(tensor.name), owner_of(tensor.name)
             # Drawn for gradients too, so that each tensor takes the same share of the generator.
@@ -186,9 +196,20 @@ class Run:
                 huge = 0.6 * float(LIMITS[tensor.dtype].min)
                 values = np.full((2, *tensor.shape), huge, values.dtype)
             feeds[tensor.name] = values
+        for table in self._interface.sparse:
+            self._name_rows(table, feeds)
         victims = [feeds[tensor.name] for tensor in given if tensor.size]
         if scenario.poison is not None and victims:
             victims[0 if np.isnan(scenario.poison) else -1].flat[-1] = scenario.poison
+
+    def _name_rows(self, table: str, feeds: dict[str, Array]) -> None:
+        """Leave a table's gradient only some rows, with the last among them, and add its masks."""
+        gradient = feeds[Role.GRAD.of(table)]
+        named = feeds[Role.NAMED.of(table)] = np.zeros(gradient.shape, np.bool_)
+        named[self._rng.random(len(named)) < 0.5] = named[-1:] = True
+        gradient[~named] = 0
+        if (blocks := tensor_name(NAMED_BLOCKS, table)) in self._interface.inputs:
+            feeds[blocks] = named.ravel()[::BLOCK].copy()
 
     def _set_small_inputs(self, scenario: Scenario, feeds: dict[str, Array]) -> None:
         """Set the counters, the hyperparameters and `has_grad` in `feeds`."""

@@ -123,6 +123,10 @@ class Cases:
         """The values of a leaf in every case."""
         leaf: Leaf = expr.payload
         rng = self._generator(str(leaf))
+        if role_of(leaf.input) is Role.NAMED:
+            # A table's masks agree with each other.
+            is_named = self._pick(self._generator(owner_of(leaf.input)), [1, 0])
+            return grids.fit_to_grid(np.tile(is_named, (1, 1, 2)), self._grids[leaf.input])
         if contract.is_tensor(leaf.input):
             name = self._value_tensor(leaf.input)
             dtype = expr.dtype if name == leaf.input else self._inputs[name].dtype

@@ -17,6 +17,7 @@ from optgraph.compiler.codegen.cpu.float16 import SoftFloat16
 from optgraph.compiler.codegen.cpu.gather import emit_gather
 from optgraph.compiler.codegen.cpu.loops import prefetch_lines
 from optgraph.compiler.codegen.cpu.matrices import emit_product, emit_rows
+from optgraph.compiler.codegen.cpu.sparse import emit_sum_rows, prefetch_row
 from optgraph.compiler.codegen.cpu.sums import LaneSums, emit_fold, emit_total
 from optgraph.compiler.codegen.emitter import (
     Accumulator,
@@ -39,10 +40,11 @@ from optgraph.compiler.codegen.lowering.elements import (
     with_running_sums,
 )
 from optgraph.compiler.codegen.lowering.kernel import Schedules, emit_kernel
+from optgraph.compiler.codegen.lowering.table import Table
 from optgraph.compiler.codegen.planning.function import Body
 from optgraph.format.plan import Cpu, Kernel, Schedule, Task
 from optgraph.format.spec import BLOCK
-from optgraph.format.summing import GATHER
+from optgraph.format.summing import GATHER, SUM_ROWS
 
 # These fix the order of summation, so a schedule cannot choose them. A chunk is read as several
 # streams at once because one stream keeps too few loads in flight to fill the memory bus.
@@ -65,6 +67,8 @@ def build(body: Body, kernel: Kernel, cpu: Cpu, schedule: Schedule) -> tvm.runti
     lanes = schedule.lanes or (32 if is_wide else 16)
     if kernel.kind == GATHER:
         emit_gather(emitter, kernel, task)
+    elif kernel.kind == SUM_ROWS:
+        emit_sum_rows(emitter, kernel, task)
     else:
         walk = functools.partial(
             _Chunk,
@@ -193,6 +197,7 @@ class _Chunk:
     emitter: Emitter
     task: Memory
     operands: Operands
+    count: Expr
     lanes: int
     schedule: Schedule
     # With wider vectors a plain sweep waits for memory, and so gains nothing from `fission`.
@@ -201,17 +206,40 @@ class _Chunk:
     avoids_subnormals: bool
 
     def sweep(self, body: Body, kernel: Kernel) -> None:
+        with self._with_running_sums() as chunk:
+            for case in guarded_cases(self.emitter, body, kernel, chunk.operands, spare_splits=1):
+                chunk.sweep_case(case)
+
+    def sweep_table(self, table: Table) -> None:
+        emitter = self.emitter
+        with self._with_running_sums() as chunk:
+            whole = chunk.operands
+            for case in table.cases(whole, are_named=False):
+                with emitter.loop(table.row_count) as number:
+                    row = emitter.let(table.first_row + number)
+                    with emitter.when(tirx.Not(table.is_named(row))):
+                        replace(chunk, operands=table.other_row(whole, row)).sweep_case(case)
+            # What lies after a named row is seldom needed next.
+            chunk = replace(chunk, schedule=replace(self.schedule, prefetch_bytes=0))
+            for case in table.cases(whole, are_named=True):
+                with emitter.loop(table.position_count) as number:
+                    position = emitter.let(table.first_position + number)
+                    prefetch_row(emitter, table, case, whole, position)
+                    replace(chunk, operands=table.named_row(whole, position)).sweep_case(case)
+
+    @contextlib.contextmanager
+    def _with_running_sums(self) -> Iterator["_Chunk"]:
+        """This chunk with room for its reported sums, which are stored when the block ends."""
         operands, sums = with_running_sums(self.operands, lambda: LaneSums(self.emitter))
-        replace(self, operands=operands).sweep_cases(body, kernel)
+        yield replace(self, operands=operands)
         for own, result in sums:
             result.store(i64(0), own.total())
 
-    def sweep_cases(self, body: Body, kernel: Kernel) -> None:
-        for case in guarded_cases(self.emitter, body, kernel, self.operands, spare_splits=1):
-            if block_scale_sources(case):
-                self._sweep_blocks(case)
-            else:
-                self._sweep(case)
+    def sweep_case(self, case: Case) -> None:
+        if block_scale_sources(case):
+            self._sweep_blocks(case)
+        else:
+            self._sweep(case)
 
     def reduce(self, body: Body, kernel: Kernel) -> None:
         emitter, name, case = self.emitter, summand(body, kernel), Case(body, kernel)
@@ -263,7 +291,7 @@ class _Chunk:
                 self._vectors(*work, first, BLOCK)
             Elements(emitter, *block.second_pass(BLOCK), first, BLOCK).store()
         first = emitter.let(rounds * BLOCK)
-        with emitter.when(first < self.task[Task.COUNT]):
+        with emitter.when(first < self.count):
             block = Block(emitter, case, self.operands, first)
             block.clear(BLOCK)
             for each_pass in (block.first_pass, lambda: block.second_pass(BLOCK)):
@@ -286,10 +314,10 @@ class _Chunk:
 
     def _whole_rounds(self, width: int) -> Expr:
         """How many whole rounds of `width` elements the task has."""
-        return self.emitter.let(tirx.truncdiv(self.task[Task.COUNT], i64(width)))
+        return self.emitter.let(tirx.truncdiv(self.count, i64(width)))
 
     @contextlib.contextmanager
     def _tail(self, start: Expr) -> Iterator[Expr]:
         """Loop over the task's elements from `start`, one at a time."""
-        with self.emitter.loop(self.task[Task.COUNT] - start) as number:
+        with self.emitter.loop(self.count - start) as number:
             yield self.emitter.let(start + number)

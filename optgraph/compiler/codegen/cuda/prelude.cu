@@ -78,3 +78,31 @@ extern "C" __global__ void copy_strided(Copy c) {
   void *at = global_pointer(target);
   store_any(at, c.target_type, c.add ? x + load_any(at, c.target_type) : x);
 }
+
+// Adds a sparse gradient's values to the sums of their rows, with a thread for each element of those.
+// `SumRowsCall` in format/summing.py describes the first words, and `RowSum` in plan.py their target.
+struct RowSum {
+  int64_t count, rows, sums, positions;
+};
+struct SumRows {
+  int64_t row_sum, values, bounds, order, row_length, kept, value_type, sum_type;
+};
+
+__device__ inline int64_t word_at(int64_t address, int64_t index) { return *(int64_t *)global_pointer(address + 8 * index); }
+__device__ inline int64_t size_of_type(int64_t type) { return type < 2 ? 2 : type == 2 ? 4 : 8; }
+
+extern "C" __global__ void sum_rows(SumRows c) {
+  RowSum sum = *(RowSum *)global_pointer(c.row_sum);
+  int64_t index = (int64_t)blockIdx.x * blockDim.x + threadIdx.x;
+  int64_t position = index / c.row_length, column = index % c.row_length;
+  if (position >= sum.count) return;
+  if (!column) *(int *)global_pointer(sum.positions + 4 * word_at(sum.rows, position)) = (int)position;
+  void *at = global_pointer(sum.sums + index * size_of_type(c.sum_type));
+  double total = position < c.kept ? load_any(at, c.sum_type) : 0;
+  for (int64_t n = word_at(c.bounds, position); n < word_at(c.bounds, position + 1); n++) {
+    int64_t element = word_at(c.order, n) * c.row_length + column;
+    double x = load_any(global_pointer(c.values + element * size_of_type(c.value_type)), c.value_type);
+    total = c.sum_type == 2 ? (float)total + (float)x : total + x;
+  }
+  store_any(at, c.sum_type, total);
+}

@@ -32,7 +32,15 @@ from optgraph.compiler.codegen.emitter import (
 from optgraph.compiler.codegen.lowering import operators
 from optgraph.compiler.codegen.planning.function import STOCHASTIC, Body
 from optgraph.compiler.ir.primitives import PACKINGS, SCALE_DIGITS
-from optgraph.format.plan import Argument, CallRow, Kernel, Task
+from optgraph.format.plan import (
+    SPARSE,
+    SPARSE_REDUCE,
+    SPARSE_SWEEP,
+    Argument,
+    CallRow,
+    Kernel,
+    Task,
+)
 
 
 class Storage(Protocol):
@@ -46,7 +54,7 @@ RunningSum = TypeVar("RunningSum", bound=Storage)
 
 
 @dataclass(frozen=True)
-class _Scales:
+class Scales:
     """One entry for each block of elements. No vector lies in two blocks."""
 
     memory: Memory
@@ -57,6 +65,9 @@ class _Scales:
 
     def store(self, index: Expr, value: Value) -> None:
         self.memory.store(_block_of(index, self.block), value)
+
+    def shifted(self, index: Expr) -> "Scales":
+        return Scales(self.memory.shifted(_block_of(index, self.block)), self.block)
 
 
 @dataclass(frozen=True)
@@ -115,36 +126,43 @@ def _row_name(name: str, row: int) -> str:
 def find_operands(
     emitter: Emitter, body: Body, kernel: Kernel, task: Memory, call: Memory
 ) -> Operands:
-    """Emit the code that finds a task's tensors and scalars, from the row of its call."""
+    """Emit the code that finds a task's tensors and scalars, from the row of its call.
+
+    A table's tensors are found whole, and without its gradient and its masks.
+    """
     arguments = list(zip(body.inputs, kernel.arguments, strict=True))
     large = [(name, arg) for name, arg in arguments if arg.role in ("tensor", "stacked")]
     small = [(name, arg) for name, arg in arguments if arg.role == "scalar"]
     small += [(name, Argument("scalar", "float64")) for name in body.sums][: kernel.totals]
-    start, zeros = task[Task.START], task[Task.ZEROS]
+    start, zeros, size = task[Task.START], task[Task.ZEROS], call[CallRow.SIZE]
+    if kernel.kind in (SPARSE_SWEEP, SPARSE_REDUCE):
+        start, size = i64(0), size * call[CallRow.ROWS]
     tensors: dict[str, Storage] = {}
     scalars: dict[str, Value] = {}
     for place, (name, argument) in enumerate([*large, *small], CallRow.ADDRESSES):
         address = call[place]
         if argument.role == "scalar":
             scalars[name] = Memory(emitter, address, argument.dtype).load(i64(0))
+        elif argument.layout == SPARSE:
+            continue
         elif argument.addend:
             tensors[name] = Summed.at(emitter, address, argument).shifted(start)
         elif argument.block > 1:
             chunk = address + _block_of(start, argument.block) * dtypes.itemsize(argument.dtype)
-            tensors[name] = _Scales(Memory(emitter, chunk, argument.dtype), argument.block)
+            tensors[name] = Scales(Memory(emitter, chunk, argument.dtype), argument.block)
         else:
             chunk = address + start * dtypes.itemsize(argument.dtype)
             # An absent gradient has the address 0, and is read as zeros.
             chunk = tirx.Select(tirx.EQ(address, i64(0)), zeros, chunk)
             for row in range(argument.length or 0):
-                offset = call[CallRow.SIZE] * (row * dtypes.itemsize(argument.dtype))
+                offset = size * (row * dtypes.itemsize(argument.dtype))
                 tensors[_row_name(name, row)] = Memory(
                     emitter, chunk + offset, argument.dtype, "row"
                 )
             if not argument.length:
                 tensors[name] = Memory(emitter, chunk, argument.dtype, f"tensor{place}")
     operands = Operands(tensors, scalars, call[CallRow.ROWS], call[CallRow.SIZE], start)
-    reported = body.reported if kernel.kind == "sweep" else ()
+    reported = body.reported if kernel.kind in ("sweep", SPARSE_SWEEP) else ()
     for place, name in enumerate(reported, CallRow.ADDRESSES + len(large) + len(small)):
         operands.results[name] = Memory(emitter, task[Task.RESULT] + call[place], "float64")
     return with_rounding_keys(emitter, body, kernel, operands)
@@ -181,7 +199,7 @@ def with_rounding_keys(
 
 @dataclass
 class Case:
-    """A function with some of its scalar conditions decided."""
+    """A function with some of its scalar conditions decided, and with a table's masks."""
 
     body: Body
     kernel: Kernel
@@ -207,6 +225,12 @@ class Case:
             index = self.body.nodes.get(node.inputs[1])
             if index and index.op == "Constant":
                 return _row_name(node.inputs[0], int(index.payload))
+        if node.op in ("And", "Or"):
+            # One operand that is decided either settles the result or leaves it to the other.
+            a, b = map(self.source, node.inputs)
+            for own, other in ((a, b), (b, a)):
+                if own in self.assumed:
+                    return other if self.assumed[own] == (node.op == "And") else own
         if node.op == "Where" and (condition := self.source(node.inputs[0])) in self.assumed:
             return self.source(node.inputs[1 if self.assumed[condition] else 2])
         if node.op == "Where" and self.kernel.source and condition in self.body.inputs:
@@ -248,41 +272,50 @@ class Case:
 
 
 def guarded_cases(
-    emitter: Emitter, body: Body, kernel: Kernel, operands: Operands, spare_splits: int = 0
+    emitter: Emitter,
+    body: Body,
+    kernel: Kernel,
+    operands: Operands,
+    spare_splits: int = 0,
+    masks: Mapping[str, bool] = {},
 ) -> Iterator[Case]:
     """A sweep, split on each scalar condition that can leave a tensor as it is.
 
     What is emitted for a case runs only when its conditions hold.
     So a skipped step, an absent gradient and an average that is not due cost no traffic.
     The case that writes everything is split on the last `spare_splits` other conditions too,
-    each of which saves a select for every element.
+    each of which saves a select for every element. All cases have these values of `masks`.
     """
+
+    def assuming(decided: Mapping[str, bool]) -> Case:
+        return Case(body, kernel, {**masks, **decided})
+
     conditions = [
         name
         for name, argument in zip(body.inputs, kernel.arguments, strict=True)
         if argument.role == "scalar" and argument.dtype == "bool"
     ]
-    most_stores = len(Case(body, kernel).stores())
+    most_stores = len(assuming({}).stores())
     guards = [
         name
         for name in conditions
-        if any(len(Case(body, kernel, {name: x}).stores()) < most_stores for x in (True, False))
+        if any(len(assuming({name: x}).stores()) < most_stores for x in (True, False))
     ]
     for choices in itertools.product((True, False), repeat=len(guards)):
         decided = dict(zip(guards, choices, strict=True))
-        stores = len(Case(body, kernel, decided).stores())
+        stores = len(assuming(decided).stores())
         if not stores:
             continue
         others = [name for name in reversed(conditions) if name not in guards]
         further = others[:spare_splits] if stores == most_stores else []
         for more in itertools.product((True, False), repeat=len(further)):
-            case = Case(body, kernel, decided | dict(zip(further, more, strict=True)))
+            chosen = decided | dict(zip(further, more, strict=True))
             condition = tirx.const(True, "bool")
-            for name, assumed in case.assumed.items():
+            for name, assumed in chosen.items():
                 flag = operands.scalars[name].expr
                 condition = tirx.And(condition, flag if assumed else tirx.Not(flag))
             with emitter.when(condition):
-                yield case
+                yield assuming(chosen)
 
 
 def summand(body: Body, kernel: Kernel) -> str:

@@ -25,12 +25,16 @@ from optgraph.base.errors import OptgraphError
 from optgraph.compiler.codegen.planning.function import STOCHASTIC, Bodies, dtype_name
 from optgraph.compiler.codegen.planning.stages import make_pipeline
 from optgraph.compiler.codegen.planning.terms import Terms
+from optgraph.compiler.graph.rows import sparse_in
 from optgraph.compiler.ir.primitives import PACKINGS, canonical
 from optgraph.format import contract
 from optgraph.format.contract import Role
 from optgraph.format.matrices import Matrices
 from optgraph.format.plan import (
     SCALARS,
+    SPARSE,
+    SPARSE_REDUCE,
+    SPARSE_SWEEP,
     TOTAL,
     TOTAL_KERNEL,
     Argument,
@@ -47,6 +51,8 @@ from optgraph.format.spec import BLOCK
 
 # Thousands of inputs have the same few types, which are slow to make and to compare.
 _argument = functools.cache(Argument)
+_GRADIENT = TensorValue(Role.GRAD, Role.GRAD.value)
+_SPARSE_KINDS = {"sweep": SPARSE_SWEEP, "reduce": SPARSE_REDUCE}
 _CALLS_OF_SCALARS = (SCALARS, f"{SCALARS}_2", f"{SCALARS}_3")
 
 
@@ -122,6 +128,7 @@ class _Planner:
         self.unchanged: set[str] = set()
         # The numbers of the tensors that have no elements.
         self.empty: set[int] = set()
+        self.sparse = sparse_in(model)
         self._read_inputs({name: n for n, name in enumerate([*parameters, *running])})
         self.constants = {
             tensor.name: numpy_helper.to_array(tensor)
@@ -158,15 +165,19 @@ class _Planner:
             rank = ranks.setdefault(number, len(dims))  # A tensor's own value comes first.
             if role is Role.PARAM and not all(dim.dim_value for dim in dims):
                 self.empty.add(number)
+            value = TensorValue(role, contract.key_of(name))
             if role is Role.STAT:
                 argument = _argument("stacked", dtype)
+            elif role in contract.GIVEN and contract.owner_of(name) in self.sparse:
+                # A table's kernels find the masks where they find the gradient.
+                argument, value = _argument("tensor", dtype, layout=SPARSE), _GRADIENT
             else:
                 is_buffer = len(dims) > rank and not self.tensors[number].matrices
                 rows = dims[0].dim_value if is_buffer else None
                 argument = _argument(
                     "tensor", dtype, rows, BLOCK if contract.is_scales(name) else 1
                 )
-            self.inputs[name] = _Input(number, TensorValue(role, contract.key_of(name)), argument)
+            self.inputs[name] = _Input(number, value, argument)
 
     def plan(self) -> Plan:
         """Sort each node into the plan. A node that fits no part of it is an error."""
@@ -316,6 +327,9 @@ class _Planner:
             else:
                 # A counter has already advanced by the time that the sweeps run.
                 raise OptgraphError(f"cannot lower {node.name!r}: it reads {name!r} directly")
+        is_table = contract.owner_of(next(x for x in names if x in self.inputs)) in self.sparse
+        if is_table and (body.sums or all(x.argument.layout != SPARSE for x in own)):
+            raise OptgraphError(f"cannot lower {node.name!r}: it does not go by a table's rows")
         values = tuple(x.value for x in own)
         use = _Use(node.op_type, tuple(arguments), values, tuple(scalars), _overwritten(node))
         return own[0].tensor, use
@@ -363,9 +377,10 @@ class _Planner:
         key = kind, use, totals, sum_number
         call = self.calls.get(key)
         if call is None:
+            is_sparse = any(argument.layout == SPARSE for argument in use.arguments)
             wanted = Kernel(
                 kind,
-                kind,
+                _SPARSE_KINDS[kind] if is_sparse else kind,
                 use.function,
                 use.arguments,
                 use.writes,
@@ -382,7 +397,8 @@ class _Planner:
 
         `tensors` has those of its arguments that are a tensor's values, by their places.
         """
-        places = tuple(place for place, value in tensors.items() if value.role is Role.GRAD)
+        gradients = (place for place, value in tensors.items() if value.role is Role.GRAD)
+        places = tuple(place for place in gradients if wanted.arguments[place].layout != SPARSE)
         wanted = replace(wanted, gradients=places)
         # Stages that do the same differ in the names of their nodes.
         key = (self._digest(wanted), places) if wanted.source else wanted
