@@ -43,6 +43,14 @@ def test_some_layers_train_and_the_best_checkpoint_returns():
     assert restored == min(losses) < losses[0] / 2
 
 
+@pytest.mark.slow
+def test_the_recommender_learns_as_it_does_in_torch():
+    output = run_example("recommender.py")
+    ours, theirs = np.array(re.findall(r"^ +\d+ +(\S+) +(\S+)$", output, re.M), float).T
+    assert len(ours) == 7 and ours[-1] < ours[0] / 2
+    np.testing.assert_allclose(ours, theirs, atol=1e-3)
+
+
 def test_the_graph_trains_in_plain_onnxruntime(tmp_path):
     compiled(ROOT / "examples/linear.yaml").save(tmp_path)
     alone = "assert not {'optgraph', 'tvm'} & sys.modules.keys()"

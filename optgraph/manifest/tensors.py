@@ -30,7 +30,7 @@ class Tensors:
     # Those that only a model file gives.
     from_file: frozenset[str] = frozenset()
     # Those whose gradients name rows, each with the place where the manifest says so.
-    sparse: dict[str, Location] = field(default_factory=dict)
+    sparse: Mapping[str, Location] = field(default_factory=dict)
 
 
 def collect(document: Document, manifest: schema.Manifest, host: HostTensors | None) -> Tensors:

@@ -217,7 +217,7 @@ class Tables:
 
     def partial_sums(self, floats: Array, tensors: Sequence[int]) -> list[Array]:
         """Views of a block's totals and chunk sums of these tensors, in a fixed order."""
-        views = []
+        views: list[Array] = []
         for sums in self._sums.values():
             own = floats[sums.offset // WORD :]
             for place in np.flatnonzero(np.isin(sums.calls.tensors, tensors)).tolist():
