@@ -18,7 +18,7 @@ from optgraph.format.torch_optim import NAMES
 from optgraph.optimizers import OPTIMIZERS
 from tests.rules.examples import choices_of, examples_of
 
-KINDS = [kind for kind in NAMES if kind not in ("adam", "adamw", "sgd")]
+KINDS = [kind for kind in NAMES if kind not in ("adam", "adamw", "sparse_adam", "sgd")]
 IN_OPTAX = [kind for kind in KINDS if NAMES[kind].followed.startswith("optax")]
 SHAPES = {"matrix": (5, 7), "conv": (3, 2, 3, 3), "vector": (33,), "scalar": (), "empty": (3, 0)}
 # Growing gradients reach StableAdamW's limit, and shrinking ones Adamax's decay.

@@ -140,7 +140,7 @@ NEVER_VALID = {
     "objects": (lambda: np.zeros(SHAPE, object), "dtype"),
     "list": (lambda: np.zeros(SHAPE).tolist(), "is a list"),
     "masked": (lambda: np.ma.zeros(SHAPE, "f"), "masked"),
-    "sparse": (lambda: torch.zeros(SHAPE).to_sparse(), "sparse"),
+    "sparse": (lambda: torch.ones(SHAPE).to_sparse(), "sparse"),
     "meta": (lambda: torch.zeros(SHAPE, device="meta"), "is on meta"),
     "freed": (lambda: freed(0), "memory"),
     "freed view": (lambda: freed(50), "memory"),

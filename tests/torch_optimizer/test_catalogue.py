@@ -24,10 +24,11 @@ IN_TORCH = [kind for kind in CLASSES if NAMES[kind].is_in_torch]
 
 
 def weights(kind=None):
-    """torch's Muon takes only matrices, and its Adafactor no empty tensor."""
+    """torch's Muon takes only matrices, its Adafactor no empty tensor, and SparseAdam only rows."""
     generator = torch.Generator().manual_seed(0)
     shapes = [(5, 7), (3, 2, 3, 3), (33,), (), (3, 0)]
     shapes = {"muon": [(5, 7), (9, 4)], "adafactor": shapes[:-1]}.get(kind, shapes)
+    shapes = shapes[:3] if kind == "sparse_adam" else shapes
     return [torch.randn(x, generator=generator).requires_grad_() for x in shapes]
 
 
@@ -41,6 +42,8 @@ def take_steps(steps, *optimizers):
             generator = torch.Generator().manual_seed(step + 1)
             for p in members(optimizer):
                 p.grad = torch.randn(p.shape, generator=generator)
+                if isinstance(optimizer, torch.optim.SparseAdam):
+                    p.grad = p.grad.to_sparse(1)
             optimizer.step()
 
 

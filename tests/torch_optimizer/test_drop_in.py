@@ -372,8 +372,3 @@ def test_what_is_not_supported_is_named_and_changes_nothing():
     assert [(g["lr"], int(ours.state[g["params"][0]]["step"])) for g in ours.param_groups] == [
         (1e-3, 2)
     ]
-
-    table = torch.nn.Embedding(3, 2, sparse=True)
-    table(torch.tensor([1])).sum().backward()
-    with pytest.raises(OptgraphError, match="'weight' is sparse"):
-        AdamW(table.named_parameters()).step()

@@ -10,6 +10,7 @@ ROWS = [
         [[workload, "Full"] for workload in ("minilm", "resnet50", "gpt2")],
     ),
     ("LoRA adapters, with a clip and an EMA", "fused AdamW", "loop", [["lora", "Full"]]),
+    ("A recommender with sparse tables", "SparseAdam", "sparse", [["Matrix factorisation"]]),
 ]
 
 

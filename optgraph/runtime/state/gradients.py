@@ -109,7 +109,7 @@ class Gradients:
     def locate(self, grads: Mapping[str, Any]) -> LocatedGradients:
         """Check the gradients."""
         given = grads.copy() if type(grads) is dict else dict(require_mapping(grads, "grads"))
-        settled = self.locator.locate(given)
+        settled = self.locator.locate(self._without_rows(given) if self.sparse.tables else given)
         found = LocatedGradients(self.locator.addresses, {}, [given])
         if settled < len(given):
             self._find_others(given, found)
@@ -187,6 +187,14 @@ class Gradients:
                 self._add(index, part, adds=True)
         for index, parts in found.rows.items():
             self.sparse.add(index, parts, bool(protocol.adds[index]))
+
+    def _without_rows(self, given: dict[Any, Any]) -> dict[Any, Any]:
+        """All but the tables' sparse gradients, which torch is slow to refuse as DLPack."""
+        others = given.copy()
+        for name in (self._parameters[index].name for index in self.sparse.tables):
+            if is_sparse(others.get(name)):
+                del others[name]
+        return others
 
     def _adder_of(self, backend: Compiled) -> Adder | None:
         kinds = list(zip(self._dtypes, self._sum_dtypes, strict=True))

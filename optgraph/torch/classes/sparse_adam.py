@@ -16,7 +16,7 @@ from optgraph.torch.aliases import (
 from optgraph.torch.drop_in import DropIn
 from optgraph.torch.groups.hyperparameters import Scalar
 
-_USE_ADAM = "use Adam or AdamW, which take sparse gradients too"
+_USE_ADAM = "use Adam or AdamW"
 
 
 class _SparseAdamAlgorithm(Algorithm):
