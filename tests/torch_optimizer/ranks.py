@@ -167,7 +167,9 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     folder, everyones = Path(sys.argv[1]), [None] * dist.get_world_size()
     for name in sys.argv[2:]:
-        is_elsewhere = name.endswith(("-packed", "-matrix", "-backward", "-stage", "-rule"))
+        is_elsewhere = name.endswith(
+            ("-packed", "-matrix", "-backward", "-stage", "-rule", "-sparse")
+        )
         result = (job_elsewhere if is_elsewhere else job)(name, folder)
         dist.all_gather_object(everyones, result)
         if dist.get_rank() == 0:

@@ -33,7 +33,7 @@ def results(tmp_path_factory):
     first = ["replicated-adamw", "saved-lstm", "saving-packed", "replicas-packed", "killed-adamw"]
     first = ["replicated-backward", "sharded-backward", "unreduced-backward", *first]
     first = ["twice-backward", "replicated-rule", "sharded-rule", *first]
-    first = ["plain-stage", "sharded-stage", *first]
+    first = ["plain-stage", "sharded-stage", "tables-sparse", *first]
     killed = torchrun(2, folders[2], *jobs, "saving-matrix", "replicas-matrix", *first)
     assert "SIGKILL" in killed.stderr and not [*folders[2].glob("killed*")], killed.stderr
     (folders[2] / "checkpoints").rename(folders[3] / "checkpoints")
@@ -131,6 +131,12 @@ def test_what_a_norm_group_cannot_agree_is_refused():
         scaler.step(optimizer)
     with pytest.raises(OptgraphError, match="cannot go with running state"):
         Optimizer(model, ranks.MANIFEST | {"groups": []}, norm_group=group)
+
+
+def test_sparse_tables_under_ddp_follow_torch(results):
+    for weights in results[2, "tables-sparse"]:
+        torch.testing.assert_close(weights["ordinary"], weights["torch"])
+        assert_same(weights["in backward"], weights["ordinary"])
 
 
 def assert_same(found, expected):

@@ -23,8 +23,8 @@ class Recommender(nn.Module):
     def tables(self):
         return [self.users.weight, self.items.weight]
 
-    def loss(self, seed):
-        """Seed 3 gives the users only padding, and so a gradient with no rows."""
+    def forward(self, seed):
+        """The loss on a batch. Seed 3 gives the users only padding, and so a gradient with no rows."""
         generator = torch.Generator().manual_seed(seed)
         ids = (torch.rand(32, 4, generator=generator) ** 3 * ROWS).long()
         users = self.users(ids[:, 0] * (seed != 3))
@@ -35,7 +35,7 @@ def train(model, optimizers, steps, set_to_none=True):
     for step in steps:
         model.zero_grad(set_to_none)
         for micro_batch in [step, 100 + step][: 1 + (step % 3 == 1)]:
-            model.loss(micro_batch).backward()
+            model(micro_batch).backward()
         for optimizer in optimizers:
             optimizer.step()
 
@@ -133,12 +133,32 @@ def test_the_step_in_backward_has_the_ordinary_steps_bits(settings, monkeypatch)
     for step in range(5):
         for model, optimizer in optimizers.items():
             optimizer.zero_grad()
-            model.loss(step).backward()
+            model(step).backward()
             if model is early:
                 is_unchanged = torch.equal(early.items.weight, ordinary.items.weight)
                 assert not is_unchanged, "the table steps during backward"
             optimizer.step()
     assert_same_weights(early, ordinary, rtol=0, atol=0)
+
+
+def test_a_table_may_turn_sparse_in_the_middle_of_a_stepping_backward(monkeypatch):
+    """The table and the layer before it fill one bucket, and a bucket of dense layers follows."""
+    monkeypatch.setattr("optgraph.torch.backward.early_step._BUCKET", 64)
+    results = []
+    for in_backward in (True, False):
+        torch.manual_seed(0)
+        layers, table = [nn.Linear(8, 8, bias=False) for _ in range(4)], nn.Embedding(5, 8)
+        model = nn.ModuleList([*layers, table])
+        optimizer = optgraph.torch.Adam(model.parameters(), in_backward=in_backward, norms=True)
+        norms = []
+        for table.sparse in (False, False, False, True, True, False, False, True):
+            hidden = layers[2](layers[1](layers[0](torch.ones(2, 8))))
+            layers[3](hidden + table(torch.tensor([1, 3]))).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            norms.append(dict(optimizer.report.norms))
+        results.append((norms, [p.tolist() for p in model.parameters()]))
+    assert results[0] == results[1]
 
 
 def test_a_table_may_get_dense_gradients_between_sparse_ones():
@@ -228,7 +248,7 @@ def test_grad_scaler_unscales_sparse_gradients():
         optimizer, scaler = module.SparseAdam(model.tables()), torch.amp.GradScaler("cpu")
         for step in range(3):
             optimizer.zero_grad()
-            scaler.scale(model.loss(step) * (float("inf") if step == 1 else 1)).backward()
+            scaler.scale(model(step) * (float("inf") if step == 1 else 1)).backward()
             scaler.step(optimizer)
             scaler.update()
     assert_same_weights(ours, theirs)

@@ -359,7 +359,10 @@ class _StepInProgress:
         """Steps the tensors whose gradients are in the bucket, and frees those gradients."""
         if self._bucket:
             self.streams.prepare_to_read((self.tensors[n], x) for n, x in self._bucket.items())
+            replay = self.binding.replay
             self.binding.apply(self.runtime_step, self.tensors, self._bucket)
+            if self.binding.replay is not replay:  # A sparse gradient has brought a new back end.
+                self._collector.disarm()
             self._empty_bucket()
 
     def give_back_unused_gradients(self) -> None:
