@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,6 +11,7 @@ from tests.needs import require
 from tests.support import BACKENDS, HAS_A_CARD
 from tests.warm import keep_the_compiler
 
+_MANY_MODULES = 20
 _NEED_A_CARD = """on_a_card optimizers device_memory products coalescing waiting backward_streams
     shards gpu_commands bundle"""
 collect_ignore = [] if HAS_A_CARD else [f"cuda/test_{name}.py" for name in _NEED_A_CARD.split()]
@@ -35,6 +37,18 @@ def pytest_collection():
         gc.freeze()
         gc.set_threshold(20_000)  # Python's 700 has it run all the time while a graph is traced.
         gc.enable()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """The same for what a test imports, since accelerate collects all garbage in each run."""
+    before = len(sys.modules)
+    try:
+        return (yield)
+    finally:
+        if len(sys.modules) > before + _MANY_MODULES:
+            gc.collect()
+            gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -6,6 +6,7 @@ CUDA. A child serves one job at a time, and exits when it has been idle for a wh
 
 import atexit
 import contextlib
+import gc
 import importlib
 import os
 import pickle
@@ -150,6 +151,7 @@ def serve(pipe: str) -> None:
     """The child's main loop: answer the jobs that come through this pipe, and exit when idle."""
     global _is_child
     _is_child, connection = True, system.inherited_pipe(pipe)
+    gc.set_threshold(20_000)  # At Python's 700, collections slow the imports and the tracing.
     with contextlib.suppress(EOFError, ConnectionError):
         while connection.poll(_IDLE_SECONDS):
             sys.path[:], modules = connection.recv()

@@ -100,6 +100,17 @@ def _setting(kinds: list[str], key: str, value: object) -> object:
     return OPTIMIZERS[kinds[0]].read(key, value)
 
 
+@functools.lru_cache
+def _settings_of(registered: tuple[str, ...], kind: str) -> dict[str, Any]:
+    """The annotation of each setting of the `registered` optimizers, as `kind` reads it."""
+    keys = ["convention", *(key for name in registered for key in OPTIMIZERS[name].settings)]
+    hints = {}
+    for key in dict.fromkeys(keys):
+        owners = [kind] if kind in owners_of(key) else owners_of(key)
+        hints[key] = Annotated[Any, functools.partial(_setting, owners, key)]
+    return hints
+
+
 def _path(value: object) -> str:
     if not isinstance(value, str | os.PathLike) or "\0" in str(value):
         raise ValueError(f"expected a path, got {brief(value)}")
@@ -189,11 +200,7 @@ class Settings(Section):
         """
         if kind == CUSTOM:
             return super().known_keys()
-        hints = {}
-        for key in ("convention", *(key for x in OPTIMIZERS.values() for key in x.settings)):
-            owners = [kind] if kind in owners_of(key) else owners_of(key)
-            hints[key] = Annotated[Any, functools.partial(_setting, owners, key)]
-        return hints | super().known_keys()
+        return _settings_of(tuple(OPTIMIZERS), kind) | super().known_keys()
 
     def settings(self) -> dict[str, Any]:
         """The given keys that are an optimizer's settings, without those such as `match`."""

@@ -71,7 +71,7 @@ def in_use(spec: Spec) -> list[Definition]:
 
 def owners_of(setting: str) -> list[str]:
     """The registered kinds of optimizer that have this setting."""
-    return [kind for kind, x in OPTIMIZERS.items() if setting in ("convention", *x.settings)]
+    return [k for k, x in OPTIMIZERS.items() if setting == "convention" or setting in x.settings]
 
 
 def is_square(word: str) -> bool:
