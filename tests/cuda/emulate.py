@@ -27,8 +27,9 @@ COUNT = ["-DCOUNT_ACCESSES", "-fsanitize=kernel-address", "--param=asan-stack=0"
 COUNT += ["--param=asan-globals=0", "--param=asan-instrumentation-with-call-threshold=0"]
 COUNT += ["-Wl,-Bsymbolic"]  # or ASan's own library would take the calls
 # C++'s headers and libraries would take longer than most kernels do. The driver has loaded those
-# libraries, and a kernel finds them through it.
-BARE = ["-pipe", "-nostdinc++", "-nodefaultlibs", "-include", str(HERE / "device.h")]
+# libraries, and a kernel finds them through it. It throws nothing, and its stack is not checked.
+BARE = ["-pipe", "-nostdinc++", "-nodefaultlibs", "-fno-exceptions"]
+BARE += ["-fno-asynchronous-unwind-tables", "-fno-sanitize-address-use-after-scope"]
 KERNEL = re.compile(r'^(extern "C" __global__ [^\n]*?)(\w+)(\(\w+ \w+\) {.*?^}\n)', re.M | re.S)
 DECLARATION = re.compile(r'^extern "C" __global__ .*\);$', re.M)
 
@@ -83,6 +84,10 @@ def install(folder):
     driver = folder / "libcuda.so.1"
     command = [*COMPILE, *SANITIZE, "-O1", HERE / "driver.cpp", f"-Wl,-soname,{driver.name}"]
     subprocess.run([*command, "-o", driver], check=True)
+    # g++ takes the precompiled header where its flags are the same, and otherwise the plain one.
+    header = shutil.copy(HERE / "device.h", folder)
+    subprocess.run([*COMPILE, *BARE, *SANITIZE, "-c", "-x", "c++-header", header], check=True)
+    build = shlex.join([*COMPILE, *BARE, "-include", header])
     this_script = shlex.join([sys.executable, "-S", str(HERE / "emulate.py")])
     write_script(
         folder / "nvcc",
@@ -93,7 +98,7 @@ def install(folder):
     write_script(
         folder / "build",
         f"export PATH={shlex.quote(os.environ['PATH'])}",
-        f'{shlex.join(COMPILE + BARE)} "@$1.flags" "$1.cpp" "{driver}" -lgcc -o "$1.$$"',
+        f'{build} "@$1.flags" "$1.cpp" "{driver}" -lgcc -o "$1.$$"',
         'mv "$1.$$" "$1.so"',
     )
     return {

@@ -5,6 +5,7 @@ from torch import nn
 
 from optgraph.runtime.report import deferred
 from optgraph.torch.stepping.binding import Binding
+from optgraph.torch.stepping.step import StepRunner
 from tests.support import assert_close
 
 WRAPPERS = {
@@ -87,4 +88,6 @@ def watch_reports(monkeypatch):
         return deferred(lambda: read.add(number) or report)
 
     monkeypatch.setattr(Binding, "step", watched)
+    # As on a GPU, no step is a replay of the last.
+    monkeypatch.setattr(StepRunner, "_replay", lambda *arguments: False)
     return read
