@@ -78,6 +78,7 @@ static inline bool is_strided_tensor(const Torch *torch, PyObject *object) {
  * early: those of its object, of its TensorImpl, and of the StorageImpl in the third word of that.
  * A prefetch is only a hint, so these addresses may be out of date. */
 typedef struct { uintptr_t object, tensor, storage; } Prefetches;
+enum { TENSORS_AHEAD = 6 };
 
 static inline Prefetches prefetches_for(PyObject *tensor) {
   const uintptr_t *implementation = *handle_of(tensor);

@@ -94,18 +94,35 @@ static bool locate(const Replay *self, Py_ssize_t index, PyObject *gradient) {
   return address && is_object(PyObject_CallFunctionObjArgs(self->is_neg, gradient, NULL), Py_False);
 }
 
-/* Locates every `.grad`, and notes it as held and its tensor as written. There must be one. */
-static bool locate_all(const Replay *self, const Call *call) {
+/* Starts the cache misses of a tensor that is a few places further on in a list. */
+static void prefetch_after(const Replay *self, PyObject *list, int64_t place) {
+  PyObject *ahead = self->torch.api ? tensor_at(self, list, place + TENSORS_AHEAD) : NULL;
+  if (ahead) prefetch(prefetches_for(ahead));
+}
+
+/* Fills `held` with each trained tensor's `.grad`. */
+static bool hold_gradients(const Replay *self, const Call *call) {
   for (Py_ssize_t index = 0; index < self->trained.count; index++) {
+    prefetch_after(self, call->members, self->trained.items[index]);
     PyObject *weight = tensor_at(self, call->members, self->trained.items[index]);
     PyObject *gradient = weight ? PyObject_GetAttr(weight, self->grad) : NULL;
-    if (!gradient) return false;
+    bool is_held = gradient && PyList_Append(call->held, gradient) == 0;
+    Py_XDECREF(gradient);
+    if (!is_held) return false;
+  }
+  return true;
+}
+
+/* Locates every gradient, and notes its tensor as written. There must be one. */
+static bool locate_all(const Replay *self, const Call *call) {
+  if (!hold_gradients(self, call)) return false;
+  for (Py_ssize_t index = 0; index < self->trained.count; index++) {
+    prefetch_after(self, call->held, index);
+    PyObject *gradient = PyList_GetItem(call->held, index);
+    PyObject *weight = PyList_GetItem(call->members, self->trained.items[index]);
     self->addresses[index] = 0;
-    bool is_settled = gradient == Py_None ||
-                      (locate(self, index, gradient) && PyList_Append(call->held, gradient) == 0 &&
-                       PyList_Append(call->written, weight) == 0);
-    Py_DECREF(gradient);
-    if (!is_settled) return false;
+    if (gradient == Py_None) continue;
+    if (!locate(self, index, gradient) || PyList_Append(call->written, weight)) return false;
   }
   return PyList_Size(call->written) > 0;
 }

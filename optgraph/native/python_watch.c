@@ -12,7 +12,6 @@
 
 /* No optimizer nests deeper, and a container may hold itself. */
 enum { MOST_LEVELS = 8 };
-enum { TENSORS_AHEAD = 6 };
 
 typedef struct { char *bytes; size_t size, room; } Buffer;
 

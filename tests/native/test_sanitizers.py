@@ -125,3 +125,27 @@ def test_the_compiler_and_the_runtime_agree_on_a_task():
     lines += [f'_Static_assert(offsetof(Task, {x.name.lower()}) == {8 * x}, "");' for x in Task]
     command = ["gcc", "-fsyntax-only", f"-I{NATIVE}", "-xc", "-"]
     subprocess.run(command, input="\n".join(lines), text=True, check=True)
+
+
+@pytest.mark.slow
+def test_the_replay_and_the_collector(tmp_path):
+    hatch_build.build(tmp_path / "runtime.abi3.so", ["gcc", *MEMORY])
+    code = """
+        import sys, torch, optgraph.native
+        optgraph.native.__path__.insert(0, sys.argv[1])
+        import optgraph.torch
+        assert optgraph.native.runtime.__file__.startswith(sys.argv[1])
+
+        model = torch.nn.Sequential(*(torch.nn.Linear(800, 800) for _ in range(4)))
+        optimizer = optgraph.torch.AdamW(model.parameters())
+        for step in range(12):
+            optimizer.in_backward = step >= 6
+            optimizer.param_groups[0]["lr"] *= 0.5
+            if step % 6 == 3:
+                model[1].weight.data = model[1].weight.data.clone()
+            optimizer.zero_grad()
+            model(torch.ones(800)).sum().backward()
+            optimizer.step()
+        print(int(optimizer.state[model[0].weight]["step"]))
+    """
+    assert run_sanitized(code, tmp_path) == "12\n"
