@@ -101,9 +101,9 @@ def _rows_of_tensor(tensor: Any, what: str, shape: tuple[int, ...]) -> Rows:
         raise OptgraphError(f"{what} has the shape {list(tensor.shape)}, expected {list(shape)}")
     indices, values = torch_abi.sparse_parts(tensor)
     if tensor.sparse_dim() == 1:
-        return Rows(indices[0], values)
+        return Rows(indices.numpy(force=True)[0], values)
     if tensor.sparse_dim() and not len(values):
-        return Rows(indices[0], values.reshape(0, *shape[1:]))
+        return Rows([], values.reshape(0, *shape[1:]))
     raise OptgraphError(
         f"{what} is sparse in {tensor.sparse_dim()} axes, and so does not name whole rows as "
         "nn.Embedding's does; give `grad.to_dense()`, or `grad.to_dense().to_sparse(1)`"
@@ -122,12 +122,14 @@ def _checked_indices(given: Any, what: str, rows: int) -> Array:
         return indices.astype(np.int64)
     if indices.dtype.kind not in "iu":
         raise OptgraphError(f"{what} has the dtype {indices.dtype}, expected whole numbers")
-    for index in (int(indices.min()), int(indices.max())):
-        if not 0 <= index < rows:
-            raise OptgraphError(
-                f"{what} has {index}, but the tensor has {rows:,} rows, which count from 0"
-            )
-    return indices.astype(np.int64, copy=False)
+    wide = indices.astype(np.int64, copy=False)
+    # Read as unsigned, a negative index is beyond any table.
+    if wide.view(np.uint64).max() >= rows:
+        index = next(x for x in indices.ravel().tolist() if not 0 <= x < rows)
+        raise OptgraphError(
+            f"{what} has {index}, but the tensor has {rows:,} rows, which count from 0"
+        )
+    return wide
 
 
 def _row_major(values: Array, device: Device) -> Array:

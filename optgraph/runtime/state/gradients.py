@@ -55,7 +55,8 @@ class LocatedGradients:
         if not self.has_additions:
             return self.addresses
         marked = self.addresses.copy()
-        marked[[*self.scattered, *self.rows]] = SCATTERED
+        for index in (*self.scattered, *self.rows):
+            marked[index] = SCATTERED
         return marked
 
 
@@ -175,12 +176,13 @@ class Gradients:
     def add_to_sums(self, found: LocatedGradients) -> None:
         """Make the additions that the protocol asked for, when it was given these gradients."""
         protocol = self._protocol
-        in_place = np.where(protocol.to_add == SCATTERED, 0, protocol.to_add)
-        if self._adder and in_place.any():
-            self._adder.add(protocol.sums, in_place, protocol.adds)
+        # The mark of a gradient that does not lie in place is negative.
+        (in_place,) = (protocol.to_add > 0).nonzero()
+        if self._adder and len(in_place):
+            self._adder.add(protocol.sums, protocol.to_add.clip(min=0), protocol.adds)
         else:
-            for index in np.flatnonzero(in_place).tolist():
-                self._add(index, self._view_at(index, in_place[index]), protocol.adds[index])
+            for index in in_place.tolist():
+                self._add(index, self._view_at(index, protocol.to_add[index]), protocol.adds[index])
         for index, (first, *others) in found.scattered.items():
             self._add(index, first, protocol.adds[index])
             for part in others:

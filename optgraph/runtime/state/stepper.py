@@ -75,10 +75,11 @@ class Stepper:
         """Check the gradients and get ready for them, so that nothing fails after this."""
         found, sparse = self.gradients.locate(grads), self.gradients.sparse
         if found.rows or sparse.tables:
-            # A tensor that has stepped must keep its kind until the step ends.
-            self.protocol.refuse_stepped(found.for_protocol())
-            dense = list(filter(found.is_dense, sparse.tables))
-            self.step_by_rows(sparse.tables_for(found.rows, dense))
+            tables = sparse.tables_for(found.rows, list(filter(found.is_dense, sparse.tables)))
+            if tables != sparse.tables:
+                # A tensor that has stepped must keep its kind until the step ends.
+                self.protocol.refuse_stepped(found.for_protocol())
+                self.step_by_rows(tables)
         self.gradients.make_room(found, accumulating)
         return found
 
