@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 _Subclass = TypeVar("_Subclass", bound=torch.Tensor)
 # `torch.optim` hides this module, which holds the hooks of all optimizers.
 _OPTIMIZER_MODULE = sys.modules["torch.optim.optimizer"]
+_PROFILER = torch.autograd.profiler
 #: What `current_backward_id` returns when no backward is running.
 NO_BACKWARD = -1
 
@@ -172,12 +173,12 @@ def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
         or optimizer._optimizer_step_post_hooks
         or _OPTIMIZER_MODULE._global_optimizer_pre_hooks
         or _OPTIMIZER_MODULE._global_optimizer_post_hooks
-        or is_profiling()
+        or _PROFILER._is_profiler_enabled
     )
 
 
 def is_profiling() -> bool:
-    return torch.autograd.profiler._is_profiler_enabled
+    return _PROFILER._is_profiler_enabled
 
 
 def is_scheduler_wrapper(step: Callable[..., object]) -> bool:
