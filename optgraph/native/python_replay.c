@@ -31,6 +31,8 @@ typedef struct {
   const int64_t *bound_addresses;
   /* The places among those of each weight and its state, and where each weight's start. */
   Words owned, owned_starts;
+  /* For each tensor that steps by rows, the function that sums its gradient. Otherwise None. */
+  PyObject *row_summers;
   const Rate *rates;
   Py_ssize_t rate_count;
   const bool *applied;
@@ -86,8 +88,18 @@ static bool are_idle_still(const Replay *self, PyObject *members) {
   return true;
 }
 
+/* Enters the address of a table's summed rows. False if Python declines to sum this gradient. */
+static bool locate_rows(const Replay *self, Py_ssize_t index, PyObject *summer, PyObject *gradient) {
+  PyObject *address = PyObject_CallFunctionObjArgs(summer, gradient, NULL);
+  self->addresses[index] = address ? PyLong_AsLongLong(address) : 0;
+  Py_XDECREF(address);
+  return self->addresses[index] > 0;
+}
+
 /* Enters a gradient's address. False unless the kernels can read it where it lies. */
 static bool locate(const Replay *self, Py_ssize_t index, PyObject *gradient) {
+  PyObject *summer = PyTuple_GetItem(self->row_summers, index);
+  if (summer != Py_None) return summer && locate_rows(self, index, summer, gradient);
   int64_t address = optgraph_locate(self->locator, &self->torch, index, gradient);
   self->addresses[index] = address;
   /* DLPack does not show a lazy negation. */
@@ -256,15 +268,16 @@ static int read_words(PyObject *bytes, void *target) {
 static bool describe(Replay *self, PyObject *arguments) {
   unsigned long long bound_addresses, applied;
   self->arguments = Py_NewRef(arguments);
-  if (!PyArg_ParseTuple(arguments, "O&(UUUU)(OO)(OO)(O&O&)OO(O&O&O&)(OKO&O&)y#Kd", optgraph_read_torch,
-                        &self->torch, &self->grad, &self->requires_grad, &self->params,
-                        &self->lr, &self->is_neg, &self->mark_written,
+  if (!PyArg_ParseTuple(arguments, "O&(UUUU)(OO)(OO)(O&O&)OO(O&O&O&)(OKO&O&)O!y#Kd",
+                        optgraph_read_torch, &self->torch, &self->grad, &self->requires_grad,
+                        &self->params, &self->lr, &self->is_neg, &self->mark_written,
                         &self->settings, &self->tensors, read_words, &self->trained, read_words,
                         &self->idle, &self->protocol, &self->locator, read_words,
                         &self->gradient_cells, read_words, &self->cell_owners, read_words,
                         &self->early_cells, &self->tensor_locator, &bound_addresses, read_words,
-                        &self->owned, read_words, &self->owned_starts, &self->rates,
-                        &self->rate_count, &applied, &self->options.lr_factor))
+                        &self->owned, read_words, &self->owned_starts, &PyTuple_Type,
+                        &self->row_summers, &self->rates, &self->rate_count,
+                        &applied, &self->options.lr_factor))
     return false;
   self->rate_count /= (Py_ssize_t)sizeof(Rate);
   self->bound_addresses = (const int64_t *)bound_addresses;

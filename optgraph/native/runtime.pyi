@@ -128,6 +128,8 @@ class Replay:
         # The locator of the step's tensors, the address of their addresses, the places of each
         # weight and its state among them, and where each weight's places start.
         tensors: tuple[Locator, int, bytes, bytes],
+        # For each tensor that steps by rows, what sums a gradient and gives that sum's address.
+        row_summers: tuple[Callable[[Any], int] | None, ...],
         # An array of `Rate`.
         rates: bytes,
         applied_address: int,

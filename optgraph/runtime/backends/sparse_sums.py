@@ -1,6 +1,7 @@
 """The sum of a table's sparse gradients, in the form that its kernels read."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,31 +21,41 @@ _FIRST_ROW = len(RowSum)
 _GROWTH = 1.25
 
 
-class SparseSum:
-    """Keeps a `RowSum` on a table's device, and adds gradients to it.
+class _Room(NamedTuple):
+    """The memory that grows with the gradients."""
 
-    The host finds the repeats. Its words hold the `RowSum`, the rows' numbers, and then the bounds
-    and the order of `SumRowsCall`. A GPU is sent a copy of them for each gradient.
-    """
+    # The `RowSum`, the rows' numbers, and then the bounds and the order of `SumRowsCall`.
+    words: Array
+    # The same array on the CPU. A GPU has a copy, which is sent for each gradient.
+    device_words: Array
+    sums: Array
+    # Those of `words` and of `device_words`.
+    address: int
+    device_address: int
+    # In bytes from either address.
+    bounds_offset: int
+    order_offset: int
+    most_indices: int
+
+
+class SparseSum:
+    """Keeps a `RowSum` on a table's device, and adds gradients to it."""
 
     def __init__(self, parameter: Parameter, device: Device) -> None:
         self._parameter, self._device = parameter, device
-        self._dtype = dtypes.arithmetic_type(parameter.grad_dtype or parameter.dtype)
-        self._host_positions = np.zeros(parameter.shape[0], np.int32)
-        self._positions = self._twin(self._host_positions)
-        self._host_words = np.zeros(_FIRST_ROW, np.int64)
-        self._sums = self._allocate((0, *parameter.shape[1:]), self._dtype)
-        self._grow(rows=0, given=0)
+        self._positions = np.zeros(parameter.shape[0], np.int32)
+        self._device_positions = self._on_device(self._positions)
+        self._room = self._new_room(rows=0, indices=0)
 
     @property
     def address(self) -> int:
         """That of the `RowSum`. It may change in `reserve`."""
-        return self._words.ctypes.data
+        return self._room.device_address
 
     def rows(self) -> CheckedRows:
         """Views of the named rows and their sums."""
-        count = self._count
-        return CheckedRows(self._host_words[_FIRST_ROW : _FIRST_ROW + count], self._sums[:count])
+        room, count = self._room, self._count
+        return CheckedRows(room.words[_FIRST_ROW : _FIRST_ROW + count], room.sums[:count])
 
     def reserve(
         self, gradients: Sequence[CheckedRows], adds: bool, backend: Compiled | None
@@ -53,72 +64,83 @@ class SparseSum:
         if backend:
             for gradient in gradients:
                 backend.prepare_rows(dtypes.NAMES[gradient.values.dtype])
-        given = sum(len(gradient.indices) for gradient in gradients)
-        rows = min(given + (self._count if adds else 0), self._parameter.shape[0])
-        if rows > len(self._sums) or given > self._most_given:
-            self._grow(rows, given)
+        indices = sum(len(gradient.indices) for gradient in gradients)
+        rows = min(indices + (self._count if adds else 0), self._parameter.shape[0])
+        if rows > len(self._room.sums) or indices > self._room.most_indices:
+            self._grow(rows, indices)
 
     def add(self, gradient: CheckedRows, adds: bool, backend: Compiled | None) -> None:
         """Add a gradient that there is room for, or else start the sums with it."""
-        indices, values = gradient
-        kept, host = self._count if adds else 0, self._host_words.ctypes.data
-        places = [WORD * x for x in (_FIRST_ROW, self._first_bound, self._first_of_order)]
-        rows, bounds, order = (host + place for place in places)
-        positions = self._host_positions.ctypes.data
-        count = runtime.group_rows(
-            kept, rows, positions, indices.ctypes.data, len(indices), bounds, order
+        (indices, values), room, kept = gradient, self._room, self._count if adds else 0
+        room.words[RowSum.COUNT] = count = runtime.group_rows(
+            kept,
+            room.address + WORD * _FIRST_ROW,
+            self._positions.ctypes.data,
+            indices.ctypes.data,
+            len(indices),
+            room.address + room.bounds_offset,
+            room.address + room.order_offset,
         )
-        self._host_words[RowSum.COUNT] = count
-        if self._device is not CPU:
-            self._device.write(self._words, self._host_words)
+        self._send(room)
         if not values.size:
             return
         if backend is None:
             self._add_in_numpy(gradient, kept)
             return
-        call = np.zeros(len(SumRowsCall), np.int64)
-        call[SumRowsCall.ROW_SUM], call[SumRowsCall.VALUES] = self.address, values.ctypes.data
-        call[SumRowsCall.BOUNDS], call[SumRowsCall.ORDER] = (self.address + x for x in places[1:])
-        call[SumRowsCall.ROW_LENGTH], call[SumRowsCall.KEPT] = self._parameter.row_length, kept
+        words = {
+            SumRowsCall.ROW_SUM: room.device_address,
+            SumRowsCall.VALUES: values.ctypes.data,
+            SumRowsCall.BOUNDS: room.device_address + room.bounds_offset,
+            SumRowsCall.ORDER: room.device_address + room.order_offset,
+            SumRowsCall.ROW_LENGTH: self._parameter.row_length,
+            SumRowsCall.KEPT: kept,
+        }
+        call = np.array([words[position] for position in SumRowsCall], np.int64)
         name, dtype = self._parameter.name, dtypes.NAMES[values.dtype]
         backend.sum_rows(RowAddition(name, dtype, call, count, values.size))
 
     @property
     def _count(self) -> int:
-        return int(self._host_words[RowSum.COUNT])
+        return int(self._room.words[RowSum.COUNT])
 
     def _add_in_numpy(self, gradient: CheckedRows, kept: int) -> None:
-        indices, values = gradient
-        self._sums[kept : self._count] = 0
-        wide = values.reshape(-1, *self._sums.shape[1:]).astype(self._sums.dtype)
+        (indices, values), sums = gradient, self._room.sums
+        sums[kept : self._count] = 0
+        wide = values.reshape(-1, *sums.shape[1:]).astype(sums.dtype)
         with np.errstate(all="ignore"):
-            np.add.at(self._sums, self._host_positions[indices], wide)
+            np.add.at(sums, self._positions[indices], wide)
 
-    def _grow(self, rows: int, given: int) -> None:
-        """Move to memory for at least this many rows and indices. A failure changes nothing."""
-        table_rows, *row_shape = self._parameter.shape
-        rows = min(max(int(rows * _GROWTH), len(self._sums)), table_rows)
-        given, old = int(given * _GROWTH), self.rows()
+    def _grow(self, rows: int, indices: int) -> None:
+        """Move to room for at least this many rows and indices. A failure changes nothing."""
+        old, count = self.rows(), self._count
+        rows = min(max(int(rows * _GROWTH), len(self._room.sums)), self._parameter.shape[0])
+        room = self._new_room(rows, max(int(indices * _GROWTH), self._room.most_indices))
+        room.words[RowSum.COUNT] = count
+        room.words[_FIRST_ROW : _FIRST_ROW + count] = old.indices
+        self._device.write(room.sums[:count], old.values)
+        self._send(room)
+        self._room = room
+
+    def _new_room(self, rows: int, indices: int) -> _Room:
+        parameter = self._parameter
+        dtype = dtypes.arithmetic_type(parameter.grad_dtype or parameter.dtype)
+        sums = self._allocate((rows, *parameter.shape[1:]), dtype)
         first_bound = _FIRST_ROW + rows
         first_of_order = first_bound + rows + 2
-        sums = self._allocate((rows, *row_shape), self._dtype)
-        host_words = np.zeros(first_of_order + given, np.int64)
-        words = self._twin(host_words)
+        words = np.zeros(first_of_order + indices, np.int64)
+        device_words = self._on_device(words)
+        addresses = words.ctypes.data, device_words.ctypes.data
+        words[RowSum.ROWS] = device_words.ctypes.data + WORD * _FIRST_ROW
+        words[RowSum.SUMS] = sums.ctypes.data
+        words[RowSum.POSITIONS] = self._device_positions.ctypes.data
+        offsets = WORD * first_bound, WORD * first_of_order
+        return _Room(words, device_words, sums, *addresses, *offsets, indices)
 
-        count = len(old.indices)
-        host_words[RowSum.COUNT] = count
-        host_words[RowSum.ROWS] = words.ctypes.data + WORD * _FIRST_ROW
-        host_words[RowSum.SUMS] = sums.ctypes.data
-        host_words[RowSum.POSITIONS] = self._positions.ctypes.data
-        host_words[_FIRST_ROW : _FIRST_ROW + count] = old.indices
-        self._device.write(sums[:count], old.values)
-        if words is not host_words:
-            self._device.write(words, host_words)
-        self._sums, self._host_words, self._words = sums, host_words, words
-        self._most_given = given
-        self._first_bound, self._first_of_order = first_bound, first_of_order
+    def _send(self, room: _Room) -> None:
+        if self._device is not CPU:
+            self._device.write(room.device_words, room.words)
 
-    def _twin(self, array: Array) -> Array:
+    def _on_device(self, array: Array) -> Array:
         """The array itself on the CPU, and else zeros like it on the GPU."""
         return array if self._device is CPU else self._allocate(array.shape, array.dtype.name)
 

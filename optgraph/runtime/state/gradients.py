@@ -137,6 +137,22 @@ class Gradients:
         elif self._backend and self._protocol.native.micro_batches:
             self._protocol.native.fuses_addends = self._backend.prepare_addends()
 
+    def sum_rows_now(self, index: int, value: object) -> int:
+        """Check and sum a table's only gradient, for a caller that drives the protocol itself.
+
+        Returns the address that the kernels read, or 0 if it needs `locate`. No state changes.
+        """
+        if not is_sparse(value) or self._protocol.is_summed[index]:
+            return 0
+        shape, dtype = self._parameters[index].shape, self._dtypes[index]
+        try:
+            rows = checked_rows(value, "", shape, dtype, self._devices[index])
+        except OptgraphError:
+            return 0
+        self.sparse.reserve({index: [rows]})
+        self.sparse.add(index, [rows], adds=False)
+        return int(self._protocol.sums[index])
+
     def keep_out_of(self, spans: Array) -> None:
         """Follow a move of the state. `spans` are the sorted (start, end) of its tensors."""
         self._state_spans[...] = spans

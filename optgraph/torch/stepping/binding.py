@@ -266,8 +266,7 @@ class Binding:
         is_one_call = isinstance(backend, CpuBackend) and backend.is_one_call
         has_inputs = spec.running or spec.reads_loss or self._other_stages
         has_copies = self._copied_places or self._counters.of_other_processes
-        has_tables = self.stepper.gradients.sparse.tables
-        needs_python = has_tables or has_inputs or has_copies or self._is_sharded
+        needs_python = has_inputs or has_copies or self._is_sharded
         return is_one_call and bool(self._trained_names) and not needs_python
 
     def _make_copies(

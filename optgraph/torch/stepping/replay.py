@@ -8,7 +8,8 @@ Python checks an optimizer's groups and tensors, and alone knows what to do when
     watch.confirm(groups)    # counts only if they are still as they were noted
 
 So no check exists twice, and none is left out unless its answer is known. Only the gradients and
-the learning rates, which are new at most steps, are read and checked in C.
+the learning rates, which are new at most steps, are read and checked in C. A sparse gradient is
+handed back to Python, which checks it and sums its rows.
 """
 
 import collections
@@ -64,6 +65,7 @@ class Replay:
         self.known_parts = self._backend.known_launches
         self._addresses = addresses.addresses  # The native step reads this array.
         owned = [addresses.places_by_owner[p.name] for p in stepper.protocol.parameters]
+        gradients, tables = stepper.gradients, stepper.gradients.sparse.tables
         self.native = runtime.Replay(
             access,
             _NAMES,
@@ -71,13 +73,17 @@ class Replay:
             (self.settings, self.tensors),
             (_words(finder.trained_places), _words(finder.idle_places)),
             stepper.protocol.native,
-            stepper.gradients.locator.native,
+            gradients.locator.native,
             tuple(map(_words, self._backend.cells())),
             (
                 addresses.locator.native,
                 self._addresses.ctypes.data,
                 _words(list(itertools.chain(*owned))),
                 _words(np.cumsum([0, *map(len, owned)])),
+            ),
+            tuple(
+                functools.partial(gradients.sum_rows_now, n) if n in tables else None
+                for n in range(len(owned))
             ),
             b"".join(_RATE.pack(*rate) for rate in rates),
             stepper.arrays["applied"].ctypes.data,
