@@ -1,5 +1,6 @@
 """Every benchmark still runs, at a tiny size, and its rows fit the docs' tables."""
 
+import collections
 import json
 import shutil
 import sys
@@ -40,6 +41,8 @@ def test_a_benchmark_runs_and_fits_its_tables(name, tmp_path):
     assert all(speed_up > 0 for speed_up in charts.speed_bars(tables).values())
     assert all(charts.memory_bars(tables))
     assert publish.fill_tables(tmp_path, headline.rows(tables)) == []
+    sources = [cells for _, _, *both in headline.ROWS for cells in both]
+    assert all(cells.among(tables) for cells in sources if cells.table == name)
 
 
 def test_only_rows_that_fit_a_table_are_published(tmp_path):
@@ -53,7 +56,7 @@ def test_only_rows_that_fit_a_table_are_published(tmp_path):
 
 
 def test_the_headline_spans_the_rows_that_it_covers():
-    tables = {table: [] for _, _, table, _ in headline.ROWS}
+    tables = collections.defaultdict(list)
     tables["loop"] = [
         ["minilm", "Full", "1", "10", "10.00x", "1.10x"],
         ["gpt2", "Full", "1", "2", "2.00x", "1.10x"],

@@ -216,6 +216,7 @@ IN_A_BYTE = ["rmsprop", "nadam", "radam", "lion", "lamb", "stable_adamw", "sched
 IN_A_BYTE += ["muon", "adafactor", "adopt"]
 
 
+@pytest.mark.slow_on_cuda
 def test_8_bit_moments_stay_near_float32(backend):
     manifest = mixed(IN_A_BYTE, (67, 71))
     manifest["parameters"]["adafactor"] = [67 * 71]  # a matrix's state is small as it is

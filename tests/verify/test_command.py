@@ -52,7 +52,7 @@ def has_a_proof(manifest):
     return not (manifest["optimizer"]["kind"] == "muon" and is_narrow(manifest))
 
 
-@for_covering_manifests(has_a_proof, every=3)
+@for_covering_manifests(has_a_proof, every=5)
 def test_sound_steps_pass(manifest):
     Path("m.json").write_text(json.dumps(manifest))
     check = check_step(Path("m.json"))

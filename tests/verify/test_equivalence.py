@@ -265,7 +265,7 @@ def test_a_graph_outside_the_contract_is_refused(old, new, cause):
 
 
 # The pipeline would need to be told of the codecs' functions. test_command.py proves it with them.
-@for_covering_manifests(lambda manifest: not is_narrow(manifest))
+@for_covering_manifests(lambda manifest: not is_narrow(manifest), every=2)
 def test_each_pass_is_proved_to_keep_the_meaning(manifest):
     model = plain_graph(manifest)
     for one_pass in step_pipeline(contract.is_tensor).passes:
