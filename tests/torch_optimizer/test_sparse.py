@@ -24,7 +24,7 @@ class Recommender(nn.Module):
         return [self.users.weight, self.items.weight]
 
     def forward(self, seed):
-        """The loss on a batch. Seed 3 gives the users only padding, and so a gradient with no rows."""
+        """The loss on a batch. With the seed 3 the users are all padding, and name no row."""
         generator = torch.Generator().manual_seed(seed)
         ids = (torch.rand(32, 4, generator=generator) ** 3 * ROWS).long()
         users = self.users(ids[:, 0] * (seed != 3))
