@@ -25,6 +25,7 @@ from optgraph.runtime.arrays import layout
 from optgraph.runtime.arrays.cuda_frameworks import TORCH
 from optgraph.runtime.arrays.devices import find_device, placeholder
 from optgraph.runtime.arrays.layout_copies import LayoutCopies
+from optgraph.runtime.arrays.torch_abi import tensor_functions
 from optgraph.runtime.arrays.views import as_array, view_like
 from optgraph.runtime.backends.backend import BackendFactory, Compiled
 from optgraph.runtime.backends.cpu import CpuBackend
@@ -267,7 +268,9 @@ class Binding:
         has_inputs = spec.running or spec.reads_loss or self._other_stages
         has_copies = self._copied_places or self._counters.of_other_processes
         needs_python = has_inputs or has_copies or self._is_sharded
-        return is_one_call and bool(self._trained_names) and not needs_python
+        # An older torch's tensors cannot be read from C, so a replay would always decline.
+        is_readable = bool(tensor_functions())
+        return is_one_call and is_readable and bool(self._trained_names) and not needs_python
 
     def _make_copies(
         self, description: Description, model: Mapping[str, torch.Tensor], slots: list[Slot]
