@@ -106,23 +106,30 @@ static void guard_weights(const Collector *self, const Books *books) {
   }
 }
 
-/* Steps and empties the bucket. False if it declines, as when another thread has the lock. */
+/* Steps and empties the bucket. False if it declines. */
 static bool step_bucket(Collector *self, const Books *books) {
   if (books->replay == Py_None ||
-      !is_object(PyObject_CallMethodObjArgs(books->lock, self->acquire, Py_False, NULL), Py_True))
+      !optgraph_apply_again(books->replay, books->launches, books->tensors, books->bucket))
     return false;
-  bool has_stepped = self->armed && optgraph_apply_again(books->replay, books->launches,
-                                                         books->tensors, books->bucket);
-  if (has_stepped && !PyErr_Occurred()) {
+  if (!PyErr_Occurred()) {
     guard_weights(self, books);
     PyDict_Clear(books->bucket);
     self->elements = 0;
   }
+  return true;
+}
+
+/* False if another thread has the lock. A GPU's hooks run on one, and it may empty the bucket. */
+static bool try_lock(const Collector *self, const Books *books) {
+  return is_object(PyObject_CallMethodObjArgs(books->lock, self->acquire, Py_False, NULL), Py_True);
+}
+
+/* It keeps an error that has been raised. */
+static void unlock(const Collector *self, const Books *books) {
   PyObject *type, *error, *traceback;
   PyErr_Fetch(&type, &error, &traceback);
   Py_XDECREF(PyObject_CallMethodObjArgs(books->lock, self->release, NULL));
   if (type) PyErr_Restore(type, error, traceback);
-  return has_stepped;
 }
 
 static PyObject *call(PyObject *object, PyObject *arguments, PyObject *keywords) {
@@ -131,8 +138,10 @@ static PyObject *call(PyObject *object, PyObject *arguments, PyObject *keywords)
   if (!PyArg_UnpackTuple(arguments, "hook", 1, 1, &parameter)) return NULL;
   Books books;
   PyObject *armed = Py_XNewRef(self->armed);
-  bool is_taken = armed && read_books(armed, &books) && take(self, &books, parameter);
+  bool is_locked = armed && read_books(armed, &books) && try_lock(self, &books);
+  bool is_taken = is_locked && take(self, &books, parameter);
   bool is_done = is_taken && (self->elements < books.limit || step_bucket(self, &books));
+  if (is_locked) unlock(self, &books);
   Py_XDECREF(armed);
   if (PyErr_Occurred()) return NULL;
   if (is_done) Py_RETURN_NONE;

@@ -3,6 +3,8 @@
 import copy
 import gc
 import pickle
+import threading
+import time
 import weakref
 from types import SimpleNamespace
 
@@ -16,9 +18,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from optgraph import OptgraphError, OptgraphWarning
+from optgraph.runtime.arrays.torch_abi import tensor_functions
 from optgraph.torch import SGD, AdamW, Optimizer, Prodigy
 from optgraph.torch.backward import early_step as _early_step
 from optgraph.torch.backward.used_gradients import UsedGradient
+from optgraph.torch.optimizer import core_of
 from tests.torch_optimizer.models import assert_models_equal, loss_of, network, run, tiny_gpt
 from tests.torch_optimizer.test_catalogue import CLASSES
 
@@ -472,6 +476,7 @@ def after_two_steps():
     return pairs
 
 
+@pytest.mark.skipif(not tensor_functions(), reason="this torch cannot be read from C")
 def test_only_the_first_gradient_and_bucket_of_a_backward_need_python(monkeypatch):
     (model, optimizer), _ = after_two_steps()
     step, calls = _early_step._StepInProgress, []
@@ -543,3 +548,37 @@ def test_the_native_hook_notices_state_that_moves():
         loss_of(model, 2).backward()
     optimizer.step()
     assert torch.equal(old, before) and not torch.equal(moment, before)
+
+
+def test_a_weight_that_waits_does_not_arm_the_native_hook_for_a_second_backward():
+    (model, optimizer), _ = after_two_steps()
+    early, waiting = model[0].weight, model[4].weight
+    before, _alias = early.detach().clone(), waiting.detach()
+    waiting.sum().backward()
+    with pytest.raises(OptgraphError, match="second backward"):
+        (early.sum() + waiting.sum()).backward()
+    optimizer.step()
+    assert type(early) is nn.Parameter and torch.equal(early, before)
+
+
+def test_the_native_hook_leaves_the_bucket_alone_while_another_thread_has_the_lock():
+    """A GPU's hooks run on such a thread, which empties the bucket after it has stepped it."""
+    (model, optimizer), _ = after_two_steps()
+    has_lock, was_taken = threading.Event(), []
+
+    def hold_lock():
+        with core_of(optimizer).lock:
+            has_lock.set()
+            time.sleep(0.1)
+            was_taken.append(is_used(model[0].weight))
+
+    def start_holder(_):
+        holder.start()
+        has_lock.wait()
+
+    holder = threading.Thread(target=hold_lock)
+    model[0].weight.register_hook(start_holder)
+    loss_of(model, 2).backward()
+    holder.join()
+    assert was_taken == [False] and is_used(model[0].weight)
+    optimizer.step()

@@ -334,6 +334,8 @@ class _StepInProgress:
 
     def arm_collector(self, lock: object) -> None:
         """Has the collector do what `take` does, for the ordinary gradients of this backward."""
+        if self.backward_has_ended or self.backward_has_failed:
+            return  # A weight that waits may get a further gradient, but the others must not.
         books = self._indices, self._placeholders, self._waiting_ids, self._taken, self._bucket
         replay = self.binding.replay
         self._collector.arm(
