@@ -236,7 +236,7 @@ def test_the_skip_is_on_where_it_is_free(read, more, skips):
         ),
         (ONE + "optimiser: {}", ":2: .*did you mean 'optimizer'"),
         (ONE + "optimizer: {lr: 1}", ":2: optimizer: needs the key 'kind'"),
-        (ONE + "optimizer: {kind: tiger}", "expected one of adam, adamw, sgd"),
+        (ONE + "optimizer: {kind: tiger}", "expected one of adam, adamw, sparse_adam, sgd"),
         (ONE + "optimizer: {kind: adam, lr: -1}", "lr: must be at least 0, got -1"),
         (ONE + "optimizer: {kind: adam, lr: .nan}", "expected a number"),
         (ONE + "optimizer: {kind: adam, lr: inf}", "finite"),
