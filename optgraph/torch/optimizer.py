@@ -15,6 +15,7 @@ from optgraph.api.program import Program
 from optgraph.base.errors import OptgraphError, checked
 from optgraph.format import values
 from optgraph.format.spec import Group
+from optgraph.manifest.sparse import require_sparse_fits
 from optgraph.runtime.report import StepReport
 from optgraph.torch import private
 from optgraph.torch.algorithm import algorithm_of
@@ -236,6 +237,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         if description is None:
             raise OptgraphError("the optimizer has no parameter with values yet")
         spec = description.spec
+        if core.binding:  # Only gradients show which tensors are sparse, so the last step decides.
+            names = core.binding.sparse_names()
+            tables = {n for n, p in enumerate(spec.parameters) if p.name in names}
+            spec = spec.with_sparse(spec.sparse | tables)
+            require_sparse_fits(spec)
         groups = [
             group if place is None else _with_present_numbers(group, self.param_groups[place])
             for group, place in zip(spec.groups, description.groups, strict=True)

@@ -238,7 +238,8 @@ def test_a_manifest_may_declare_a_models_tables():
     optimizer = optgraph.torch.Optimizer(declared, manifest)
     assert "indices/users.weight" in [x.name for x in optimizer.program.model.graph.input]
     train(declared, [optimizer], range(4))
-    train(plain, [optgraph.torch.SparseAdam(plain.parameters())], range(4))
+    train(plain, [undeclared := optgraph.torch.SparseAdam(plain.named_parameters())], range(4))
+    assert "indices/users.weight" in [x.name for x in undeclared.program.model.graph.input]
     assert_same_weights(declared, plain, rtol=0, atol=0)
 
 

@@ -175,6 +175,10 @@ class Binding:
             for (name, grad), tensor in zip(grads.items(), tensors, strict=False)
         }
 
+    def sparse_names(self) -> set[str]:
+        """The names of the tensors that now step by rows."""
+        return {self.spec.parameters[index].name for index in self.stepper.gradients.sparse.tables}
+
     def begin(self) -> OpenStep:
         """Open a step whose tensors `apply` updates a few at a time, and which `step` ends."""
         if self._counters.of_other_processes:
