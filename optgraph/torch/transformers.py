@@ -385,7 +385,9 @@ def _norm_to_log(
     trainer.accelerator.unscale_gradients()
     by_mesh = collections.defaultdict[object, list[torch.Tensor]](list)
     for parameter in parameters:
-        if parameter.grad is not None:
-            by_mesh[getattr(parameter.grad, "device_mesh", None)].append(parameter.grad)
+        if (grad := parameter.grad) is not None:
+            # torch takes no norm of a sparse tensor.
+            values = grad.coalesce().values() if grad.is_sparse else grad
+            by_mesh[getattr(grad, "device_mesh", None)].append(values)
     norms: list[Any] = [torch.nn.utils.get_total_norm(grads) for grads in by_mesh.values()]
     return torch.nn.utils.get_total_norm([x.full_tensor() if is_sharded(x) else x for x in norms])

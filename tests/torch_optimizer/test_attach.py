@@ -324,6 +324,16 @@ def test_a_limit_of_0_turns_every_clip_off(tmp_path, choice):
     assert_same_run(ours, stock)
 
 
+@pytest.mark.parametrize("limit", [0, 1])
+def test_the_logged_norm_counts_a_sparse_gradient(tmp_path, limit):
+    (stock := trainer_of(tmp_path, max_steps=1)).train()
+    ours = trainer_of(tmp_path, max_steps=1)
+    ours.model.transformer.wpe.sparse = True
+    attach(ours, max_grad_norm=limit)
+    ours.train()
+    assert logged(ours, "grad_norm") == [pytest.approx(*logged(stock, "grad_norm"), 1e-4)]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", optimizers.OPTIMIZERS)
 def test_every_kind_trains_with_the_trainers_numbers(tmp_path, kind):
