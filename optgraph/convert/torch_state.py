@@ -110,6 +110,12 @@ def _first_rate(entry: Mapping[str, Any]) -> float:
 
 def _group(index: int, entry: Mapping[str, Any]) -> Group:
     betas = entry["betas"]
+    # Of torch's classes with betas, SparseAdam alone has no decay.
+    if "maximize" in entry and "weight_decay" not in entry:
+        raise _UnusableError(
+            f"its group {index} is SparseAdam's, and only Adam's and AdamW's can be converted; "
+            "optgraph.torch's optimizers load the file as it is"
+        )
     if isinstance(betas, Unread):
         raise _UnusableError(f"its betas are {betas!r}; make them a tuple and save it again")
     hyper = {"lr": _first_rate(entry)}

@@ -135,6 +135,7 @@ class RunsCode:
         (RunsCode(), "running its code"),
         ({"w": torch.zeros(1)}, "0 optimizer"),
         (torch.optim.SGD(network().parameters()).state_dict(), "not the state of Adam"),
+        (torch.optim.SparseAdam(network().parameters()).state_dict(), "is SparseAdam's"),
         (torch.optim.Adam(network().parameters()).state_dict(), "--manifest"),
     ],
 )

@@ -216,6 +216,14 @@ def test_a_bad_gradient_changes_nothing():
     torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
+def test_another_layout_than_coo_is_refused_by_name():
+    program = optgraph.compile({"parameters": {"table": [4, 2]}, "optimizer": "sgd"})
+    state = program.bind({"table": torch.zeros(4, 2)}, backend="reference")
+    with pytest.raises(OptgraphError, match="sparse_csr, but a sparse gradient must be COO"):
+        state.step({"table": torch.ones(4, 2).to_sparse_csr()})
+
+
 def test_a_matrix_rule_refuses_a_table_by_name():
     model = Recommender()
     optimizer = optgraph.torch.Muon([("users", model.users.weight)])

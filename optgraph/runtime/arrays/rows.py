@@ -48,9 +48,9 @@ class CheckedRows(NamedTuple):
 
 
 def is_sparse(value: object) -> bool:
-    """Whether a user's gradient names rows."""
+    """Whether a user's gradient is for `checked_rows`, which refuses torch's other layouts."""
     if isinstance(value, torch_tensor_type()):
-        return value.layout is sys.modules["torch"].sparse_coo
+        return not value.is_nested and value.layout is not sys.modules["torch"].strided
     return isinstance(value, Rows)
 
 
@@ -96,7 +96,12 @@ def _refuse_capture(device: Device) -> None:
 
 
 def _rows_of_tensor(tensor: Any, what: str, shape: tuple[int, ...]) -> Rows:
-    """The rows of one of torch's sparse COO tensors."""
+    """The rows of one of torch's sparse tensors."""
+    if not tensor.is_sparse:
+        raise OptgraphError(
+            f"{what} has the layout {tensor.layout}, but a sparse gradient must be COO; give "
+            "`grad.to_dense()`, or `grad.to_dense().to_sparse(1)`"
+        )
     if tuple(tensor.shape) != shape:
         raise OptgraphError(f"{what} has the shape {list(tensor.shape)}, expected {list(shape)}")
     indices, values = torch_abi.sparse_parts(tensor)

@@ -110,8 +110,8 @@ class Info:
     def optimizers(self) -> dict[str, OptimizerName]:
         """The optimizer of each tensor, by the tensor's name."""
         assert self.optimizer
-        # AdamW alone has another's formula, and a converted group may have no rule to say so.
-        formula = "adam" if self.optimizer == "adamw" else self.optimizer
+        # These alone have another's formula, and a converted group may have no rule to say so.
+        formula = "adam" if self.optimizer in ("adamw", "sparse_adam") else self.optimizer
         by_group = []
         for group in self.groups:
             if group.rule is None or group.rule.kind == formula:
