@@ -9,7 +9,7 @@ import pytest
 from optgraph import Rows
 from tests.export.host import Refused, address_of, export
 from tests.export.test_library import NATIVE, assert_same_state, twins
-from tests.runtime.test_sparse import GUARDED, gradients, run
+from tests.runtime.test_sparse import GUARDED, PACKED, gradients, run
 
 # Each tensor has its own clip, so that it can also step alone.
 MANIFEST = GUARDED | {"clip": {"norm": 1, "scope": "tensor"}, "skip_nonfinite": "tensor"}
@@ -47,4 +47,14 @@ def test_an_index_out_of_range_changes_nothing(folder, index):
             call(bad)
     for one in (host, state):
         run(program, one, range(1))
+    assert_same_state(host, state)
+
+
+@pytest.mark.slow
+def test_a_16_bit_table_with_packed_state_has_the_runtimes_bits(tmp_path):
+    manifest = PACKED | {"clip": {"norm": 1}}
+    export(manifest, tmp_path, *NATIVE)
+    program, host, state = twins(manifest, tmp_path)
+    for one in (host, state):
+        run(program, one, range(6))
     assert_same_state(host, state)

@@ -1,5 +1,7 @@
 """Gradients that name rows, on every back end. tests/torch_optimizer compares them with torch."""
 
+import signal
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -7,6 +9,8 @@ import pytest
 
 import optgraph
 from optgraph import OptgraphError, Rows, custom
+from optgraph.runtime.records.summary import summarize_record
+from optgraph.runtime.state.sparse import SparseGradients
 from tests.cuda.mirror import uploads
 from tests.support import (
     HAS_A_CARD,
@@ -227,6 +231,32 @@ def test_a_record_holds_the_micro_batches_so_far(backend, tmp_path, loaded_by, t
     for one in (state, resumed):
         one.step(gradients(program, 2, tables))
     assert_identical(contents(state), contents(resumed))
+
+
+def test_a_records_summary_counts_the_pending_rows(tmp_path):
+    _, state = bound(GUARDED)
+    state.accumulate({"table": Rows([3, 5, 3], np.ones((3, 37), np.float32))})
+    state.save(tmp_path / "record")
+    assert summarize_record(tmp_path / "record")["bytes"]["grad"] == 2 * (8 + 37 * 4)
+
+
+def test_an_interrupt_while_the_sums_move_keeps_the_micro_batches_so_far(monkeypatch):
+    (program, state), (_, untouched) = bound(GUARDED), bound(GUARDED)
+    for one in (state, untouched):
+        one.accumulate(gradients(program, 0, count=5))
+    old_sums = state._state.gradients.sparse.pending()[0].values
+    publish = SparseGradients._publish
+
+    def interrupted(self):
+        signal.raise_signal(signal.SIGINT)
+        publish(self)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(SparseGradients, "_publish", interrupted)
+        state.accumulate(gradients(program, 1))
+    old_sums[...] = np.nan  # As if the freed memory had found another use.
+    assert state.step() == untouched.step()
+    assert_identical(contents(state), contents(untouched))
 
 
 def test_a_record_with_a_row_out_of_range_is_refused():

@@ -38,6 +38,13 @@ class _Room(NamedTuple):
     most_indices: int
 
 
+def load_row_kernels(backend: Compiled | None, gradients: Sequence[CheckedRows]) -> None:
+    """Load the kernels with which `SparseSum.add` sums these gradients."""
+    if backend:
+        for gradient in gradients:
+            backend.prepare_rows(dtypes.NAMES[gradient.values.dtype])
+
+
 class SparseSum:
     """Keeps a `RowSum` on a table's device, and adds gradients to it."""
 
@@ -49,7 +56,7 @@ class SparseSum:
 
     @property
     def address(self) -> int:
-        """That of the `RowSum`. It may change in `reserve`."""
+        """That of the `RowSum`. It changes in `grow`."""
         return self._room.device_address
 
     def rows(self) -> CheckedRows:
@@ -57,17 +64,27 @@ class SparseSum:
         room, count = self._room, self._count
         return CheckedRows(room.words[_FIRST_ROW : _FIRST_ROW + count], room.sums[:count])
 
-    def reserve(
-        self, gradients: Sequence[CheckedRows], adds: bool, backend: Compiled | None
-    ) -> None:
-        """Get ready for these gradients, beside the present sums if it `adds`."""
-        if backend:
-            for gradient in gradients:
-                backend.prepare_rows(dtypes.NAMES[gradient.values.dtype])
-        indices = sum(len(gradient.indices) for gradient in gradients)
-        rows = min(indices + (self._count if adds else 0), self._parameter.shape[0])
-        if rows > len(self._room.sums) or indices > self._room.most_indices:
-            self._grow(rows, indices)
+    def start(self, gradient: CheckedRows, backend: Compiled | None) -> None:
+        """Get ready for a first gradient, and start the sums with it."""
+        load_row_kernels(backend, [gradient])
+        self.grow([gradient], adds=False)
+        self.add(gradient, False, backend)
+
+    def has_room(self, gradients: Sequence[CheckedRows], adds: bool) -> bool:
+        """Whether these gradients fit, beside the present sums if it `adds`."""
+        rows, indices = self._needed_room(gradients, adds)
+        return rows <= len(self._room.sums) and indices <= self._room.most_indices
+
+    def grow(self, gradients: Sequence[CheckedRows], adds: bool) -> None:
+        """Move to where it `has_room` for them. A failure changes nothing."""
+        (rows, indices), old, count = self._needed_room(gradients, adds), self.rows(), self._count
+        rows = min(max(int(rows * _GROWTH), len(self._room.sums)), self._parameter.shape[0])
+        room = self._new_room(rows, max(int(indices * _GROWTH), self._room.most_indices))
+        room.words[RowSum.COUNT] = count
+        room.words[_FIRST_ROW : _FIRST_ROW + count] = old.indices
+        self._device.write(room.sums[:count], old.values)
+        self._send(room)
+        self._room = room
 
     def add(self, gradient: CheckedRows, adds: bool, backend: Compiled | None) -> None:
         """Add a gradient that there is room for, or else start the sums with it."""
@@ -110,16 +127,10 @@ class SparseSum:
         with np.errstate(all="ignore"):
             np.add.at(sums, self._positions[indices], wide)
 
-    def _grow(self, rows: int, indices: int) -> None:
-        """Move to room for at least this many rows and indices. A failure changes nothing."""
-        old, count = self.rows(), self._count
-        rows = min(max(int(rows * _GROWTH), len(self._room.sums)), self._parameter.shape[0])
-        room = self._new_room(rows, max(int(indices * _GROWTH), self._room.most_indices))
-        room.words[RowSum.COUNT] = count
-        room.words[_FIRST_ROW : _FIRST_ROW + count] = old.indices
-        self._device.write(room.sums[:count], old.values)
-        self._send(room)
-        self._room = room
+    def _needed_room(self, gradients: Sequence[CheckedRows], adds: bool) -> tuple[int, int]:
+        """The most rows that the sums may then have, and the count of the gradients' indices."""
+        indices = sum(len(gradient.indices) for gradient in gradients)
+        return min(indices + (self._count if adds else 0), self._parameter.shape[0]), indices
 
     def _new_room(self, rows: int, indices: int) -> _Room:
         parameter = self._parameter

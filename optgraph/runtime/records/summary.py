@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from optgraph.format import contract
-from optgraph.format.contract import slot_of
+from optgraph.format.contract import Role, role_of, slot_of
 from optgraph.runtime.records.record import open_record, read_arrays
 
 
@@ -45,6 +45,8 @@ def summarize_record(path: Path) -> dict[str, Any]:
     for name, tensor in record.tensors.items():
         if contract.is_tensor(name):
             memory[slot_of(name)] += tensor.length
+        elif role_of(name) in (Role.INDICES, Role.VALUES):
+            memory[Role.GRAD.value] += tensor.length
     info = record.info
     return info.as_json() | {
         "format": record.format,

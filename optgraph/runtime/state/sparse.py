@@ -8,11 +8,12 @@ from collections.abc import Collection, Mapping, Sequence
 
 from optgraph.base.dtypes import Array
 from optgraph.base.errors import OptgraphError
+from optgraph.base.signals import uninterrupted
 from optgraph.format.spec import Spec
 from optgraph.runtime.arrays.devices import device_of
 from optgraph.runtime.arrays.rows import CheckedRows, all_rows
 from optgraph.runtime.backends.backend import Compiled
-from optgraph.runtime.backends.sparse_sums import SparseSum
+from optgraph.runtime.backends.sparse_sums import SparseSum, load_row_kernels
 from optgraph.runtime.state.protocol import StepProtocol
 
 
@@ -49,20 +50,21 @@ class SparseGradients:
         sums = {index: self._sums.get(index) or self._new_sum(index) for index in tables}
         for index in (tables - self.tables).intersection(dense_sums):
             gradient = all_rows(dense_sums[index], device_of(dense_sums[index]))
-            sums[index].reserve([gradient], False, backend)
-            sums[index].add(gradient, False, backend)
+            sums[index].start(gradient, backend)
         self._protocol.sums[list(self.tables)] = 0
         self.tables, self._sums, self._backend = tables, sums, backend
         self._publish()
 
     def reserve(self, gradients: Mapping[int, Sequence[CheckedRows]]) -> None:
         """Make room for these gradients, so that adding them cannot fail."""
-        try:
-            for index, parts in gradients.items():
-                adds = bool(self._protocol.is_summed[index])
-                self._sums[index].reserve(parts, adds, self._backend)
-        finally:
-            self._publish()
+        for index, parts in gradients.items():
+            load_row_kernels(self._backend, parts)
+            own, adds = self._sums[index], bool(self._protocol.is_summed[index])
+            if not own.has_room(parts, adds):
+                # Until the protocol has the new address, it points to memory that has been freed.
+                with uninterrupted():
+                    own.grow(parts, adds)
+                    self._publish()
 
     def add(self, index: int, parts: Sequence[CheckedRows], adds: bool) -> None:
         """Add the parts of a table's gradient to its sum, or start the sum with them."""

@@ -140,8 +140,7 @@ def _row_sum(
     values = np.concatenate([np.zeros_like(gradient[rows]), gradient[rows]])
     given = CheckedRows(np.concatenate([rows[::-1], rows]), copies_on(device, {"": values})[""])
     row_sum, compiled = SparseSum(table, device), backend if isinstance(backend, Compiled) else None
-    row_sum.reserve([given], False, compiled)
-    row_sum.add(given, False, compiled)
+    row_sum.start(given, compiled)
     return row_sum
 
 
