@@ -46,7 +46,7 @@ test-cross: .venv/installed
 	$(BIN)/pytest -m cross -n 2 -q
 	tools/test_on_arm64.sh $(BIN)/python
 
-# Needs Debian's wine and wine64, and micromamba. Its environment takes 3 GB of build/platforms.
+# Needs Debian's wine and wine64, and micromamba. Its environment takes 2.3 GB of build/platforms.
 test-windows: .venv/installed
 	tools/test_on_windows.sh $(BIN)/python
 

@@ -25,6 +25,11 @@ RUNS = {
     "prodigy": WIDE | {"optimizer": "prodigy"},
     "packed": PACKED | {"schedule": COSINE},
     "muon": {"parameters": {"w": [24, 40]}, "optimizer": "muon"},
+    "sparse": {
+        "parameters": {"table": {"shape": [50, 9], "sparse": True}, "head": [5]},
+        "optimizer": "adamw",
+        "clip": {"norm": 1},
+    },
 }
 
 
@@ -39,7 +44,11 @@ def arrays(program, seed):
 
 def take_steps(program, state, last_leg):
     while state.step_count < (last_leg + 1) * STEPS_OF_A_LEG:
-        assert state.step(arrays(program, 1 + state.step_count)).applied
+        grads = arrays(program, 1 + state.step_count)
+        if "table" in grads:
+            rows = np.random.default_rng(state.step_count).integers(50, size=20)
+            grads["table"] = optgraph.Rows(rows, grads["table"][:20])
+        assert state.step(grads).applied
 
 
 def run_leg(folder, run, leg):
