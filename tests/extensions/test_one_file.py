@@ -267,7 +267,9 @@ class TestACodec:
 def test_what_is_not_registered_is_refused():
     with registered("toy_rmsprop"):
         bound(RMSPROP)[1].save("record.safetensors")
-    with pytest.raises(OptgraphError, match="expected one of adam, adamw, sparse_adam, sgd, .*custom, got"):
+    with pytest.raises(
+        OptgraphError, match="expected one of adam, adamw, sparse_adam, sgd, .*custom, got"
+    ):
         read_manifest(RMSPROP | {"optimizer": "toy_rmsprop"})
     with pytest.raises(OptgraphError, match="the optimizer was toy_rmsprop, and is adam"):
         bound(RMSPROP | {"optimizer": "adam"})[1].load("record.safetensors")
