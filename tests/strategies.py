@@ -15,7 +15,8 @@ from optgraph.optimizers import OPTIMIZERS
 from tests.rules.examples import choices_of, examples_of
 
 # SOAP magnifies rounding beyond these tests' tolerances, so rules/test_soap.py has its manifests.
-BUILT_IN = [kind for kind in OPTIMIZERS if kind != "soap"]
+# `sparse_adam` is `adam` with other defaults, and those settings are drawn for `adam`.
+BUILT_IN = [kind for kind in OPTIMIZERS if kind not in ("soap", "sparse_adam")]
 # Large enough that no tensor is one number, which can cancel and leave no scale to judge by.
 SHAPES = [[15], [16], [17], [5, 7], [2, 1, 3, 4], [32769]]
 EMPTY_SHAPES = [[0], [3, 0]]

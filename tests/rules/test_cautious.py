@@ -11,6 +11,7 @@ from tests.support import assert_close, assert_same_update, compiled, random_gra
 # What each kind needs for a decoupled decay that is easy to see.
 DECOUPLED = {kind: {} for kind, x in OPTIMIZERS.items() if "cautious" in x.settings} | {
     "adam": {"decay": "after"},
+    "sparse_adam": {"decay": "before"},
     "nadam": {"decoupled_weight_decay": True},
     "radam": {"decoupled_weight_decay": True},
     "adopt": {"decoupled": True},

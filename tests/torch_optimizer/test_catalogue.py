@@ -155,6 +155,7 @@ def test_lion_trades_states_with_its_package():
 def test_no_class_takes_anothers_state_for_its_own():
     # These and NAdam mean the same by their moments, so torch lets them trade too.
     alike = {"adam", "adamw", "radam"}
+    alike.add("sparse_adam")  # It has Adam's moments, and Adam's rule.
     for source, make in CLASSES.items():
         take_steps([0], saved := make(weights()))
         for target in CLASSES.keys() - {source} - (alike if source in (*alike, "nadam") else set()):

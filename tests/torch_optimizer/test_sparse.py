@@ -232,6 +232,16 @@ def test_a_matrix_rule_refuses_a_table_by_name():
     assert_same_weights(model, Recommender(), rtol=0, atol=0)
 
 
+def test_sparse_adam_goes_on_from_adams_state_unless_that_has_a_weight_decay():
+    model = Recommender()
+    train(model, [adam := optgraph.torch.Adam(model.tables())], range(2))
+    (loaded := optgraph.torch.SparseAdam(model.tables())).load_state_dict(adam.state_dict())
+    for table in model.tables():
+        assert torch.equal(loaded.state[table]["exp_avg_sq"], adam.state[table]["exp_avg_sq"])
+    with pytest.raises(OptgraphError, match="weight_decay"):
+        loaded.load_state_dict(optgraph.torch.AdamW(model.tables()).state_dict())
+
+
 def test_sparse_adam_refuses_the_settings_that_it_would_ignore():
     with pytest.raises(OptgraphError, match="SparseAdam does not support weight_decay; use Adam"):
         optgraph.torch.SparseAdam([{"params": Recommender().tables(), "weight_decay": 0.1}])
