@@ -32,7 +32,6 @@ from optgraph.torch.backward.backward_pass import (
     after_queued_callbacks,
     is_in_backward,
 )
-from optgraph.torch.backward.ddp import has_process_group
 from optgraph.torch.backward.hooks import GradientHooks
 from optgraph.torch.backward.stale_reads import SteppedWeights
 from optgraph.torch.backward.streams import GradientStreams
@@ -47,7 +46,6 @@ _BUCKET = 1 << 19
 # A larger model's bucket is this share of it, so long as that may still be in the cache.
 _BUCKET_SHARE = 1 / 32
 _LARGEST_BUCKET = 1 << 22
-_BUCKET_PER_THREAD = 1 << 18
 _WAYS_OUT = "call step() to finish with the gradients so far, or load the model and optimizer again"
 ZEROED_LATE = (
     "zero_grad() came between backward and step(), and with in_backward that backward has stepped "
@@ -224,9 +222,7 @@ class EarlyStep:
 def _bucket_limit(binding: Binding) -> int:
     """How many elements fill a bucket."""
     wanted = int(_BUCKET_SHARE * binding.trained_elements)
-    if binding.replay and not has_process_group():
-        # The collector steps a bucket at little cost, and a small one is still in the cache.
-        wanted = min(wanted, _BUCKET_PER_THREAD * torch.get_num_threads())
+    # Smaller buckets would be a little faster, but they fragment glibc's heap and raise the peak.
     return min(max(_BUCKET, wanted), _LARGEST_BUCKET)
 
 
