@@ -110,12 +110,14 @@ def test_what_a_built_in_declares_is_what_its_graph_shows(kind):
 def side_by_side(kinds):
     """The states after some steps of these built-in optimizers, and of a user's copies of them."""
     shapes = {"wide": [3, 5], "tall": [6, 2, 2], "vector": [33]}
-    results = []
+    decays, results = dict.fromkeys(kinds, 0.1) | {"sparse_adam": 0}, []
     for rule_of in (str, as_a_users):
         manifest = {
             "parameters": {f"{kind}.{name}": x for kind in kinds for name, x in shapes.items()},
             "optimizer": "sgd",
-            "groups": [{"match": f"{x}.*", "kind": rule_of(x), "weight_decay": 0.1} for x in kinds],
+            "groups": [
+                {"match": f"{x}.*", "kind": rule_of(x), "weight_decay": decays[x]} for x in kinds
+            ],
             "ema": {"decay": 0.5},
         }
         program, state = bound(manifest, "onnxruntime")

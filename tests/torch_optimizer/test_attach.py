@@ -334,11 +334,18 @@ def test_the_logged_norm_counts_a_sparse_gradient(tmp_path, limit):
     assert logged(ours, "grad_norm") == [pytest.approx(*logged(stock, "grad_norm"), 1e-4)]
 
 
+def test_sparse_adam_refuses_the_trainers_weight_decay(tmp_path):
+    attach(trainer := trainer_of(tmp_path, weight_decay=0.1), "sparse_adam")
+    with pytest.raises(OptgraphError, match="SparseAdam does not support weight_decay"):
+        trainer.train()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", optimizers.OPTIMIZERS)
 def test_every_kind_trains_with_the_trainers_numbers(tmp_path, kind):
     defaults = optimizers.find(kind).defaults()
-    options = {"weight_decay": 0.1} | ({"adam_beta2": 0.9} if "betas" in defaults else {})
+    decay = 0 if kind == "sparse_adam" else 0.1
+    options = {"weight_decay": decay} | ({"adam_beta2": 0.9} if "betas" in defaults else {})
     attach(trainer := trainer_of(tmp_path, **options), kind, ema_decay=0.5)
     trainer.train()
     groups = trainer.optimizer.param_groups
@@ -346,7 +353,7 @@ def test_every_kind_trains_with_the_trainers_numbers(tmp_path, kind):
     assert (names_under(groups, None) == HIDDEN) == is_split
     rate = defaults["lr"] if kind in ("prodigy", "adadelta", "adafactor") else 5e-5
     assert {group["initial_lr"] for group in groups} == {rate}
-    assert [group["weight_decay"] for group in groups] == [0.1] * (1 + is_split) + [0]
+    assert [group["weight_decay"] for group in groups] == [decay] * (1 + is_split) + [0]
     if "betas" in defaults:
         assert groups[0]["betas"] == (0.9, 0.9, *defaults["betas"][2:])
     assert not trainer.model.lm_head.weight.equal(tiny_gpt().lm_head.weight)

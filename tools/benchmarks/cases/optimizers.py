@@ -18,7 +18,7 @@ from tools.benchmarks.cells import above, compared
 from tools.benchmarks.in_torch import RATE, equal_matrices, step_of, weights_of
 
 # Other benchmarks time these.
-ELSEWHERE = ("adam", "adamw", "sgd", "muon", "normuon", "soap", "adafactor", "custom")
+ELSEWHERE = ("adam", "adamw", "sparse_adam", "sgd", "muon", "normuon", "soap", "adafactor")
 # Its package cannot be imported without torchvision.
 WITHOUT_PEER = ("adopt",)
 
