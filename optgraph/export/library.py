@@ -1,5 +1,6 @@
 """`optgraph export`: a header, two libraries, and the files by which build systems find them."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from optgraph import __version__
 from optgraph.api.step import CompiledStep
 from optgraph.base.errors import OptgraphError, listing
 from optgraph.base.files import make_folder, writing
+from optgraph.base.signals import uninterrupted
 from optgraph.export import c_text
 from optgraph.export.tables import StepTables
 from optgraph.export.targets import Target
@@ -104,9 +106,13 @@ def export(step: CompiledStep, folder: Path, target: Target, prefix: str, force:
     texts = {header: _header(tables, prefix)} | {n: x.format(**words) for n, x in files.items()}
     made = {name: text.encode() for name, text in texts.items()} | made
     make_folder(folder)
-    for name, data in made.items():
-        with writing(folder / name) as file:
+    # A header must not meet another step's library. So all files are written before any moves into
+    # place, and the shared library moves first, since Windows refuses that while a program uses it.
+    with uninterrupted(), contextlib.ExitStack() as moves:
+        for name, data in made.items():
+            file = moves.enter_context(writing(folder / name))
             file.write(data)
+            file.flush()
     return list(made)
 
 

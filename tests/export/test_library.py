@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import errno
 import os
 import re
 import subprocess
@@ -14,6 +15,7 @@ from safetensors.numpy import save_file
 
 from examples.rules import lstm
 from optgraph import OptgraphError
+from optgraph.base.system import system
 from tests.export.host import Buffer, Host, Refused, export
 from tests.runtime.test_stepping import MIXED
 from tests.support import (
@@ -390,3 +392,20 @@ def test_the_command_refuses_what_it_cannot_build_and_keeps_others_files(monkeyp
     run_command(*command, *NATIVE)
     monkeypatch.setenv("CC", "no-such-compiler")
     assert "'no-such-compiler' failed" in run_command(*command, *NATIVE, status=2)
+
+
+def test_an_export_changes_nothing_while_the_old_library_is_in_use(monkeypatch):
+    command = ["export", ROOT / "examples/export/manifest.yaml", "-o", "out", *NATIVE]
+    Path("out").mkdir()
+    before = {Path("out", name): b"old" for name in ("optgraph.h", "liboptgraph.so")}
+    for path, data in before.items():
+        path.write_bytes(data)
+
+    def move_as_on_windows(source, target):
+        if target.name == "liboptgraph.so":
+            raise PermissionError(errno.EACCES, "it is open in a program")
+        source.replace(target)
+
+    monkeypatch.setattr(system, "move", move_as_on_windows)
+    assert "nothing was changed" in run_command(*command, "--force", status=2)
+    assert {path: path.read_bytes() for path in Path("out").iterdir()} == before
