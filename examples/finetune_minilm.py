@@ -39,7 +39,7 @@ def compile_step(folder):
     manifest = folder / "minilm.yaml"
     weights = hf_hub_download(MODEL, "model.safetensors")
     subprocess.run([*command, "init", weights, "-o", manifest], check=True)
-    manifest.write_text(manifest.read_text() + "ema: {decay: 0.9}\n")
+    manifest.write_text(manifest.read_text("utf-8") + "ema: {decay: 0.9}\n", "utf-8")
     subprocess.run([*command, "compile", manifest, "-o", folder / "step"], check=True)
     return optgraph.load(folder / "step")
 

@@ -65,6 +65,14 @@ def test_an_nvcc_on_the_path_serves_only_by_name_or_without_nvrtc(tmp_path, monk
     assert isinstance(find_compiler(), Nvcc)
 
 
+def test_nvcc_may_write_in_another_encoding_than_the_locales(tmp_path):
+    (script := tmp_path / "nvcc").write_bytes(b"#!/bin/sh\necho 'ung\x81ltige Option'\nexit 1\n")
+    script.chmod(0o755)
+    assert "ltige Option" in Nvcc(str(script)).identity
+    with pytest.raises(OptgraphError, match="nvcc cannot compile for sm_80: ung.ltige Option"):
+        Nvcc(str(script)).compile("", "sm_80")
+
+
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit")
 @pytest.mark.needs("NVRTC")
 @pytest.mark.slow

@@ -57,25 +57,24 @@ class Nvcc:
 
     @functools.cached_property
     def identity(self) -> str:
-        return subprocess.run([self._path, "--version"], capture_output=True, text=True).stdout
+        return self._run(["--version"]).stdout
 
     def compile(self, source: str, architecture: str) -> bytes:
         form = "--ptx" if architecture.startswith("compute") else "--cubin"
         with tempfile.TemporaryDirectory(prefix="optgraph-") as folder:
             Path(folder, "kernels.cu").write_text(source, "utf-8")
-            command = [
-                self._path,
-                form,
-                f"-arch={architecture}",
-                *_FLAGS,
-                "-o",
-                "out",
-                "kernels.cu",
-            ]
-            result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+            arguments = [form, f"-arch={architecture}", *_FLAGS, "-o", "out", "kernels.cu"]
+            result = self._run(arguments, folder)
             if result.returncode:
                 raise _refusal("nvcc", architecture, result.stderr + result.stdout)
             return Path(folder, "out").read_bytes()
+
+    def _run(
+        self, arguments: list[str], folder: str | None = None
+    ) -> subprocess.CompletedProcess[str]:
+        """Its output need not be in the locale's encoding: MSVC writes in the console's."""
+        command = [self._path, *arguments]
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
 
 
 class Nvrtc:
