@@ -7,6 +7,7 @@ is then the folder of a Python for that platform, with NumPy. `make wheels` sets
 import importlib.util
 import os
 import platform
+import re
 import subprocess
 import sys
 import sysconfig
@@ -72,8 +73,10 @@ def _headers_in(python: Path) -> list[Path]:
     return [path.parent for path in found if path]
 
 
-def _own_tag() -> str:
+def own_tag() -> str:
     tag = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+    # From macOS 11 on, installers accept only a tag whose minor version is 0.
+    tag = re.sub(r"^macosx_(?!10_)(\d+)_\d+", r"macosx_\1_0", tag)
     return tag.replace("linux", "manylinux_2_17") if platform.libc_ver()[0] == "glibc" else tag
 
 
@@ -84,7 +87,7 @@ def build_portable() -> tuple[Path, str]:
         python = Path(os.environ["OPTGRAPH_BUILD_PYTHON"])
         headers = _headers_in(python)
     else:
-        tag, python, headers = _own_tag(), Path(sys.base_prefix), _own_headers()
+        tag, python, headers = own_tag(), Path(sys.base_prefix), _own_headers()
         if tag.startswith("manylinux"):
             flags += ["-idirafter", "/usr/include"]  # Debian keeps a part of pyconfig.h there.
     if tag in WHEELS:

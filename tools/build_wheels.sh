@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds the source archive and a wheel for each platform, on any of them. It needs micromamba.
+# Builds the source archive and a wheel for each platform, on Linux. It needs micromamba.
 # Usage: build_wheels.sh PYTHON OUTPUT [TAG...]    where hatch_build.py lists the tags
 set -euo pipefail
 python=$(realpath -s "$1") output=$(realpath -m "$2")
