@@ -9,6 +9,7 @@ Its own bindings ship only in its wheel, so the few tables are read here by thei
     properties   0 whole numbers, 1 floats, 2 texts, each with 0 its name and 1 its value
 """
 
+import contextlib
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -149,6 +150,12 @@ def _parse(path: Path, root: _Table) -> Checkpoint:
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     """Write a checkpoint, with its tensors in a second file if they are too large for one."""
+    with contextlib.ExitStack() as moves:
+        stage_checkpoint(path, checkpoint, moves)
+
+
+def stage_checkpoint(path: Path, checkpoint: Checkpoint, moves: contextlib.ExitStack) -> None:
+    """Write a checkpoint's files beside their places, into which they move when `moves` closes."""
     moments = checkpoint.optimizer.moments.values() if checkpoint.optimizer else ()
     tensors = [x for d in (checkpoint.trainable, checkpoint.frozen, *moments) for x in d.items()]
     if narrow := [name for name, x in tensors if is_narrow(x.dtype.name)]:
@@ -156,13 +163,14 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
             f"onnxruntime cannot load 16-bit floats from a checkpoint, and so not {listing(narrow)}"
         )
     size = sum(x.nbytes for _, x in tensors)
+    file = moves.enter_context(writing(path))
     if size <= MOST_INLINE_BYTES:
-        data = _Writer(size, None).finish(checkpoint)
+        file.write(_Writer(size, None).finish(checkpoint))
     else:
-        with writing(_second_file(path)) as second:
-            data = _Writer(0, second).finish(checkpoint)
-    with writing(path) as file:
-        file.write(data)
+        second = moves.enter_context(writing(_second_file(path)))
+        file.write(_Writer(0, second).finish(checkpoint))
+        second.flush()
+    file.flush()
 
 
 class _Writer:

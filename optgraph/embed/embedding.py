@@ -1,7 +1,8 @@
 """`optgraph embed`: from a manifest and onnxruntime-training's artifacts to new artifacts."""
 
+import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,8 +13,9 @@ from optgraph.api.loading import compile_spec
 from optgraph.api.program import compiled_step
 from optgraph.base.errors import OptgraphError, listing, warn
 from optgraph.base.files import make_folder, read_graph, writing
+from optgraph.base.signals import uninterrupted
 from optgraph.embed import native, portable, stock, wiring
-from optgraph.embed.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from optgraph.embed.checkpoint import Checkpoint, read_checkpoint, stage_checkpoint
 from optgraph.embed.state import LAST_FINITE, as_limbs, embedded_info, initial_state, with_state
 from optgraph.export.targets import Target
 from optgraph.format import contract
@@ -144,13 +146,28 @@ def _write(folder: Path, files: Mapping[str, _File], force: bool) -> None:
             f"{folder}: already has {listing(present)}; choose another, or use --force"
         )
     make_folder(folder)
-    if force:
-        # A library from an earlier call would no longer fit the models.
-        for name in {IN_PLACE, *(LIBRARY + x for x in (".so", ".dylib", ".dll"))} - files.keys():
-            (folder / name).unlink(missing_ok=True)
-    for name, content in files.items():
-        if isinstance(content, Checkpoint):
-            write_checkpoint(folder / name, content)
-            continue
-        with writing(folder / name) as file:
+    libraries = [LIBRARY + suffix for suffix in (".so", ".dylib", ".dll")]
+    # All files are written before any moves into place. They move in reverse order, so the library
+    # goes first, which Windows refuses while a program uses it.
+    with contextlib.ExitStack() as moves:
+        for name in sorted(files, key=lambda name: name in libraries):
+            content = files[name]
+            if isinstance(content, Checkpoint):
+                stage_checkpoint(folder / name, content, moves)
+                continue
+            file = moves.enter_context(writing(folder / name))
             file.write(content if isinstance(content, bytes) else content.SerializeToString())
+            file.flush()
+        with uninterrupted():
+            if force:
+                # A library from an earlier call would no longer fit the models.
+                _remove(folder / name for name in (*libraries, IN_PLACE) if name not in files)
+            moves.close()
+
+
+def _remove(paths: Iterable[Path]) -> None:
+    for path in paths:
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:
+            raise OptgraphError(f"{path}: cannot remove: {error.strerror}") from None
