@@ -99,7 +99,7 @@ def train(setting, folder, is_tiny, goes_on):
 def measure(run):
     for settings in run.each(SETS):
         loops = {name: functools.partial(train, x, run.scratch) for name, x in settings.items()}
-        usages = train_in_turns(run, loops, 8)
+        usages = train_in_turns(run, loops, 15)
         peer = next(iter(usages.values()))
         for name, usage in usages.items():
             peak, speed = usage.peak_bytes / 1e6, peer.iteration_ms / usage.iteration_ms
