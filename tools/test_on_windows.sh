@@ -50,6 +50,7 @@ windows "$venv/Scripts/python.exe" -m pip install --quiet --disable-pip-version-
 
 "$host" -m tests.windows.from_linux "$work/exchange"
 cd "$work"
+# The core set leaves out torch's profiler, after which a process can hang at its exit under Wine.
 windows "$venv/Scripts/python.exe" -m pytest -q "${@:-@tests/windows/core.txt}"
 cd "$checkout"
 [ $# -gt 0 ] || "$host" -m tests.windows.relay "$work/exchange" 2
