@@ -117,14 +117,6 @@ def test_states_step_from_many_threads_at_once():
         assert_identical(contents(state), contents(expected))
 
 
-@pytest.fixture
-def ctrl_c_raises():
-    """A shell starts a job in the background with SIGINT ignored, and Python leaves it so."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 @pytest.mark.usefixtures("ctrl_c_raises")
 def test_ctrl_c_waits_for_the_block():
     finished = []

@@ -240,6 +240,7 @@ def test_a_records_summary_counts_the_pending_rows(tmp_path):
     assert summarize_record(tmp_path / "record")["bytes"]["grad"] == 2 * (8 + 37 * 4)
 
 
+@pytest.mark.usefixtures("ctrl_c_raises")
 def test_an_interrupt_while_the_sums_move_keeps_the_micro_batches_so_far(monkeypatch):
     (program, state), (_, untouched) = bound(GUARDED), bound(GUARDED)
     for one in (state, untouched):
